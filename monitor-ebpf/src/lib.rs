@@ -1,0 +1,2 @@
+//! Records that the kernel programs and the daemon share.
+#![no_std]

@@ -1,0 +1,1 @@
+//! Allocation of CPUs and memory to our own jobs.

@@ -1,0 +1,1 @@
+//! Checks of a node and of its scheduler settings.

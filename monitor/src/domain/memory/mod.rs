@@ -1,0 +1,1 @@
+//! Dying memory cgroups: who left them, what they pin, and what to reclaim.

@@ -1,0 +1,1 @@
+//! The cgroups of our own jobs.

@@ -1,0 +1,1 @@
+//! Loads the kernel programs and reads what they report.

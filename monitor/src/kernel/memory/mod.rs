@@ -1,0 +1,1 @@
+//! The memory controller: its counts, its statistics and reclaim.

@@ -1,0 +1,7 @@
+//! Finds and repairs the cgroups that batch schedulers leak.
+
+mod domain;
+mod kernel;
+mod scheduler;
+
+fn main() {}
