@@ -1,3 +1,60 @@
-//! Builds, tests and packages cgsteward.
+//! Builds and tests cgsteward. Run it as `cargo xtask`.
 
-fn main() {}
+mod ebpf;
+mod guest;
+mod setup;
+mod shell;
+mod suite;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install the tools and build the guest images. The other tasks do this as they need it.
+    Setup,
+    /// Build the kernel programs into the object that the daemon embeds.
+    BuildEbpf {
+        /// Change nothing, and fail if the committed object does not match its source.
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run rustfmt, clippy and the tests, here and in every guest.
+    Test,
+    /// Run tests in QEMU guests.
+    Guest {
+        /// Boot only this guest. May be repeated.
+        #[arg(long = "on", value_name = "GUEST", value_parser = guest::parser())]
+        guests: Vec<&'static guest::Guest>,
+        /// Run the slow tests, which take many minutes each, instead of the others.
+        #[arg(long)]
+        slow: bool,
+        /// Run this shell script instead of tests.
+        #[arg(long, value_name = "FILE", requires = "guests", conflicts_with_all = ["slow", "filters"])]
+        script: Option<PathBuf>,
+        /// Run only the tests whose names contain one of these.
+        filters: Vec<String>,
+    },
+    /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
+    Demo,
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(shell::workspace())?;
+    match Task::parse() {
+        Task::Setup => {
+            guest::build_images()?;
+            setup::ebpf_toolchain().map(drop)
+        }
+        Task::BuildEbpf { check } => ebpf::build(check),
+        Task::Test => suite::everything(),
+        Task::Guest { guests, script: Some(script), .. } => suite::script(&guests, &script),
+        Task::Guest { guests, slow, filters, script: None } => {
+            suite::in_guests(&guests, &filters, slow)?.conclude()
+        }
+        Task::Demo => suite::script(&[&guest::DEMO], "xtask/guest/demo.sh".as_ref()),
+    }
+}

@@ -1,0 +1,43 @@
+#!/bin/busybox sh
+# PID 1 of every guest. Hands over to the disk's systemd if it has one, else runs the payload itself.
+set -eu
+/bin/busybox --install -s /bin
+mkdir -p /dev /proc /sys /run /tmp /var/tmp /disk
+mount -t devtmpfs dev /dev
+echo "guest: init started" >/dev/console
+until [ -e /dev/nvme0n1 ]; do sleep 0.1; done
+mount -t ext4 /dev/nvme0n1 /disk
+
+if [ -d /disk/etc/systemd ]; then
+  cp -a /guest /disk/
+  umount /dev
+  exec switch_root /disk /lib/systemd/systemd
+fi
+
+mount --move /disk /var/tmp
+chmod 1777 /tmp /var/tmp
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mkdir -p /dev/shm /dev/pts /etc
+mount -t tmpfs shm /dev/shm
+mount -t devpts pts /dev/pts
+printf '%s\n' root:x:0:0::/:/bin/sh alice:x:1000:1000::/tmp:/bin/sh >/etc/passwd
+printf '%s\n' root:x:0: alice:x:1000: >/etc/group
+hostname n1
+ip link set lo up
+
+if grep -q unified_cgroup_hierarchy=0 /proc/cmdline; then
+  mount -t tmpfs cgroup /sys/fs/cgroup
+  for controllers in memory cpu,cpuacct cpuset devices pids; do
+    mkdir "/sys/fs/cgroup/$controllers"
+    mount -t cgroup -o "$controllers" cgroup "/sys/fs/cgroup/$controllers"
+  done
+  mkdir -p /sys/fs/cgroup/unified /cgroup/freezer
+  mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified
+  mount -t cgroup -o freezer cgroup /cgroup/freezer # where Slurm before 16.05 expected it
+else
+  mount -t cgroup2 cgroup2 /sys/fs/cgroup
+  echo +cpuset +cpu +memory +pids >/sys/fs/cgroup/cgroup.subtree_control
+fi
+
+/guest/run

@@ -1,0 +1,116 @@
+//! Boots one guest with no network, runs a script in it, and collects its verdict.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::{Cgroups, Guest, kernels};
+use crate::shell::{cache, read, run};
+
+pub struct Payload<'a> {
+    /// Programs to put on the guest's `PATH`, by name.
+    pub programs: &'a [(String, PathBuf)],
+    pub script: String,
+    pub memory_mib: u32,
+    pub timeout: Duration,
+}
+
+pub struct Verdict {
+    pub status: i32,
+    pub output: String,
+}
+
+/// Passes each line of the script's output to `show` as it comes. No verdict is an error.
+pub fn boot(guest: &Guest, payload: &Payload, show: impl Fn(&str)) -> Result<Verdict> {
+    let work = tempfile::tempdir_in(cache()?)?;
+    let initramfs = initramfs(work.path(), payload)?;
+    let console = cache()?.join(format!("console-{}.log", guest.name));
+
+    // 6.12 sometimes panics early under multi-threaded emulation, before anything of ours has run.
+    for _ in 0..3 {
+        let mut qemu = qemu(guest, payload, &initramfs, &console)?.spawn()?;
+        let (mut output, mut status) = (String::new(), None);
+        for line in BufReader::new(qemu.stdout.take().context("no pipe")?).split(b'\n') {
+            let line = line?;
+            let line = String::from_utf8_lossy(&line);
+            match line.strip_prefix("guest: exit ") {
+                Some(code) => status = code.trim().parse().ok(),
+                None => {
+                    show(&line);
+                    output.extend([&line, "\n"]);
+                }
+            }
+        }
+        let ended = qemu.wait()?;
+        if let Some(status) = status {
+            return Ok(Verdict { status, output });
+        }
+        let log = String::from_utf8_lossy(&fs::read(&console)?).into_owned();
+        if log.contains("guest: init started") || !log.contains("Kernel panic") {
+            bail!("no verdict from {} ({ended}); its console is in {console:?}", guest.name);
+        }
+    }
+    bail!("the kernel of {} does not boot; its console is in {console:?}", guest.name)
+}
+
+fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> Result<Command> {
+    let mode = match guest.cgroups {
+        Cgroups::V1 => "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
+        Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1",
+    };
+    let emulation = "mitigations=off tsc=reliable no_timer_check cryptomgr.notests";
+    let mut command = Command::new("timeout");
+    command
+        .args(["--foreground", &payload.timeout.as_secs().to_string(), "qemu-system-x86_64"])
+        .args(["-accel", "tcg,thread=multi", "-machine", "q35", "-cpu", "Nehalem", "-smp", "2"])
+        .args(["-m", &payload.memory_mib.to_string()])
+        .args(["-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"])
+        .arg("-kernel")
+        .arg(kernels()?.join(format!("vmlinuz-{}", guest.kernel)))
+        .arg("-initrd")
+        .arg(initramfs)
+        .args(["-append", &format!("console=ttyS0 loglevel=4 panic=-1 {emulation} {mode}")])
+        .arg("-drive")
+        .arg(format!("file={},format=raw,if=none,id=disk,snapshot=on", guest.disk()?.display()))
+        .args(["-device", "nvme,drive=disk,serial=guest"])
+        .args(["-serial", &format!("file:{}", console.display())])
+        .args(["-chardev", "stdio,id=output,signal=off", "-serial", "chardev:output"])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped());
+    Ok(command)
+}
+
+fn initramfs(work: &Path, payload: &Payload) -> Result<PathBuf> {
+    let root = work.join("root");
+    let install = |from: &Path, to: &str| -> Result<()> {
+        let to = root.join(to.trim_start_matches('/'));
+        fs::create_dir_all(to.parent().context("no parent")?)?;
+        fs::copy(from, &to).with_context(|| format!("cannot copy {}", from.display()))?;
+        Ok(fs::set_permissions(to, fs::Permissions::from_mode(0o755))?)
+    };
+
+    let recipes = Path::new("xtask/guest");
+    install(&kernels()?.join("busybox"), "bin/busybox")?;
+    install(&recipes.join("init.sh"), "init")?;
+    install(&recipes.join("run.sh"), "guest/run")?;
+    for config in ["slurm.conf", "cgroup.conf", "condor_config"] {
+        install(&recipes.join(config), &format!("guest/{config}"))?;
+    }
+    fs::write(root.join("guest/main"), &payload.script)?;
+    for (name, program) in payload.programs {
+        install(program, &format!("guest/bin/{name}"))?;
+        let libraries = read(Command::new("ldd").arg(program))?;
+        for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
+            install(library.as_ref(), library)?;
+        }
+    }
+
+    let pack = "find . | cpio --quiet -o -H newc -R 0:0 >../initramfs";
+    run(Command::new("sh").args(["-c", pack]).current_dir(&root))?;
+    Ok(work.join("initramfs"))
+}

@@ -1,0 +1,99 @@
+//! The QEMU guests: which there are, and the images that they boot.
+
+mod boot;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+pub use self::boot::{Payload, Verdict, boot};
+use crate::setup;
+use crate::shell::{cached, run};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cgroups {
+    /// Hybrid mode: the controllers are on v1, beside a v2 hierarchy that has none.
+    V1,
+    V2,
+}
+
+pub struct Guest {
+    pub name: &'static str,
+    /// The module of `tests/tests/guest` that runs here.
+    pub tests: &'static str,
+    pub cgroups: Cgroups,
+    kernel: &'static str,
+    /// The Debian release on its disk. Without one, it has only busybox.
+    suite: Option<&'static str>,
+}
+
+const fn guest(
+    name: &'static str,
+    tests: &'static str,
+    cgroups: Cgroups,
+    kernel: &'static str,
+    suite: Option<&'static str>,
+) -> Guest {
+    Guest { name, tests, cgroups, kernel, suite }
+}
+
+pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
+
+/// The slowest come first, so that two at a time end at about the same time.
+pub static ALL: [Guest; 8] = [
+    guest("slurm22-v1", "slurm", Cgroups::V1, "6.1", Some("bookworm")),
+    guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", Some("trixie")),
+    DEMO,
+    guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
+    guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None),
+    guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None),
+    guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
+    guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
+];
+
+pub fn parser() -> impl TypedValueParser<Value = &'static Guest> {
+    PossibleValuesParser::new(ALL.iter().map(|guest| guest.name))
+        .try_map(|name| ALL.iter().find(|guest| guest.name == name).ok_or("no such guest"))
+}
+
+pub fn build_images() -> Result<()> {
+    setup::guest_tools()?;
+    ALL.iter().try_for_each(|guest| guest.disk().map(drop))
+}
+
+/// Builds the images while `work` runs. That mostly waits for downloads and for dpkg.
+pub fn build_images_during(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    thread::scope(|scope| {
+        let images = scope.spawn(build_images);
+        work()?;
+        images.join().expect("building images does not panic")
+    })
+}
+
+impl Guest {
+    fn disk(&self) -> Result<PathBuf> {
+        let dir = match self.suite {
+            Some(suite) => image(suite, include_str!("../../guest/debian.sh"))?,
+            None => kernels()?,
+        };
+        Ok(dir.join("disk.img"))
+    }
+}
+
+fn kernels() -> Result<PathBuf> {
+    image("kernels", include_str!("../../guest/kernels.sh"))
+}
+
+/// Runs a recipe once. Its text is part of the cache key, so a change rebuilds the image.
+fn image(name: &str, recipe: &str) -> Result<PathBuf> {
+    let mut key = DefaultHasher::new();
+    recipe.hash(&mut key);
+    cached(&format!("{name}-{:016x}", key.finish()), |dir| {
+        setup::require_debian_root("building a guest image")?;
+        run(Command::new("bash").args(["-c", recipe]).env("SUITE", name).current_dir(dir))
+    })
+}

@@ -1,0 +1,154 @@
+//! Runs the checks and the tests, and adds up their results.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::guest::{self, Cgroups, Guest, Payload, Verdict};
+use crate::shell::{cargo, executables, run};
+use crate::{ebpf, setup};
+
+/// Each guest has two CPUs, though it mostly waits on one of them.
+const GUESTS_AT_ONCE: usize = 2;
+
+#[derive(Default)]
+pub struct Tally {
+    passed: u32,
+    failed: u32,
+    problems: Vec<String>,
+}
+
+impl Tally {
+    /// Reads libtest's `test result: ok. 3 passed; 0 failed; ...` lines.
+    fn add(&mut self, place: &str, verdict: Result<Verdict>) {
+        let verdict = match verdict {
+            Ok(verdict) => verdict,
+            Err(error) => return self.problems.push(format!("{place}: {error:#}")),
+        };
+        for line in verdict.output.lines().filter(|line| line.starts_with("test result:")) {
+            let mut numbers = line.split(' ').filter_map(|word| word.parse::<u32>().ok());
+            self.passed += numbers.next().unwrap_or(0);
+            self.failed += numbers.next().unwrap_or(0);
+        }
+        if verdict.status != 0 {
+            self.problems.push(format!("{place}: exit status {}", verdict.status));
+        }
+    }
+
+    pub fn conclude(self) -> Result<()> {
+        println!("\n{} passed, {} failed", self.passed, self.failed);
+        ensure!(self.problems.is_empty(), "{}", self.problems.join("\n"));
+        ensure!(self.passed > 0, "no test ran");
+        Ok(())
+    }
+}
+
+pub fn everything() -> Result<()> {
+    guest::build_images_during(|| {
+        run(&mut cargo("fmt --all --check"))?;
+        run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+        ebpf::clippy()?;
+        ebpf::build(true)
+    })?;
+    let here = here();
+    let mut tally = in_guests(&[], &[], false)?;
+    tally.add("this machine", here);
+    tally.conclude()
+}
+
+fn here() -> Result<Verdict> {
+    let mut tests = cargo("test --locked --workspace --exclude cgsteward-tests --no-fail-fast");
+    let result = tests.stderr(Stdio::inherit()).output()?;
+    let output = String::from_utf8(result.stdout)?;
+    print!("{output}");
+    Ok(Verdict { status: result.status.code().unwrap_or(1), output })
+}
+
+/// With no `guests`, boots all of them.
+pub fn in_guests(guests: &[&'static Guest], filters: &[String], slow: bool) -> Result<Tally> {
+    setup::guest_tools()?;
+    let mut programs = executables(&mut cargo("build --locked --package cgsteward"))?;
+    programs.extend(executables(&mut cargo("build --locked --package cgsteward-tests --test guest"))?);
+
+    let guests = if guests.is_empty() { guest::ALL.iter().collect() } else { guests.to_vec() };
+    let (queue, tally) = (Mutex::new(guests.into_iter()), Mutex::new(Tally::default()));
+    let next = || queue.lock().expect("no worker panics").next();
+    thread::scope(|scope| {
+        for _ in 0..GUESTS_AT_ONCE {
+            scope.spawn(|| {
+                while let Some(guest) = next() {
+                    if let Some(verdict) = test(guest, &programs, filters, slow).transpose() {
+                        tally.lock().expect("no worker panics").add(guest.name, verdict);
+                    }
+                }
+            });
+        }
+    });
+    Ok(tally.into_inner()?)
+}
+
+/// Runs the chosen tests in one boot. `None` if none of them belongs in this guest.
+fn test(
+    guest: &Guest,
+    programs: &[(String, PathBuf)],
+    filters: &[String],
+    slow: bool,
+) -> Result<Option<Verdict>> {
+    let (_, binary) = programs.iter().find(|(name, _)| name == "guest").context("no test binary")?;
+    let listing = crate::shell::read(std::process::Command::new(binary).arg("--list"))?;
+    let other_version = if guest.cgroups == Cgroups::V1 { "::v2::" } else { "::v1::" };
+    let names: Vec<_> = (listing.lines().filter_map(|line| line.strip_suffix(": test")))
+        .filter(|name| name.split("::").next() == Some(guest.tests))
+        .filter(|name| !name.contains(other_version) && name.contains("::slow::") == slow)
+        .filter(|name| filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
+        .collect();
+    if names.is_empty() {
+        return Ok(None);
+    }
+
+    let payload = Payload {
+        programs,
+        script: format!("guest --test-threads=1 --show-output --exact {}", names.join(" ")),
+        memory_mib: if slow { 6144 } else { 3072 },
+        timeout: Duration::from_mins(if slow { 60 } else { 25 }),
+    };
+    let started = Instant::now();
+    let show = |line: &str| println!("[{} {:>4}s] {line}", guest.name, started.elapsed().as_secs());
+    guest::boot(guest, &payload, show).map(Some)
+}
+
+pub fn script(guests: &[&Guest], script: &Path) -> Result<()> {
+    setup::guest_tools()?;
+    let payload = Payload {
+        programs: &executables(&mut cargo("build --locked --package cgsteward"))?,
+        script: fs::read_to_string(script).with_context(|| format!("cannot read {script:?}"))?,
+        memory_mib: 3072,
+        timeout: Duration::from_mins(25),
+    };
+    for guest in guests {
+        eprintln!("xtask: booting {}", guest.name);
+        let status = guest::boot(guest, &payload, |line| println!("{line}"))?.status;
+        ensure!(status == 0, "the script exited with status {status} in {}", guest.name);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_with_no_verdict_fails_the_run() {
+        let output = "test result: ok. 3 passed; 0 failed; 0 ignored".to_owned();
+        let mut tally = Tally::default();
+        tally.add("a", Ok(Verdict { status: 0, output }));
+        tally.add("b", Err(anyhow::anyhow!("no verdict")));
+        assert_eq!(tally.passed, 3);
+        assert_eq!(tally.conclude().unwrap_err().to_string(), "b: no verdict");
+    }
+}
