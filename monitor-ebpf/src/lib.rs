@@ -1,2 +1,44 @@
 //! Records that the kernel programs and the daemon share.
 #![no_std]
+
+pub mod census;
+pub mod event;
+
+/// A fact about the running kernel's structures, which the loader looks up in its BTF.
+///
+/// Rust has no CO-RE relocations, so the programs read these from a table indexed by this enum.
+/// All are byte offsets, unless their names say otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    CgroupKn,
+    CgroupRoot,
+    CgroupLevel,
+    CgroupAncestors,
+    KernfsId,
+    KernfsName,
+    RootHierarchyId,
+    RootSubsysMask,
+    TaskLeader,
+    TaskTgid,
+    TaskStartBoottime,
+    TaskCgroups,
+    SetDefaultCgroup,
+    SetSubsys,
+    CssCgroup,
+    CssParent,
+    CssChildren,
+    CssSibling,
+    CssSerial,
+    CssFlags,
+    MemcgUsage,
+    MemcgNodeinfo,
+    NodeLruSizes,
+    NodeLruSizesLength,
+    NodeGenerationSizes,
+    NodeGenerationSizesLength,
+    MemorySubsysIndex,
+}
+
+impl Field {
+    pub const COUNT: usize = Self::MemorySubsysIndex as usize + 1;
+}

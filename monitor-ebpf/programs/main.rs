@@ -1,0 +1,18 @@
+//! The kernel programs. They only read: every decision is made in userspace.
+#![no_std]
+#![no_main]
+#![allow(unsafe_code, reason = "kernel memory is reached through raw pointers and helpers")]
+
+mod census;
+mod events;
+mod kernel;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// The verifier refuses a program that can reach this.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

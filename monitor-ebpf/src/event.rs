@@ -1,0 +1,34 @@
+//! One record in the event ring buffer: a [`Header`], the cgroup's path, and the origin's path.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The kernel's `TRACE_CGROUP_PATH_LEN`.
+pub const PATH_BYTES: usize = 1024;
+
+pub const MKDIR: u32 = 1;
+pub const RMDIR: u32 = 2;
+pub const ATTACH: u32 = 3;
+pub const POPULATED: u32 = 4;
+pub const EMPTIED: u32 = 5;
+/// Has an `errno`, and no cgroup.
+pub const MKDIR_FAILED: u32 = 6;
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    /// `CLOCK_MONOTONIC`.
+    pub time_ns: u64,
+    pub cgroup_id: u64,
+    /// When the attached process started, on `CLOCK_BOOTTIME`.
+    pub task_start_ns: u64,
+    pub task_pid: u32,
+    pub kind: u32,
+    pub hierarchy_id: u32,
+    pub errno: u32,
+    pub actor_pid: u32,
+    pub actor_uid: u32,
+    pub actor_comm: [u8; 16],
+    pub path_length: u32,
+    /// Zero where the cgroup that an attached task left is not known.
+    pub origin_length: u32,
+}
