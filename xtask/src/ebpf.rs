@@ -18,7 +18,10 @@ pub fn build(check: bool) -> Result<()> {
         .context("cargo built no eBPF object")?;
     let stripped = linked.with_extension("o");
     let objcopy = toolchain.sysroot.join("lib/rustlib/x86_64-unknown-linux-gnu/bin/rust-objcopy");
-    run(Command::new(objcopy).arg("--strip-debug").args([&linked, &stripped]))?;
+    run(Command::new(objcopy)
+        .arg("--strip-debug")
+        .args([&linked, &stripped])
+        .env("LD_LIBRARY_PATH", toolchain.sysroot.join("lib")))?;
 
     let built = fs::read(&stripped)?;
     if check {
