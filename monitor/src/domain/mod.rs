@@ -1,9 +1,16 @@
 //! What cgsteward knows and decides. Nothing here does I/O, and time is an argument.
 
-pub mod alloc;
+pub mod action;
+pub mod budget;
 pub mod event;
-pub mod health;
+pub mod evidence;
 pub mod ids;
-pub mod memory;
+pub mod inventory;
+pub mod job;
+pub mod layout;
+pub mod model;
 pub mod path;
+pub mod report;
+pub mod roots;
+pub mod supervisors;
 pub mod text;

@@ -1,6 +1,7 @@
 //! Turns names that users chose into text that is safe in terminals, logs and labels.
 
 use std::fmt;
+use std::time::Duration;
 
 /// Displays bytes as printable ASCII, with `\n`, `\xff` and the like for the rest.
 #[derive(Clone, Copy)]
@@ -15,6 +16,20 @@ impl fmt::Display for Escaped<'_> {
 /// `1 directory`, `2 directories`.
 pub fn count(n: usize, one: &str, many: &str) -> String {
     format!("{n} {}", if n == 1 { one } else { many })
+}
+
+/// `a, b and 3 more`, where `shown` are the first of `total` items.
+pub fn list(shown: impl IntoIterator<Item = impl ToString>, total: usize) -> String {
+    let shown: Vec<_> = shown.into_iter().map(|item| item.to_string()).collect();
+    match total.saturating_sub(shown.len()) {
+        0 => shown.join(", "),
+        rest => format!("{} and {rest} more", shown.join(", ")),
+    }
+}
+
+/// `1m 5s`, to the second.
+pub fn span(duration: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string()
 }
 
 #[cfg(test)]

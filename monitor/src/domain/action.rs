@@ -1,0 +1,120 @@
+//! What the model asks the executor to do, and what can come of it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::evidence::Tree;
+use super::ids::{CgroupId, Time};
+use super::job::JobKey;
+use super::roots::Place;
+
+/// What the administrator can allow, one by one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Repair {
+    /// Remove the cgroups of ended jobs
+    Remove,
+    /// Kill what ended jobs left running, and remove their cgroups
+    Kill,
+}
+
+#[derive(Clone, Debug)]
+pub struct Action {
+    pub subject: Subject,
+    pub deed: Deed,
+    pub evidence: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Job { key: JobKey, id: String, trees: Vec<Tree> },
+    /// An empty `uid_N`.
+    Parent { place: Place, id: CgroupId },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Deed {
+    Remove { after_kill: bool },
+    Kill { proof_expires: Time },
+}
+
+impl Action {
+    /// Every value of [`Self::name`].
+    pub const NAMES: [&str; 3] = ["remove", "remove_parent", "kill"];
+
+    pub fn name(&self) -> &'static str {
+        match (&self.deed, &self.subject) {
+            (Deed::Remove { .. }, Subject::Job { .. }) => "remove",
+            (Deed::Remove { .. }, Subject::Parent { .. }) => "remove_parent",
+            (Deed::Kill { .. }, _) => "kill",
+        }
+    }
+
+    /// What has to be allowed for this to be more than a dry run.
+    pub fn repair(&self) -> Repair {
+        match self.deed {
+            Deed::Remove { after_kill: false } => Repair::Remove,
+            Deed::Remove { after_kill: true } | Deed::Kill { .. } => Repair::Kill,
+        }
+    }
+}
+
+impl Subject {
+    pub fn job(&self) -> Option<&JobKey> {
+        match self {
+            Self::Job { key, .. } => Some(key),
+            Self::Parent { .. } => None,
+        }
+    }
+
+    pub fn cgroups(&self) -> Vec<(&Place, CgroupId)> {
+        match self {
+            Self::Job { trees, .. } => trees.iter().map(|tree| (&tree.place, tree.id)).collect(),
+            Self::Parent { place, id } => vec![(place, *id)],
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler().name()),
+            Self::Parent { place, .. } => place.path.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// The repair is not enforced, so nothing was changed.
+    DryRun,
+    /// Not now: a lock is held, or the kernel said EBUSY.
+    Busy(String),
+    /// The last check before acting did not bear the evidence out.
+    Refused(String),
+    Failed(String),
+}
+
+impl Outcome {
+    /// Every value of [`Self::name`].
+    pub const NAMES: [&str; 5] = ["done", "dry_run", "busy", "refused", "failed"];
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::DryRun => "dry_run",
+            Self::Busy(_) => "busy",
+            Self::Refused(_) => "refused",
+            Self::Failed(_) => "failed",
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Done | Self::DryRun => None,
+            Self::Busy(reason) | Self::Refused(reason) | Self::Failed(reason) => Some(reason),
+        }
+    }
+}

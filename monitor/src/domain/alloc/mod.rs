@@ -1,1 +1,0 @@
-//! Allocation of CPUs and memory to our own jobs.

@@ -1,0 +1,102 @@
+//! What one look at the node found.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::ids::{CgroupId, HierarchyId, ProcessId, Time, Uid};
+use super::job::{JobKey, Scheduler};
+use super::path::CgroupPath;
+use super::roots::{Place, Roots};
+use super::supervisors::Supervision;
+
+/// A job's directory in one hierarchy, with everything below it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tree {
+    pub place: Place,
+    pub id: CgroupId,
+    /// `None` if only the top was looked at, which is enough for a running job.
+    pub contents: Option<Contents>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contents {
+    pub directories: usize,
+    pub populated: bool,
+    /// The highest id among the directories that the scheduler owns. Ids only grow, so a higher
+    /// one shows a later mkdir even when its event was lost.
+    pub newest: CgroupId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Process {
+    #[serde(flatten)]
+    pub id: ProcessId,
+    pub uid: Uid,
+    /// Escaped.
+    pub comm: String,
+    pub state: char,
+    pub age_seconds: u64,
+    /// The kernel function that it sleeps in.
+    pub wait_channel: Option<String>,
+    /// It has begun to exit, and runs no more of its own code.
+    pub exiting: bool,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, uid {})", self.id.pid, self.comm, self.uid.0)
+    }
+}
+
+/// The processes in a job's cgroups.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Members {
+    pub count: usize,
+    pub sample: Vec<Process>,
+}
+
+/// A job to look at. Each path is tried in every hierarchy.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub job: JobKey,
+    pub paths: Vec<CgroupPath>,
+}
+
+/// One job's cgroups, and its supervision as read after them.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub job: JobKey,
+    pub began: Time,
+    pub ended: Time,
+    pub trees: Vec<Tree>,
+    pub members: Members,
+    pub supervision: Supervision,
+}
+
+/// A walk of every root.
+#[derive(Clone, Debug)]
+pub struct Scan {
+    pub began: Time,
+    pub roots: Arc<Roots>,
+    pub cgroups: BTreeMap<HierarchyId, HashSet<CgroupId>>,
+    pub bases: BTreeMap<Place, Scheduler>,
+    pub empty_parents: BTreeMap<Place, CgroupId>,
+    pub sightings: Vec<Sighting>,
+    /// What could not be seen, and why.
+    pub notes: Vec<String>,
+}
+
+/// The nodes to ask Slurm's controller about. `None` stands for this host, whatever Slurm calls it.
+pub type Nodes = BTreeSet<Option<String>>;
+
+/// The controller's answer about some nodes.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    pub asked: Time,
+    pub nodes: Nodes,
+    /// The state of each job there that is not in a final one, or why there is no answer.
+    pub unfinished: Result<BTreeMap<u32, String>, String>,
+}

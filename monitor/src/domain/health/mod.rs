@@ -1,1 +1,0 @@
-//! Checks of a node and of its scheduler settings.

@@ -1,1 +1,0 @@
-//! Dying memory cgroups: who left them, what they pin, and what to reclaim.

@@ -1,0 +1,172 @@
+//! Puts the model's judgements into words and counts.
+
+use std::time::Duration;
+
+use super::job::{Job, Standing};
+use super::{Model, Policy};
+use crate::domain::evidence::Process;
+use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::report::{Finding, JobReport, Kind, Report, SCHEMA, State, Totals};
+use crate::domain::supervisors::Supervision;
+use crate::domain::text::{count, list, span};
+
+impl Model {
+    pub fn report(&self) -> Report {
+        let mut report = Report {
+            schema: SCHEMA,
+            cgroups: self.totals().cgroups,
+            bases: self.bases.keys().map(|place| self.roots.show(place)).collect(),
+            notes: self.notes.clone(),
+            ..Report::default()
+        };
+        for (key, job) in self.seen_jobs() {
+            let evidence = job.evidence(key, &self.policy);
+            if let Some((kind, confirmed)) = job.finding(&self.policy) {
+                report.findings.push(Finding {
+                    kind,
+                    scheduler: Some(key.scheduler()),
+                    job: Some(job.id(key)),
+                    evidence: evidence.clone(),
+                    advice: self.advice(key, job, kind),
+                    provisional: !confirmed,
+                });
+            }
+            report.jobs.push(JobReport {
+                scheduler: key.scheduler(),
+                id: job.id(key),
+                state: job.state(key, &self.policy),
+                reason: evidence,
+                cgroups: job.trees.iter().map(|tree| self.roots.show(&tree.place)).collect(),
+            });
+        }
+        if report.bases.is_empty() && report.jobs.is_empty() {
+            let places: Vec<_> = self.roots.iter().map(|root| root.show(&root.top)).collect();
+            report.notes.push(match places.as_slice() {
+                [] => "no scheduler tree found: /proc/self/mountinfo lists no cgroup mount".to_owned(),
+                _ => format!("no scheduler tree found; looked in {}", places.join(", ")),
+            });
+        }
+        report
+    }
+
+    pub fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        for root in self.roots.iter() {
+            totals.cgroups.insert(root.label.clone(), self.inventory.count(root.hierarchy));
+        }
+        for (key, job) in self.seen_jobs() {
+            let state = job.state(key, &self.policy).name();
+            *totals.jobs.entry((key.scheduler(), state)).or_default() += 1;
+            let Some((kind, true)) = job.finding(&self.policy) else { continue };
+            *totals.findings.entry(kind).or_default() += 1;
+            for tree in job.trees.iter().filter(|_| kind == Kind::Leaked) {
+                let labels = (key.scheduler(), self.roots.label(tree.place.hierarchy).to_owned());
+                *totals.leaked_cgroups.entry(labels).or_default() +=
+                    tree.contents.map_or(1, |contents| contents.directories);
+            }
+        }
+        totals
+    }
+
+    fn seen_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {
+        self.jobs.iter().filter(|(_, job)| !job.trees.is_empty())
+    }
+
+    fn advice(&self, key: &JobKey, job: &Job, kind: Kind) -> String {
+        let kill = "run `cgsteward clean --kill`, or the daemon with `--enforce kill`";
+        match (kind, key.scheduler()) {
+            (Kind::Stray, Scheduler::Slurm) => match job.question(key, &self.roots) {
+                Ok((id, _)) => format!("if Slurm still lists the job, `scancel {id}`; then {kill}"),
+                Err(reason) => format!("end its processes by hand: {reason}"),
+            },
+            (Kind::Stray, _) => kill.to_owned(),
+            (Kind::Stuck, _) => {
+                "free what they wait for, often a filesystem or a device, or drain and reboot".into()
+            }
+            _ => "run `cgsteward clean`, or the daemon with `--enforce remove`".to_owned(),
+        }
+    }
+}
+
+impl Job {
+    fn state(&self, key: &JobKey, policy: &Policy) -> State {
+        match self.standing(policy.grace) {
+            Standing::Running => State::Running,
+            Standing::Leaked { confirmed: true } => State::Ended,
+            _ if self.proof_expires(key, policy).is_some() => State::Ended,
+            _ => State::Unknown,
+        }
+    }
+
+    /// What is wrong with the job, and whether that has lasted the grace period.
+    fn finding(&self, policy: &Policy) -> Option<(Kind, bool)> {
+        match self.standing(policy.grace) {
+            Standing::Running | Standing::Unknown => None,
+            Standing::Leaked { confirmed } => Some((Kind::Leaked, confirmed)),
+            Standing::Stray { .. } if self.is_stuck(policy) => Some((Kind::Stuck, true)),
+            Standing::Stray { confirmed } => Some((Kind::Stray, confirmed)),
+        }
+    }
+
+    fn since_kill(&self) -> Option<Duration> {
+        Some(self.look.as_ref()?.0.since(self.progress.killed?.0))
+    }
+
+    fn is_stuck(&self, policy: &Policy) -> bool {
+        self.since_kill().is_some_and(|waited| waited >= policy.stuck_after)
+            && !self.members.sample.iter().all(is_freeing_memory)
+    }
+
+    pub fn evidence(&self, key: &JobKey, policy: &Policy) -> String {
+        let supervisor = key.scheduler().supervisor();
+        let quiet = match (&self.look, self.quiet_since) {
+            (Some((_, Supervision::Present(found))), _) => {
+                return format!("{supervisor} {} is alive", found.process.pid);
+            }
+            (Some((_, Supervision::Doubtful(reason))), _) => return reason.clone(),
+            (Some((began, _)), Some(since)) if *began > since => {
+                format!("no {supervisor} for {}", span(began.since(since)))
+            }
+            (Some(_), Some(_)) => format!("no {supervisor}"),
+            _ => return "its scheduler has just used its cgroups".to_owned(),
+        };
+
+        let Self { members, progress, .. } = self;
+        let processes = count(members.count, "process", "processes");
+        let mut facts = vec![quiet];
+        facts.push(match (self.standing(policy.grace), self.since_kill()) {
+            (Standing::Leaked { .. }, _) => {
+                let contents = self.trees.iter().filter_map(|tree| tree.contents);
+                let directories = contents.map(|contents| contents.directories).sum();
+                format!("no process in {}", count(directories, "cgroup", "cgroups"))
+            }
+            _ if members.sample.is_empty() => format!("{processes} left"),
+            (_, None) => format!("{processes} left: {}", list(&members.sample, members.count)),
+            (_, Some(waited)) => {
+                let fates = list(members.sample.iter().map(fate), members.count);
+                format!("{processes} left {} after SIGKILL: {fates}", span(waited))
+            }
+        });
+        facts.extend(progress.answer.as_ref().map(|(_, answer)| match answer {
+            Ok(()) => "the controller does not count it as alive on this node".to_owned(),
+            Err(reason) => reason.clone(),
+        }));
+        facts.extend(progress.obstacle.as_ref().map(|reason| format!("last attempt: {reason}")));
+        facts.join("; ")
+    }
+}
+
+/// Giving back a large address space takes seconds of CPU time, and needs no help.
+fn is_freeing_memory(process: &Process) -> bool {
+    process.exiting && process.state == 'R'
+}
+
+fn fate(process: &Process) -> String {
+    let doing = match &process.wait_channel {
+        _ if is_freeing_memory(process) => "is exiting and still freeing its memory".to_owned(),
+        Some(function) => format!("is blocked in {function}"),
+        None => "has not exited".to_owned(),
+    };
+    let age = span(Duration::from_secs(process.age_seconds));
+    format!("{process} {doing}, state {}, age {age}", process.state)
+}

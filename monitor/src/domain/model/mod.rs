@@ -1,0 +1,283 @@
+//! The model of the node: it takes [`Input`]s, and hands out [`Task`]s whose results are inputs.
+//!
+//! Events are hints. They say which job to look at again, and can restart a grace period, but only
+//! a look can end a job. So no order, repetition or loss of events makes a live job seem ended.
+
+mod describe;
+mod job;
+mod plan;
+mod proof;
+#[cfg(test)]
+mod simulation;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::job::{Job, Standing};
+use self::plan::Agenda;
+use super::action::{Action, Deed, Outcome, Subject};
+use super::event::{Change, Event};
+use super::evidence::{Listing, Nodes, Scan, Sighting, Target};
+use super::ids::{CgroupId, Time, Uid};
+use super::inventory::Inventory;
+use super::job::{JobKey, Scheduler};
+use super::layout::{JobDir, Role, classify};
+use super::roots::{Place, Roots};
+use super::supervisors::{Supervision, Supervisors};
+
+/// The wait from an event to the look that it causes, so that one look covers a whole burst.
+const SETTLE: Duration = Duration::from_millis(250);
+/// Twice the number of memory cgroups that a kernel allows. Further jobs wait for a later scan.
+pub const MAX_JOBS: usize = 1 << 17;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub grace: Duration,
+    /// Root, and the schedulers' accounts.
+    pub trusted: BTreeSet<Uid>,
+    /// `None` for a command that makes one pass, and soon gives up on what does not work.
+    pub watch: Option<Watch>,
+    /// Whether to seek the proof that killing needs.
+    pub pursue_strays: bool,
+    /// How long a killed process may take to go before it is reported as stuck.
+    pub stuck_after: Duration,
+    /// The least time between two questions to Slurm's controller.
+    pub ask_interval: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Watch {
+    pub scan_interval: Duration,
+    pub removals_per_minute: usize,
+    pub kills_per_minute: usize,
+}
+
+#[derive(Debug)]
+pub enum Task {
+    Scan,
+    Inspect(Vec<Target>),
+    /// Read the supervisors, since one can die without any cgroup event.
+    RollCall,
+    AskController(Nodes),
+    Remove(Vec<Action>),
+    Kill(Action),
+}
+
+#[derive(Debug)]
+pub enum Input {
+    Event(Event),
+    /// Comes after every event that preceded the loss.
+    EventsLost,
+    Scanned(Result<Scan, String>),
+    Inspected(Vec<Sighting>),
+    RollCalled(Supervisors),
+    Listed(Listing),
+    Acted(Vec<(Action, Outcome)>),
+}
+
+pub struct Model {
+    policy: Policy,
+    roots: Arc<Roots>,
+    inventory: Inventory,
+    jobs: BTreeMap<JobKey, Job>,
+    /// Empty `uid_N` directories.
+    parents: BTreeMap<Place, Parent>,
+    bases: BTreeMap<Place, Scheduler>,
+    notes: Vec<String>,
+    scanned: bool,
+    agenda: Agenda,
+}
+
+struct Parent {
+    id: CgroupId,
+    /// When to remove it. `None` once that has been tried.
+    due: Option<Time>,
+}
+
+impl Model {
+    pub fn new(policy: Policy, roots: Arc<Roots>, now: Time) -> Self {
+        Self {
+            agenda: Agenda::new(&policy, now),
+            policy,
+            roots,
+            inventory: Inventory::default(),
+            jobs: BTreeMap::new(),
+            parents: BTreeMap::new(),
+            bases: BTreeMap::new(),
+            notes: Vec::new(),
+            scanned: false,
+        }
+    }
+
+    pub fn roots(&self) -> &Arc<Roots> {
+        &self.roots
+    }
+
+    /// Whether a whole scan has come in.
+    pub fn is_ready(&self) -> bool {
+        self.scanned
+    }
+
+    pub fn apply(&mut self, input: Input, now: Time) {
+        match input {
+            Input::Event(event) => self.on_event(&event, now),
+            Input::EventsLost => self.agenda.want_scan(),
+            Input::Scanned(result) => {
+                self.agenda.scan_ended(&self.policy, result.is_ok(), now);
+                match result {
+                    Ok(scan) => self.on_scan(scan, now),
+                    Err(error) => self.notes = vec![format!("the last scan failed: {error}")],
+                }
+            }
+            Input::Inspected(sightings) => {
+                self.agenda.look_ended();
+                sightings.into_iter().for_each(|sighting| self.on_sighting(sighting, now));
+            }
+            Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
+            Input::Listed(listing) => self.on_listing(&listing, now),
+            Input::Acted(results) => {
+                for (action, outcome) in results {
+                    self.agenda.action_ended(&action, &outcome);
+                    self.on_outcome(&action, &outcome, now);
+                }
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: &Event, now: Time) {
+        let Some(root) = self.roots.holding(event.hierarchy, &event.path) else { return };
+        let place = root.place(event.path.clone());
+        if matches!(event.change, Change::Mkdir | Change::Rmdir) {
+            self.inventory.record(event.hierarchy, event.id, event.change == Change::Mkdir);
+        }
+        let by_scheduler = self.policy.trusted.contains(&event.actor.uid);
+        match (classify(&event.path), &event.change) {
+            (Some(Role::Job(dir)), _) => self.on_job_event(dir, event, by_scheduler, now),
+            (Some(Role::Base(scheduler)), Change::Mkdir) if by_scheduler => {
+                self.bases.insert(place, scheduler);
+            }
+            (Some(Role::UserParent { .. }), Change::Mkdir) if by_scheduler => {
+                self.note_parent(place, event.id, now + SETTLE);
+            }
+            (Some(_), Change::Rmdir) => {
+                self.bases.remove(&place);
+                self.parents.remove(&place);
+            }
+            _ => {}
+        }
+    }
+
+    fn on_job_event(&mut self, dir: JobDir, event: &Event, by_scheduler: bool, now: Time) {
+        let at_top = event.path == dir.top;
+        let alive = by_scheduler && matches!(event.change, Change::Mkdir | Change::Attach { .. });
+        if alive && self.jobs.len() < MAX_JOBS {
+            self.jobs.entry(dir.key.clone()).or_default();
+        }
+        let Some(job) = self.jobs.get_mut(&dir.key) else { return };
+        if alive {
+            job.note_life(event.time);
+            if let Some(path) = dir.top.parent() {
+                self.parents.remove(&Place { hierarchy: event.hierarchy, path });
+            }
+            job.announce(dir.top, event.time);
+        }
+        if at_top && event.change == Change::Rmdir {
+            job.trees.retain(|tree| (tree.place.hierarchy, tree.id) != (event.hierarchy, event.id));
+        }
+        // What a running job does below its own directory changes no judgement.
+        if at_top || job.standing(self.policy.grace) != Standing::Running {
+            job.note_change(event.time);
+            self.agenda.look_at(&dir.key, job, now + SETTLE);
+        }
+    }
+
+    fn on_scan(&mut self, scan: Scan, now: Time) {
+        if !self.inventory.end_scan(scan.cgroups) {
+            self.agenda.want_scan();
+        }
+        (self.roots, self.bases, self.notes) = (scan.roots, scan.bases, scan.notes);
+        self.scanned = true;
+
+        let exists = |place: &Place, id| self.inventory.contains(place.hierarchy, id);
+        self.parents.retain(|place, parent| parent.due.is_some() && exists(place, parent.id));
+        for (place, id) in scan.empty_parents {
+            self.note_parent(place, id, now);
+        }
+
+        for mut sighting in scan.sightings {
+            sighting.trees.retain(|tree| self.inventory.contains(tree.place.hierarchy, tree.id));
+            if self.jobs.len() < MAX_JOBS {
+                self.jobs.entry(sighting.job.clone()).or_default();
+            }
+            self.on_sighting(sighting, now);
+        }
+        for (key, job) in &mut self.jobs {
+            if job.look.as_ref().is_none_or(|(began, _)| *began < scan.began) {
+                self.agenda.look_at(key, job, now + SETTLE);
+            }
+        }
+    }
+
+    fn note_parent(&mut self, place: Place, id: CgroupId, seen: Time) {
+        if self.parents.len() < MAX_JOBS && self.parents.get(&place).is_none_or(|old| old.id != id) {
+            let due = seen + self.policy.grace;
+            self.parents.insert(place, Parent { id, due: Some(due) });
+            self.agenda.parents_due_by(due);
+        }
+    }
+
+    fn on_sighting(&mut self, sighting: Sighting, now: Time) {
+        let key = sighting.job.clone();
+        let Some(job) = self.jobs.get_mut(&key) else { return };
+        job.absorb(sighting);
+        if job.is_gone() {
+            self.agenda.forget(&key, job);
+            self.jobs.remove(&key);
+        } else {
+            self.follow_up(&key, now);
+        }
+    }
+
+    fn on_roll_call(&mut self, supervisors: &Supervisors, now: Time) {
+        self.agenda.look_ended();
+        for (key, job) in &mut self.jobs {
+            let supervisor = match &job.look {
+                Some((_, Supervision::Present(supervisor))) => Some(supervisor.process),
+                _ => None,
+            };
+            let present = supervisors.all_of(key);
+            let changed = match supervisor {
+                Some(process) => present.iter().all(|found| found.process != process),
+                None => !present.is_empty(),
+            };
+            if changed {
+                if !present.is_empty() {
+                    job.note_life(now);
+                }
+                self.agenda.look_at(key, job, now + Duration::from_millis(1));
+            }
+        }
+    }
+
+    fn on_outcome(&mut self, action: &Action, outcome: &Outcome, now: Time) {
+        let Subject::Job { key, .. } = &action.subject else { return };
+        let Some(job) = self.jobs.get_mut(key) else { return };
+        job.acting = false;
+        job.progress.obstacle = outcome.reason().map(str::to_owned);
+        match (outcome, &action.deed) {
+            (Outcome::DryRun, _) => job.progress.reported = Some(job.standing(self.policy.grace)),
+            (Outcome::Done, Deed::Kill { .. }) => {
+                let first = job.progress.killed.map_or(now, |(first, _)| first);
+                job.progress.killed = Some((first, now));
+                job.progress.setbacks = 0;
+                self.agenda.look_at(key, job, now + SETTLE);
+            }
+            (Outcome::Done, _) => {
+                job.trees.clear();
+                self.agenda.look_at(key, job, now);
+            }
+            _ => self.agenda.retry(&self.policy, key, job, now),
+        }
+    }
+}

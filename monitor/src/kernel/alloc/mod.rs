@@ -1,1 +1,0 @@
-//! The cgroups of our own jobs.

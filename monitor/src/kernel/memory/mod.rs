@@ -1,1 +1,0 @@
-//! The memory controller: its counts, its statistics and reclaim.
