@@ -89,6 +89,13 @@ pub struct Scan {
     pub notes: Vec<String>,
 }
 
+impl Scan {
+    pub fn new(began: Time, roots: Arc<Roots>) -> Self {
+        let (cgroups, bases, empty_parents, sightings, notes) = Default::default();
+        Self { began, roots, cgroups, bases, empty_parents, sightings, notes }
+    }
+}
+
 /// The nodes to ask Slurm's controller about. `None` stands for this host, whatever Slurm calls it.
 pub type Nodes = BTreeSet<Option<String>>;
 

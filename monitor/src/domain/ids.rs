@@ -13,6 +13,8 @@ pub struct HierarchyId(pub u32);
 impl HierarchyId {
     /// The cgroup v2 hierarchy.
     pub const UNIFIED: Self = Self(0);
+    /// Stands in for the hierarchy of a tree that was copied from somewhere else.
+    pub const COPY: Self = Self(u32::MAX);
 }
 
 /// The inode of a cgroup's directory. Ids repeat across hierarchies, never within one.

@@ -4,7 +4,7 @@ use super::job::{JobKey, Scheduler, decimal};
 use super::path::CgroupPath;
 
 /// No scheduler puts a job deeper than this, and the limit keeps the work per path constant.
-const MAX_DEPTH: usize = 24;
+pub const MAX_DEPTH: usize = 24;
 const SYSTEMD_SUFFIXES: [&[u8]; 6] =
     [b".service", b".scope", b".slice", b".mount", b".socket", b".swap"];
 

@@ -1,5 +1,51 @@
 //! The kernel as cgsteward sees it: cgroupfs, /proc and eBPF.
 
-pub mod alloc;
+pub mod dir;
 pub mod ebpf;
-pub mod memory;
+pub mod mounts;
+pub mod process;
+pub mod signal;
+pub mod tree;
+pub mod walk;
+
+use std::io;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::domain::ids::Time;
+
+pub fn now() -> Time {
+    Time(clock(ClockId::Monotonic))
+}
+
+fn clock(id: ClockId) -> Duration {
+    Duration::try_from(clock_gettime(id)).unwrap_or_default()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn is_errno(error: &io::Error, errno: Errno) -> bool {
+    Errno::from_io_error(error) == Some(errno)
+}
+
+pub fn is_busy(error: &io::Error) -> bool {
+    is_errno(error, Errno::BUSY)
+}
+
+/// Cgroups and processes can vanish at any moment, which is no failure.
+pub trait OrGone<T> {
+    fn or_gone(self) -> io::Result<Option<T>>;
+}
+
+impl<T> OrGone<T> for io::Result<T> {
+    fn or_gone(self) -> io::Result<Option<T>> {
+        match self.as_ref().map_err(Errno::from_io_error) {
+            Err(Some(Errno::NOENT | Errno::NODEV | Errno::SRCH)) => Ok(None),
+            _ => self.map(Some),
+        }
+    }
+}

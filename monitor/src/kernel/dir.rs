@@ -1,0 +1,146 @@
+//! One cgroup, held open, so that a later one at the same path is never mistaken for it.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags, RawDir};
+use rustix::io::Errno;
+
+use super::{OrGone, is_errno};
+use crate::domain::ids::{CgroupId, Pid, Uid};
+use crate::domain::job::decimal;
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::Root;
+
+const CAREFUL: OFlags = OFlags::CLOEXEC.union(OFlags::NOFOLLOW);
+const DIRECTORY: OFlags = CAREFUL.union(OFlags::DIRECTORY);
+/// Room for every pid that a kernel can hand out.
+const MAX_FILE_BYTES: u64 = 32 << 20;
+
+pub struct Dir {
+    fd: OwnedFd,
+    device: u64,
+    pub id: CgroupId,
+    pub owner: Uid,
+    /// As of when it was opened.
+    pub is_leaf: bool,
+}
+
+impl Dir {
+    /// Opens a cgroup beneath the root's mount point.
+    pub fn open(root: &Root, path: &CgroupPath) -> io::Result<Self> {
+        let mount = Self::new(fs::open(&root.mount_point, DIRECTORY, Mode::empty())?, None)?;
+        match path.below(&root.mount_root) {
+            None => Err(io::Error::other(format!("{path} is outside the mount"))),
+            Some([]) if mount.device == root.device => Ok(mount),
+            Some([]) => Err(Errno::XDEV.into()),
+            Some(rest) => {
+                Self::new(fs::openat(&mount.fd, rest, DIRECTORY, Mode::empty())?, Some(root.device))
+            }
+        }
+    }
+
+    /// `None` if that very cgroup is no longer there.
+    pub fn reopen(root: &Root, path: &CgroupPath, id: CgroupId) -> io::Result<Option<Self>> {
+        Ok(Self::open(root, path).or_gone()?.filter(|dir| dir.id == id))
+    }
+
+    fn new(fd: OwnedFd, device: Option<u64>) -> io::Result<Self> {
+        let stat = fs::fstat(&fd)?;
+        if device.is_some_and(|device| device != stat.st_dev) {
+            return Err(Errno::XDEV.into());
+        }
+        let (id, owner) = (CgroupId(stat.st_ino), Uid(stat.st_uid));
+        Ok(Self { fd, device: stat.st_dev, id, owner, is_leaf: stat.st_nlink == 2 })
+    }
+
+    /// Fails with EXDEV where another filesystem is mounted there.
+    pub fn child(&self, name: &[u8]) -> io::Result<Self> {
+        Self::new(fs::openat(&self.fd, name, DIRECTORY, Mode::empty())?, Some(self.device))
+    }
+
+    pub fn parent(&self) -> io::Result<Self> {
+        self.child(b"..")
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { fd: self.fd.try_clone()?, ..*self })
+    }
+
+    pub fn children(&self) -> io::Result<Vec<Vec<u8>>> {
+        fs::seek(&self.fd, fs::SeekFrom::Start(0))?;
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut entries = RawDir::new(&self.fd, &mut buffer);
+        let mut names = Vec::new();
+        while let Some(entry) = entries.next().transpose()? {
+            let name = entry.file_name().to_bytes();
+            if entry.file_type() == FileType::Directory && name != b"." && name != b".." {
+                names.push(name.to_vec());
+            }
+        }
+        Ok(names)
+    }
+
+    /// A control file's text, without its final newline.
+    pub fn read(&self, file: &str) -> io::Result<String> {
+        let fd = fs::openat(&self.fd, file, CAREFUL | OFlags::NONBLOCK, Mode::empty())?;
+        let mut text = String::new();
+        File::from(fd).take(MAX_FILE_BYTES).read_to_string(&mut text)?;
+        text.truncate(text.trim_end().len());
+        Ok(text)
+    }
+
+    /// A value in a file of `key value` lines. `None` if the file or the key is not there.
+    pub fn read_key(&self, file: &str, key: &str) -> io::Result<Option<u64>> {
+        let text = self.read(file).or_gone()?.unwrap_or_default();
+        Ok(text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
+    }
+
+    pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
+        let fd = fs::openat(&self.fd, file, CAREFUL | OFlags::WRONLY, Mode::empty())?;
+        File::from(fd).write_all(value.as_bytes())
+    }
+
+    /// The processes in this cgroup itself.
+    pub fn processes(&self) -> io::Result<Vec<Pid>> {
+        let text = match self.read("cgroup.procs").or_gone() {
+            // A threaded cgroup's processes are listed by the root of its threaded subtree.
+            Err(error) if is_errno(&error, Errno::OPNOTSUPP) => None,
+            other => other?,
+        };
+        let pid = |word: &str| {
+            let garbled = || io::Error::other("cgroup.procs holds something that is not a pid");
+            decimal(word.as_bytes()).map(Pid).ok_or_else(garbled)
+        };
+        text.unwrap_or_default().split_whitespace().map(pid).collect()
+    }
+
+    /// Removes a child, unless the name now belongs to another cgroup: that counts as gone.
+    pub fn remove_child(&self, name: &[u8], id: CgroupId) -> io::Result<()> {
+        let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        if (stat.st_dev, CgroupId(stat.st_ino)) != (self.device, id) {
+            return Err(Errno::NOENT.into());
+        }
+        Ok(fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR)?)
+    }
+
+    /// Takes the flock that Slurm takes, if it is free.
+    pub fn try_lock(self) -> io::Result<Option<Lock>> {
+        match fs::flock(&self.fd, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Some(Lock(self))),
+            Err(Errno::WOULDBLOCK) => Ok(None),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+pub struct Lock(Dir);
+
+impl Drop for Lock {
+    /// Closing would not be enough while a child that another thread has forked shares the file.
+    fn drop(&mut self) {
+        let _ = fs::flock(&self.0.fd, FlockOperation::Unlock);
+    }
+}

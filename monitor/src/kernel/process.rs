@@ -1,0 +1,173 @@
+//! Reads /proc. A process can end, and its pid be reused, between any two reads.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirEntryExt, MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use procfs::FromRead;
+use procfs::process::StatFlags;
+use rustix::io::Errno;
+use rustix::time::ClockId;
+
+use super::clock;
+use crate::domain::evidence::Process;
+use crate::domain::ids::{HierarchyId, Pid, ProcessId, Uid};
+use crate::domain::job::decimal;
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::Place;
+use crate::domain::text::Escaped;
+
+/// The kernel gives its first cgroup namespace this inode number.
+const INITIAL_CGROUP_NAMESPACE: u64 = 0xEFFF_FFFB;
+const MAX_BYTES: u64 = 1 << 20;
+
+pub struct Stat {
+    pub id: ProcessId,
+    pub parent: Pid,
+    pub session: Pid,
+    pub comm: String,
+    pub state: char,
+    flags: StatFlags,
+}
+
+impl Stat {
+    pub fn age(&self) -> Duration {
+        let tick = Duration::from_nanos(nanoseconds_per_tick());
+        let started = Duration::from_nanos_u128(tick.as_nanos() * u128::from(self.id.start_ticks));
+        clock(ClockId::Boottime).saturating_sub(started)
+    }
+
+    pub fn is_kernel_thread(&self) -> bool {
+        self.flags.contains(StatFlags::PF_KTHREAD)
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        self.flags.contains(StatFlags::PF_EXITING)
+    }
+
+    /// It still runs its parent's program, and may yet become anything.
+    pub fn has_not_executed(&self) -> bool {
+        self.flags.contains(StatFlags::PF_FORKNOEXEC)
+    }
+}
+
+/// One line of `/proc/PID/cgroup`.
+pub struct Membership {
+    pub place: Place,
+    pub controllers: String,
+}
+
+pub fn nanoseconds_per_tick() -> u64 {
+    1_000_000_000 / rustix::param::clock_ticks_per_second()
+}
+
+/// Every process, with an inode number that is not the same for a later process with that pid.
+pub fn list() -> io::Result<Vec<(Pid, u64)>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir("/proc")? {
+        let entry = entry?;
+        let pid = decimal(entry.file_name().as_encoded_bytes());
+        found.extend(pid.map(|pid| (Pid(pid), entry.ino())));
+    }
+    Ok(found)
+}
+
+/// Why this /proc may not show every process as it is, if that is so.
+pub fn blindness() -> Option<String> {
+    // kthreadd is pid 2 in the first PID namespace, and hidepid hides it.
+    if !stat(Pid(2)).is_ok_and(|stat| stat.is_kernel_thread()) {
+        return Some("/proc hides processes (hidepid, or a PID namespace)".to_owned());
+    }
+    let namespace = fs::metadata("/proc/self/ns/cgroup");
+    (namespace.is_ok_and(|namespace| namespace.ino() != INITIAL_CGROUP_NAMESPACE))
+        .then(|| "a cgroup namespace hides the real paths of cgroups".to_owned())
+}
+
+fn read(pid: Pid, file: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(2048);
+    File::open(format!("/proc/{pid}/{file}"))?.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn stat(pid: Pid) -> io::Result<Stat> {
+    let stat = procfs::process::Stat::from_read(read(pid, "stat")?.as_slice());
+    let stat = stat.map_err(io::Error::other)?;
+    // A process that is being reaped has no parent and no session any more.
+    let other = |pid: i32| u32::try_from(pid).map(Pid).map_err(|_| Errno::SRCH);
+    Ok(Stat {
+        id: ProcessId { pid, start_ticks: stat.starttime },
+        parent: other(stat.ppid)?,
+        session: other(stat.session)?,
+        comm: Escaped(stat.comm.as_bytes()).to_string(),
+        state: stat.state,
+        flags: StatFlags::from_bits_retain(stat.flags),
+    })
+}
+
+pub fn real_uid(pid: Pid) -> io::Result<Uid> {
+    let status = read(pid, "status")?;
+    let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Uid:\t"));
+    let uid = line.and_then(|line| decimal(line.split(|&byte| byte == b'\t').next()?));
+    uid.map(Uid).ok_or_else(|| io::Error::other("its status has no uid"))
+}
+
+/// Reading these waits for the process's memory lock, which a stuck job can hold for ever.
+pub fn arguments(pid: Pid) -> io::Result<Vec<Vec<u8>>> {
+    Ok(read(pid, "cmdline")?.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect())
+}
+
+/// Without the ` (deleted)` that the kernel adds after an upgrade.
+pub fn executable(pid: Pid) -> io::Result<PathBuf> {
+    let path = fs::read_link(format!("/proc/{pid}/exe"))?;
+    let kept = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
+    Ok(kept.unwrap_or(path))
+}
+
+pub fn cgroups(pid: Pid) -> io::Result<Vec<Membership>> {
+    Ok(parse_cgroups(&read(pid, "cgroup")?))
+}
+
+/// The kernel allows no newline in a cgroup's name.
+pub(super) fn parse_cgroups(text: &[u8]) -> Vec<Membership> {
+    let membership = |line: &[u8]| {
+        let mut fields = line.splitn(3, |&byte| byte == b':');
+        let hierarchy = HierarchyId(decimal(fields.next()?)?);
+        let controllers = String::from_utf8_lossy(fields.next()?).into_owned();
+        let path = CgroupPath::new(fields.next()?.to_vec());
+        Some(Membership { place: Place { hierarchy, path }, controllers })
+    };
+    text.split(|&byte| byte == b'\n').filter_map(membership).collect()
+}
+
+/// A regular file in the process's working directory, which an untrusted user may own.
+pub fn file_in_working_directory(pid: Pid, name: &str) -> io::Result<Vec<u8>> {
+    let careful = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = File::options().read(true).custom_flags(careful).open(format!("/proc/{pid}/cwd/{name}"))?;
+    let limit = if file.metadata()?.is_file() { MAX_BYTES } else { 0 };
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn describe(pid: Pid) -> io::Result<Process> {
+    let stat = stat(pid)?;
+    let channel = read(pid, "wchan").ok().filter(|name| !matches!(name[..], [] | [b'0']));
+    Ok(Process {
+        id: stat.id,
+        uid: real_uid(pid)?,
+        state: stat.state,
+        age_seconds: stat.age().as_secs(),
+        wait_channel: channel.map(|name| Escaped(&name).to_string()),
+        exiting: stat.is_exiting(),
+        comm: stat.comm,
+    })
+}
+
+/// The process's parent, that one's parent, and so on, as far as they can be read.
+pub fn ancestors(pid: Pid) -> impl Iterator<Item = Stat> {
+    /// Ends a loop that pid reuse could make.
+    const MAX_GENERATIONS: usize = 4096;
+    std::iter::successors(stat(pid).ok(), |child| stat(child.parent).ok()).skip(1).take(MAX_GENERATIONS)
+}

@@ -1,0 +1,89 @@
+//! Walks a tree of cgroups of any depth, one step at a time, with one open file.
+
+use std::io;
+
+use super::OrGone;
+use super::dir::Dir;
+use crate::domain::ids::CgroupId;
+
+pub enum Step {
+    /// [`Walk::dir`] is a directory that is seen for the first time. The top comes first.
+    Entered,
+    /// [`Walk::dir`] is the parent again, and all below this child has been visited.
+    Left { name: Vec<u8>, id: CgroupId },
+}
+
+struct Level {
+    name: Vec<u8>,
+    id: CgroupId,
+    /// `None` until it has been listed.
+    unvisited: Option<Vec<Vec<u8>>>,
+}
+
+/// After an error, the walk can go on without the directory that caused it.
+pub struct Walk {
+    dir: Dir,
+    levels: Vec<Level>,
+    started: bool,
+}
+
+impl Walk {
+    pub fn new(top: Dir) -> Self {
+        let levels = vec![Level { name: Vec::new(), id: top.id, unvisited: None }];
+        Self { dir: top, levels, started: false }
+    }
+
+    pub fn dir(&self) -> &Dir {
+        &self.dir
+    }
+
+    /// The names that lead from the top to [`Self::dir`].
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.levels.iter().skip(1).map(|level| level.name.as_slice())
+    }
+
+    pub fn step(&mut self) -> io::Result<Option<Step>> {
+        if !std::mem::replace(&mut self.started, true) {
+            return Ok(Some(Step::Entered));
+        }
+        let Some(level) = self.levels.last_mut() else { return Ok(None) };
+        let listed = level.unvisited.is_some();
+        let unvisited = level.unvisited.get_or_insert_default();
+        if !listed && !self.dir.is_leaf {
+            *unvisited = self.dir.children().or_gone()?.unwrap_or_default();
+        }
+        while let Some(name) = unvisited.pop() {
+            if let Some(child) = self.dir.child(&name).or_gone()? {
+                self.levels.push(Level { name, id: child.id, unvisited: None });
+                self.dir = child;
+                return Ok(Some(Step::Entered));
+            }
+        }
+
+        let left = self.levels.pop();
+        let (Some(left), Some(above)) = (left, self.levels.last()) else { return Ok(None) };
+        // A cgroup cannot change its parent, and `..` still works once it has been removed.
+        let parent = self.dir.parent().and_then(|parent| match parent.id == above.id {
+            true => Ok(parent),
+            false => Err(io::Error::other("a directory was moved during the walk")),
+        });
+        self.dir = parent.inspect_err(|_| self.levels.clear())?;
+        Ok(Some(Step::Left { name: left.name, id: left.id }))
+    }
+
+    /// Goes on to the next directory that has not been seen.
+    pub fn enter_next(&mut self) -> io::Result<Option<&Dir>> {
+        while let Some(step) = self.step()? {
+            if matches!(step, Step::Entered) {
+                return Ok(Some(&self.dir));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn skip_children(&mut self) {
+        if let Some(level) = self.levels.last_mut() {
+            level.unvisited = Some(Vec::new());
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Gathers evidence for the model. Nothing here changes anything.
+
+mod scan;
+
+use std::collections::BTreeSet;
+use std::io;
+
+pub use self::scan::scan;
+use crate::domain::evidence::{Members, Sighting, Target, Tree};
+use crate::domain::ids::{Pid, Time, Uid};
+use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::{Root, Roots};
+use crate::domain::supervisors::{Supervision, Supervisors};
+use crate::kernel::dir::Dir;
+use crate::kernel::tree::Survey;
+use crate::kernel::{self, OrGone, process};
+use crate::scheduler::htcondor;
+use crate::scheduler::roll::Roll;
+
+const SAMPLE: usize = 5;
+
+/// What has been read of one job's cgroups, before its supervision is.
+#[derive(Default)]
+struct Reading {
+    trees: Vec<Tree>,
+    processes: BTreeSet<Pid>,
+    /// Why this may not be the whole job.
+    gap: Option<String>,
+}
+
+pub fn inspect(roots: &Roots, trusted: &BTreeSet<Uid>, roll: &mut Roll, targets: &[Target]) -> Vec<Sighting> {
+    let began = kernel::now();
+    let before = roll.update();
+    let read = |target: &Target| {
+        let thorough = before.all_of(&target.job).is_empty();
+        let mut found = Reading::default();
+        for (root, path) in roots.iter().flat_map(|root| target.paths.iter().map(move |path| (root, path))) {
+            if path.is_within(&root.top) {
+                let result = found.add(root, path, trusted, thorough).or_gone();
+                found.note(root, path, result);
+            }
+        }
+        (target.job.clone(), found, thorough)
+    };
+    let found: Vec<_> = targets.iter().map(read).collect();
+
+    // Supervision is read last, so that it is newer than any cgroup that it could condemn.
+    let at_stake = found.iter().any(|(_, found, thorough)| *thorough && !found.trees.is_empty());
+    let after = if at_stake { roll.call() } else { before.clone() };
+    let sight = |(job, found, thorough): (JobKey, Reading, bool)| {
+        found.conclude(job, roots, if thorough { &after } else { &before }, began)
+    };
+    found.into_iter().map(sight).collect()
+}
+
+/// A user who owns a cgroup can build a scheduler's layout inside it. That is not ours to touch.
+fn is_schedulers(root: &Root, parent: &Dir, trusted: &BTreeSet<Uid>) -> bool {
+    root.is_copy || trusted.contains(&parent.owner)
+}
+
+impl Reading {
+    fn add(&mut self, root: &Root, path: &CgroupPath, trusted: &BTreeSet<Uid>, thorough: bool) -> io::Result<()> {
+        let top = Dir::open(root, path)?;
+        if !is_schedulers(root, &top.parent()?, trusted) {
+            return Ok(());
+        }
+        let id = top.id;
+        let survey = thorough.then(|| Survey::new(top, trusted)?.finish()).transpose();
+        let contents = survey.as_ref().ok().and_then(|survey| Some(survey.as_ref()?.contents));
+        self.trees.push(Tree { place: root.place(path.clone()), id, contents });
+        self.processes.extend(survey?.into_iter().flat_map(|survey| survey.processes));
+        Ok(())
+    }
+
+    fn note<T>(&mut self, root: &Root, path: &CgroupPath, result: io::Result<T>) {
+        if let Err(error) = result {
+            self.gap = Some(format!("cannot read all of {}: {error}", root.show(path)));
+        }
+    }
+
+    fn conclude(mut self, job: JobKey, roots: &Roots, supervisors: &Supervisors, began: Time) -> Sighting {
+        let mut supervision = supervisors.of(&job);
+        let mut members = Members::default();
+        // The pids in a copy are another node's.
+        let local = self.trees.iter().all(|tree| roots.of(&tree.place).is_some_and(|root| !root.is_copy));
+        let local_processes = || self.processes.iter().copied().filter(|_| local);
+
+        if let Supervision::Present(supervisor) = &mut supervision {
+            if job.scheduler() == Scheduler::Htcondor {
+                supervisor.label = htcondor::job_id(supervisor.process.pid);
+            }
+        } else {
+            let described = local_processes().filter_map(|pid| process::describe(pid).ok());
+            members = Members { count: self.processes.len(), sample: described.take(SAMPLE).collect() };
+            let elder = local_processes().find_map(|pid| supervisors_child(pid, supervisors));
+            supervision = elder.or(self.gap.take()).map_or(supervision, Supervision::Doubtful);
+            // A job that ended cleanly since its cgroups were read has left nothing.
+            self.trees.retain(|tree| {
+                let root = roots.of(&tree.place);
+                root.is_some_and(|root| !matches!(Dir::reopen(root, &tree.place.path, tree.id), Ok(None)))
+            });
+        }
+        Sighting { job, began, ended: kernel::now(), trees: self.trees, members, supervision }
+    }
+}
+
+/// Says so if a process descends from a live supervisor, whichever job that one claims.
+pub fn supervisors_child(pid: Pid, supervisors: &Supervisors) -> Option<String> {
+    let elder = process::ancestors(pid).find(|elder| supervisors.find(elder.id).is_some())?;
+    Some(format!("its process {pid} descends from {} {}", elder.comm, elder.id.pid))
+}

@@ -1,0 +1,121 @@
+//! Walks every root once: counts all cgroups, and takes a look at each job.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::{Reading, is_schedulers};
+use crate::domain::evidence::{Scan, Tree};
+use crate::domain::ids::Uid;
+use crate::domain::job::JobKey;
+use crate::domain::layout::{MAX_DEPTH, Role, classify};
+use crate::domain::model::MAX_JOBS;
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::Root;
+use crate::kernel::dir::Dir;
+use crate::kernel::tree::Survey;
+use crate::kernel::walk::Walk;
+use crate::kernel::{self, OrGone, mounts};
+use crate::scheduler::roll::Roll;
+
+const MAX_NOTES: usize = 10;
+
+struct Scanner<'a> {
+    trusted: &'a BTreeSet<Uid>,
+    scan: Scan,
+    jobs: BTreeMap<JobKey, Reading>,
+}
+
+pub fn scan(confined_to: &[PathBuf], trusted: &BTreeSet<Uid>) -> Result<Scan> {
+    let began = kernel::now();
+    let roots = Arc::new(mounts::discover(confined_to)?);
+    let mut scanner = Scanner { trusted, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
+    for root in roots.iter() {
+        scanner.walk(root).with_context(|| format!("cannot scan {}", root.show(&root.top)))?;
+    }
+
+    let Scanner { mut scan, jobs, .. } = scanner;
+    let supervisors = Roll::new(trusted).call();
+    if let Some(reason) = supervisors.blindness() {
+        scan.notes.push(format!("every job is unknown: {reason}"));
+    } else if !kernel::is_root() {
+        scan.notes.push(
+            "not root: supervisors' executables cannot be read, so running jobs show as unknown".into(),
+        );
+    }
+    if jobs.len() >= MAX_JOBS {
+        scan.notes.push(format!("only the first {MAX_JOBS} jobs are tracked"));
+    }
+    let sight = |(job, found): (JobKey, Reading)| found.conclude(job, &roots, &supervisors, began);
+    scan.sightings = jobs.into_iter().map(sight).collect();
+    Ok(scan)
+}
+
+impl Scanner<'_> {
+    fn walk(&mut self, root: &Root) -> std::io::Result<()> {
+        let mut walk = Walk::new(Dir::open(root, &root.top)?);
+        loop {
+            let entered = walk.enter_next().map(|dir| dir.map(|dir| dir.id));
+            let path = || walk.names().take(MAX_DEPTH).fold(root.top.clone(), |path, name| path.join(name));
+            match entered {
+                Ok(None) => return Ok(()),
+                Ok(Some(id)) => {
+                    self.scan.cgroups.entry(root.hierarchy).or_default().insert(id);
+                    if walk.names().len() <= MAX_DEPTH && self.visit(root, path(), walk.dir())? {
+                        walk.skip_children();
+                    }
+                }
+                Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::CrossesDevices) => {
+                    if self.scan.notes.len() < MAX_NOTES {
+                        self.scan.notes.push(format!("cannot enter a child of {}: {error}", root.show(&path())));
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// True if it has been through everything below the directory.
+    fn visit(&mut self, root: &Root, path: CgroupPath, dir: &Dir) -> std::io::Result<bool> {
+        let trusted_parent = || {
+            let parent = dir.parent().ok();
+            parent.is_some_and(|parent| is_schedulers(root, &parent, self.trusted))
+        };
+        match classify(&path) {
+            Some(Role::Base(scheduler)) if trusted_parent() => {
+                self.scan.bases.insert(root.place(path), scheduler);
+            }
+            Some(Role::UserParent { .. }) if trusted_parent() => {
+                if dir.is_leaf && dir.processes().is_ok_and(|found| found.is_empty()) {
+                    self.scan.empty_parents.insert(root.place(path), dir.id);
+                }
+            }
+            Some(Role::Job(job)) if job.top == path && trusted_parent() => {
+                if self.jobs.len() < MAX_JOBS || self.jobs.contains_key(&job.key) {
+                    self.survey(root, job.key, path, dir.try_clone()?);
+                    return Ok(true);
+                }
+            }
+            _ => {}
+        }
+        Ok(false)
+    }
+
+    fn survey(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
+        let (found, id) = (self.jobs.entry(job).or_default(), top.id);
+        let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
+        let surveyed = Survey::new(top, self.trusted).and_then(|mut survey| {
+            while let Some(id) = survey.step()? {
+                ids.insert(id);
+            }
+            found.processes.append(&mut survey.processes);
+            Ok(survey.contents)
+        });
+        let contents = surveyed.as_ref().ok().copied();
+        found.note(root, &path, surveyed.or_gone());
+        found.trees.push(Tree { place: root.place(path), id, contents });
+    }
+}

@@ -1,0 +1,59 @@
+//! Runs a scheduler's own commands, any of which may hang or print without end.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::Command;
+
+use crate::domain::text::Escaped;
+
+const MAX_OUTPUT_BYTES: usize = 4 << 20;
+
+/// The standard output of a command that succeeded in time. Call it off the daemon's loop.
+pub fn output(command: std::process::Command, timeout: Duration) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let mut command = Command::from(command);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let finish = async {
+        let mut child = command.spawn().context("cannot be started")?;
+        let (stdout, stderr) = tokio::try_join!(read(child.stdout.take()), read(child.stderr.take()))?;
+        let status = child.wait().await?;
+        let complaint = stderr.lines().next().unwrap_or_default();
+        let complaint = &complaint.as_bytes()[..complaint.len().min(200)];
+        ensure!(status.success(), "failed ({status}): {}", Escaped(complaint));
+        Ok(stdout)
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let late = |_| Err(anyhow!("gave no answer in {}", humantime::format_duration(timeout)));
+    let result = runtime.block_on(async { tokio::time::timeout(timeout, finish).await });
+    result.unwrap_or_else(late).map_err(|error| anyhow!("{name} {error:#}"))
+}
+
+async fn read(pipe: Option<impl AsyncRead + Unpin>) -> Result<String> {
+    let mut bytes = Vec::new();
+    pipe.context("has no pipe")?.take(MAX_OUTPUT_BYTES as u64).read_to_end(&mut bytes).await?;
+    ensure!(bytes.len() < MAX_OUTPUT_BYTES, "printed more than 4 MiB");
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sh(script: &str, timeout: Duration) -> String {
+        let mut command = std::process::Command::new("sh");
+        command.args(["-c", script]);
+        output(command, timeout).unwrap_or_else(|error| error.to_string())
+    }
+
+    #[test]
+    fn only_a_complete_and_successful_answer_counts() {
+        let long = Duration::from_secs(60);
+        assert_eq!(sh("echo 1", long), "1\n");
+        assert_eq!(sh("echo 1; echo no >&2; exit 3", long), "sh failed (exit status: 3): no");
+        assert_eq!(sh("exec yes", long), "sh printed more than 4 MiB");
+        assert_eq!(sh("echo 1; exec sleep 60", Duration::from_millis(50)), "sh gave no answer in 50ms");
+    }
+}

@@ -1,0 +1,140 @@
+//! Calls the roll of supervisors: finds each in /proc, and proves that it is what it claims.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::time::Duration;
+
+use super::{Claim, htcondor, slurm};
+use crate::domain::ids::{Pid, ProcessId, Uid};
+use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::layout::job_of;
+use crate::domain::supervisors::{Reach, Supervisor, Supervisors};
+use crate::domain::text::Escaped;
+use crate::kernel::{OrGone, process};
+
+/// A process this young may still be on its way through wrappers to a supervisor's program.
+const YOUNG: Duration = Duration::from_secs(5);
+
+/// Remembers what it has read, so that [`Self::update`] is quick enough to run inside a lock.
+pub struct Roll {
+    trusted: BTreeSet<Uid>,
+    known: HashMap<Pid, Entry>,
+}
+
+struct Entry {
+    inode: u64,
+    /// It will not become a supervisor, or another job's, in the ordinary course of things.
+    settled: bool,
+    candidate: Option<Candidate>,
+}
+
+struct Candidate {
+    process: ProcessId,
+    scheduler: Scheduler,
+    claim: Claim,
+    /// Why its executable does not bear the claim out.
+    flaw: Option<String>,
+    /// The job whose cgroup it sits in.
+    seat: Option<JobKey>,
+}
+
+impl Roll {
+    pub fn new(trusted: &BTreeSet<Uid>) -> Self {
+        Self { trusted: trusted.clone(), known: HashMap::new() }
+    }
+
+    /// Reads every process afresh.
+    pub fn call(&mut self) -> Supervisors {
+        self.known.clear();
+        self.update()
+    }
+
+    /// Reads only the processes that are new or unsettled.
+    pub fn update(&mut self) -> Supervisors {
+        let mut supervisors = Supervisors::default();
+        let unreadable = |error| format!("cannot read /proc: {error}");
+        if let Some(reason) = process::blindness().or_else(|| self.refresh().err().map(unreadable)) {
+            supervisors.doubt(Reach::All, reason);
+            return supervisors;
+        }
+        let mut candidates: Vec<_> = self.known.values().flat_map(|entry| &entry.candidate).collect();
+        candidates.sort_by_key(|candidate| (candidate.process.start_ticks, candidate.process.pid));
+        candidates.iter().for_each(|candidate| candidate.testify(&mut supervisors));
+        supervisors
+    }
+
+    fn refresh(&mut self) -> io::Result<()> {
+        let mut before = std::mem::take(&mut self.known);
+        for (pid, inode) in process::list()? {
+            let entry = match before.remove(&pid) {
+                Some(entry) if entry.settled && entry.inode == inode => Some(entry),
+                _ => self.read(pid, inode).or_gone()?,
+            };
+            self.known.extend(entry.map(|entry| (pid, entry)));
+        }
+        Ok(())
+    }
+
+    fn read(&self, pid: Pid, inode: u64) -> io::Result<Entry> {
+        let stat = process::stat(pid)?;
+        if stat.is_kernel_thread() || !self.trusted.contains(&process::real_uid(pid)?) {
+            return Ok(Entry { inode, settled: true, candidate: None });
+        }
+        let arguments = process::arguments(pid)?;
+        let claim = (slurm::claim(&arguments).map(|claim| (Scheduler::Slurm, claim)))
+            .or_else(|| htcondor::claim(&arguments).map(|claim| (Scheduler::Htcondor, claim)));
+        let Some((scheduler, claim)) = claim else {
+            let untitled = stat.comm.starts_with(Scheduler::Slurm.supervisor());
+            let settled = stat.age() > YOUNG && !stat.has_not_executed() && !untitled;
+            return Ok(Entry { inode, settled, candidate: None });
+        };
+
+        let flaw = match process::executable(pid).or_gone() {
+            Ok(Some(path)) => {
+                let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+                let shown = Escaped(path.as_os_str().as_encoded_bytes());
+                (!name.starts_with(scheduler.supervisor().as_bytes())).then(|| format!("it runs {shown}"))
+            }
+            Ok(None) => Some("it is exiting".to_owned()),
+            Err(error) => Some(format!("its executable cannot be read: {error}")),
+        };
+        let seats = process::cgroups(pid)?.into_iter().filter_map(|line| job_of(&line.place.path));
+        let seat = seats.map(|dir| dir.key).find(|key| key.scheduler() == scheduler);
+        let settled = flaw.is_none() && stat.age() > YOUNG;
+        let candidate = Some(Candidate { process: stat.id, scheduler, claim, flaw, seat });
+        Ok(Entry { inode, settled, candidate })
+    }
+}
+
+impl Candidate {
+    fn testify(&self, supervisors: &mut Supervisors) {
+        let (pid, program) = (self.process.pid, self.scheduler.supervisor());
+        let named = match &self.claim {
+            Claim::Supervises(job) | Claim::Assists(job) => Some(job),
+            Claim::Unreadable => None,
+        };
+        let label = match named {
+            Some(JobKey::Slurm(id)) => Some(id.to_string()),
+            _ => None,
+        };
+        for job in BTreeSet::from_iter(named.into_iter().chain(&self.seat)).into_iter().cloned() {
+            match &self.flaw {
+                None => supervisors.add(job, Supervisor { process: self.process, label: label.clone() }),
+                Some(flaw) => {
+                    let reason = format!("process {pid} looks like its {program}, but {flaw}");
+                    supervisors.doubt(Reach::Job(job), reason);
+                }
+            }
+        }
+
+        // A starting or ending stepd sits outside its job. Its title has the job id or the SLUID,
+        // and so cannot be matched to a directory that is named by the other.
+        let reach = match (&self.claim, &self.seat) {
+            (Claim::Supervises(JobKey::Slurm(_)), None) => Reach::Sluids,
+            (Claim::Supervises(JobKey::Sluid(_)) | Claim::Unreadable, None) => Reach::Scheduler(self.scheduler),
+            (Claim::Unreadable, Some(JobKey::Slot(_))) => Reach::Scheduler(self.scheduler),
+            _ => return,
+        };
+        supervisors.doubt(reach, format!("{program} {pid} cannot be matched to a job, and may be this one's"));
+    }
+}

@@ -1,0 +1,102 @@
+//! Asks Slurm's controller which jobs it counts as alive on this node.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::SlurmConfig;
+use crate::domain::evidence::{Listing, Nodes};
+use crate::domain::text::Escaped;
+use crate::kernel;
+use crate::scheduler::command;
+
+/// Any other state, COMPLETING and those of later releases among them, may still own processes.
+const FINAL_STATES: [&str; 9] = [
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+];
+
+pub fn list(config: &SlurmConfig, nodes: Nodes) -> Listing {
+    // Whatever made one node ask may have made ten thousand ask.
+    std::thread::sleep(config.ask_interval.min(Duration::from_secs(20)).mul_f64(fastrand::f64() / 4.0));
+    let asked = kernel::now();
+    let unfinished = unfinished_jobs(config, &nodes).map_err(|error| format!("{error:#}"));
+    Listing { asked, nodes, unfinished }
+}
+
+fn unfinished_jobs(config: &SlurmConfig, nodes: &Nodes) -> Result<BTreeMap<u32, String>> {
+    ensure!(kernel::is_root(), "only root sees every job");
+    let names = nodes.iter().map(|node| node.clone().map_or_else(|| own_names(config), Ok));
+    let nodes = format!("--nodelist={}", names.collect::<Result<Vec<_>>>()?.join(","));
+    // %A is the number that names the cgroup, for array tasks and heterogeneous components too.
+    let arguments = ["--noheader", "--all", "--local", "--states=all", "--format=%A %T", &nodes];
+    parse_jobs(&run(config, "squeue", &arguments)?)
+}
+
+/// The names under which Slurm knows this host, with commas between them.
+pub fn own_names(config: &SlurmConfig) -> Result<String> {
+    if let Some(name) = &config.node_name {
+        return Ok(name.clone());
+    }
+    let names = run(config, "scontrol", &["show", "aliases"])?;
+    let names: Vec<_> = names.split_whitespace().collect();
+    ensure!(!names.is_empty(), "Slurm has no node on this host: set `node_name` under [slurm]");
+    Ok(names.join(","))
+}
+
+pub fn run(config: &SlurmConfig, program: &str, arguments: &[&str]) -> Result<String> {
+    let mut command = Command::new(config.bin_dir.clone().unwrap_or_default().join(program));
+    command.args(arguments);
+    // These would filter the answer, change its form, or fetch it from another cluster.
+    for (name, _) in env::vars_os() {
+        let starts = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
+        if ["SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"].into_iter().any(starts) {
+            command.env_remove(name);
+        }
+    }
+    command::output(command, config.timeout)
+}
+
+/// A line that we cannot read could be the job in question, so it voids the listing.
+fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
+    let mut unfinished = BTreeMap::new();
+    for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        let is_state = |word: &str| word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
+        let row = line.split_once(' ').filter(|(_, state)| is_state(state));
+        let row = row.and_then(|(id, state)| Some((id.parse().ok()?, state)));
+        let start = Escaped(&line.as_bytes()[..line.len().min(80)]);
+        let (id, state) = row.with_context(|| format!("squeue printed \"{start}\""))?;
+        if !FINAL_STATES.contains(&state) {
+            unfinished.insert(id, state.to_owned());
+        }
+    }
+    Ok(unfinished)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_final_states_count_as_ended() {
+        let jobs = parse_jobs("1 CANCELLED\n2 COMPLETING\n3 NEW_STATE\n4 RUNNING\n4 FAILED\n").unwrap();
+        assert_eq!(jobs.into_keys().collect::<Vec<_>>(), [2, 3, 4]);
+    }
+
+    #[test]
+    fn a_line_that_is_not_a_job_voids_the_listing() {
+        for text in ["1 FAILED\nslurm_load_jobs error", "3_5 RUNNING", "7", "7 \x1b[2J"] {
+            assert!(parse_jobs(text).is_err(), "{text:?}");
+        }
+    }
+}
