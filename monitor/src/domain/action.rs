@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Tree;
 use super::ids::{CgroupId, Time};
-use super::job::JobKey;
+use super::job::{JobKey, Scheduler};
 use super::roots::Place;
 
 /// What the administrator can allow, one by one.
@@ -51,6 +51,20 @@ impl Action {
         }
     }
 
+    /// One line that says what came of it.
+    pub fn describe(&self, outcome: &Outcome) -> String {
+        let (verb, past) = match self.deed {
+            Deed::Remove { .. } => ("remove", "removed"),
+            Deed::Kill { .. } => ("kill", "killed"),
+        };
+        let Self { subject, evidence, .. } = self;
+        match outcome.reason() {
+            Some(reason) => format!("did not {verb} {subject}: {reason}"),
+            None if *outcome == Outcome::DryRun => format!("would {verb} {subject}: {evidence}"),
+            None => format!("{past} {subject}: {evidence}"),
+        }
+    }
+
     /// What has to be allowed for this to be more than a dry run.
     pub fn repair(&self) -> Repair {
         match self.deed {
@@ -68,6 +82,17 @@ impl Subject {
         }
     }
 
+    pub fn scheduler(&self) -> Option<Scheduler> {
+        Some(self.job().map_or(Scheduler::Slurm, JobKey::scheduler))
+    }
+
+    pub fn id(&self) -> Option<&str> {
+        match self {
+            Self::Job { id, .. } => Some(id),
+            Self::Parent { .. } => None,
+        }
+    }
+
     pub fn cgroups(&self) -> Vec<(&Place, CgroupId)> {
         match self {
             Self::Job { trees, .. } => trees.iter().map(|tree| (&tree.place, tree.id)).collect(),
@@ -80,7 +105,7 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler().name()),
-            Self::Parent { place, .. } => place.path.fmt(f),
+            Self::Parent { place, .. } => write!(f, "{} in hierarchy {}", place.path, place.hierarchy.0),
         }
     }
 }

@@ -21,6 +21,32 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
+impl Report {
+    /// Replaces what one look found with what longer watching found in the same cgroups.
+    pub fn corroborate(&mut self, watched: &Self) {
+        let mut agreed = BTreeMap::new();
+        let watched_jobs: BTreeMap<_, _> = watched.jobs.iter().map(|job| (&job.cgroups, job)).collect();
+        for job in &mut self.jobs {
+            let same = |other: &&&JobReport| other.cgroup_ids == job.cgroup_ids;
+            if let Some(&other) = watched_jobs.get(&job.cgroups).filter(same) {
+                agreed.insert((job.scheduler, job.id.clone()), (job, other));
+            }
+        }
+        let watched_findings: BTreeMap<_, _> = (watched.findings.iter())
+            .filter(|finding| !finding.provisional)
+            .map(|finding| ((finding.scheduler, finding.job.as_ref(), finding.kind.at_first_sight()), finding))
+            .collect();
+        for finding in &mut self.findings {
+            let name = finding.scheduler.zip(finding.job.clone());
+            let Some((job, other)) = name.and_then(|name| agreed.get_mut(&name)) else { continue };
+            if let Some(&better) = watched_findings.get(&(finding.scheduler, Some(&other.id), finding.kind)) {
+                finding.clone_from(better);
+                job.clone_from(other);
+            }
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobReport {
     pub scheduler: Scheduler,
@@ -29,6 +55,7 @@ pub struct JobReport {
     pub reason: String,
     /// Its top directory in each hierarchy.
     pub cgroups: Vec<String>,
+    pub cgroup_ids: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +89,14 @@ pub struct Finding {
     pub provisional: bool,
 }
 
+impl Finding {
+    /// `slurm job 8`, `slurm` or `node`.
+    pub fn subject(&self) -> String {
+        let scheduler = self.scheduler.map_or("node", Scheduler::name);
+        self.job.as_ref().map_or_else(|| scheduler.to_owned(), |id| format!("{scheduler} job {id}"))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -78,6 +113,14 @@ impl Kind {
             Self::Leaked => "leaked",
             Self::Stray => "stray",
             Self::Stuck => "stuck",
+        }
+    }
+
+    /// What the same state looks like to someone who does not know its history.
+    fn at_first_sight(self) -> Self {
+        match self {
+            Self::Stuck => Self::Stray,
+            other => other,
         }
     }
 }

@@ -13,6 +13,12 @@ impl fmt::Display for Escaped<'_> {
     }
 }
 
+/// A message that may quote a user, with its control characters spelled out.
+pub fn printable(message: &str) -> String {
+    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    message.chars().map(spell).collect()
+}
+
 /// `1 directory`, `2 directories`.
 pub fn count(n: usize, one: &str, many: &str) -> String {
     format!("{n} {}", if n == 1 { one } else { many })

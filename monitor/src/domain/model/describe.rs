@@ -37,6 +37,7 @@ impl Model {
                 state: job.state(key, &self.policy),
                 reason: evidence,
                 cgroups: job.trees.iter().map(|tree| self.roots.show(&tree.place)).collect(),
+                cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
             });
         }
         if report.bases.is_empty() && report.jobs.is_empty() {

@@ -1,0 +1,108 @@
+//! `cgsteward clean`
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use serde::Serialize;
+
+use super::{output, tell};
+use crate::config::Config;
+use crate::domain::action::{Action, Outcome, Repair};
+use crate::domain::job::Scheduler;
+use crate::domain::model::{Input, Model};
+use crate::domain::report::{Kind, Report};
+use crate::domain::text::{count, span};
+use crate::kernel::{mounts, now};
+use crate::node::Node;
+
+#[derive(Args)]
+pub struct Flags {
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Also kill the processes of jobs that are proved to have ended
+    #[arg(long)]
+    kill: bool,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    dry_run: bool,
+    actions: Vec<Done>,
+    /// What is left.
+    #[serde(flatten)]
+    report: Report,
+}
+
+#[derive(Serialize)]
+struct Done {
+    action: &'static str,
+    scheduler: Option<Scheduler>,
+    job: Option<String>,
+    cgroups: Vec<String>,
+    result: &'static str,
+    message: String,
+}
+
+pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
+    let wanted = [Some(Repair::Remove), flags.kill.then_some(Repair::Kill)];
+    config.enforce = wanted.into_iter().flatten().filter(|_| !flags.dry_run).collect();
+    let node = Node::new(config);
+    if !flags.dry_run {
+        node.check_can_act(&mounts::discover(&node.config.cgroup_roots)?)?;
+    }
+    let mut model = node.scan(node.config.policy(None, flags.kill))?;
+    let waits = |kind| kind == Kind::Leaked || flags.kill && kind == Kind::Stray;
+    if model.report().findings.iter().any(|finding| finding.provisional && waits(finding.kind)) {
+        tell(&format!("looking again in {}, the grace period", span(node.config.grace)));
+    }
+
+    let results = work(&node, &mut model);
+    let undone = results.iter().filter(|(_, outcome)| matches!(outcome, Outcome::Failed(_) | Outcome::Busy(_)));
+    let undone = undone.count();
+    let done = |(action, outcome): &(Action, Outcome)| Done {
+        action: action.name(),
+        scheduler: action.subject.scheduler(),
+        job: action.subject.id().map(str::to_owned),
+        cgroups: action.subject.cgroups().iter().map(|(place, _)| model.roots().show(place)).collect(),
+        result: outcome.name(),
+        message: action.describe(outcome),
+    };
+    let summary = Summary { dry_run: flags.dry_run, actions: results.iter().map(done).collect(), report: model.report() };
+    if json { output::json(&summary) } else { print(summary) }?;
+    ensure!(undone == 0, "{} could not be carried out", count(undone, "action", "actions"));
+    Ok(())
+}
+
+/// Runs the model until it has nothing left to do. Returns the last attempt at each action.
+fn work(node: &Node, model: &mut Model) -> Vec<(Action, Outcome)> {
+    let (mut results, mut positions) = (Vec::new(), BTreeMap::new());
+    while let Some(wake) = model.wake_at(now()) {
+        std::thread::sleep(wake.since(now()));
+        for task in model.plan(now()) {
+            let input = node.perform(task, model.roots());
+            if let Input::Acted(attempts) = &input {
+                for attempt @ (action, _) in attempts {
+                    let name = (action.name(), action.subject.to_string());
+                    match *positions.entry(name).or_insert(results.len()) {
+                        position if position < results.len() => results[position] = attempt.clone(),
+                        _ => results.push(attempt.clone()),
+                    }
+                }
+            }
+            model.apply(input, now());
+        }
+    }
+    results
+}
+
+fn print(Summary { dry_run, actions, mut report }: Summary) -> Result<()> {
+    actions.iter().try_for_each(|done| output::line(&done.message))?;
+    report.findings.retain(|finding| !dry_run || finding.kind != Kind::Leaked);
+    output::findings(&report.findings)?;
+    report.notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    let (verb, result) = if dry_run { ("would remove", Outcome::DryRun) } else { ("removed", Outcome::Done) };
+    let jobs = actions.iter().filter(|done| done.action == "remove" && done.result == result.name());
+    output::line(&format!("{verb} the cgroups of {}", count(jobs.count(), "job", "jobs")))
+}

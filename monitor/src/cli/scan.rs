@@ -1,0 +1,22 @@
+//! `cgsteward scan`
+
+use anyhow::Result;
+
+use super::output;
+use crate::config::Config;
+use crate::domain::report::Report;
+use crate::node::Node;
+use crate::serve::control;
+
+pub fn run(config: Config, json: bool) -> Result<()> {
+    output::report(&look(&Node::new(config))?, json)
+}
+
+/// One look of our own, together with what a daemon has learnt by watching.
+pub fn look(node: &Node) -> Result<Report> {
+    let mut report = node.scan(node.config.policy(None, false))?.report();
+    if let Ok(watched) = control::status(&node.config.socket) {
+        report.corroborate(&watched);
+    }
+    Ok(report)
+}

@@ -1,0 +1,153 @@
+//! The daemon: one loop that owns the model. Everything that can block runs on another thread.
+
+mod journal;
+mod territory;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use self::journal::Journal;
+use crate::config::Config;
+use crate::domain::ids::Time;
+use crate::domain::model::{Input, Model, Watch};
+use crate::kernel::ebpf::{Batch, Programs};
+use crate::kernel::{self, now};
+use crate::node::Node;
+use crate::serve::control::{self, Call};
+use crate::serve::http;
+use crate::serve::metrics::Metrics;
+
+/// With no events, scans are all that we have.
+const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(30);
+/// Gauges are recounted at most this often.
+const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a stop waits for the tasks under way, so that an action gets its result recorded.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+
+struct Daemon {
+    node: Arc<Node>,
+    model: Model,
+    metrics: Arc<Metrics>,
+    journal: Journal,
+    tasks: JoinSet<Input>,
+    publish_due: Option<Time>,
+}
+
+pub fn run(config: Config) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(config));
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let node = Arc::new(Node::new(config));
+    let config = &node.config;
+    let roots = kernel::mounts::discover(&config.cgroup_roots)?;
+    let _territory = if config.enforce.is_empty() {
+        info!("observing: nothing is changed without --enforce");
+        None
+    } else {
+        node.check_can_act(&roots)?;
+        info!("enforcing {:?}", config.enforce);
+        Some(territory::claim(&roots)?)
+    };
+
+    let metrics = Arc::new(Metrics::new()?);
+    let listener = http::bind(config.web.listen_address.0).await?;
+    info!("listening on http://{}", listener.local_addr()?);
+    tokio::spawn(http::serve(listener, metrics.clone()));
+    let (caller, mut calls) = mpsc::channel::<Call>(16);
+    let _socket = control::listen(&config.socket, caller.clone())
+        .inspect_err(|error| warn!("no control socket: {error:#}"));
+
+    // The probes come first, so that nothing can happen unseen between them and the first scan.
+    let (sender, mut batches) = mpsc::channel(4);
+    let programs = attach(config, &metrics, sender.clone())
+        .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"));
+    let longest = if programs.is_ok() { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
+    let watch = Watch {
+        scan_interval: config.scan_interval.min(longest),
+        removals_per_minute: config.budget.remove,
+        kills_per_minute: config.budget.kill,
+    };
+    let model = node.model(config.policy(Some(watch), true))?;
+    let (journal, tasks) = Default::default();
+    let mut daemon = Daemon { node: node.clone(), model, metrics, journal, tasks, publish_due: None };
+
+    loop {
+        let pause = daemon.advance();
+        tokio::select! {
+            Some(batch) = batches.recv() => daemon.on_batch(batch.context("cannot read events")?),
+            Some(done) = daemon.tasks.join_next() => daemon.apply(done?),
+            Some(call) = calls.recv() => call.answer(&daemon.model),
+            () = tokio::time::sleep(pause) => {}
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+    }
+    info!("stopping");
+    let finish = async {
+        while let Some(Ok(input)) = daemon.tasks.join_next().await {
+            daemon.apply(input);
+        }
+    };
+    tokio::time::timeout(STOP_TIMEOUT, finish).await.ok();
+    Ok(())
+}
+
+fn attach(config: &Config, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<Programs> {
+    anyhow::ensure!(config.ebpf.enabled, "it is switched off");
+    let mut programs = Programs::load(config.ebpf.ring_buffer_bytes)?;
+    let mut attached = programs.attach()?;
+    for (probe, error) in &attached.missing {
+        warn!("this kernel does not take the optional probe {probe}: {error:#}");
+    }
+    metrics.set_probes(|probe| attached.missing.iter().all(|(missing, _)| *missing != probe));
+    thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
+    Ok(programs)
+}
+
+impl Daemon {
+    /// Starts what is due, and returns how long nothing more will be.
+    fn advance(&mut self) -> Duration {
+        let now = now();
+        for task in self.model.plan(now) {
+            let (node, roots) = (self.node.clone(), self.model.roots().clone());
+            self.tasks.spawn_blocking(move || node.perform(task, &roots));
+        }
+        if self.publish_due.take_if(|due| *due <= now).is_some() {
+            self.metrics.publish(&self.model);
+            self.journal.review(&self.model);
+        }
+        let wake = self.model.wake_at(now).into_iter().chain(self.publish_due).min();
+        wake.map_or(Duration::from_hours(1), |wake| wake.since(now))
+    }
+
+    fn on_batch(&mut self, batch: Batch) {
+        for errno in batch.failed_mkdirs {
+            self.metrics.count_failed_mkdir(errno);
+        }
+        batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
+        if batch.lost > 0 {
+            self.metrics.events_lost.inc_by(batch.lost);
+            self.apply(Input::EventsLost);
+        }
+    }
+
+    fn apply(&mut self, input: Input) {
+        let now = now();
+        self.metrics.count(&input, self.model.roots());
+        self.journal.record(&input, now);
+        self.model.apply(input, now);
+        self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
+    }
+}

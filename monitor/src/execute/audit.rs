@@ -1,0 +1,103 @@
+//! The audit log: one JSON object a line, before each action and after it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::domain::action::{Action, Outcome};
+use crate::domain::evidence::Process;
+use crate::domain::ids::CgroupId;
+use crate::domain::job::Scheduler;
+use crate::domain::roots::Roots;
+
+const SCHEMA: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Record {
+    schema: u32,
+    time: String,
+    action: &'static str,
+    /// `intent` or `result`.
+    phase: &'static str,
+    scheduler: Option<Scheduler>,
+    job: Option<String>,
+    evidence: String,
+    cgroups: Vec<Cgroup>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub processes: Vec<Process>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Cgroup {
+    path: String,
+    id: CgroupId,
+}
+
+impl Record {
+    pub fn intent(action: &Action, roots: &Roots) -> Self {
+        let cgroups = action.subject.cgroups().into_iter();
+        Self {
+            schema: SCHEMA,
+            time: timestamp(),
+            action: action.name(),
+            phase: "intent",
+            scheduler: action.subject.scheduler(),
+            job: action.subject.id().map(str::to_owned),
+            evidence: action.evidence.clone(),
+            cgroups: cgroups.map(|(place, id)| Cgroup { path: roots.show(place), id }).collect(),
+            processes: Vec::new(),
+            result: None,
+            reason: None,
+        }
+    }
+
+    /// Turns the intent into its result.
+    pub fn conclude(&mut self, outcome: &Outcome) {
+        (self.time, self.phase) = (timestamp(), "result");
+        (self.result, self.reason) = (Some(outcome.name()), outcome.reason().map(str::to_owned));
+    }
+}
+
+fn timestamp() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+}
+
+pub struct Audit(Mutex<PathBuf>);
+
+impl Audit {
+    pub fn new(path: &Path) -> Self {
+        Self(Mutex::new(path.to_owned()))
+    }
+
+    /// Opens the file each time, so that rotating it needs no signal.
+    pub fn append(&self, records: &[Record]) -> Result<()> {
+        let path = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        append(&path, records).with_context(|| format!("cannot write the audit log {path:?}"))
+    }
+}
+
+fn append(path: &Path, records: &[Record]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let mut file = File::options().read(true).append(true).create(true).mode(0o640).open(path)?;
+    // A full disk can leave half a line, which must not swallow the next record.
+    let mut last = [b'\n'];
+    if let Some(offset) = file.metadata()?.len().checked_sub(1) {
+        file.read_at(&mut last, offset)?;
+    }
+    let mut lines = if last == [b'\n'] { Vec::new() } else { vec![b'\n'] };
+    for record in records {
+        serde_json::to_writer(&mut lines, record)?;
+        lines.push(b'\n');
+    }
+    file.write_all(&lines)
+}

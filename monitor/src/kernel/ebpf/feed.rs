@@ -1,0 +1,127 @@
+//! Reads the ring buffer, and turns its records into events.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{MapData, PerCpuArray, RingBuf};
+use aya_log::EbpfLogger;
+use bytes::Bytes;
+use cgsteward_ebpf::event::{self, Header};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use zerocopy::FromBytes;
+
+use crate::domain::event::{Actor, Change, Event};
+use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
+use crate::domain::path::CgroupPath;
+use crate::kernel::{self, process};
+
+const MAX_BATCH: usize = 2048;
+/// The kernel wakes us only when the buffer was empty, so a pause turns many wake-ups into one.
+const GATHER: Duration = Duration::from_millis(10);
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub events: Vec<Event>,
+    pub failed_mkdirs: Vec<Errno>,
+    /// Events that did not fit in the buffer. All that came before them have been delivered.
+    pub lost: u64,
+}
+
+pub struct Feed {
+    ring: RingBuf<MapData>,
+    logger: EbpfLogger<&'static dyn log::Log>,
+    losses: PerCpuArray<MapData, u64>,
+    reported: u64,
+    /// A count of losses that has yet to be reported, and when it was read.
+    noticed: Option<(u64, Time)>,
+    drained: bool,
+}
+
+impl Feed {
+    pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
+        let mut map = |name| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
+        let (ring, losses) = (map("EVENTS")?.try_into()?, map("LOST")?.try_into()?);
+        let logger = EbpfLogger::init(ebpf)?;
+        Ok(Self { ring, logger, losses, reported: 0, noticed: None, drained: true })
+    }
+
+    /// Blocks until there is something to report.
+    pub fn wait(&mut self) -> Result<Batch> {
+        loop {
+            if self.drained && self.count_losses()? == self.reported {
+                let mut sources = [self.ring.as_fd(), self.logger.as_fd()]
+                    .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+                retry_on_intr(|| poll(&mut sources, None))?;
+                std::thread::sleep(GATHER);
+            }
+            self.logger.flush();
+            let batch = self.read()?;
+            if !batch.events.is_empty() || !batch.failed_mkdirs.is_empty() || batch.lost > 0 {
+                return Ok(batch);
+            }
+        }
+    }
+
+    fn count_losses(&self) -> Result<u64> {
+        Ok(self.losses.get(&0, 0)?.iter().sum())
+    }
+
+    fn read(&mut self) -> Result<Batch> {
+        let count = self.count_losses()?;
+        let (losses, counted) = *self.noticed.get_or_insert((count, kernel::now()));
+        let (mut batch, mut caught_up) = (Batch::default(), false);
+        self.drained = false;
+        for _ in 0..MAX_BATCH {
+            let Some(record) = self.ring.next() else {
+                self.drained = true;
+                break;
+            };
+            let (header, text) = Header::read_from_prefix(&record).ok().context("a record is cut short")?;
+            caught_up |= Time(Duration::from_nanos(header.time_ns)) > counted;
+            match header.kind {
+                event::MKDIR_FAILED => batch.failed_mkdirs.push(Errno::from_raw_os_error(header.errno.cast_signed())),
+                _ => batch.events.push(decode(&header, text).context("a record is malformed")?),
+            }
+        }
+        if self.drained || caught_up {
+            batch.lost = losses - self.reported;
+            (self.reported, self.noticed) = (losses, None);
+        }
+        Ok(batch)
+    }
+}
+
+fn decode(header: &Header, text: &[u8]) -> Option<Event> {
+    let (path, rest) = text.split_at_checked(header.path_length as usize)?;
+    let origin = rest.get(..header.origin_length as usize)?;
+    let change = match header.kind {
+        event::MKDIR => Change::Mkdir,
+        event::RMDIR => Change::Rmdir,
+        event::POPULATED => Change::Populated,
+        event::EMPTIED => Change::Emptied,
+        event::ATTACH => Change::Attach {
+            task: ProcessId {
+                pid: Pid(header.task_pid),
+                start_ticks: header.task_start_ns / process::nanoseconds_per_tick(),
+            },
+            from: (!origin.is_empty()).then(|| CgroupPath::new(origin.to_vec())),
+        },
+        _ => return None,
+    };
+    let comm = header.actor_comm.split(|&byte| byte == 0).next()?;
+    Some(Event {
+        change,
+        hierarchy: HierarchyId(header.hierarchy_id),
+        id: CgroupId(header.cgroup_id),
+        path: CgroupPath::new(path.to_vec()),
+        time: Time(Duration::from_nanos(header.time_ns)),
+        actor: Actor {
+            pid: Pid(header.actor_pid),
+            uid: Uid(header.actor_uid),
+            comm: Bytes::copy_from_slice(comm),
+        },
+    })
+}
