@@ -91,7 +91,10 @@ impl Default for Config {
             cgroup_roots: Vec::new(),
             audit_log: "/var/log/cgsteward/audit.jsonl".into(),
             socket: "/run/cgsteward/control.sock".into(),
-            scheduler_accounts: ["slurm", "condor"].into_iter().filter_map(Account::named).collect(),
+            scheduler_accounts: ["slurm", "condor"]
+                .into_iter()
+                .filter_map(Account::named)
+                .collect(),
             budget: BudgetConfig::default(),
             ebpf: EbpfConfig::default(),
             web: WebConfig::default(),
@@ -121,7 +124,11 @@ impl Default for WebConfig {
 
 impl Default for KillConfig {
     fn default() -> Self {
-        Self { exempt_users: Vec::new(), exempt_executables: Vec::new(), stuck_after: Duration::from_secs(10) }
+        Self {
+            exempt_users: Vec::new(),
+            exempt_executables: Vec::new(),
+            stuck_after: Duration::from_secs(10),
+        }
     }
 }
 
@@ -137,8 +144,12 @@ impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let file = path.unwrap_or(DEFAULT_PATH.as_ref());
         let mut bytes = Vec::new();
-        match File::open(file).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)) {
-            Err(error) if path.is_none() && error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+        match File::open(file)
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        {
+            Err(error) if path.is_none() && error.kind() == ErrorKind::NotFound => {
+                Ok(Self::default())
+            }
             Err(error) => Err(error.into()),
             Ok(_) => Self::parse(&bytes),
         }
@@ -202,8 +213,11 @@ impl FromStr for ListenAddress {
     /// `:PORT` is every interface, as it is for other exporters.
     fn from_str(text: &str) -> Result<Self, String> {
         let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
-        let address = format!("{host}{text}").to_socket_addrs().ok().and_then(|mut found| found.next());
-        address.map(Self).ok_or_else(|| format!("{text:?} is not an address such as 127.0.0.1:10906"))
+        let address =
+            format!("{host}{text}").to_socket_addrs().ok().and_then(|mut found| found.next());
+        address
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not an address such as 127.0.0.1:10906"))
     }
 }
 
@@ -225,7 +239,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 
 fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     let value = toml::Value::deserialize(input)?;
-    parse_duration(&value.as_str().map_or_else(|| value.to_string(), str::to_owned)).map_err(de::Error::custom)
+    parse_duration(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        .map_err(de::Error::custom)
 }
 
 fn interval<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
@@ -249,7 +264,10 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_with_its_line() {
-        assert!(error("grace = '5s'\n\n[web]\nlisten = 1\n").starts_with("line 4: unknown field `listen`"));
+        assert!(
+            error("grace = '5s'\n\n[web]\nlisten = 1\n")
+                .starts_with("line 4: unknown field `listen`")
+        );
         assert!(error("\ngrace = 60").starts_with("line 2: time unit needed"));
         assert!(error("scan_interval = '0s'").contains("at least 100ms"));
         assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));

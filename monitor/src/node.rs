@@ -21,18 +21,29 @@ pub struct Node {
 
 impl Node {
     pub fn new(config: Config) -> Self {
-        Self { executor: Executor::new(&config), roll: Mutex::new(Roll::new(&config.trusted())), config }
+        Self {
+            executor: Executor::new(&config),
+            roll: Mutex::new(Roll::new(&config.trusted())),
+            config,
+        }
     }
 
     /// A model that has yet to see anything.
     pub fn model(&self, policy: Policy) -> Result<Model> {
-        Ok(Model::new(policy, Arc::new(mounts::discover(&self.config.cgroup_roots)?), kernel::now()))
+        Ok(Model::new(
+            policy,
+            Arc::new(mounts::discover(&self.config.cgroup_roots)?),
+            kernel::now(),
+        ))
     }
 
     /// Fails at the start if every action would.
     pub fn check_can_act(&self, roots: &Roots) -> Result<()> {
         if let Some(copy) = roots.iter().find(|root| root.is_copy) {
-            bail!("{} is not on a cgroup filesystem: it can be scanned, but not changed", copy.show(&copy.top));
+            bail!(
+                "{} is not on a cgroup filesystem: it can be scanned, but not changed",
+                copy.show(&copy.top)
+            );
         }
         ensure!(kernel::is_root(), "only root can change cgroups that a scheduler made");
         self.executor.check_audit_log()
@@ -47,9 +58,13 @@ impl Node {
                 let scan = observe::scan(&self.config.cgroup_roots, &trusted);
                 Input::Scanned(scan.map_err(|error| format!("{error:#}")))
             }
-            Task::Inspect(targets) => Input::Inspected(observe::inspect(roots, &trusted, &mut roll(), &targets)),
+            Task::Inspect(targets) => {
+                Input::Inspected(observe::inspect(roots, &trusted, &mut roll(), &targets))
+            }
             Task::RollCall => Input::RollCalled(roll().update()),
-            Task::AskController(nodes) => Input::Listed(controller::list(&self.config.slurm, nodes)),
+            Task::AskController(nodes) => {
+                Input::Listed(controller::list(&self.config.slurm, nodes))
+            }
             Task::Remove(actions) => Input::Acted(self.executor.remove(roots, actions)),
             Task::Kill(action) => {
                 let outcome = self.executor.kill(roots, &action);

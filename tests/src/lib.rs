@@ -1,1 +1,93 @@
-//! Support for the tests that run in guests.
+//! What the guest tests share. `cargo xtask guest` runs them, one at a time, as root in QEMU.
+
+pub mod cgroup;
+pub mod fake;
+pub mod htcondor;
+pub mod slurm;
+pub mod steward;
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// Emulation is slow, and a loaded host slower still. Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(150);
+
+/// These tests write to the real cgroup root and start schedulers.
+pub fn require_guest() {
+    assert!(Path::new("/guest/run").exists(), "run this through `cargo xtask guest`");
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
+        sleep((started.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_secs(1)));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut probe: impl FnMut() -> bool) {
+    wait_for(what, || probe().then_some(()));
+}
+
+pub fn try_sh(script: &str) -> Output {
+    require_guest();
+    Command::new("sh").args(["-c", script]).output().expect("sh starts")
+}
+
+/// The output of a script that must succeed.
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    let output = try_sh(script);
+    assert!(output.status.success(), "`{script}` failed: {output:?}");
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+#[track_caller]
+pub fn read(path: impl AsRef<Path>) -> String {
+    let path = path.as_ref();
+    let bytes = fs::read(path).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+    String::from_utf8_lossy(&bytes).trim().to_owned()
+}
+
+#[track_caller]
+pub fn write(path: impl AsRef<Path>, text: impl ToString) {
+    let path = path.as_ref();
+    fs::write(path, text.to_string()).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+}
+
+/// A zombie is not alive.
+pub fn is_alive(pid: u32) -> bool {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['Z', 'X']))
+}
+
+/// The processes whose arguments, joined by blanks, start like this.
+pub fn pids_of(start: &str) -> Vec<u32> {
+    let pids = fs::read_dir("/proc").expect("/proc").flatten();
+    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let matches = |pid: &u32| {
+        let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        String::from_utf8_lossy(&arguments).replace('\0', " ").starts_with(start)
+    };
+    pids.filter(matches).collect()
+}
+
+pub fn signal(pid: u32, signal: rustix::process::Signal) {
+    require_guest();
+    let pid = rustix::process::Pid::from_raw(pid.cast_signed()).expect("a pid");
+    // It may have gone already.
+    let _ = rustix::process::kill_process(pid, signal);
+}
+
+pub fn kill(pid: u32) {
+    signal(pid, rustix::process::Signal::KILL);
+}

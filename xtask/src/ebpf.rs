@@ -67,7 +67,8 @@ fn bpf_cargo(subcommand: &str, toolchain: &EbpfToolchain) -> Result<Command> {
 
 /// Where cargo unpacks crates. The folder's name depends on the mirror in use.
 fn registry_sources() -> Result<PathBuf> {
-    let metadata = "metadata --locked --format-version=1 --filter-platform=x86_64-unknown-linux-gnu";
+    let metadata =
+        "metadata --locked --format-version=1 --filter-platform=x86_64-unknown-linux-gnu";
     let metadata: serde_json::Value = serde_json::from_str(&read(&mut cargo(metadata))?)?;
     let mut packages = metadata["packages"].as_array().into_iter().flatten();
     let manifest = packages.find(|package| package["name"] == "zerocopy");

@@ -73,7 +73,8 @@ fn here() -> Result<Verdict> {
 pub fn in_guests(guests: &[&'static Guest], filters: &[String], slow: bool) -> Result<Tally> {
     setup::guest_tools()?;
     let mut programs = executables(&mut cargo("build --locked --package cgsteward"))?;
-    programs.extend(executables(&mut cargo("build --locked --package cgsteward-tests --test guest"))?);
+    programs
+        .extend(executables(&mut cargo("build --locked --package cgsteward-tests --test guest"))?);
 
     let guests = if guests.is_empty() { guest::ALL.iter().collect() } else { guests.to_vec() };
     let (queue, tally) = (Mutex::new(guests.into_iter()), Mutex::new(Tally::default()));
@@ -99,7 +100,8 @@ fn test(
     filters: &[String],
     slow: bool,
 ) -> Result<Option<Verdict>> {
-    let (_, binary) = programs.iter().find(|(name, _)| name == "guest").context("no test binary")?;
+    let (_, binary) =
+        programs.iter().find(|(name, _)| name == "guest").context("no test binary")?;
     let listing = crate::shell::read(std::process::Command::new(binary).arg("--list"))?;
     let other_version = if guest.cgroups == Cgroups::V1 { "::v2::" } else { "::v1::" };
     let names: Vec<_> = (listing.lines().filter_map(|line| line.strip_suffix(": test")))

@@ -59,17 +59,28 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
     }
 
     let results = work(&node, &mut model);
-    let undone = results.iter().filter(|(_, outcome)| matches!(outcome, Outcome::Failed(_) | Outcome::Busy(_)));
+    let undone = results
+        .iter()
+        .filter(|(_, outcome)| matches!(outcome, Outcome::Failed(_) | Outcome::Busy(_)));
     let undone = undone.count();
     let done = |(action, outcome): &(Action, Outcome)| Done {
         action: action.name(),
         scheduler: action.subject.scheduler(),
         job: action.subject.id().map(str::to_owned),
-        cgroups: action.subject.cgroups().iter().map(|(place, _)| model.roots().show(place)).collect(),
+        cgroups: action
+            .subject
+            .cgroups()
+            .iter()
+            .map(|(place, _)| model.roots().show(place))
+            .collect(),
         result: outcome.name(),
         message: action.describe(outcome),
     };
-    let summary = Summary { dry_run: flags.dry_run, actions: results.iter().map(done).collect(), report: model.report() };
+    let summary = Summary {
+        dry_run: flags.dry_run,
+        actions: results.iter().map(done).collect(),
+        report: model.report(),
+    };
     if json { output::json(&summary) } else { print(summary) }?;
     ensure!(undone == 0, "{} could not be carried out", count(undone, "action", "actions"));
     Ok(())
@@ -102,7 +113,9 @@ fn print(Summary { dry_run, actions, mut report }: Summary) -> Result<()> {
     report.findings.retain(|finding| !dry_run || finding.kind != Kind::Leaked);
     output::findings(&report.findings)?;
     report.notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
-    let (verb, result) = if dry_run { ("would remove", Outcome::DryRun) } else { ("removed", Outcome::Done) };
-    let jobs = actions.iter().filter(|done| done.action == "remove" && done.result == result.name());
+    let (verb, result) =
+        if dry_run { ("would remove", Outcome::DryRun) } else { ("removed", Outcome::Done) };
+    let jobs =
+        actions.iter().filter(|done| done.action == "remove" && done.result == result.name());
     output::line(&format!("{verb} the cgroups of {}", count(jobs.count(), "job", "jobs")))
 }

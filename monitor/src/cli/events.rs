@@ -61,7 +61,8 @@ impl<'a> Line<'a> {
             _ => (None, None),
         };
         Self {
-            time: humantime::format_rfc3339_micros(SystemTime::now() - now().since(event.time)).to_string(),
+            time: humantime::format_rfc3339_micros(SystemTime::now() - now().since(event.time))
+                .to_string(),
             event: event.change.name(),
             hierarchy: &root.label,
             hierarchy_id: event.hierarchy,

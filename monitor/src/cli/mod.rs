@@ -88,7 +88,11 @@ impl Shared {
 
 pub fn main() -> ExitCode {
     let Cli { command, shared } = Cli::parse();
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false).init();
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
     let json = shared.json;
     let config = match shared.config() {
         Ok(config) => config,
@@ -109,7 +113,10 @@ pub fn main() -> ExitCode {
 
 /// As after `| head`.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.chain().count() == 1 && error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    error.chain().count() == 1
+        && error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 fn fail(error: &anyhow::Error, status: u8) -> ExitCode {

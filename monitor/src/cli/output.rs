@@ -18,7 +18,10 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(&serde_json::to_string(value)?)
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
@@ -42,7 +45,10 @@ pub fn report(report: &Report, as_json: bool) -> Result<()> {
     }
     findings(&report.findings)?;
     let explained: BTreeSet<_> = report.findings.iter().map(|finding| &finding.evidence).collect();
-    let doubts = report.jobs.iter().filter(|job| job.state.name() == "unknown" && !explained.contains(&job.reason));
+    let doubts = report
+        .jobs
+        .iter()
+        .filter(|job| job.state.name() == "unknown" && !explained.contains(&job.reason));
     for reason in doubts.map(|job| &job.reason).collect::<BTreeSet<_>>() {
         line(&format!("unknown: {reason}"))?;
     }
@@ -65,10 +71,13 @@ pub fn findings(findings: &[Finding]) -> Result<()> {
     });
     table(["FINDING", "OF", "EVIDENCE"], rows)?;
     line("")?;
-    let advice: BTreeSet<_> = findings.iter().map(|finding| (finding.kind, &finding.advice)).collect();
+    let advice: BTreeSet<_> =
+        findings.iter().map(|finding| (finding.kind, &finding.advice)).collect();
     advice.iter().try_for_each(|(kind, advice)| line(&format!("{}: {advice}", kind.name())))?;
     if findings.iter().any(|finding| finding.provisional) {
-        line("provisional: not yet watched for a grace period, so it may be a job that is starting")?;
+        line(
+            "provisional: not yet watched for a grace period, so it may be a job that is starting",
+        )?;
     }
     Ok(())
 }

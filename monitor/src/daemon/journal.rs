@@ -23,9 +23,12 @@ pub struct Journal {
 
 impl Journal {
     pub fn record(&mut self, input: &Input, now: Time) {
-        self.unreviewed |= !matches!(input, Input::Event(_) | Input::EventsLost | Input::RollCalled(_));
+        self.unreviewed |=
+            !matches!(input, Input::Event(_) | Input::EventsLost | Input::RollCalled(_));
         match input {
-            Input::EventsLost if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) => {
+            Input::EventsLost
+                if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) =>
+            {
                 warn!("the event buffer overflowed; scanning again");
                 self.warned_of_loss = Some(now);
             }

@@ -48,7 +48,8 @@ pub fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Config) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let node = Arc::new(Node::new(config));
     let config = &node.config;
     let roots = kernel::mounts::discover(&config.cgroup_roots)?;
@@ -81,7 +82,8 @@ async fn serve(config: Config) -> Result<()> {
     };
     let model = node.model(config.policy(Some(watch), true))?;
     let (journal, tasks) = Default::default();
-    let mut daemon = Daemon { node: node.clone(), model, metrics, journal, tasks, publish_due: None };
+    let mut daemon =
+        Daemon { node: node.clone(), model, metrics, journal, tasks, publish_due: None };
 
     loop {
         let pause = daemon.advance();
@@ -104,7 +106,11 @@ async fn serve(config: Config) -> Result<()> {
     Ok(())
 }
 
-fn attach(config: &Config, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<Programs> {
+fn attach(
+    config: &Config,
+    metrics: &Metrics,
+    sender: mpsc::Sender<Result<Batch>>,
+) -> Result<Programs> {
     anyhow::ensure!(config.ebpf.enabled, "it is switched off");
     let mut programs = Programs::load(config.ebpf.ring_buffer_bytes)?;
     let mut attached = programs.attach()?;

@@ -23,7 +23,10 @@ pub fn claim(roots: &Roots) -> Result<Vec<File>> {
             let file = file.with_context(|| format!("cannot open {name}"))?;
             match if path == root.top { file.try_lock() } else { file.try_lock_shared() } {
                 Err(TryLockError::WouldBlock) => {
-                    bail!("another cgsteward daemon is already enforcing on {}", root.show(&root.top))
+                    bail!(
+                        "another cgsteward daemon is already enforcing on {}",
+                        root.show(&root.top)
+                    )
                 }
                 result => result.with_context(|| format!("cannot lock {name}"))?,
             }

@@ -10,7 +10,9 @@ use super::job::{JobKey, Scheduler};
 use super::roots::Place;
 
 /// What the administrator can allow, one by one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Repair {
     /// Remove the cgroups of ended jobs
@@ -28,9 +30,16 @@ pub struct Action {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Subject {
-    Job { key: JobKey, id: String, trees: Vec<Tree> },
+    Job {
+        key: JobKey,
+        id: String,
+        trees: Vec<Tree>,
+    },
     /// An empty `uid_N`.
-    Parent { place: Place, id: CgroupId },
+    Parent {
+        place: Place,
+        id: CgroupId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,7 +114,9 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler().name()),
-            Self::Parent { place, .. } => write!(f, "{} in hierarchy {}", place.path, place.hierarchy.0),
+            Self::Parent { place, .. } => {
+                write!(f, "{} in hierarchy {}", place.path, place.hierarchy.0)
+            }
         }
     }
 }

@@ -25,7 +25,8 @@ impl Report {
     /// Replaces what one look found with what longer watching found in the same cgroups.
     pub fn corroborate(&mut self, watched: &Self) {
         let mut agreed = BTreeMap::new();
-        let watched_jobs: BTreeMap<_, _> = watched.jobs.iter().map(|job| (&job.cgroups, job)).collect();
+        let watched_jobs: BTreeMap<_, _> =
+            watched.jobs.iter().map(|job| (&job.cgroups, job)).collect();
         for job in &mut self.jobs {
             let same = |other: &&&JobReport| other.cgroup_ids == job.cgroup_ids;
             if let Some(&other) = watched_jobs.get(&job.cgroups).filter(same) {
@@ -34,12 +35,16 @@ impl Report {
         }
         let watched_findings: BTreeMap<_, _> = (watched.findings.iter())
             .filter(|finding| !finding.provisional)
-            .map(|finding| ((finding.scheduler, finding.job.as_ref(), finding.kind.at_first_sight()), finding))
+            .map(|finding| {
+                ((finding.scheduler, finding.job.as_ref(), finding.kind.at_first_sight()), finding)
+            })
             .collect();
         for finding in &mut self.findings {
             let name = finding.scheduler.zip(finding.job.clone());
             let Some((job, other)) = name.and_then(|name| agreed.get_mut(&name)) else { continue };
-            if let Some(&better) = watched_findings.get(&(finding.scheduler, Some(&other.id), finding.kind)) {
+            if let Some(&better) =
+                watched_findings.get(&(finding.scheduler, Some(&other.id), finding.kind))
+            {
                 finding.clone_from(better);
                 job.clone_from(other);
             }

@@ -15,7 +15,8 @@ impl fmt::Display for Escaped<'_> {
 
 /// A message that may quote a user, with its control characters spelled out.
 pub fn printable(message: &str) -> String {
-    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    let spell =
+        |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
     message.chars().map(spell).collect()
 }
 

@@ -39,7 +39,10 @@ impl Terms {
             };
             Some(Place { hierarchy: place.hierarchy, path })
         };
-        Self { locks: subject.cgroups().into_iter().filter_map(lock).collect(), job: subject.job().cloned() }
+        Self {
+            locks: subject.cgroups().into_iter().filter_map(lock).collect(),
+            job: subject.job().cloned(),
+        }
     }
 }
 
@@ -115,7 +118,10 @@ impl<'a> Guard<'a> {
             tries += 1;
             if tries == TRIES || self.contended.contains(taken) {
                 self.contended.insert(taken.clone());
-                return Err(Outcome::Busy(format!("another process holds the lock on {}", self.roots.show(taken))));
+                return Err(Outcome::Busy(format!(
+                    "another process holds the lock on {}",
+                    self.roots.show(taken)
+                )));
             }
             sleep(GAP);
         };
@@ -133,7 +139,9 @@ impl<'a> Guard<'a> {
         for place in places {
             // The lock may lie above a `--cgroup-root`.
             let root = self.roots.iter().find(|root| {
-                root.hierarchy == place.hierarchy && place.path.is_within(&root.mount_root) && !root.is_copy
+                root.hierarchy == place.hierarchy
+                    && place.path.is_within(&root.mount_root)
+                    && !root.is_copy
             });
             let root = root.map_or_else(|| writable(self.roots, place), Ok)?;
             let lock = Dir::open(root, &place.path).and_then(Dir::try_lock);

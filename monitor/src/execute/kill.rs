@@ -24,7 +24,8 @@ const CGROUPS_PER_ROUND: usize = 256;
 const PIDFDS: usize = 64;
 const TURN: Duration = Duration::from_secs(5);
 /// An administrator who restarts one of these from inside a job leaves it in that job's cgroups.
-const SCHEDULER_DAEMONS: [&str; 5] = ["slurmd", "slurmctld", "condor_master", "condor_startd", "munged"];
+const SCHEDULER_DAEMONS: [&str; 5] =
+    ["slurmd", "slurmctld", "condor_master", "condor_startd", "munged"];
 
 pub struct Killer<'a> {
     guard: Guard<'a>,
@@ -52,7 +53,8 @@ impl<'a> Killer<'a> {
             return Err(Outcome::Refused("there is no proof for a kill".to_owned()));
         };
         let (vetted, signalled) = Default::default();
-        let mut killer = Self { guard, config, subject: &action.subject, proof_expires, vetted, signalled };
+        let mut killer =
+            Self { guard, config, subject: &action.subject, proof_expires, vetted, signalled };
         let tops = Top::open_all(killer.guard.roots, killer.subject)?;
         for pid in killer.gather(&tops)?.processes {
             killer.vet(pid)?;
@@ -131,9 +133,11 @@ impl<'a> Killer<'a> {
     /// A pid that is still listed after its pidfd was opened is the process behind that pidfd,
     /// unless that one has died, and then the signal goes nowhere.
     fn signal(&mut self, dir: &Dir, pids: &[Pid]) -> Attempt {
-        let cannot = |error: io::Error| Outcome::Failed(format!("cannot signal through a pidfd: {error}"));
+        let cannot =
+            |error: io::Error| Outcome::Failed(format!("cannot signal through a pidfd: {error}"));
         let open = |&pid| Handle::open(pid).map(|handle| (pid, handle)).or_gone().transpose();
-        let handles = pids.iter().filter_map(open).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
+        let handles =
+            pids.iter().filter_map(open).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
         let listed = BTreeSet::from_iter(dir.processes().map_err(cannot)?);
         for (pid, handle) in handles.into_iter().filter(|(pid, _)| listed.contains(pid)) {
             self.vet(pid)?;
@@ -156,7 +160,10 @@ impl<'a> Killer<'a> {
                     }
                     targets.processes.extend(pids);
                     let freezer = top.root.has_v1("freezer");
-                    if freezer && targets.frozen.len() < CGROUPS_PER_ROUND && is_set(dir, "freezer.self_freezing")? {
+                    if freezer
+                        && targets.frozen.len() < CGROUPS_PER_ROUND
+                        && is_set(dir, "freezer.self_freezing")?
+                    {
                         targets.frozen.push(dir.try_clone()?);
                     }
                 }
@@ -172,7 +179,8 @@ impl<'a> Killer<'a> {
         if self.vetted.contains_key(&pid) {
             return Ok(());
         }
-        let cannot = |error: io::Error| Outcome::Failed(format!("cannot read process {pid}: {error}"));
+        let cannot =
+            |error: io::Error| Outcome::Failed(format!("cannot read process {pid}: {error}"));
         let Some(found) = process::describe(pid).or_gone().map_err(cannot)? else { return Ok(()) };
         let program = process::executable(pid).or_gone().map_err(cannot)?.unwrap_or_default();
         let is = |name: &Path| program == name || program.file_name() == Some(name.as_os_str());
@@ -181,12 +189,17 @@ impl<'a> Killer<'a> {
 
         let objection = if pid == Pid(1) || pid == Pid(std::process::id()) {
             format!("{found} is not the job's")
-        } else if self.guard.trusted.contains(&found.uid) && SCHEDULER_DAEMONS.iter().any(|name| is(name.as_ref())) {
+        } else if self.guard.trusted.contains(&found.uid)
+            && SCHEDULER_DAEMONS.iter().any(|name| is(name.as_ref()))
+        {
             format!("{found} is one of the scheduler's daemons")
         } else if self.config.exempt_users.iter().any(|account| account.0 == found.uid) {
             format!("the user of {found} is exempt")
         } else if self.config.exempt_executables.iter().any(|name| is(name)) {
-            format!("{found} runs {}, which is exempt", Escaped(program.as_os_str().as_encoded_bytes()))
+            format!(
+                "{found} runs {}, which is exempt",
+                Escaped(program.as_os_str().as_encoded_bytes())
+            )
         } else if let Some(other) = jobs.find(|dir| Some(&dir.key) != self.subject.job()) {
             format!("{found} is also in {}", other.top)
         } else if let Some(descent) = supervisors_child(pid, self.guard.supervisors()) {
@@ -214,7 +227,9 @@ impl<'a> Frozen<'a> {
     fn new(top: &'a Top) -> io::Result<Option<Self>> {
         let (flag, file, frozen, thawed) = match top.root {
             root if root.is_unified() => ("cgroup.freeze", "cgroup.freeze", "1", "0"),
-            root if root.has_v1("freezer") => ("freezer.self_freezing", "freezer.state", "FROZEN", "THAWED"),
+            root if root.has_v1("freezer") => {
+                ("freezer.self_freezing", "freezer.state", "FROZEN", "THAWED")
+            }
             _ => return Ok(None),
         };
         if is_set(&top.dir, flag)? {

@@ -30,7 +30,11 @@ pub struct Executor {
 
 impl Executor {
     pub fn new(config: &Config) -> Self {
-        Self { config: config.clone(), trusted: config.trusted(), audit: Audit::new(&config.audit_log) }
+        Self {
+            config: config.clone(),
+            trusted: config.trusted(),
+            audit: Audit::new(&config.audit_log),
+        }
     }
 
     /// Fails now if no action could be audited later.
@@ -46,12 +50,14 @@ impl Executor {
         if enforced.is_empty() {
             return results;
         }
-        let mut records: Vec<_> = enforced.iter().map(|(action, _)| Record::intent(action, roots)).collect();
+        let mut records: Vec<_> =
+            enforced.iter().map(|(action, _)| Record::intent(action, roots)).collect();
         let audited = self.announce(&records);
 
         let mut guard = Guard::new(roots, &self.trusted);
         for ((action, _), record) in enforced.into_iter().zip(&mut records) {
-            let attempt = audited.clone().and_then(|()| remove::remove(&mut guard, &action.subject));
+            let attempt =
+                audited.clone().and_then(|()| remove::remove(&mut guard, &action.subject));
             let outcome = attempt.err().unwrap_or(Outcome::Done);
             record.conclude(&outcome);
             results.push((action, outcome));
@@ -65,7 +71,8 @@ impl Executor {
 
     pub fn kill(&self, roots: &Roots, action: &Action) -> Outcome {
         let attempt = || {
-            let mut killer = Killer::prepare(Guard::new(roots, &self.trusted), &self.config.kill, action)?;
+            let mut killer =
+                Killer::prepare(Guard::new(roots, &self.trusted), &self.config.kill, action)?;
             if !self.config.enforce.contains(&action.repair()) {
                 return Err(Outcome::DryRun);
             }
@@ -106,7 +113,9 @@ impl<'a> Top<'a> {
         let root = writable(roots, place)?;
         let found = crate::kernel::OrGone::or_gone(Dir::open(root, &place.path));
         match found.map_err(|error| failure("open", roots, place, &error))? {
-            Some(dir) if dir.id != id => Err(Outcome::Refused(format!("{} was made anew", roots.show(place)))),
+            Some(dir) if dir.id != id => {
+                Err(Outcome::Refused(format!("{} was made anew", roots.show(place))))
+            }
             found => Ok(found.map(|dir| Self { root, place, dir })),
         }
     }

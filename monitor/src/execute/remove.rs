@@ -45,14 +45,16 @@ fn verify(guard: &mut Guard, terms: &Terms, top: &Top, subject: &Subject) -> Att
     let roots = guard.roots;
     let cannot = |error: io::Error| failure("read", roots, top.place, &error);
     guard.enter(terms)?;
-    let mut survey = Survey::new(top.dir.try_clone().map_err(cannot)?, guard.trusted).map_err(cannot)?;
+    let mut survey =
+        Survey::new(top.dir.try_clone().map_err(cannot)?, guard.trusted).map_err(cannot)?;
     while !survey.contents.populated && survey.step().map_err(cannot)?.is_some() {
         guard.enter(terms)?;
     }
     let newest_seen = match subject {
-        Subject::Job { trees, .. } => {
-            trees.iter().find(|tree| tree.place == *top.place).and_then(|tree| Some(tree.contents?.newest))
-        }
+        Subject::Job { trees, .. } => trees
+            .iter()
+            .find(|tree| tree.place == *top.place)
+            .and_then(|tree| Some(tree.contents?.newest)),
         Subject::Parent { .. } => Some(top.dir.id).filter(|_| survey.contents.directories == 1),
     };
     let change = match survey.contents {
@@ -69,10 +71,12 @@ fn remove_top(top: &Top) -> io::Result<()> {
     parent.remove_child(top.place.path.name(), top.dir.id)?;
     let path = top.place.path.parent().filter(|path| path.is_within(&top.root.top));
     match path.filter(|path| matches!(classify(path), Some(Role::UserParent { .. }))) {
-        Some(path) if path != top.root.top => match parent.parent()?.remove_child(path.name(), parent.id) {
-            Err(error) if is_busy(&error) => Ok(()),
-            result => result,
-        },
+        Some(path) if path != top.root.top => {
+            match parent.parent()?.remove_child(path.name(), parent.id) {
+                Err(error) if is_busy(&error) => Ok(()),
+                result => result,
+            }
+        }
         _ => Ok(()),
     }
 }

@@ -19,7 +19,8 @@ pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
     let own = process::cgroups(Pid(std::process::id())).context("cannot read /proc/self/cgroup")?;
     let mut mounts = parse(&table, &own);
     // One that lies under a later mount cannot be reached.
-    mounts.retain(|root| fs::metadata(&root.mount_point).is_ok_and(|seen| seen.dev() == root.device));
+    mounts
+        .retain(|root| fs::metadata(&root.mount_point).is_ok_and(|seen| seen.dev() == root.device));
     if confined_to.is_empty() {
         return Ok(Roots::new(mounts));
     }
@@ -116,10 +117,13 @@ mod tests {
 34 25 0:29 / /sys/fs/cgroup/systemd rw - cgroup cgroup rw,xattr,name=systemd
 35 25 0:30 /pod /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw,nsdelegate
 ";
-        let own = process::parse_cgroups(b"5:freezer:/\n2:cpu,cpuacct:/a:b\n1:name=systemd:/\n0::/\n");
+        let own =
+            process::parse_cgroups(b"5:freezer:/\n2:cpu,cpuacct:/a:b\n1:name=systemd:/\n0::/\n");
         let roots = Roots::new(parse(table, &own));
         let found: Vec<_> = (roots.iter())
-            .map(|root| format!("{} {} {} {}", root.hierarchy.0, root.label, root.top, root.show(&root.top)))
+            .map(|root| {
+                format!("{} {} {} {}", root.hierarchy.0, root.label, root.top, root.show(&root.top))
+            })
             .collect();
         let expected = [
             "0 unified /pod /sys/fs/cgroup/unified",

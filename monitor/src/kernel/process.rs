@@ -144,7 +144,8 @@ pub(super) fn parse_cgroups(text: &[u8]) -> Vec<Membership> {
 /// A regular file in the process's working directory, which an untrusted user may own.
 pub fn file_in_working_directory(pid: Pid, name: &str) -> io::Result<Vec<u8>> {
     let careful = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = File::options().read(true).custom_flags(careful).open(format!("/proc/{pid}/cwd/{name}"))?;
+    let file =
+        File::options().read(true).custom_flags(careful).open(format!("/proc/{pid}/cwd/{name}"))?;
     let limit = if file.metadata()?.is_file() { MAX_BYTES } else { 0 };
     let mut bytes = Vec::new();
     file.take(limit).read_to_end(&mut bytes)?;
@@ -169,5 +170,7 @@ pub fn describe(pid: Pid) -> io::Result<Process> {
 pub fn ancestors(pid: Pid) -> impl Iterator<Item = Stat> {
     /// Ends a loop that pid reuse could make.
     const MAX_GENERATIONS: usize = 4096;
-    std::iter::successors(stat(pid).ok(), |child| stat(child.parent).ok()).skip(1).take(MAX_GENERATIONS)
+    std::iter::successors(stat(pid).ok(), |child| stat(child.parent).ok())
+        .skip(1)
+        .take(MAX_GENERATIONS)
 }

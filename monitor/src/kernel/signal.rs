@@ -13,7 +13,8 @@ impl Handle {
     /// Needs Linux 5.3.
     pub fn open(pid: Pid) -> io::Result<Self> {
         let pid = i32::try_from(pid.0).ok().and_then(rustix::process::Pid::from_raw);
-        let pid = pid.ok_or_else(|| io::Error::other("the process is outside our PID namespace"))?;
+        let pid =
+            pid.ok_or_else(|| io::Error::other("the process is outside our PID namespace"))?;
         Ok(Self(pidfd_open(pid, PidfdFlags::empty())?))
     }
 

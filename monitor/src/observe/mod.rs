@@ -29,13 +29,20 @@ struct Reading {
     gap: Option<String>,
 }
 
-pub fn inspect(roots: &Roots, trusted: &BTreeSet<Uid>, roll: &mut Roll, targets: &[Target]) -> Vec<Sighting> {
+pub fn inspect(
+    roots: &Roots,
+    trusted: &BTreeSet<Uid>,
+    roll: &mut Roll,
+    targets: &[Target],
+) -> Vec<Sighting> {
     let began = kernel::now();
     let before = roll.update();
     let read = |target: &Target| {
         let thorough = before.all_of(&target.job).is_empty();
         let mut found = Reading::default();
-        for (root, path) in roots.iter().flat_map(|root| target.paths.iter().map(move |path| (root, path))) {
+        for (root, path) in
+            roots.iter().flat_map(|root| target.paths.iter().map(move |path| (root, path)))
+        {
             if path.is_within(&root.top) {
                 let result = found.add(root, path, trusted, thorough).or_gone();
                 found.note(root, path, result);
@@ -60,7 +67,13 @@ fn is_schedulers(root: &Root, parent: &Dir, trusted: &BTreeSet<Uid>) -> bool {
 }
 
 impl Reading {
-    fn add(&mut self, root: &Root, path: &CgroupPath, trusted: &BTreeSet<Uid>, thorough: bool) -> io::Result<()> {
+    fn add(
+        &mut self,
+        root: &Root,
+        path: &CgroupPath,
+        trusted: &BTreeSet<Uid>,
+        thorough: bool,
+    ) -> io::Result<()> {
         let top = Dir::open(root, path)?;
         if !is_schedulers(root, &top.parent()?, trusted) {
             return Ok(());
@@ -79,11 +92,18 @@ impl Reading {
         }
     }
 
-    fn conclude(mut self, job: JobKey, roots: &Roots, supervisors: &Supervisors, began: Time) -> Sighting {
+    fn conclude(
+        mut self,
+        job: JobKey,
+        roots: &Roots,
+        supervisors: &Supervisors,
+        began: Time,
+    ) -> Sighting {
         let mut supervision = supervisors.of(&job);
         let mut members = Members::default();
         // The pids in a copy are another node's.
-        let local = self.trees.iter().all(|tree| roots.of(&tree.place).is_some_and(|root| !root.is_copy));
+        let local =
+            self.trees.iter().all(|tree| roots.of(&tree.place).is_some_and(|root| !root.is_copy));
         let local_processes = || self.processes.iter().copied().filter(|_| local);
 
         if let Supervision::Present(supervisor) = &mut supervision {
@@ -92,13 +112,16 @@ impl Reading {
             }
         } else {
             let described = local_processes().filter_map(|pid| process::describe(pid).ok());
-            members = Members { count: self.processes.len(), sample: described.take(SAMPLE).collect() };
+            members =
+                Members { count: self.processes.len(), sample: described.take(SAMPLE).collect() };
             let elder = local_processes().find_map(|pid| supervisors_child(pid, supervisors));
             supervision = elder.or(self.gap.take()).map_or(supervision, Supervision::Doubtful);
             // A job that ended cleanly since its cgroups were read has left nothing.
             self.trees.retain(|tree| {
                 let root = roots.of(&tree.place);
-                root.is_some_and(|root| !matches!(Dir::reopen(root, &tree.place.path, tree.id), Ok(None)))
+                root.is_some_and(|root| {
+                    !matches!(Dir::reopen(root, &tree.place.path, tree.id), Ok(None))
+                })
             });
         }
         Sighting { job, began, ended: kernel::now(), trees: self.trees, members, supervision }

@@ -32,7 +32,8 @@ struct Scanner<'a> {
 pub fn scan(confined_to: &[PathBuf], trusted: &BTreeSet<Uid>) -> Result<Scan> {
     let began = kernel::now();
     let roots = Arc::new(mounts::discover(confined_to)?);
-    let mut scanner = Scanner { trusted, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
+    let mut scanner =
+        Scanner { trusted, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
     for root in roots.iter() {
         scanner.walk(root).with_context(|| format!("cannot scan {}", root.show(&root.top)))?;
     }
@@ -43,7 +44,8 @@ pub fn scan(confined_to: &[PathBuf], trusted: &BTreeSet<Uid>) -> Result<Scan> {
         scan.notes.push(format!("every job is unknown: {reason}"));
     } else if !kernel::is_root() {
         scan.notes.push(
-            "not root: supervisors' executables cannot be read, so running jobs show as unknown".into(),
+            "not root: supervisors' executables cannot be read, so running jobs show as unknown"
+                .into(),
         );
     }
     if jobs.len() >= MAX_JOBS {
@@ -59,7 +61,9 @@ impl Scanner<'_> {
         let mut walk = Walk::new(Dir::open(root, &root.top)?);
         loop {
             let entered = walk.enter_next().map(|dir| dir.map(|dir| dir.id));
-            let path = || walk.names().take(MAX_DEPTH).fold(root.top.clone(), |path, name| path.join(name));
+            let path = || {
+                walk.names().take(MAX_DEPTH).fold(root.top.clone(), |path, name| path.join(name))
+            };
             match entered {
                 Ok(None) => return Ok(()),
                 Ok(Some(id)) => {
@@ -68,9 +72,17 @@ impl Scanner<'_> {
                         walk.skip_children();
                     }
                 }
-                Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::CrossesDevices) => {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::PermissionDenied | ErrorKind::CrossesDevices
+                    ) =>
+                {
                     if self.scan.notes.len() < MAX_NOTES {
-                        self.scan.notes.push(format!("cannot enter a child of {}: {error}", root.show(&path())));
+                        self.scan.notes.push(format!(
+                            "cannot enter a child of {}: {error}",
+                            root.show(&path())
+                        ));
                     }
                 }
                 Err(error) => return Err(error),

@@ -18,7 +18,8 @@ pub fn output(command: std::process::Command, timeout: Duration) -> Result<Strin
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let finish = async {
         let mut child = command.spawn().context("cannot be started")?;
-        let (stdout, stderr) = tokio::try_join!(read(child.stdout.take()), read(child.stderr.take()))?;
+        let (stdout, stderr) =
+            tokio::try_join!(read(child.stdout.take()), read(child.stderr.take()))?;
         let status = child.wait().await?;
         let complaint = stderr.lines().next().unwrap_or_default();
         let complaint = &complaint.as_bytes()[..complaint.len().min(200)];
@@ -54,6 +55,9 @@ mod tests {
         assert_eq!(sh("echo 1", long), "1\n");
         assert_eq!(sh("echo 1; echo no >&2; exit 3", long), "sh failed (exit status: 3): no");
         assert_eq!(sh("exec yes", long), "sh printed more than 4 MiB");
-        assert_eq!(sh("echo 1; exec sleep 60", Duration::from_millis(50)), "sh gave no answer in 50ms");
+        assert_eq!(
+            sh("echo 1; exec sleep 60", Duration::from_millis(50)),
+            "sh gave no answer in 50ms"
+        );
     }
 }

@@ -53,11 +53,13 @@ impl Roll {
     pub fn update(&mut self) -> Supervisors {
         let mut supervisors = Supervisors::default();
         let unreadable = |error| format!("cannot read /proc: {error}");
-        if let Some(reason) = process::blindness().or_else(|| self.refresh().err().map(unreadable)) {
+        if let Some(reason) = process::blindness().or_else(|| self.refresh().err().map(unreadable))
+        {
             supervisors.doubt(Reach::All, reason);
             return supervisors;
         }
-        let mut candidates: Vec<_> = self.known.values().flat_map(|entry| &entry.candidate).collect();
+        let mut candidates: Vec<_> =
+            self.known.values().flat_map(|entry| &entry.candidate).collect();
         candidates.sort_by_key(|candidate| (candidate.process.start_ticks, candidate.process.pid));
         candidates.iter().for_each(|candidate| candidate.testify(&mut supervisors));
         supervisors
@@ -93,7 +95,8 @@ impl Roll {
             Ok(Some(path)) => {
                 let name = path.file_name().unwrap_or_default().as_encoded_bytes();
                 let shown = Escaped(path.as_os_str().as_encoded_bytes());
-                (!name.starts_with(scheduler.supervisor().as_bytes())).then(|| format!("it runs {shown}"))
+                (!name.starts_with(scheduler.supervisor().as_bytes()))
+                    .then(|| format!("it runs {shown}"))
             }
             Ok(None) => Some("it is exiting".to_owned()),
             Err(error) => Some(format!("its executable cannot be read: {error}")),
@@ -119,7 +122,9 @@ impl Candidate {
         };
         for job in BTreeSet::from_iter(named.into_iter().chain(&self.seat)).into_iter().cloned() {
             match &self.flaw {
-                None => supervisors.add(job, Supervisor { process: self.process, label: label.clone() }),
+                None => {
+                    supervisors.add(job, Supervisor { process: self.process, label: label.clone() })
+                }
                 Some(flaw) => {
                     let reason = format!("process {pid} looks like its {program}, but {flaw}");
                     supervisors.doubt(Reach::Job(job), reason);
@@ -131,10 +136,15 @@ impl Candidate {
         // and so cannot be matched to a directory that is named by the other.
         let reach = match (&self.claim, &self.seat) {
             (Claim::Supervises(JobKey::Slurm(_)), None) => Reach::Sluids,
-            (Claim::Supervises(JobKey::Sluid(_)) | Claim::Unreadable, None) => Reach::Scheduler(self.scheduler),
+            (Claim::Supervises(JobKey::Sluid(_)) | Claim::Unreadable, None) => {
+                Reach::Scheduler(self.scheduler)
+            }
             (Claim::Unreadable, Some(JobKey::Slot(_))) => Reach::Scheduler(self.scheduler),
             _ => return,
         };
-        supervisors.doubt(reach, format!("{program} {pid} cannot be matched to a job, and may be this one's"));
+        supervisors.doubt(
+            reach,
+            format!("{program} {pid} cannot be matched to a job, and may be this one's"),
+        );
     }
 }

@@ -62,7 +62,10 @@ impl Drop for Socket {
 /// Only the daemon's own user may connect.
 pub fn listen(path: &Path, calls: mpsc::Sender<Call>) -> Result<Socket> {
     let bind = || {
-        ensure!(std::os::unix::net::UnixStream::connect(path).is_err(), "another daemon is using it");
+        ensure!(
+            std::os::unix::net::UnixStream::connect(path).is_err(),
+            "another daemon is using it"
+        );
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()) {
             fs::remove_file(path)?;
@@ -75,7 +78,9 @@ pub fn listen(path: &Path, calls: mpsc::Sender<Call>) -> Result<Socket> {
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(timeout(SERVER_TIMEOUT, converse(stream, calls.clone())))),
+                Ok((stream, _)) => {
+                    drop(tokio::spawn(timeout(SERVER_TIMEOUT, converse(stream, calls.clone()))))
+                }
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }

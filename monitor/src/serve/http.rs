@@ -42,7 +42,8 @@ pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
             oldest.abort();
         }
         let metrics = metrics.clone();
-        let service = service_fn(move |request| ready(Ok::<_, Infallible>(respond(&request, &metrics))));
+        let service =
+            service_fn(move |request| ready(Ok::<_, Infallible>(respond(&request, &metrics))));
         connections.push_back(tokio::spawn(
             http1::Builder::new()
                 .timer(TokioTimer::new())
@@ -69,7 +70,9 @@ fn respond<B>(request: &Request<B>, metrics: &Metrics) -> Response<String> {
         }
         "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
         "/readyz" if metrics.is_ready() => (StatusCode::OK, "ready\n".to_owned()),
-        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "the first scan has not finished\n".to_owned()),
+        "/readyz" => {
+            (StatusCode::SERVICE_UNAVAILABLE, "the first scan has not finished\n".to_owned())
+        }
         "/" => (StatusCode::OK, "cgsteward serves /metrics, /healthz and /readyz\n".to_owned()),
         _ => (StatusCode::NOT_FOUND, "not found\n".to_owned()),
     };

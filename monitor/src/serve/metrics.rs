@@ -43,21 +43,40 @@ fn set(gauge: &IntGaugeVec, labels: &[&str], value: impl TryInto<i64>) {
 impl Metrics {
     pub fn new() -> Result<Self> {
         let registry = Registry::new_custom(Some("cgsteward".to_owned()), None)?;
-        let gauge = |name, labels, help| register(&registry, IntGaugeVec::new(Opts::new(name, help), labels)?);
-        let counter = |name, labels, help| register(&registry, IntCounterVec::new(Opts::new(name, help), labels)?);
+        let gauge = |name, labels, help| {
+            register(&registry, IntGaugeVec::new(Opts::new(name, help), labels)?)
+        };
+        let counter = |name, labels, help| {
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels)?)
+        };
         set(&gauge("build_info", &["version"], "Always 1.")?, &[env!("CARGO_PKG_VERSION")], 1);
         let metrics = Self {
             ready: AtomicBool::new(false),
             events: counter("events_total", &["event"], "Cgroup events within the roots.")?,
-            events_lost: register(&registry, IntCounter::new("events_lost_total", "Events that the buffer dropped.")?)?,
+            events_lost: register(
+                &registry,
+                IntCounter::new("events_lost_total", "Events that the buffer dropped.")?,
+            )?,
             probes: gauge("probe_attached", &["probe"], "Whether an eBPF probe is attached.")?,
             cgroups: gauge("cgroups", &["hierarchy"], "Cgroups within the roots.")?,
-            leaked: gauge("leaked_cgroups", &["scheduler", "hierarchy"], "Directories that ended jobs left.")?,
+            leaked: gauge(
+                "leaked_cgroups",
+                &["scheduler", "hierarchy"],
+                "Directories that ended jobs left.",
+            )?,
             jobs: gauge("jobs", &["scheduler", "state"], "Jobs that have a cgroup.")?,
             findings: gauge("findings", &["kind"], "Findings that are not provisional.")?,
-            repairs: counter("repairs_total", &["action", "result"], "Actions, by what came of them.")?,
+            repairs: counter(
+                "repairs_total",
+                &["action", "result"],
+                "Actions, by what came of them.",
+            )?,
             scans: counter("scans_total", &["result"], "Walks of every root.")?,
-            failed_mkdirs: counter("mkdir_failures_total", &["errno"], "Failed cgroup mkdirs on the node.")?,
+            failed_mkdirs: counter(
+                "mkdir_failures_total",
+                &["errno"],
+                "Failed cgroup mkdirs on the node.",
+            )?,
             registry,
         };
 
@@ -72,7 +91,9 @@ impl Metrics {
         for (counter, values) in known {
             values.iter().for_each(|value| counter.with_label_values(&[value]).reset());
         }
-        for (action, result) in Action::NAMES.iter().flat_map(|action| Outcome::NAMES.map(|result| (action, result))) {
+        for (action, result) in
+            Action::NAMES.iter().flat_map(|action| Outcome::NAMES.map(|result| (action, result)))
+        {
             metrics.repairs.with_label_values(&[action, result]).reset();
         }
         Ok(metrics)
@@ -91,7 +112,10 @@ impl Metrics {
     }
 
     pub fn count_failed_mkdir(&self, errno: Errno) {
-        let name = MKDIR_ERRORS.iter().find(|(known, _)| *known == errno).map_or("other", |(_, name)| name);
+        let name = MKDIR_ERRORS
+            .iter()
+            .find(|(known, _)| *known == errno)
+            .map_or("other", |(_, name)| name);
         self.failed_mkdirs.with_label_values(&[name]).inc();
     }
 
@@ -100,7 +124,9 @@ impl Metrics {
             Input::Event(event) if roots.holding(event.hierarchy, &event.path).is_some() => {
                 self.events.with_label_values(&[event.change.name()]).inc();
             }
-            Input::Scanned(scan) => self.scans.with_label_values(&[if scan.is_ok() { "done" } else { "failed" }]).inc(),
+            Input::Scanned(scan) => {
+                self.scans.with_label_values(&[if scan.is_ok() { "done" } else { "failed" }]).inc()
+            }
             Input::Acted(results) => {
                 for (action, outcome) in results {
                     self.repairs.with_label_values(&[action.name(), outcome.name()]).inc();
@@ -127,7 +153,11 @@ impl Metrics {
                 set(&self.leaked, &[scheduler.name(), hierarchy], *leaked.unwrap_or(&0));
             }
             for state in State::ALL.map(State::name) {
-                set(&self.jobs, &[scheduler.name(), state], *totals.jobs.get(&(scheduler, state)).unwrap_or(&0));
+                set(
+                    &self.jobs,
+                    &[scheduler.name(), state],
+                    *totals.jobs.get(&(scheduler, state)).unwrap_or(&0),
+                );
             }
         }
         for kind in Kind::ALL {

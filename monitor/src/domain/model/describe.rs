@@ -43,7 +43,9 @@ impl Model {
         if report.bases.is_empty() && report.jobs.is_empty() {
             let places: Vec<_> = self.roots.iter().map(|root| root.show(&root.top)).collect();
             report.notes.push(match places.as_slice() {
-                [] => "no scheduler tree found: /proc/self/mountinfo lists no cgroup mount".to_owned(),
+                [] => {
+                    "no scheduler tree found: /proc/self/mountinfo lists no cgroup mount".to_owned()
+                }
                 _ => format!("no scheduler tree found; looked in {}", places.join(", ")),
             });
         }
@@ -82,7 +84,8 @@ impl Model {
             },
             (Kind::Stray, _) => kill.to_owned(),
             (Kind::Stuck, _) => {
-                "free what they wait for, often a filesystem or a device, or drain and reboot".into()
+                "free what they wait for, often a filesystem or a device, or drain and reboot"
+                    .into()
             }
             _ => "run `cgsteward clean`, or the daemon with `--enforce remove`".to_owned(),
         }

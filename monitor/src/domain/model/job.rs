@@ -19,9 +19,13 @@ pub enum Standing {
     Running,
     Unknown,
     /// No supervisor and no process. It is confirmed once that has lasted the grace period.
-    Leaked { confirmed: bool },
+    Leaked {
+        confirmed: bool,
+    },
     /// Processes, and no supervisor.
-    Stray { confirmed: bool },
+    Stray {
+        confirmed: bool,
+    },
 }
 
 #[derive(Default)]

@@ -220,7 +220,8 @@ impl Model {
     }
 
     fn note_parent(&mut self, place: Place, id: CgroupId, seen: Time) {
-        if self.parents.len() < MAX_JOBS && self.parents.get(&place).is_none_or(|old| old.id != id) {
+        if self.parents.len() < MAX_JOBS && self.parents.get(&place).is_none_or(|old| old.id != id)
+        {
             let due = seen + self.policy.grace;
             self.parents.insert(place, Parent { id, due: Some(due) });
             self.agenda.parents_due_by(due);

@@ -170,7 +170,10 @@ impl Model {
             (Standing::Running, _) => {}
             (Standing::Stray { confirmed: false }, _)
                 if policy.watch.is_none() && !policy.pursue_strays => {}
-            (Standing::Leaked { confirmed: false } | Standing::Stray { confirmed: false }, Some(since)) => {
+            (
+                Standing::Leaked { confirmed: false } | Standing::Stray { confirmed: false },
+                Some(since),
+            ) => {
                 agenda.look_at(key, job, since + policy.grace);
             }
             (standing @ Standing::Leaked { .. }, _) => {

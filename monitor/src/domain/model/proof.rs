@@ -59,7 +59,8 @@ impl Job {
             let depth = dir.lock?.components().count();
             (!root.is_copy && depth <= root.top.components().count() + 2).then_some(dir.node)
         });
-        let foreign = "its tree belongs to a container or another node, whose controller we cannot ask";
+        let foreign =
+            "its tree belongs to a container or another node, whose controller we cannot ask";
         Ok((id, nodes.collect::<Option<_>>().ok_or(foreign)?))
     }
 }
@@ -94,9 +95,11 @@ impl Model {
             agenda.look_at(key, job, now + SETTLE);
         } else if job.question(key, roots).is_ok() {
             let first_time = job.progress.answer.is_none();
-            if (first_time || watching) && agenda.inquiry.waiting.insert(key.clone()) && first_time {
+            if (first_time || watching) && agenda.inquiry.waiting.insert(key.clone()) && first_time
+            {
                 agenda.inquiry.fruitless = 0;
-                agenda.inquiry.not_before = agenda.inquiry.not_before.min(now + policy.ask_interval);
+                agenda.inquiry.not_before =
+                    agenda.inquiry.not_before.min(now + policy.ask_interval);
             }
         }
     }
@@ -106,8 +109,10 @@ impl Model {
         agenda.inquiry.due().filter(|&due| due <= now)?;
         let mut nodes = Nodes::new();
         agenda.inquiry.waiting.retain(|key| {
-            let stray = |job: &&Job| job.standing(policy.grace) == Standing::Stray { confirmed: true };
-            let question = jobs.get(key).filter(stray).and_then(|job| job.question(key, roots).ok());
+            let stray =
+                |job: &&Job| job.standing(policy.grace) == Standing::Stray { confirmed: true };
+            let question =
+                jobs.get(key).filter(stray).and_then(|job| job.question(key, roots).ok());
             question.map(|(_, more)| nodes.extend(more)).is_some()
         });
         agenda.inquiry.asking = !nodes.is_empty();

@@ -1,1 +1,467 @@
+//! Runs the model against a simulated node, on which events and results come late, twice or never.
 
+use proptest::prelude::*;
+
+use super::*;
+use crate::domain::event::Actor;
+use crate::domain::evidence::{Contents, Members, Tree};
+use crate::domain::ids::{HierarchyId, Pid, ProcessId};
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::Root;
+use crate::domain::supervisors::{Reach, Supervisor};
+use crate::testing::seeded;
+
+const GRACE: Duration = Duration::from_secs(60);
+const JOBS: usize = 4;
+const HIERARCHIES: [HierarchyId; 2] = [HierarchyId(1), HierarchyId(2)];
+
+#[derive(Clone, Debug)]
+enum Happening {
+    /// A supervisor starts, for the first time or again. It makes its cgroups later.
+    Launch(usize),
+    MakeCgroup(usize, usize),
+    Attach(usize),
+    ProcessesExit(usize),
+    EndCleanly(usize),
+    LoseSupervisor(usize),
+    Cancel(usize),
+    UserMkdir(usize),
+    ToggleProc,
+    ToggleController,
+    DeliverEvent {
+        index: usize,
+        again: bool,
+    },
+    DropEvent(usize),
+    Perform(usize),
+    DeliverResult(usize),
+    /// Everything works as it should for this many seconds.
+    Calm(u64),
+    Pause(u64),
+}
+
+fn happening() -> impl Strategy<Value = Happening> {
+    use Happening::*;
+    let (job, index) = (|| 0..JOBS, || 0..64_usize);
+    prop_oneof![
+        3 => job().prop_map(Launch),
+        6 => (job(), 0..2_usize).prop_map(|(job, hierarchy)| MakeCgroup(job, hierarchy)),
+        4 => job().prop_map(Attach),
+        1 => job().prop_map(ProcessesExit),
+        1 => job().prop_map(EndCleanly),
+        3 => job().prop_map(LoseSupervisor),
+        2 => job().prop_map(Cancel),
+        1 => job().prop_map(UserMkdir),
+        1 => prop_oneof![Just(ToggleProc), Just(ToggleController)],
+        5 => (index(), any::<bool>()).prop_map(|(index, again)| DeliverEvent { index, again }),
+        2 => index().prop_map(DropEvent),
+        8 => index().prop_map(Perform),
+        8 => index().prop_map(DeliverResult),
+        2 => (1..90_u64).prop_map(Calm),
+        4 => (1..70_000_u64).prop_map(Pause),
+    ]
+}
+
+#[derive(Default)]
+struct Truth {
+    supervisor: Option<ProcessId>,
+    launches: u32,
+    cgroups: [Option<CgroupId>; 2],
+    populated: bool,
+    listed: bool,
+    /// The newest of each kind of evidence that the model has been given.
+    told_alive: Option<Time>,
+    told_by_look: Option<(Time, bool)>,
+    told_ended: Option<Time>,
+}
+
+struct World {
+    model: Model,
+    now: Time,
+    jobs: [Truth; JOBS],
+    serial: u64,
+    blind: bool,
+    controller_down: bool,
+    events: Vec<Event>,
+    tasks: Vec<Task>,
+    results: Vec<Input>,
+}
+
+/// Even jobs are Slurm's, and odd ones HTCondor's.
+fn path(job: usize) -> CgroupPath {
+    let slurm = job.is_multiple_of(2);
+    CgroupPath::new(if slurm {
+        format!("/slurm/uid_1/job_{job}")
+    } else {
+        format!("/htcondor/_x_slot{job}@h")
+    })
+}
+
+fn key(job: usize) -> JobKey {
+    crate::domain::layout::job_of(&path(job)).unwrap().key
+}
+
+fn index_of(wanted: &JobKey) -> usize {
+    (0..JOBS).find(|&job| key(job) == *wanted).unwrap()
+}
+
+fn take<T>(items: &mut Vec<T>, index: usize) -> Option<T> {
+    (!items.is_empty()).then(|| items.remove(index % items.len()))
+}
+
+impl World {
+    fn new() -> Self {
+        let root = |hierarchy: HierarchyId| Root {
+            hierarchy,
+            label: format!("h{}", hierarchy.0),
+            top: CgroupPath::root(),
+            mount_point: "/cgroup".into(),
+            mount_root: CgroupPath::root(),
+            device: 0,
+            is_copy: false,
+        };
+        let policy = Policy {
+            grace: GRACE,
+            trusted: [Uid::ROOT].into(),
+            watch: Some(Watch {
+                scan_interval: Duration::from_mins(10),
+                removals_per_minute: 2,
+                kills_per_minute: 1,
+            }),
+            pursue_strays: true,
+            stuck_after: Duration::from_secs(10),
+            ask_interval: Duration::from_secs(15),
+        };
+        let now = Time(Duration::from_secs(1));
+        let model = Model::new(policy, Arc::new(Roots::new(HIERARCHIES.map(root).into())), now);
+        let (jobs, events, tasks, results) = Default::default();
+        Self {
+            model,
+            now,
+            jobs,
+            serial: 0,
+            blind: false,
+            controller_down: false,
+            events,
+            tasks,
+            results,
+        }
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        self.now = self.now + Duration::from_micros(10);
+        self.serial += 1;
+        match happening {
+            Happening::Launch(job) => {
+                let truth = &mut self.jobs[job];
+                // Few pids, so that they are reused.
+                truth.supervisor = Some(ProcessId {
+                    pid: Pid(self.now.0.subsec_micros() % 3),
+                    start_ticks: self.serial,
+                });
+                (truth.launches, truth.listed) = (truth.launches + 1, true);
+            }
+            Happening::MakeCgroup(job, hierarchy) if self.jobs[job].supervisor.is_some() => {
+                if self.jobs[job].cgroups[hierarchy].is_none() {
+                    self.jobs[job].cgroups[hierarchy] = Some(CgroupId(self.serial));
+                    self.emit(job, hierarchy, Change::Mkdir, Uid::ROOT);
+                }
+            }
+            Happening::Attach(job) if self.jobs[job].cgroups[0].is_some() => {
+                if let Some(task) = self.jobs[job].supervisor {
+                    self.jobs[job].populated = true;
+                    self.emit(job, 0, Change::Attach { task, from: None }, Uid::ROOT);
+                }
+            }
+            Happening::ProcessesExit(job) => self.empty(job),
+            Happening::EndCleanly(job) if self.jobs[job].supervisor.is_some() => {
+                self.remove(job);
+                (self.jobs[job].supervisor, self.jobs[job].listed) = (None, false);
+            }
+            Happening::LoseSupervisor(job) => self.jobs[job].supervisor = None,
+            Happening::Cancel(job) if self.jobs[job].supervisor.is_none() => {
+                self.jobs[job].listed = false
+            }
+            Happening::UserMkdir(job) => self.emit(job, 0, Change::Mkdir, Uid(1000)),
+            Happening::ToggleProc => self.blind ^= true,
+            Happening::ToggleController => self.controller_down ^= true,
+            Happening::DeliverEvent { index, again } => {
+                if let Some(event) = take(&mut self.events, index) {
+                    self.events.extend(again.then(|| event.clone()));
+                    self.tell(Input::Event(event));
+                }
+            }
+            Happening::DropEvent(index) => drop(take(&mut self.events, index)),
+            Happening::Perform(index) => {
+                let result = take(&mut self.tasks, index).map(|task| self.perform(task));
+                self.results.extend(result);
+            }
+            Happening::DeliverResult(index) => {
+                take(&mut self.results, index).into_iter().for_each(|input| self.tell(input))
+            }
+            Happening::Calm(seconds) => self.calm(Duration::from_secs(seconds)),
+            Happening::Pause(milliseconds) => {
+                self.now = self.now + Duration::from_millis(milliseconds)
+            }
+            Happening::MakeCgroup(..)
+            | Happening::Attach(_)
+            | Happening::EndCleanly(_)
+            | Happening::Cancel(_) => {}
+        }
+        for task in self.model.plan(self.now) {
+            match &task {
+                Task::Remove(actions) => actions.iter().for_each(|action| self.check(action)),
+                Task::Kill(action) => self.check(action),
+                _ => {}
+            }
+            self.tasks.push(task);
+        }
+    }
+
+    fn calm(&mut self, span: Duration) {
+        let (end, mut steps) = (self.now + span, 0);
+        while self.now < end {
+            steps += 1;
+            assert!(steps < 1000 + span.as_secs() * 20, "the model spins");
+            let happening = match (self.events.len(), self.tasks.len(), self.results.len()) {
+                (1.., _, _) => Happening::DeliverEvent { index: 0, again: false },
+                (_, 1.., _) => Happening::Perform(0),
+                (_, _, 1..) => Happening::DeliverResult(0),
+                _ => {
+                    self.now = self.model.wake_at(self.now).unwrap_or(end).clamp(self.now, end);
+                    Happening::Pause(0)
+                }
+            };
+            self.happen(happening);
+        }
+    }
+
+    /// The safety property.
+    fn check(&self, action: &Action) {
+        let key = action.subject.job().unwrap();
+        let truth = &self.jobs[index_of(key)];
+        assert!(
+            truth.told_alive.is_none_or(|alive| self.now >= alive + GRACE),
+            "within the grace period"
+        );
+        assert!(matches!(truth.told_by_look, Some((_, true))), "the job was running or unknown");
+        let needs_controller =
+            matches!(action.deed, Deed::Kill { .. }) && key.scheduler() == Scheduler::Slurm;
+        if needs_controller {
+            assert!(
+                truth.told_ended > truth.told_alive,
+                "the controller's answer came before the loss"
+            );
+            assert!(
+                self.now.since(truth.told_ended.unwrap()) <= Duration::from_secs(10),
+                "a stale answer"
+            );
+        }
+        // A job that has come back since the last look is for the executor's check to catch.
+        if truth.launches == 1 {
+            assert!(truth.supervisor.is_none() && !(needs_controller && truth.listed));
+        }
+    }
+
+    fn emit(&mut self, job: usize, hierarchy: usize, change: Change, uid: Uid) {
+        let Some(id) = self.jobs[job].cgroups[hierarchy] else { return };
+        let path = if uid == Uid::ROOT { path(job) } else { path(job).join(b"own") };
+        let actor = Actor { pid: Pid(1), uid, comm: "x".into() };
+        self.events.push(Event {
+            change,
+            hierarchy: HIERARCHIES[hierarchy],
+            id,
+            path,
+            time: self.now,
+            actor,
+        });
+    }
+
+    fn empty(&mut self, job: usize) {
+        if std::mem::take(&mut self.jobs[job].populated) {
+            self.emit(job, 0, Change::Emptied, Uid::ROOT);
+        }
+    }
+
+    fn remove(&mut self, job: usize) {
+        self.empty(job);
+        (0..2).for_each(|hierarchy| self.emit(job, hierarchy, Change::Rmdir, Uid::ROOT));
+        self.jobs[job].cgroups = [None; 2];
+    }
+
+    fn supervisors(&self) -> Supervisors {
+        let mut supervisors = Supervisors::default();
+        for (job, truth) in self.jobs.iter().enumerate().filter(|_| !self.blind) {
+            truth
+                .supervisor
+                .inspect(|&process| supervisors.add(key(job), Supervisor { process, label: None }));
+        }
+        if self.blind {
+            supervisors.doubt(Reach::All, "blind".into());
+        }
+        supervisors
+    }
+
+    fn sight(&self, job: usize) -> Sighting {
+        let truth = &self.jobs[job];
+        let tree = |(hierarchy, id): (HierarchyId, Option<CgroupId>)| {
+            let populated = truth.populated && hierarchy == HIERARCHIES[0];
+            let contents = Some(Contents { directories: 1, populated, newest: id? });
+            Some(Tree { place: Place { hierarchy, path: path(job) }, id: id?, contents })
+        };
+        Sighting {
+            job: key(job),
+            began: self.now,
+            ended: self.now,
+            trees: HIERARCHIES.into_iter().zip(truth.cgroups).filter_map(tree).collect(),
+            members: Members::default(),
+            supervision: self.supervisors().of(&key(job)),
+        }
+    }
+
+    fn perform(&mut self, task: Task) -> Input {
+        match task {
+            Task::Scan => {
+                let mut scan = Scan::new(self.now, self.model.roots().clone());
+                scan.sightings = (0..JOBS)
+                    .map(|job| self.sight(job))
+                    .filter(|seen| !seen.trees.is_empty())
+                    .collect();
+                for tree in scan.sightings.iter().flat_map(|seen| &seen.trees) {
+                    scan.cgroups.entry(tree.place.hierarchy).or_default().insert(tree.id);
+                }
+                Input::Scanned(Ok(scan))
+            }
+            Task::Inspect(targets) => Input::Inspected(
+                targets.iter().map(|target| self.sight(index_of(&target.job))).collect(),
+            ),
+            Task::RollCall => Input::RollCalled(self.supervisors()),
+            Task::AskController(nodes) => {
+                let listed = (0..).zip(&self.jobs).filter(|(_, truth)| truth.listed);
+                let jobs = listed.map(|(id, _)| (id, "RUNNING".to_owned())).collect();
+                let unfinished =
+                    if self.controller_down { Err("down".to_owned()) } else { Ok(jobs) };
+                Input::Listed(Listing { asked: self.now, nodes, unfinished })
+            }
+            Task::Remove(actions) => {
+                Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
+            }
+            Task::Kill(action) => Input::Acted(vec![self.act(action)]),
+        }
+    }
+
+    /// Makes the executor's own checks.
+    fn act(&mut self, action: Action) -> (Action, Outcome) {
+        let job = index_of(action.subject.job().unwrap());
+        let seen = self.sight(job);
+        let same = |tree: &Tree| action.subject.cgroups().contains(&(&tree.place, tree.id));
+        let unchanged = seen.supervision == Supervision::Absent && seen.trees.iter().all(same);
+        match action.deed {
+            Deed::Remove { .. } if unchanged && !self.jobs[job].populated => self.remove(job),
+            Deed::Kill { proof_expires } if unchanged && self.now <= proof_expires => {
+                self.empty(job)
+            }
+            _ => return (action, Outcome::Refused("changed".into())),
+        }
+        (action, Outcome::Done)
+    }
+
+    fn tell(&mut self, input: Input) {
+        let sightings = match &input {
+            Input::Scanned(Ok(scan)) => scan.sightings.as_slice(),
+            Input::Inspected(sightings) => sightings,
+            _ => &[],
+        };
+        for seen in sightings {
+            let truth = &mut self.jobs[index_of(&seen.job)];
+            truth.told_by_look =
+                truth.told_by_look.max(Some((seen.began, seen.supervision == Supervision::Absent)));
+            if matches!(seen.supervision, Supervision::Present(_)) {
+                truth.told_alive = truth.told_alive.max(Some(seen.began));
+            }
+        }
+        match &input {
+            Input::Event(Event {
+                change: Change::Mkdir | Change::Attach { .. },
+                actor,
+                path,
+                time,
+                ..
+            }) if actor.uid == Uid::ROOT => {
+                let truth =
+                    &mut self.jobs[index_of(&crate::domain::layout::job_of(path).unwrap().key)];
+                truth.told_alive = truth.told_alive.max(Some(*time));
+            }
+            Input::Listed(Listing { asked, unfinished: Ok(listed), .. }) => {
+                for (_, truth) in
+                    (0..).zip(&mut self.jobs).filter(|(id, _)| !listed.contains_key(id))
+                {
+                    truth.told_ended = truth.told_ended.max(Some(*asked));
+                }
+            }
+            _ => {}
+        }
+        self.model.apply(input, self.now);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(1500))]
+
+    #[test]
+    fn only_ended_jobs_are_acted_on_and_all_of_them_in_the_end(story in prop::collection::vec(happening(), 0..250)) {
+        let mut world = World::new();
+        story.into_iter().for_each(|happening| world.happen(happening));
+        (world.blind, world.controller_down) = (false, false);
+        world.calm(Duration::from_mins(30));
+
+        let mut left = Vec::new();
+        for (job, truth) in world.jobs.iter().enumerate().filter(|(_, truth)| truth.cgroups != [None; 2]) {
+            let protected = truth.populated && truth.listed && key(job).scheduler() == Scheduler::Slurm;
+            prop_assert!(truth.supervisor.is_some() || protected, "job {job} was never cleaned up");
+            left.push(key(job).to_string());
+        }
+        left.sort();
+        let believed: Vec<_> = world.model.report().jobs.into_iter().map(|job| job.id).collect();
+        prop_assert_eq!(believed, left);
+    }
+}
+
+#[test]
+fn a_users_mkdir_does_not_put_removal_off_and_the_schedulers_does() {
+    for (uid, removed) in [(Uid(1000), true), (Uid::ROOT, false)] {
+        let mut world = World::new();
+        let story = [
+            Happening::Launch(0),
+            Happening::MakeCgroup(0, 0),
+            Happening::LoseSupervisor(0),
+            Happening::Calm(40),
+        ];
+        story.into_iter().for_each(|happening| world.happen(happening));
+        world.emit(0, 0, Change::Mkdir, uid);
+        world.calm(Duration::from_secs(25));
+        assert_eq!(world.jobs[0].cgroups[0].is_none(), removed);
+    }
+}
+
+#[test]
+fn the_controller_is_asked_only_about_strays_and_ever_less_often() {
+    let mut world = World::new();
+    let story = [
+        Happening::Launch(0),
+        Happening::MakeCgroup(0, 0),
+        Happening::Attach(0),
+        Happening::Calm(600),
+    ];
+    story.into_iter().for_each(|happening| world.happen(happening));
+    assert!(world.jobs[2].told_ended.is_none());
+
+    world.happen(Happening::LoseSupervisor(0));
+    let mut answers = BTreeSet::new();
+    for _ in 0..3600 {
+        world.calm(Duration::from_secs(1));
+        answers.extend(world.jobs[2].told_ended);
+    }
+    assert!((10..=20).contains(&answers.len()), "{} questions in an hour", answers.len());
+    assert!(world.jobs[0].populated);
+}

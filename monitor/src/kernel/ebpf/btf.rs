@@ -48,23 +48,28 @@ impl Layout {
         for (&id, variant) in types.get() {
             match variant {
                 TypeVariant::Struct(found) => {
-                    let wanted = OFFSETS.iter().filter(|(_, name, _)| found.name().as_deref() == Some(name));
+                    let wanted =
+                        OFFSETS.iter().filter(|(_, name, _)| found.name().as_deref() == Some(name));
                     for &(field, _, path) in wanted {
-                        let Ok((member, Offset::ByteOffset(offset))) = types.offset_of(id, path) else {
+                        let Ok((member, Offset::ByteOffset(offset))) = types.offset_of(id, path)
+                        else {
                             continue;
                         };
                         table[field as usize] = Some(offset);
                         for (_, length) in SIZES.iter().filter(|(sized, _)| *sized == field) {
-                            table[*length as usize] = types.size_of(member).ok().and_then(|size| size.try_into().ok());
+                            table[*length as usize] =
+                                types.size_of(member).ok().and_then(|size| size.try_into().ok());
                         }
                     }
                 }
                 TypeVariant::Enum(found) if found.name().as_deref() == Some("cgroup_subsys_id") => {
-                    let memory = found.named_value_list().iter().find(|item| item.name == "memory_cgrp_id");
-                    table[Field::MemorySubsysIndex as usize] = memory.map(|item| match item.value {
-                        Integer32Value::Signed(index) => index.cast_unsigned(),
-                        Integer32Value::Unsigned(index) => index,
-                    });
+                    let memory =
+                        found.named_value_list().iter().find(|item| item.name == "memory_cgrp_id");
+                    table[Field::MemorySubsysIndex as usize] =
+                        memory.map(|item| match item.value {
+                            Integer32Value::Signed(index) => index.cast_unsigned(),
+                            Integer32Value::Unsigned(index) => index,
+                        });
                 }
                 _ => {}
             }
@@ -85,8 +90,11 @@ struct Blob(Vec<u8>);
 
 impl Readable for Blob {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
-        let bytes = usize::try_from(offset).ok().and_then(|start| self.0.get(start..)?.get(..buffer.len()));
-        buffer.copy_from_slice(bytes.ok_or_else(|| btfparse::Error::new(ErrorKind::EOF, "it is cut short"))?);
+        let bytes =
+            usize::try_from(offset).ok().and_then(|start| self.0.get(start..)?.get(..buffer.len()));
+        buffer.copy_from_slice(
+            bytes.ok_or_else(|| btfparse::Error::new(ErrorKind::EOF, "it is cut short"))?,
+        );
         Ok(())
     }
 }

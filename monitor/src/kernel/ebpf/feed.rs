@@ -42,7 +42,8 @@ pub struct Feed {
 
 impl Feed {
     pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
-        let mut map = |name| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
+        let mut map =
+            |name| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let (ring, losses) = (map("EVENTS")?.try_into()?, map("LOST")?.try_into()?);
         let logger = EbpfLogger::init(ebpf)?;
         Ok(Self { ring, logger, losses, reported: 0, noticed: None, drained: true })
@@ -79,10 +80,13 @@ impl Feed {
                 self.drained = true;
                 break;
             };
-            let (header, text) = Header::read_from_prefix(&record).ok().context("a record is cut short")?;
+            let (header, text) =
+                Header::read_from_prefix(&record).ok().context("a record is cut short")?;
             caught_up |= Time(Duration::from_nanos(header.time_ns)) > counted;
             match header.kind {
-                event::MKDIR_FAILED => batch.failed_mkdirs.push(Errno::from_raw_os_error(header.errno.cast_signed())),
+                event::MKDIR_FAILED => {
+                    batch.failed_mkdirs.push(Errno::from_raw_os_error(header.errno.cast_signed()))
+                }
                 _ => batch.events.push(decode(&header, text).context("a record is malformed")?),
             }
         }

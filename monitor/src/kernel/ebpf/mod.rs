@@ -12,9 +12,11 @@ use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
 
 /// The programs that report events. The first four are needed, and the rest only add detail.
-pub const PROBES: [&str; 6] = ["mkdir", "rmdir", "attach", "populated", "attach_origin", "mkdir_failure"];
+pub const PROBES: [&str; 6] =
+    ["mkdir", "rmdir", "attach", "populated", "attach_origin", "mkdir_failure"];
 
-const IDENTITY: &[Field] = &[Field::CgroupKn, Field::KernfsId, Field::CgroupRoot, Field::RootHierarchyId];
+const IDENTITY: &[Field] =
+    &[Field::CgroupKn, Field::KernfsId, Field::CgroupRoot, Field::RootHierarchyId];
 const TASK: &[Field] = &[Field::TaskLeader, Field::TaskTgid, Field::TaskStartBoottime];
 const ORIGIN: &[Field] = &[
     Field::TaskCgroups,
@@ -58,21 +60,27 @@ impl Programs {
         let feed = Feed::new(&mut self.ebpf)?;
         self.require(IDENTITY)?;
         self.require(TASK)?;
-        let tracepoints = ["cgroup_mkdir", "cgroup_rmdir", "cgroup_attach_task", "cgroup_notify_populated"];
+        let tracepoints =
+            ["cgroup_mkdir", "cgroup_rmdir", "cgroup_attach_task", "cgroup_notify_populated"];
         for (probe, tracepoint) in PROBES.into_iter().zip(tracepoints) {
             let attach = |program: &mut Program| -> Result<()> {
                 let program: &mut RawTracePoint = program.try_into()?;
                 program.load()?;
                 Ok(program.attach(tracepoint).map(drop)?)
             };
-            attach(self.program(probe)?).with_context(|| format!("cannot attach to {tracepoint}"))?;
+            attach(self.program(probe)?)
+                .with_context(|| format!("cannot attach to {tracepoint}"))?;
         }
 
         let btf = Btf::from_sys_fs()?;
-        let optional = [("attach_origin", self.attach_origin(&btf)), ("mkdir_failure", self.attach_failure(&btf))];
+        let optional = [
+            ("attach_origin", self.attach_origin(&btf)),
+            ("mkdir_failure", self.attach_failure(&btf)),
+        ];
         drop(btf);
         btf::release_memory();
-        let missing = optional.into_iter().filter_map(|(probe, result)| Some((probe, result.err()?)));
+        let missing =
+            optional.into_iter().filter_map(|(probe, result)| Some((probe, result.err()?)));
         Ok(Attached { feed, missing: missing.collect() })
     }
 

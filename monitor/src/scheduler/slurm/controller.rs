@@ -28,7 +28,9 @@ const FINAL_STATES: [&str; 9] = [
 
 pub fn list(config: &SlurmConfig, nodes: Nodes) -> Listing {
     // Whatever made one node ask may have made ten thousand ask.
-    std::thread::sleep(config.ask_interval.min(Duration::from_secs(20)).mul_f64(fastrand::f64() / 4.0));
+    std::thread::sleep(
+        config.ask_interval.min(Duration::from_secs(20)).mul_f64(fastrand::f64() / 4.0),
+    );
     let asked = kernel::now();
     let unfinished = unfinished_jobs(config, &nodes).map_err(|error| format!("{error:#}"));
     Listing { asked, nodes, unfinished }
@@ -60,7 +62,10 @@ pub fn run(config: &SlurmConfig, program: &str, arguments: &[&str]) -> Result<St
     // These would filter the answer, change its form, or fetch it from another cluster.
     for (name, _) in env::vars_os() {
         let starts = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-        if ["SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"].into_iter().any(starts) {
+        if ["SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"]
+            .into_iter()
+            .any(starts)
+        {
             command.env_remove(name);
         }
     }
@@ -71,7 +76,8 @@ pub fn run(config: &SlurmConfig, program: &str, arguments: &[&str]) -> Result<St
 fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
     let mut unfinished = BTreeMap::new();
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
-        let is_state = |word: &str| word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
+        let is_state =
+            |word: &str| word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
         let row = line.split_once(' ').filter(|(_, state)| is_state(state));
         let row = row.and_then(|(id, state)| Some((id.parse().ok()?, state)));
         let start = Escaped(&line.as_bytes()[..line.len().min(80)]);
@@ -89,7 +95,8 @@ mod tests {
 
     #[test]
     fn only_final_states_count_as_ended() {
-        let jobs = parse_jobs("1 CANCELLED\n2 COMPLETING\n3 NEW_STATE\n4 RUNNING\n4 FAILED\n").unwrap();
+        let jobs =
+            parse_jobs("1 CANCELLED\n2 COMPLETING\n3 NEW_STATE\n4 RUNNING\n4 FAILED\n").unwrap();
         assert_eq!(jobs.into_keys().collect::<Vec<_>>(), [2, 3, 4]);
     }
 

@@ -1,0 +1,85 @@
+//! Processes and commands that stand in for a scheduler's, where no real one is needed.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use crate::{kill, pids_of, require_guest, sh, wait_until, write};
+
+pub const ALICE: u32 = 1000;
+
+/// Dropping this kills the process.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        require_guest();
+        Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            kill(self.pid());
+            // A frozen process does not die until its cgroup is destroyed.
+            let frozen = || crate::read(format!("/proc/{}/stat", self.0.id())).contains(") D ");
+            if !frozen() {
+                let _ = self.0.wait();
+            }
+        }
+    }
+}
+
+/// The `actor` program under another file name.
+pub fn program(name: &str) -> PathBuf {
+    require_guest();
+    let path = Path::new("/tmp").join(name);
+    if !path.exists() {
+        fs::copy("/guest/bin/actor", &path).expect("the actor is in the guest");
+    }
+    path
+}
+
+/// An idle process with this executable, title and user.
+pub fn impostor(executable: &str, title: &str, uid: u32) -> Running {
+    let running = Running::start(Command::new(program(executable)).arg0(title).uid(uid));
+    wait_until("its title", || pids_of(title).contains(&running.pid()));
+    running
+}
+
+pub fn stepd(job: u32) -> Running {
+    impostor("slurmstepd", &format!("slurmstepd: [{job}.0]"), 0)
+}
+
+pub fn starter(arguments: &str) -> Running {
+    Running::start(
+        Command::new(program("condor_starter")).args(arguments.split(' ')).env("ACT", "idle"),
+    )
+}
+
+/// An idle process of an ordinary user.
+pub fn task() -> Running {
+    impostor("task", "task", ALICE)
+}
+
+/// An ordinary user's actor, playing this part.
+pub fn actor(part: &str) -> Command {
+    let mut command = Command::new(program("task"));
+    command.env("ACT", part).uid(ALICE);
+    command
+}
+
+/// Makes `squeue` run this script, and returns the config that points to it.
+pub fn squeue(script: &str) -> String {
+    sh("mkdir -p /tmp/slurm");
+    write("/tmp/slurm/new", format!("#!/bin/sh\n{script}\n"));
+    sh("chmod +x /tmp/slurm/new && mv /tmp/slurm/new /tmp/slurm/squeue");
+    "slurm = { bin_dir = '/tmp/slurm', node_name = 'n1', ask_interval = '200ms', timeout = '3s' }\n"
+        .to_owned()
+}

@@ -1,0 +1,212 @@
+//! Runs cgsteward as an administrator would.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Output};
+
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::fake::Running;
+use crate::{read, require_guest, signal, wait_for, wait_until, write};
+
+/// A config, an audit log and a socket of one test's own.
+pub struct Steward {
+    dir: TempDir,
+}
+
+impl Steward {
+    pub fn new(config: &str) -> Self {
+        require_guest();
+        let steward = Self { dir: TempDir::new().expect("a temporary directory") };
+        let (audit, socket) = (steward.file("audit"), steward.file("socket"));
+        write(
+            steward.file("config"),
+            format!("audit_log = {audit:?}\nsocket = {socket:?}\n{config}"),
+        );
+        steward
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new("cgsteward");
+        command.arg("--config").arg(self.file("config")).args(arguments.split(' '));
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Output {
+        self.command(arguments).output().expect("cgsteward starts")
+    }
+
+    #[track_caller]
+    pub fn text(&self, arguments: &str) -> String {
+        let output = self.run(arguments);
+        assert!(output.status.success(), "{arguments}: {output:?}");
+        String::from_utf8(output.stdout).expect("text")
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> Report {
+        Report(serde_json::from_str(&self.text(&format!("--json {arguments}"))).expect("JSON"))
+    }
+
+    pub fn audit(&self) -> Vec<Value> {
+        json_lines(&fs::read_to_string(self.file("audit")).unwrap_or_default())
+    }
+
+    /// Starts a command that goes on, with its output in the files `out` and `log`.
+    pub fn start(&self, arguments: &str) -> Running {
+        let file = |name| File::create(self.file(name)).expect("a log file");
+        Running::start(self.command(arguments).stdout(file("out")).stderr(file("log")))
+    }
+
+    pub fn log(&self) -> String {
+        read(self.file("log"))
+    }
+
+    /// Returns once it is ready.
+    pub fn daemon(&self, arguments: &str) -> Daemon<'_> {
+        let mut process =
+            self.start(format!("daemon --web.listen-address 127.0.0.1:0 {arguments}").trim());
+        let address = wait_for("the daemon to listen", || {
+            assert_eq!(process.0.try_wait().expect("a child"), None, "{}", self.log());
+            Some(self.log().split_once("listening on http://")?.1.lines().next()?.to_owned())
+        });
+        let daemon = Daemon { steward: self, process, address };
+        wait_until("the daemon to be ready", || daemon.get("/readyz").starts_with("HTTP/1.0 200"));
+        daemon
+    }
+}
+
+/// The whole lines of a file that may still be growing.
+pub fn json_lines(text: &str) -> Vec<Value> {
+    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    whole.map(|line| serde_json::from_str(line).expect("a JSON line")).collect()
+}
+
+pub struct Daemon<'a> {
+    steward: &'a Steward,
+    pub process: Running,
+    pub address: String,
+}
+
+impl Daemon<'_> {
+    pub fn get(&self, path: &str) -> String {
+        let mut stream = TcpStream::connect(&self.address).expect("the daemon listens");
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).expect("a request");
+        let mut response = String::new();
+        stream.read_to_string(&mut response).expect("a response");
+        response
+    }
+
+    /// Each series, without the prefix of its name.
+    pub fn metrics(&self) -> BTreeMap<String, f64> {
+        let series = |line: &str| {
+            let (name, value) = line.strip_prefix("cgsteward_")?.rsplit_once(' ')?;
+            Some((name.to_owned(), value.parse().ok()?))
+        };
+        self.get("/metrics").lines().filter_map(series).collect()
+    }
+
+    /// The sum of the series that start like this, of which there must be one. `'` stands for `"`.
+    #[track_caller]
+    pub fn metric(&self, start: &str) -> f64 {
+        let (start, metrics) = (start.replace('\'', "\""), self.metrics());
+        let values =
+            metrics.iter().filter(|(name, _)| name.starts_with(&start)).map(|(_, value)| *value);
+        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {start} in {metrics:#?}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_metric(&self, start: &str, value: impl Into<f64>) {
+        let value = value.into();
+        wait_until(&format!("{start} to be {value}"), || self.metric(start) == value);
+    }
+
+    pub fn status(&self) -> Report {
+        wait_for("a status", || {
+            serde_json::from_slice(&self.steward.run("status --json").stdout).ok().map(Report)
+        })
+    }
+
+    /// Waits for a finding that is not provisional and has these words in its evidence.
+    #[track_caller]
+    pub fn wait_for_finding(&self, kind: &str, job: impl ToString, words: &str) -> Value {
+        let job = job.to_string();
+        wait_for(&format!("job {job} to be {kind}: {words}"), || {
+            let finding = self.status().finding(kind, &job)?;
+            (finding["provisional"] == false && text(&finding["evidence"]).contains(words))
+                .then_some(finding)
+        })
+    }
+
+    /// Asserts that it has neither found nor done anything in all its time.
+    #[track_caller]
+    pub fn assert_uneventful(&self) {
+        assert_eq!(self.metric("repairs_total"), 0.0);
+        assert_eq!(self.steward.audit(), Vec::<Value>::new());
+        let log = self.steward.log();
+        let warnings =
+            log.lines().filter(|line| line.contains("WARN") && !line.contains("no scheduler tree"));
+        assert_eq!(warnings.collect::<Vec<_>>(), Vec::<&str>::new());
+    }
+
+    pub fn stop(mut self) -> ExitStatus {
+        signal(self.process.pid(), Signal::TERM);
+        self.process.0.wait().expect("a child")
+    }
+}
+
+impl Drop for Daemon<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.steward.log();
+            let tail: Vec<_> = log.lines().rev().take(25).collect();
+            tail.iter().rev().for_each(|line| eprintln!("{line}"));
+            let status = String::from_utf8_lossy(&self.steward.run("status").stdout).into_owned();
+            status.lines().take(40).for_each(|line| eprintln!("{line}"));
+        }
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Report(pub Value);
+
+impl Report {
+    pub fn list(&self, name: &str) -> &[Value] {
+        self.0[name].as_array().unwrap_or_else(|| panic!("no {name} in {}", self.0))
+    }
+
+    /// `ID STATE` for each job.
+    pub fn states(&self) -> Vec<String> {
+        self.list("jobs")
+            .iter()
+            .map(|job| format!("{} {}", text(&job["id"]), text(&job["state"])))
+            .collect()
+    }
+
+    /// `KIND JOB` for each finding, with a `?` if it is provisional.
+    pub fn findings(&self) -> Vec<String> {
+        let brief = |finding: &Value| {
+            let mark = if finding["provisional"] == true { "?" } else { "" };
+            format!("{} {}{mark}", text(&finding["kind"]), text(&finding["job"])).trim().to_owned()
+        };
+        self.list("findings").iter().map(brief).collect()
+    }
+
+    pub fn finding(&self, kind: &str, job: &str) -> Option<Value> {
+        let wanted = |finding: &&Value| finding["kind"] == kind && text(&finding["job"]) == job;
+        self.list("findings").iter().find(wanted).cloned()
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests beside real HTCondor.
+
+mod leak;

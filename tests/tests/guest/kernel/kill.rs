@@ -1,0 +1,172 @@
+//! Killing, with a stand-in for the controller. The tests under `slurm` use the real one.
+
+use std::process::{Command, Stdio};
+
+use cgsteward_tests::cgroup::{
+    SlurmTree, attach, destroy, is_frozen, make, members, mount, set_frozen,
+};
+use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::steward::{Steward, text};
+use cgsteward_tests::{is_alive, read, sh, wait_until};
+
+use super::Stall;
+
+fn with_squeue(script: &str, config: &str) -> Steward {
+    Steward::new(&format!("grace = '0s'\n{}{config}", fake::squeue(script)))
+}
+
+#[test]
+fn only_a_successful_listing_without_the_job_allows_a_kill() {
+    let tree = SlurmTree::new();
+    let task = fake::task();
+    tree.plant_with(8, task.pid());
+    let proves_nothing = [
+        ("echo 8 RUNNING", "lists it as RUNNING"),
+        ("echo 8 COMPLETING", "lists it as COMPLETING"),
+        ("exit 1", "squeue failed"),
+        ("exec sleep 100", "gave no answer in 3s"),
+        ("echo garbage", "squeue printed"),
+        ("[ -n \"$SQUEUE_USERS$SLURM_CLUSTERS\" ] || echo 8 SUSPENDED", "SUSPENDED"),
+    ];
+    for (script, evidence) in proves_nothing {
+        let steward = with_squeue(script, "");
+        let output = steward
+            .command("clean --kill")
+            .env("SQUEUE_USERS", "x")
+            .env("SLURM_CLUSTERS", "x")
+            .output();
+        assert!(String::from_utf8(output.unwrap().stdout).unwrap().contains(evidence), "{script}");
+        assert!(is_alive(task.pid()) && steward.audit().is_empty());
+    }
+
+    let steward = with_squeue("echo 8 CANCELLED; echo 80 RUNNING", "");
+    steward.text("clean");
+    assert!(steward.text("clean --kill --dry-run").starts_with("would kill slurm job 8"));
+    assert!(is_alive(task.pid()));
+    steward.text("clean --kill");
+    assert!(!is_alive(task.pid()) && !tree.has(8));
+    let intent = &steward.audit()[0];
+    assert_eq!(
+        (text(&intent["action"]), &intent["processes"][0]["pid"]),
+        ("kill", &task.pid().into())
+    );
+}
+
+#[test]
+fn frozen_forking_and_numerous_processes_all_die() {
+    let tree = SlurmTree::new();
+    let frozen = fake::task();
+    let step = tree.plant_with(1, frozen.pid()).remove(0);
+    [step.parent().unwrap(), &step].map(|level| set_frozen(level, true));
+    let _actors = [(2, "hop"), (3, "swarm 300")].map(|(job, part)| {
+        let mut actor = Running::start(fake::actor(part).stdin(Stdio::piped()));
+        tree.plant_with(job, actor.pid());
+        drop(actor.0.stdin.take());
+        actor
+    });
+    wait_until("the swarm", || members(&tree.plant(3)[0]).len() == 301);
+    let steward = with_squeue("true", "");
+    let _daemon = steward.daemon("--no-ebpf --enforce kill");
+    wait_until("all to go", || (1..=3).all(|job| !tree.has(job)));
+}
+
+#[test]
+fn one_exempt_process_spares_its_job() {
+    let tree = SlurmTree::new();
+    let processes =
+        [fake::task(), fake::impostor("backup", "x", 0), fake::impostor("slurmd", "slurmd", 0)];
+    let bystander = fake::impostor("task", "bystander", 0);
+    (1..).zip(&processes).for_each(|(job, process)| drop(tree.plant_with(job, process.pid())));
+    tree.plant_with(2, bystander.pid());
+    let steward = with_squeue(
+        "true",
+        "kill = { exempt_users = ['alice'], exempt_executables = ['/tmp/backup'] }",
+    );
+    assert_eq!(steward.json("clean --kill").findings(), ["stray 1", "stray 2", "stray 3"]);
+    assert!(processes.iter().chain([&bystander]).all(|process| is_alive(process.pid())));
+}
+
+#[test]
+fn a_job_that_is_requeued_after_the_decision_is_never_signalled() {
+    let tree = SlurmTree::new();
+    let (old, new) = (fake::task(), fake::task());
+    let step = tree.plant_with(8, old.pid()).remove(0);
+    set_frozen(&step, true);
+    let stall = Stall::at_audit(&with_squeue("true", ""), "clean --kill");
+    let _stepd = fake::stepd(8);
+    tree.plant_with(8, new.pid());
+    assert!(text(&stall.release(1)[0]["reason"]).contains("is alive"));
+    wait_until("it to be frozen still", || is_frozen(&step));
+    set_frozen(&step, false);
+    assert!(is_alive(old.pid()) && is_alive(new.pid()));
+}
+
+#[test]
+fn a_proof_that_has_grown_old_is_not_used() {
+    let tree = SlurmTree::new();
+    let task = fake::task();
+    tree.plant_with(8, task.pid());
+    let stall = Stall::at_audit(&with_squeue("true", ""), "clean --kill");
+    fake::squeue("echo 8 RUNNING");
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    assert!(text(&stall.release(1)[0]["reason"]).contains("too old"));
+    assert!(is_alive(task.pid()));
+}
+
+#[test]
+fn a_sluid_job_is_killed_only_under_an_id_that_was_seen() {
+    let scope = make(mount("freezer").join("hpc.slice/slurmstepd.scope"));
+    let (stepd, tasks) = (fake::stepd(7), [fake::task(), fake::task()]);
+    attach(&make(scope.join("s8FXKTA79XAR00/step_0/slurm")), stepd.pid());
+    attach(&make(scope.join("s8FXKTA79XAR00/step_0/user")), tasks[0].pid());
+    attach(&make(scope.join("s8FXKTA79XAR01/step_0/user")), tasks[1].pid());
+    let steward = with_squeue("echo 7 RUNNING", "");
+    let daemon = steward.daemon("--no-ebpf --enforce kill");
+    drop(stepd);
+    daemon.wait_for_finding("stray", 7, "lists it as RUNNING");
+    fake::squeue("true");
+    wait_until("job 7 to die", || !is_alive(tasks[0].pid()));
+    assert!(is_alive(tasks[1].pid()));
+    destroy(scope.parent().unwrap());
+}
+
+#[test]
+fn a_blocked_process_is_stuck_and_delays_no_other_job() {
+    let tree = SlurmTree::new();
+    sh("fsfreeze --freeze /var/tmp");
+    let blocked = Running::start(Command::new("touch").arg("/var/tmp/blocked"));
+    wait_until("it to block", || {
+        read(format!("/proc/{}/wchan", blocked.pid())).contains("percpu_rwsem")
+    });
+    tree.plant_with(1, blocked.pid());
+    let steward = with_squeue("true", "kill.stuck_after = '1s'");
+    let daemon = steward.daemon("--enforce kill");
+    let finding =
+        daemon.wait_for_finding("stuck", 1, "is blocked in percpu_rwsem_wait, state D, age");
+    assert_eq!(steward.json("scan").finding("stuck", "1").unwrap()["advice"], finding["advice"]);
+
+    let task = fake::task();
+    tree.plant_with(2, task.pid());
+    wait_until("the other job to go", || !tree.has(2));
+    assert_eq!(daemon.metric("findings{kind='stuck'}"), 1.0);
+    sh("fsfreeze --unfreeze /var/tmp");
+    wait_until("the stuck job to go", || !tree.has(1));
+}
+
+mod v1 {
+    use super::*;
+
+    #[test]
+    fn a_process_that_is_also_in_another_job_is_spared() {
+        let tree = SlurmTree::new();
+        let (_stepd, task) = (fake::stepd(2), fake::task());
+        attach(&tree.plant(1)[0], task.pid());
+        attach(&tree.plant(2)[1], task.pid());
+        assert!(
+            with_squeue("true", "")
+                .text("clean --kill")
+                .contains("is also in /slurm/uid_1000/job_2")
+        );
+        assert!(is_alive(task.pid()));
+    }
+}

@@ -1,0 +1,132 @@
+//! Only proof that a job has ended lets anything be removed.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use cgsteward_tests::cgroup::{
+    SlurmTree, attach, destroy, is_frozen, make, mount, picture, set_frozen,
+};
+use cgsteward_tests::fake::{self, ALICE};
+use cgsteward_tests::steward::{Report, Steward};
+use cgsteward_tests::{sh, wait_until};
+
+#[test]
+fn a_supervisor_is_proved_by_its_uid_and_executable() {
+    let tree = SlurmTree::new();
+    (1..=5).for_each(|job| drop(tree.plant(job)));
+    let _processes = [
+        fake::impostor("slurmstepd-wlm", "slurmstepd: [1.batch]", 0),
+        fake::impostor("slurmstepd-old", "slurmstepd: [2.0+1]", 0),
+        fake::impostor("slurmstepd", "slurmstepd: [3.0]", ALICE),
+        fake::impostor("task", "slurmstepd: [4.0]", 0),
+        fake::impostor("x) Z 1\n\u{e9}\u{e9}\u{e9}\u{e9}\u{e9}", "slurmstepd: [55.0]", ALICE),
+    ];
+    sh("rm /tmp/slurmstepd-old");
+    let steward = Steward::new("");
+    assert_eq!(steward.json("scan").findings(), ["leaked 3?", "leaked 5?"]);
+    assert_eq!(
+        steward.json("scan --grace 0s").states(),
+        ["1 running", "2 running", "3 ended", "4 unknown", "5 ended"]
+    );
+    assert_eq!(steward.json("clean --grace 1s").states(), ["1 running", "2 running", "4 unknown"]);
+    assert_eq!([1, 2, 3, 4, 5].map(|job| tree.has(job)), [true, true, false, true, false]);
+}
+
+#[test]
+fn neither_empty_nor_frozen_is_leaked_and_one_process_keeps_the_whole_job() {
+    let tree = SlurmTree::new();
+    let (_stepds, suspended, stray) = ([1, 2].map(fake::stepd), fake::task(), fake::task());
+    tree.plant(1);
+    let step = tree.plant_with(2, suspended.pid()).remove(0);
+    set_frozen(&step, true);
+    attach(tree.plant(3).last().unwrap(), stray.pid());
+    make(tree.job(3)[0].join("step_1"));
+
+    let before = picture(&tree.bases);
+    let report = Steward::new("").json("clean --grace 0s");
+    assert_eq!(report.states(), ["1 running", "2 running", "3 unknown"]);
+    assert_eq!(report.findings(), ["stray 3"]);
+    assert_eq!(picture(&tree.bases), before);
+    assert!(is_frozen(&step));
+}
+
+#[test]
+fn a_supervisor_or_a_mkdir_between_the_two_looks_saves_the_job() {
+    let tree = SlurmTree::new();
+    (1..=3).for_each(|job| drop(tree.plant(job)));
+    let steward = Steward::new("");
+    let mut clean = steward.start("clean --grace 4s");
+    wait_until("the first look", || steward.log().contains("looking again"));
+    let _stepd = fake::stepd(1);
+    make(tree.job(2)[0].join("step_1"));
+    wait_until("the second look", || !tree.has(3));
+    assert!(tree.has(1) && tree.has(2));
+    assert!(clean.0.wait().unwrap().success());
+    assert!(tree.has(1) && !tree.has(2));
+}
+
+#[test]
+fn a_proc_that_hides_processes_permits_nothing() {
+    let tree = SlurmTree::new();
+    tree.plant(1);
+    let report = sh(
+        "unshare -p -f -m sh -c 'mount -t proc proc /proc && cgsteward clean --grace 0s --json'",
+    );
+    let report = Report(serde_json::from_str(&report).unwrap());
+    assert_eq!(report.states(), ["1 unknown"]);
+    assert!(tree.has(1));
+
+    let as_alice = || {
+        let output =
+            Command::new("cgsteward").args(["scan", "--grace", "0s"]).uid(ALICE).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    sh("mount -o remount,hidepid=2 /proc");
+    let hidden = as_alice();
+    sh("mount -o remount,hidepid=0 /proc");
+    assert!(
+        hidden.contains("every job is unknown: /proc hides processes")
+            && !hidden.contains("leaked")
+    );
+    assert!(as_alice().contains("note: not root"));
+}
+
+#[test]
+fn a_starter_with_no_slot_makes_every_free_slot_unknown() {
+    let base = make(mount("freezer").join("htcondor"));
+    make(base.join("condor_x_slot1_1@n1"));
+    make(base.join("_x_slot1_2@n1.slice/_x_slot1_2@n1.scope"));
+    make(base.join("_x_slot1_2@n1/sshd.slice/sshd.scope"));
+    let steward = Steward::new("grace = '0s'");
+    let (_busy, vague) = (fake::starter("-f -a slot1_1 host"), fake::starter("-f -a 12.0 host"));
+    assert_eq!(steward.json("scan").states(), ["slot1_1 running", "slot1_2 unknown"]);
+    drop(vague);
+    assert_eq!(steward.json("clean").states(), ["slot1_1 running"]);
+    assert_eq!(picture(std::slice::from_ref(&base)).len(), 2);
+    destroy(&base);
+}
+
+#[test]
+fn a_sluid_directory_is_matched_through_its_stepd() {
+    let scope = make(mount("freezer").join("hpc.slice/slurmstepd.scope"));
+    let seat = make(scope.join("s8FXKTA79XAR00/step_0/slurm"));
+    make(scope.join("s8FXKTA79XAR01/step_0/slurm"));
+    let (steward, stepd) = (Steward::new("grace = '0s'"), fake::stepd(7));
+    assert_eq!(steward.json("scan").states(), ["s8FXKTA79XAR00 unknown", "s8FXKTA79XAR01 unknown"]);
+    attach(&seat, stepd.pid());
+    assert_eq!(steward.json("scan").states(), ["7 running", "s8FXKTA79XAR01 ended"]);
+    assert_eq!(steward.json("clean").states(), ["7 running"]);
+    destroy(scope.parent().unwrap());
+}
+
+#[test]
+fn a_layout_that_a_user_built_is_left_alone() {
+    let home = make(mount("freezer").join("user.slice"));
+    let user = home.display();
+    sh(&format!(
+        "chown alice {user} && su alice -c 'mkdir -p {user}/slurm/uid_1/job_1 {user}/_x_slot1@h'"
+    ));
+    assert_eq!(Steward::new("").json("clean --grace 0s").list("actions").len(), 0);
+    assert_eq!(picture(std::slice::from_ref(&home)).len(), 5);
+    destroy(&home);
+}

@@ -1,0 +1,72 @@
+//! Launches race a cleaner that has no grace period.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use cgsteward_tests::cgroup::{SlurmTree, directories};
+use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::steward::Steward;
+use cgsteward_tests::wait_until;
+
+/// Runs `cleaner` over and over. Returns the launches that broke, and those that reused a tree.
+fn race(tree: &SlurmTree, launches: u32, cleaner: &str) -> (u32, u32) {
+    let _cleaner = Running::start(
+        Command::new("sh").args(["-c", &format!("while :; do {cleaner}; done >/dev/null 2>&1")]),
+    );
+    let launcher = |first_job| {
+        let part = format!(
+            "launch {} {first_job} {} {}",
+            launches / 2,
+            tree.lock().display(),
+            tree.bases[0].display()
+        );
+        let mut command = Command::new(fake::program("slurmstepd"));
+        command
+            .arg0("a launcher, with room for a title")
+            .env("ACT", part)
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
+    [1000, 2000].map(launcher).into_iter().fold((0, 0), |(broken, reused), launcher| {
+        let output = String::from_utf8(launcher.wait_with_output().unwrap().stdout).unwrap();
+        let counts: Vec<u32> =
+            output.split_whitespace().map(|count| count.parse().unwrap()).collect();
+        (broken + counts[0], reused + counts[1])
+    })
+}
+
+#[test]
+fn ten_thousand_launches_survive_and_their_leaks_go() {
+    let tree = SlurmTree::new();
+    let (steward, permanent) =
+        (Steward::new("grace = '0s'\nbudget.remove = 1000000"), directories(&tree.bases[0]));
+    let _daemon = steward.daemon("--enforce remove");
+    let (broken, reused) =
+        race(&tree, 10_000, &format!("cgsteward --config {:?} clean", steward.file("config")));
+    assert_eq!(broken, 0);
+    wait_until("the leaks to go", || {
+        steward.run("clean");
+        directories(&tree.bases[0]) == permanent
+    });
+    let audit = steward.audit();
+    let [done, refused] = ["done", "refused"]
+        .map(|result| audit.iter().filter(|record| record["result"] == result).count());
+    println!(
+        "{reused} launches reused a leaked tree; {done} removals, {refused} refused inside the lock"
+    );
+    assert!(reused > 10 && done > 100);
+}
+
+#[test]
+fn find_and_rmdir_break_launches_in_the_same_race() {
+    let tree = SlurmTree::new();
+    let find =
+        format!("find {:?} -depth -type d -path '*/job_*' -exec rmdir {{}} +", tree.bases[0]);
+    let mut launches = 0;
+    wait_until("a broken launch", || {
+        launches += 500;
+        race(&tree, 500, &find).0 > 0
+    });
+    println!("find broke a launch within {launches}");
+}

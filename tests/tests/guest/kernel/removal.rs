@@ -1,0 +1,145 @@
+//! What is removed, what stays, and what is recorded.
+
+use std::fs::File;
+
+use cgsteward_tests::cgroup::{SlurmTree, directories, make, picture};
+use cgsteward_tests::steward::{Steward, text};
+use cgsteward_tests::{fake, sh, wait_until};
+use rustix::fs::{Mode, OFlags, mkdirat, openat};
+
+#[test]
+fn a_dry_run_changes_nothing_and_a_real_one_is_audited_first() {
+    let tree = SlurmTree::new();
+    let permanent = picture(&tree.bases);
+    tree.plant(8);
+    let (steward, before) = (Steward::new("grace = '0s'"), picture(&tree.bases));
+    assert!(steward.text("clean --dry-run").starts_with("would remove slurm job 8: no slurmstepd"));
+    assert_eq!((picture(&tree.bases), steward.audit()), (before.clone(), vec![]));
+
+    let unaudited = steward.run("clean --audit-log /dev/full");
+    assert_eq!((unaudited.status.code(), picture(&tree.bases)), (Some(1), before));
+
+    steward.text("clean");
+    assert_eq!(picture(&tree.bases), permanent);
+    let [intent, result] = &steward.audit()[..] else { panic!("{:?}", steward.audit()) };
+    assert_eq!(
+        (&intent["schema"], text(&intent["phase"]), text(&intent["job"])),
+        (&1.into(), "intent", "8")
+    );
+    assert_eq!(intent["cgroups"].as_array().unwrap().len(), tree.bases.len());
+    assert_eq!((text(&result["action"]), text(&result["result"])), ("remove", "done"));
+}
+
+#[test]
+fn whatever_a_user_built_below_a_job_goes_with_it() {
+    let tree = SlurmTree::new();
+    let (_stepd, step) = (fake::stepd(2), tree.plant(1).remove(0));
+    tree.plant(2);
+    make(step.join("slurmstepd.scope/job_2/\x1b[2J"));
+    let mut dir = File::open(&step).unwrap().into();
+    for _ in 0..300 {
+        let dir: &mut std::os::fd::OwnedFd = &mut dir;
+        mkdirat(&*dir, "deeper-than-any-path-can-go", Mode::RWXU).unwrap();
+        *dir =
+            openat(&*dir, "deeper-than-any-path-can-go", OFlags::DIRECTORY, Mode::empty()).unwrap();
+    }
+    assert_eq!(Steward::new("").json("clean --grace 0s").states(), ["2 running"]);
+    assert!(!tree.has(1));
+}
+
+#[test]
+fn a_held_lock_is_not_waited_on_and_the_job_is_checked_again_inside_it() {
+    let tree = SlurmTree::new();
+    (1..=2).for_each(|job| drop(tree.plant(job)));
+    let other = make(cgsteward_tests::cgroup::mount("freezer").join("_x_slot1@h"));
+    let lock = File::open(tree.lock()).unwrap();
+    lock.lock().unwrap();
+    let steward = Steward::new("");
+    let daemon = steward.daemon("--no-ebpf --enforce remove --grace 0s");
+    daemon.wait_for_finding("leaked", 1, "another process holds the lock");
+    assert!(!other.exists() && tree.has(1) && tree.has(2));
+
+    let _stepd = fake::stepd(1);
+    drop(lock);
+    wait_until("the leak to go", || !tree.has(2));
+    assert_eq!(directories(&tree.job(1)[0]).len(), 2);
+}
+
+#[test]
+fn a_job_that_changes_after_the_decision_is_spared() {
+    let tree = SlurmTree::new();
+    (1..=5).for_each(|job| drop(tree.plant(job)));
+    make(tree.job(2)[0].join("step_1"));
+    let steward = Steward::new("");
+    let stall = super::Stall::at_audit(&steward, "clean --grace 0s");
+
+    let (_stepd, task) = (fake::stepd(1), fake::task());
+    tree.plant_with(2, task.pid());
+    make(tree.job(3)[0].join("step_1"));
+    tree.job(4).iter().for_each(|job| cgsteward_tests::cgroup::destroy(job));
+    tree.plant(4);
+    let results = stall.release(5);
+    let reasons = ["is alive", "has a process", "has a new cgroup", "was made anew", ""];
+    for (result, reason) in results.iter().zip(reasons) {
+        assert!(text(&result["reason"]).contains(reason), "{result}");
+        assert_eq!(result["result"], if reason.is_empty() { "done" } else { "refused" });
+    }
+    assert!(tree.has(1) && tree.job(2)[0].join("step_1").exists());
+}
+
+mod v1 {
+    use super::*;
+
+    /// A freezer hierarchy at /cgroup, and a release agent that was never set.
+    #[test]
+    fn case_a_is_found_counted_and_removed() {
+        let tree = SlurmTree::new();
+        let base = &tree.bases[0];
+        assert_eq!(
+            sh(
+                "echo 1 >/cgroup/freezer/slurm/notify_on_release; cat /cgroup/freezer/release_agent"
+            ),
+            ""
+        );
+        (1..=400).for_each(|job| {
+            drop(make(base.join(format!("uid_{}/job_{job}/step_0", 1419 + job % 3))))
+        });
+        make(base.join("uid_7"));
+        let (_stepd, task) = (fake::stepd(999), fake::task());
+        tree.plant_with(999, task.pid());
+        let (steward, before) = (Steward::new("grace = '2s'"), picture(&tree.bases));
+
+        let daemon = steward.daemon("");
+        daemon.wait_for_metric("findings{kind='leaked'}", 400);
+        assert_eq!(daemon.metric("leaked_cgroups{hierarchy='freezer',scheduler='slurm'}"), 800.0);
+        daemon.wait_for_metric("repairs_total{action='remove',result='dry_run'}", 400);
+        assert_eq!(steward.json("scan").findings()[0], "leaked 1");
+        assert_eq!(picture(&tree.bases), before);
+        drop(daemon);
+
+        let daemon = steward.daemon("--enforce remove");
+        daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 400);
+        daemon.wait_for_metric("cgroups{hierarchy='freezer'}", 5);
+        daemon.wait_for_metric("leaked_cgroups", 0);
+        assert_eq!(directories(base).last(), Some(&tree.job(999)[0].join("step_0")));
+    }
+}
+
+mod v2 {
+    use super::*;
+
+    #[test]
+    fn a_threaded_subtree_is_read_and_removed() {
+        let tree = SlurmTree::new();
+        let task = fake::task();
+        let threads = make(tree.plant_with(1, task.pid())[0].join("threads"));
+        sh(&format!(
+            "cd {threads:?} && echo threaded >cgroup.type && echo {} >cgroup.threads",
+            task.pid()
+        ));
+        let steward = Steward::new("grace = '0s'");
+        assert_eq!(steward.json("clean").findings(), ["stray 1"]);
+        drop(task);
+        assert!(steward.json("clean").states().is_empty());
+    }
+}

@@ -1,0 +1,97 @@
+//! What a job left running dies only when the real controller agrees.
+
+use cgsteward_tests::cgroup::{directories, is_frozen, picture};
+use cgsteward_tests::slurm::{Job, Slurm};
+use cgsteward_tests::steward::Steward;
+use cgsteward_tests::{is_alive, pids_of, sh, signal, wait_until};
+use rustix::process::Signal;
+
+const CONFIG: &str = "grace = '1s'\nslurm.ask_interval = '200ms'";
+
+fn assert_ended(job: Job, sleep: u32) {
+    wait_until("the job's cgroups to go", || job.cgroups().is_empty());
+    assert!(!is_alive(sleep));
+}
+
+#[test]
+fn strays_die_only_once_the_controller_says_that_their_job_has_ended() {
+    let slurm = Slurm::idle();
+    let ((lost, sleep), (other, _)) = (slurm.sleeper("-p hidden"), slurm.sleeper(""));
+    let untouched = picture(&other.cgroups());
+    let steward = Steward::new(CONFIG);
+    let daemon = steward.daemon("--enforce kill");
+    lost.lose_stepds();
+    daemon.wait_for_finding("stray", lost, "the controller lists it as RUNNING");
+
+    let controller = sh("systemctl show -P MainPID slurmctld").parse().unwrap();
+    signal(controller, Signal::STOP);
+    daemon.wait_for_finding("stray", lost, "gave no answer");
+    signal(controller, Signal::CONT);
+    daemon.wait_for_finding("stray", lost, "lists it as RUNNING");
+    sh("systemctl stop slurmctld");
+    daemon.wait_for_finding("stray", lost, "the controller gave no listing");
+    sh("systemctl start slurmctld");
+    assert!(is_alive(sleep) && steward.audit().is_empty());
+
+    wait_until("the job to be cancelled", || {
+        cgsteward_tests::try_sh(&format!("scancel {lost}")).status.success()
+    });
+    assert_ended(lost, sleep);
+    // Root's sleep in the extern step has gone too, and only the other job's is left.
+    assert_eq!(
+        pids_of("sleep 100000000").len()
+            + pids_of("/bin/sleep 100000000").len()
+            + pids_of("/usr/bin/sleep 100000000").len(),
+        1
+    );
+    assert_eq!((picture(&other.cgroups()), other.state()), (untouched, "RUNNING".to_owned()));
+}
+
+#[test]
+fn a_suspended_array_task_is_ended_after_its_record_is_purged() {
+    let slurm = Slurm::idle();
+    let last = slurm.submit("--array=1-2", "sleep 1000$SLURM_JOB_ID");
+    let first = Job(last.0 + 1);
+    let (sleep, sibling) = (first.wait_for_sleep(), last.wait_for_sleep());
+    sh(&format!("scontrol suspend {last}_1"));
+    let frozen =
+        || first.cgroups().iter().flat_map(|top| directories(top)).any(|dir| is_frozen(&dir));
+    wait_until("the task to be frozen", frozen);
+    let steward = Steward::new(CONFIG);
+    assert!(steward.json("clean --kill").findings().is_empty());
+
+    first.lose_stepds();
+    assert!(steward.text("clean --kill").contains("the controller lists it as SUSPENDED"));
+    assert!(frozen() && is_alive(sleep));
+    sh(&format!("scancel {last}_1"));
+    wait_until("the record to be purged", || first.state().is_empty());
+    steward.text("clean --kill");
+    assert_ended(first, sleep);
+    assert!(is_alive(sibling));
+}
+
+/// The real squeue gives its answer, which is then held back until the job is running again.
+#[test]
+fn a_job_that_is_requeued_into_its_own_tree_while_we_decide_is_never_signalled() {
+    let slurm = Slurm::idle();
+    let (job, old) = slurm.sleeper("--requeue");
+    job.lose_stepds();
+    sh(&format!("scontrol requeuehold {job}"));
+    wait_until("the job to be pending", || job.state() == "PENDING");
+    let held = "squeue \"$@\" && touch /tmp/answered && until [ -e /tmp/go ]; do sleep 0.2; done";
+    let steward = Steward::new(&cgsteward_tests::fake::squeue(held).replace("'3s'", "'5m'"));
+    let mut clean = steward.start("clean --kill --grace 0s");
+    wait_until("the answer", || std::path::Path::new("/tmp/answered").exists());
+
+    sh(&format!("scontrol release {job}"));
+    let sleeps = || pids_of(&format!("sleep 1000{job} "));
+    wait_until("the second run", || {
+        cgsteward_tests::try_sh(&format!("scontrol update jobid={job} starttime=now"));
+        sleeps().iter().any(|&pid| pid != old)
+    });
+    let before = sleeps();
+    sh("touch /tmp/go");
+    assert!(clean.0.wait().unwrap().success());
+    assert_eq!((sleeps(), job.state()), (before, "RUNNING".to_owned()));
+    assert!(steward.audit().iter().all(|record| record["result"] != "done"));
+}

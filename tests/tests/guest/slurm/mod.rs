@@ -1,0 +1,4 @@
+//! Tests beside real Slurm.
+
+mod kill;
+mod leak;
