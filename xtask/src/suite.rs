@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::guest::{self, Cgroups, Guest, Payload, Verdict};
-use crate::shell::{cargo, executables, run};
+use crate::shell::{cache, cargo, executables, run};
 use crate::{ebpf, setup};
 
 /// Each guest has two CPUs, though it mostly waits on one of them.
@@ -76,6 +76,13 @@ pub fn in_guests(guests: &[&'static Guest], filters: &[String], slow: bool) -> R
     programs
         .extend(executables(&mut cargo("build --locked --package cgsteward-tests --test guest"))?);
 
+    // Copies, so that a build made while the guests run does not change what they test.
+    let snapshot = tempfile::tempdir_in(cache()?)?;
+    for (name, program) in &mut programs {
+        let copy = snapshot.path().join(name);
+        fs::copy(std::mem::replace(program, copy.clone()), copy)?;
+    }
+
     let guests = if guests.is_empty() { guest::ALL.iter().collect() } else { guests.to_vec() };
     let (queue, tally) = (Mutex::new(guests.into_iter()), Mutex::new(Tally::default()));
     let next = || queue.lock().expect("no worker panics").next();
@@ -115,7 +122,7 @@ fn test(
 
     let payload = Payload {
         programs,
-        script: format!("guest --test-threads=1 --show-output --exact {}", names.join(" ")),
+        script: format!("guest --test-threads=1 --nocapture --exact {}", names.join(" ")),
         memory_mib: if slow { 6144 } else { 3072 },
         timeout: Duration::from_mins(if slow { 60 } else { 25 }),
     };

@@ -21,7 +21,7 @@ fn a_known_sequence_gives_exactly_those_events() {
     attach(&job, task.pid());
     attach(&odd, task.pid());
     attach(&outside, task.pid());
-    [&job, &odd].map(|dir| fs::remove_dir(dir).unwrap());
+    [&job, &odd].iter().for_each(|dir| fs::remove_dir(dir).unwrap());
 
     let [top, job, odd] = ["/watched", "/watched/_x_slot1@h", r"/watched/a\x1b[2J\xc3\xa9"];
     let expected = [

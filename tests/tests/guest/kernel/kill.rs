@@ -57,7 +57,7 @@ fn frozen_forking_and_numerous_processes_all_die() {
     let tree = SlurmTree::new();
     let frozen = fake::task();
     let step = tree.plant_with(1, frozen.pid()).remove(0);
-    [step.parent().unwrap(), &step].map(|level| set_frozen(level, true));
+    [step.parent().unwrap(), &step].iter().for_each(|level| set_frozen(level, true));
     let _actors = [(2, "hop"), (3, "swarm 300")].map(|(job, part)| {
         let mut actor = Running::start(fake::actor(part).stdin(Stdio::piped()));
         tree.plant_with(job, actor.pid());
