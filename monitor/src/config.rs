@@ -13,7 +13,8 @@ use serde::{Deserialize, Deserializer, de};
 
 use crate::domain::action::Repair;
 use crate::domain::ids::Uid;
-use crate::domain::model::{Policy, Watch};
+use crate::domain::model::{MemoryPolicy, Policy, Watch};
+use crate::domain::path::CgroupPath;
 use crate::domain::text::printable;
 
 const DEFAULT_PATH: &str = "/etc/cgsteward/config.toml";
@@ -37,6 +38,7 @@ pub struct Config {
     pub web: WebConfig,
     pub kill: KillConfig,
     pub slurm: SlurmConfig,
+    pub memory: MemoryConfig,
 }
 
 /// Jobs a minute.
@@ -45,6 +47,8 @@ pub struct Config {
 pub struct BudgetConfig {
     pub remove: usize,
     pub kill: usize,
+    /// Parents, not jobs.
+    pub reclaim: usize,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -82,6 +86,35 @@ pub struct SlurmConfig {
     pub ask_interval: Duration,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemoryConfig {
+    #[serde(deserialize_with = "interval")]
+    pub interval: Duration,
+    pub warn_dying: usize,
+    pub warn_ids: usize,
+    pub reclaim_above: usize,
+    pub reclaim_subtrees: Vec<Subtree>,
+}
+
+impl MemoryConfig {
+    pub fn subtrees(&self) -> Vec<CgroupPath> {
+        self.reclaim_subtrees.iter().map(|subtree| subtree.0.clone()).collect()
+    }
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self {
+            interval: Duration::from_secs(15),
+            warn_dying: 10_000,
+            warn_ids: 45_000,
+            reclaim_above: 50,
+            reclaim_subtrees: Vec::new(),
+        }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -100,13 +133,14 @@ impl Default for Config {
             web: WebConfig::default(),
             kill: KillConfig::default(),
             slurm: SlurmConfig::default(),
+            memory: MemoryConfig::default(),
         }
     }
 }
 
 impl Default for BudgetConfig {
     fn default() -> Self {
-        Self { remove: 6000, kill: 10 }
+        Self { remove: 6000, kill: 10, reclaim: 6 }
     }
 }
 
@@ -178,6 +212,13 @@ impl Config {
             pursue_strays,
             stuck_after: self.kill.stuck_after,
             ask_interval: self.slurm.ask_interval,
+            memory: MemoryPolicy {
+                interval: self.memory.interval,
+                warn_dying: self.memory.warn_dying,
+                warn_ids: self.memory.warn_ids,
+                reclaim_above: self.memory.reclaim_above,
+                subtrees: self.memory.subtrees(),
+            },
         }
     }
 }
@@ -226,6 +267,30 @@ impl TryFrom<String> for ListenAddress {
 
     fn try_from(text: String) -> Result<Self, String> {
         text.parse()
+    }
+}
+
+/// A cgroup, given by its directory or by its path in the hierarchy.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "String")]
+pub struct Subtree(CgroupPath);
+
+impl From<String> for Subtree {
+    fn from(text: String) -> Self {
+        let mounts = crate::kernel::mounts::discover(&[]).unwrap_or_default();
+        let inside = mounts.iter().find_map(|root| {
+            Some((
+                &root.mount_root,
+                Path::new(&text).strip_prefix(&root.mount_point).ok()?.to_str()?,
+            ))
+        });
+        let (start, rest) = inside
+            .map_or((CgroupPath::root(), text.as_str()), |(start, rest)| (start.clone(), rest));
+        Self(
+            rest.split('/')
+                .filter(|name| !name.is_empty())
+                .fold(start, |path, name| path.join(name.as_bytes())),
+        )
     }
 }
 

@@ -1,13 +1,15 @@
 //! Carries out the model's tasks on this machine. The daemon and the one-pass commands share this.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::config::Config;
+use crate::domain::memory::Reading;
 use crate::domain::model::{Input, Model, Policy, Task};
 use crate::domain::roots::Roots;
 use crate::execute::Executor;
+use crate::kernel::ebpf::Programs;
 use crate::kernel::{self, mounts};
 use crate::observe;
 use crate::scheduler::roll::Roll;
@@ -15,7 +17,9 @@ use crate::scheduler::slurm::controller;
 
 pub struct Node {
     pub config: Config,
-    executor: Executor,
+    pub executor: Executor,
+    /// Loaded when first needed.
+    programs: OnceLock<Result<Mutex<Programs>, String>>,
     roll: Mutex<Roll>,
 }
 
@@ -23,6 +27,7 @@ impl Node {
     pub fn new(config: Config) -> Self {
         Self {
             executor: Executor::new(&config),
+            programs: OnceLock::new(),
             roll: Mutex::new(Roll::new(&config.trusted())),
             config,
         }
@@ -38,7 +43,7 @@ impl Node {
     }
 
     /// Fails at the start if every action would.
-    pub fn check_can_act(&self, roots: &Roots) -> Result<()> {
+    pub fn prepare_to_act(&self, roots: &Roots) -> Result<()> {
         if let Some(copy) = roots.iter().find(|root| root.is_copy) {
             bail!(
                 "{} is not on a cgroup filesystem: it can be scanned, but not changed",
@@ -46,7 +51,20 @@ impl Node {
             );
         }
         ensure!(kernel::is_root(), "only root can change cgroups that a scheduler made");
+        self.executor.recover(roots)?;
         self.executor.check_audit_log()
+    }
+
+    pub fn programs(&self) -> Result<MutexGuard<'_, Programs>> {
+        ensure!(self.config.ebpf.enabled, "eBPF is switched off");
+        let load = || {
+            Programs::load(self.config.ebpf.ring_buffer_bytes)
+                .map(Mutex::new)
+                .map_err(|error| format!("{error:#}"))
+        };
+        let programs =
+            self.programs.get_or_init(load).as_ref().map_err(|error| anyhow!("{error}"))?;
+        Ok(programs.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Blocks until it is done.
@@ -66,11 +84,33 @@ impl Node {
                 Input::Listed(controller::list(&self.config.slurm, nodes))
             }
             Task::Remove(actions) => Input::Acted(self.executor.remove(roots, actions)),
+            Task::ReadMemory { census, bases } => {
+                // Loading is not part of what a reading costs.
+                let programs =
+                    if census { self.programs() } else { Err(anyhow!("none was asked for")) };
+                let reading = observe::memory::read(roots, &bases, || {
+                    programs?.census(&kernel::system::numa_nodes())
+                });
+                Input::Memory(reading.map_err(|error| format!("{error:#}")))
+            }
+            Task::Reclaim(action) => {
+                let outcome = self.executor.reclaim(roots, &action, &|_| ());
+                Input::Acted(vec![(action, outcome)])
+            }
             Task::Kill(action) => {
                 let outcome = self.executor.kill(roots, &action);
                 Input::Acted(vec![(action, outcome)])
             }
         }
+    }
+
+    /// Gives the model a fresh reading of the memory cgroups, and returns it.
+    pub fn read_memory(&self, model: &mut Model, census: bool) -> Result<Reading> {
+        let Input::Memory(reading) = self.perform(model.read_memory(census), model.roots()) else {
+            bail!("no reading")
+        };
+        model.apply(Input::Memory(reading.clone()), kernel::now());
+        reading.map_err(|error| anyhow!(error))
     }
 
     /// A model that has seen one scan.

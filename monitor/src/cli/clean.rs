@@ -24,6 +24,9 @@ pub struct Flags {
     /// Also kill the processes of jobs that are proved to have ended
     #[arg(long)]
     kill: bool,
+    /// Reclaim each job's memory before its removal, so that it leaves nothing dying
+    #[arg(long)]
+    reclaim: bool,
 }
 
 #[derive(Serialize)]
@@ -46,11 +49,16 @@ struct Done {
 }
 
 pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
-    let wanted = [Some(Repair::Remove), flags.kill.then_some(Repair::Kill)];
+    let reclaim = flags.reclaim || config.enforce.contains(&Repair::Reclaim);
+    let wanted = [
+        Some(Repair::Remove),
+        flags.kill.then_some(Repair::Kill),
+        reclaim.then_some(Repair::Reclaim),
+    ];
     config.enforce = wanted.into_iter().flatten().filter(|_| !flags.dry_run).collect();
     let node = Node::new(config);
     if !flags.dry_run {
-        node.check_can_act(&mounts::discover(&node.config.cgroup_roots)?)?;
+        node.prepare_to_act(&mounts::discover(&node.config.cgroup_roots)?)?;
     }
     let mut model = node.scan(node.config.policy(None, flags.kill))?;
     let waits = |kind| kind == Kind::Leaked || flags.kill && kind == Kind::Stray;

@@ -2,8 +2,10 @@
 
 mod clean;
 mod daemon;
+mod dying;
 mod events;
 mod output;
+mod reclaim;
 mod scan;
 mod status;
 
@@ -44,6 +46,10 @@ enum Command {
     Clean(clean::Flags),
     /// Stream cgroup events, with the job and the process that caused each
     Events,
+    /// List dying memory cgroups by owner, with what they pin
+    Dying,
+    /// Drain dying memory cgroups, and say why any remain
+    Reclaim(reclaim::Flags),
 }
 
 #[derive(Args)]
@@ -104,6 +110,8 @@ pub fn main() -> ExitCode {
         Command::Status => status::run(&config, json),
         Command::Clean(flags) => clean::run(config, &flags, json),
         Command::Events => events::run(&config, json),
+        Command::Dying => dying::run(config, json),
+        Command::Reclaim(flags) => reclaim::run(config, flags, json),
     };
     match result {
         Err(error) if !is_closed_pipe(&error) => fail(&error, FAILURE),

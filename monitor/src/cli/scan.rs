@@ -14,7 +14,10 @@ pub fn run(config: Config, json: bool) -> Result<()> {
 
 /// One look of our own, together with what a daemon has learnt by watching.
 pub fn look(node: &Node) -> Result<Report> {
-    let mut report = node.scan(node.config.policy(None, false))?.report();
+    let mut model = node.scan(node.config.policy(None, false))?;
+    // A root without the memory controller has no pressure to report.
+    node.read_memory(&mut model, false).ok();
+    let mut report = model.report();
     if let Ok(watched) = control::status(&node.config.socket) {
         report.corroborate(&watched);
     }

@@ -17,7 +17,7 @@ use self::journal::Journal;
 use crate::config::Config;
 use crate::domain::ids::Time;
 use crate::domain::model::{Input, Model, Watch};
-use crate::kernel::ebpf::{Batch, Programs};
+use crate::kernel::ebpf::Batch;
 use crate::kernel::{self, now};
 use crate::node::Node;
 use crate::serve::control::{self, Call};
@@ -55,9 +55,10 @@ async fn serve(config: Config) -> Result<()> {
     let roots = kernel::mounts::discover(&config.cgroup_roots)?;
     let _territory = if config.enforce.is_empty() {
         info!("observing: nothing is changed without --enforce");
+        node.executor.recover(&roots).unwrap_or_else(|error| warn!("{error:#}"));
         None
     } else {
-        node.check_can_act(&roots)?;
+        node.prepare_to_act(&roots)?;
         info!("enforcing {:?}", config.enforce);
         Some(territory::claim(&roots)?)
     };
@@ -72,13 +73,14 @@ async fn serve(config: Config) -> Result<()> {
 
     // The probes come first, so that nothing can happen unseen between them and the first scan.
     let (sender, mut batches) = mpsc::channel(4);
-    let programs = attach(config, &metrics, sender.clone())
+    let probes = attach(&node, &metrics, sender.clone())
         .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"));
-    let longest = if programs.is_ok() { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
+    let longest = if probes.is_ok() { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
     let watch = Watch {
         scan_interval: config.scan_interval.min(longest),
         removals_per_minute: config.budget.remove,
         kills_per_minute: config.budget.kill,
+        reclaims_per_minute: config.budget.reclaim,
     };
     let model = node.model(config.policy(Some(watch), true))?;
     let (journal, tasks) = Default::default();
@@ -97,6 +99,7 @@ async fn serve(config: Config) -> Result<()> {
         }
     }
     info!("stopping");
+    node.executor.stop();
     let finish = async {
         while let Some(Ok(input)) = daemon.tasks.join_next().await {
             daemon.apply(input);
@@ -106,20 +109,14 @@ async fn serve(config: Config) -> Result<()> {
     Ok(())
 }
 
-fn attach(
-    config: &Config,
-    metrics: &Metrics,
-    sender: mpsc::Sender<Result<Batch>>,
-) -> Result<Programs> {
-    anyhow::ensure!(config.ebpf.enabled, "it is switched off");
-    let mut programs = Programs::load(config.ebpf.ring_buffer_bytes)?;
-    let mut attached = programs.attach()?;
+fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<()> {
+    let mut attached = node.programs()?.attach()?;
     for (probe, error) in &attached.missing {
         warn!("this kernel does not take the optional probe {probe}: {error:#}");
     }
     metrics.set_probes(|probe| attached.missing.iter().all(|(missing, _)| *missing != probe));
     thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
-    Ok(programs)
+    Ok(())
 }
 
 impl Daemon {
@@ -140,7 +137,9 @@ impl Daemon {
 
     fn on_batch(&mut self, batch: Batch) {
         for errno in batch.failed_mkdirs {
-            self.metrics.count_failed_mkdir(errno);
+            if let Some(name @ ("ENOSPC" | "ENOMEM")) = self.metrics.count_failed_mkdir(errno) {
+                self.apply(Input::MkdirFailed(name));
+            }
         }
         batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
         if batch.lost > 0 {

@@ -1,5 +1,6 @@
 //! What the model asks the executor to do, and what can come of it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,8 @@ pub enum Repair {
     Remove,
     /// Kill what ended jobs left running, and remove their cgroups
     Kill,
+    /// Free the memory that keeps removed memory cgroups alive
+    Reclaim,
 }
 
 #[derive(Clone, Debug)]
@@ -40,23 +43,37 @@ pub enum Subject {
         place: Place,
         id: CgroupId,
     },
+    /// The nearest living ancestor of some dying memory cgroups.
+    Refuge {
+        place: Place,
+        id: CgroupId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Deed {
-    Remove { after_kill: bool },
-    Kill { proof_expires: Time },
+    Remove {
+        after_kill: bool,
+    },
+    Kill {
+        proof_expires: Time,
+    },
+    /// The jobs below the refuge that have ended, and need no protection.
+    Reclaim {
+        ended: BTreeSet<JobKey>,
+    },
 }
 
 impl Action {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 3] = ["remove", "remove_parent", "kill"];
+    pub const NAMES: [&str; 4] = ["remove", "remove_parent", "kill", "reclaim"];
 
     pub fn name(&self) -> &'static str {
         match (&self.deed, &self.subject) {
             (Deed::Remove { .. }, Subject::Job { .. }) => "remove",
-            (Deed::Remove { .. }, Subject::Parent { .. }) => "remove_parent",
+            (Deed::Remove { .. }, _) => "remove_parent",
             (Deed::Kill { .. }, _) => "kill",
+            (Deed::Reclaim { .. }, _) => "reclaim",
         }
     }
 
@@ -65,6 +82,7 @@ impl Action {
         let (verb, past) = match self.deed {
             Deed::Remove { .. } => ("remove", "removed"),
             Deed::Kill { .. } => ("kill", "killed"),
+            Deed::Reclaim { .. } => ("reclaim in", "reclaimed in"),
         };
         let Self { subject, evidence, .. } = self;
         match outcome.reason() {
@@ -79,6 +97,7 @@ impl Action {
         match self.deed {
             Deed::Remove { after_kill: false } => Repair::Remove,
             Deed::Remove { after_kill: true } | Deed::Kill { .. } => Repair::Kill,
+            Deed::Reclaim { .. } => Repair::Reclaim,
         }
     }
 }
@@ -87,25 +106,29 @@ impl Subject {
     pub fn job(&self) -> Option<&JobKey> {
         match self {
             Self::Job { key, .. } => Some(key),
-            Self::Parent { .. } => None,
+            Self::Parent { .. } | Self::Refuge { .. } => None,
         }
     }
 
     pub fn scheduler(&self) -> Option<Scheduler> {
-        Some(self.job().map_or(Scheduler::Slurm, JobKey::scheduler))
+        match self {
+            Self::Job { key, .. } => Some(key.scheduler()),
+            Self::Parent { .. } => Some(Scheduler::Slurm),
+            Self::Refuge { .. } => None,
+        }
     }
 
     pub fn id(&self) -> Option<&str> {
         match self {
             Self::Job { id, .. } => Some(id),
-            Self::Parent { .. } => None,
+            Self::Parent { .. } | Self::Refuge { .. } => None,
         }
     }
 
     pub fn cgroups(&self) -> Vec<(&Place, CgroupId)> {
         match self {
             Self::Job { trees, .. } => trees.iter().map(|tree| (&tree.place, tree.id)).collect(),
-            Self::Parent { place, id } => vec![(place, *id)],
+            Self::Parent { place, id } | Self::Refuge { place, id } => vec![(place, *id)],
         }
     }
 }
@@ -114,6 +137,7 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler().name()),
+            Self::Refuge { place, .. } => place.path.fmt(f),
             Self::Parent { place, .. } => {
                 write!(f, "{} in hierarchy {}", place.path, place.hierarchy.0)
             }

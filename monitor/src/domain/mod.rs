@@ -8,6 +8,7 @@ pub mod ids;
 pub mod inventory;
 pub mod job;
 pub mod layout;
+pub mod memory;
 pub mod model;
 pub mod path;
 pub mod report;

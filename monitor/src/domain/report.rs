@@ -95,6 +95,10 @@ pub struct Finding {
 }
 
 impl Finding {
+    pub fn of_node(kind: Kind, evidence: String, advice: String) -> Self {
+        Self { kind, scheduler: None, job: None, evidence, advice, provisional: false }
+    }
+
     /// `slurm job 8`, `slurm` or `node`.
     pub fn subject(&self) -> String {
         let scheduler = self.scheduler.map_or("node", Scheduler::name);
@@ -108,16 +112,18 @@ pub enum Kind {
     Leaked,
     Stray,
     Stuck,
+    KmemPressure,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Leaked, Self::Stray, Self::Stuck];
+    pub const ALL: [Self; 4] = [Self::Leaked, Self::Stray, Self::Stuck, Self::KmemPressure];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Leaked => "leaked",
             Self::Stray => "stray",
             Self::Stuck => "stuck",
+            Self::KmemPressure => "kmem_pressure",
         }
     }
 

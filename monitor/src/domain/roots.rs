@@ -28,6 +28,8 @@ pub struct Root {
     pub device: u64,
     /// Ordinary files that mirror some node's cgroups. They are never changed.
     pub is_copy: bool,
+    /// Mounted with `memory_recursiveprot`: a cgroup's `memory.min` covers its descendants.
+    pub recursive_protection: bool,
 }
 
 impl Root {

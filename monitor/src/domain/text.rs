@@ -34,6 +34,18 @@ pub fn list(shown: impl IntoIterator<Item = impl ToString>, total: usize) -> Str
     }
 }
 
+/// `512 B`, `1.5 MiB`.
+pub fn bytes(amount: u64) -> String {
+    match amount.checked_ilog2().unwrap_or(0) / 10 {
+        0 => format!("{amount} B"),
+        power => format!(
+            "{:.1} {}iB",
+            amount as f64 / (1_u64 << (10 * power)) as f64,
+            char::from(b" KMGTPE"[power as usize])
+        ),
+    }
+}
+
 /// `1m 5s`, to the second.
 pub fn span(duration: Duration) -> String {
     humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string()

@@ -31,6 +31,9 @@ pub struct Record {
     cgroups: Vec<Cgroup>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub processes: Vec<Process>,
+    /// Its memory is reclaimed before the removal.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub reclaim: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,6 +59,7 @@ impl Record {
             evidence: action.evidence.clone(),
             cgroups: cgroups.map(|(place, id)| Cgroup { path: roots.show(place), id }).collect(),
             processes: Vec::new(),
+            reclaim: false,
             result: None,
             reason: None,
         }

@@ -49,7 +49,7 @@ impl Terms {
 pub struct Guard<'a> {
     pub roots: &'a Roots,
     pub trusted: &'a BTreeSet<Uid>,
-    roll: Roll,
+    pub roll: Roll,
     supervisors: Supervisors,
     fully_read: Option<Time>,
     hold: Option<Hold>,

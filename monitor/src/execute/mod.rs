@@ -3,16 +3,20 @@
 mod audit;
 mod guard;
 mod kill;
+mod reclaim;
 mod remove;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::audit::{Audit, Record};
 use self::guard::Guard;
 use self::kill::Killer;
+use self::reclaim::Reclaimer;
 use crate::config::Config;
-use crate::domain::action::{Action, Outcome, Subject};
+use crate::domain::action::{Action, Deed, Outcome, Repair, Subject};
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::roots::{Place, Root, Roots};
 use crate::kernel::dir::Dir;
@@ -26,6 +30,7 @@ pub struct Executor {
     config: Config,
     trusted: BTreeSet<Uid>,
     audit: Audit,
+    stopping: Arc<AtomicBool>,
 }
 
 impl Executor {
@@ -34,12 +39,32 @@ impl Executor {
             config: config.clone(),
             trusted: config.trusted(),
             audit: Audit::new(&config.audit_log),
+            stopping: Arc::default(),
         }
     }
 
     /// Fails now if no action could be audited later.
     pub fn check_audit_log(&self) -> anyhow::Result<()> {
         self.audit.append(&[])
+    }
+
+    /// Undoes what a crash left half done.
+    pub fn recover(&self, roots: &Roots) -> anyhow::Result<()> {
+        anyhow::Context::context(
+            reclaim::recover(roots),
+            "cannot restore memory.min after an earlier crash",
+        )
+    }
+
+    /// Makes a reclaim that is under way end after its present step.
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::Relaxed);
+    }
+
+    pub fn stop_on_signals(&self) -> io::Result<()> {
+        let register =
+            |signal| signal_hook::flag::register(signal, self.stopping.clone()).map(drop);
+        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().try_for_each(register)
     }
 
     /// One hold of a lock serves as many jobs as fit into it.
@@ -52,12 +77,14 @@ impl Executor {
         }
         let mut records: Vec<_> =
             enforced.iter().map(|(action, _)| Record::intent(action, roots)).collect();
+        let reclaim = self.config.enforce.contains(&Repair::Reclaim);
+        records.iter_mut().for_each(|record| record.reclaim = reclaim);
         let audited = self.announce(&records);
 
         let mut guard = Guard::new(roots, &self.trusted);
         for ((action, _), record) in enforced.into_iter().zip(&mut records) {
             let attempt =
-                audited.clone().and_then(|()| remove::remove(&mut guard, &action.subject));
+                audited.clone().and_then(|()| remove::remove(&mut guard, &action.subject, reclaim));
             let outcome = attempt.err().unwrap_or(Outcome::Done);
             record.conclude(&outcome);
             results.push((action, outcome));
@@ -73,20 +100,48 @@ impl Executor {
         let attempt = || {
             let mut killer =
                 Killer::prepare(Guard::new(roots, &self.trusted), &self.config.kill, action)?;
-            if !self.config.enforce.contains(&action.repair()) {
-                return Err(Outcome::DryRun);
-            }
-            let mut records = [Record::intent(action, roots)];
-            records[0].processes = killer.victims();
-            self.announce(&records)?;
-            let attempt = killer.kill();
-            records[0].processes = killer.signalled();
-            drop(killer);
-            records[0].conclude(attempt.as_ref().err().unwrap_or(&Outcome::Done));
-            self.record_results(&records);
-            attempt
+            let mut intent = Record::intent(action, roots);
+            intent.processes = killer.victims();
+            self.audited(action, intent, move |result| {
+                let attempt = killer.kill();
+                result.processes = killer.signalled();
+                attempt
+            })
         };
         attempt().err().unwrap_or(Outcome::Done)
+    }
+
+    pub fn reclaim(&self, roots: &Roots, action: &Action, progress: &dyn Fn(u64)) -> Outcome {
+        let attempt = || {
+            let (Deed::Reclaim { ended }, Some(top)) =
+                (&action.deed, Top::open_all(roots, &action.subject)?.pop())
+            else {
+                return Err(Outcome::Refused("it has gone".to_owned()));
+            };
+            let reclaimer = Reclaimer::prepare(top, roots, &self.trusted, ended)?;
+            self.audited(action, Record::intent(action, roots), |_| {
+                reclaimer.run(&self.stopping, progress)
+            })
+        };
+        attempt().err().unwrap_or(Outcome::Done)
+    }
+
+    /// Does the work if it is enforced and its intent can be recorded, and records its result.
+    fn audited(
+        &self,
+        action: &Action,
+        record: Record,
+        work: impl FnOnce(&mut Record) -> Attempt,
+    ) -> Attempt {
+        if !self.config.enforce.contains(&action.repair()) {
+            return Err(Outcome::DryRun);
+        }
+        let mut records = [record];
+        self.announce(&records)?;
+        let attempt = work(&mut records[0]);
+        records[0].conclude(attempt.as_ref().err().unwrap_or(&Outcome::Done));
+        self.record_results(&records);
+        attempt
     }
 
     fn announce(&self, records: &[Record]) -> Attempt {

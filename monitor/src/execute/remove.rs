@@ -14,11 +14,20 @@ use crate::kernel::{OrGone, is_busy, now};
 /// After removing for this long, a huge job goes to the back of the queue.
 const TURN: Duration = Duration::from_secs(2);
 
-pub fn remove(guard: &mut Guard, subject: &Subject) -> Attempt {
+pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Attempt {
     let terms = Terms::of(subject);
     let tops = Top::open_all(guard.roots, subject)?;
     for top in &tops {
         verify(guard, &terms, top, subject)?;
+    }
+    if let Some(job) = subject.job().filter(|_| reclaim_first) {
+        guard.leave();
+        for top in &tops {
+            // The ids that a removal frees matter more than the cache that it may leave.
+            if let Err(error) = super::reclaim::before_removal(top, job, &mut guard.roll) {
+                tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.place));
+            }
+        }
     }
     let turn_ends = now() + TURN;
     for top in &tops {
@@ -55,7 +64,9 @@ fn verify(guard: &mut Guard, terms: &Terms, top: &Top, subject: &Subject) -> Att
             .iter()
             .find(|tree| tree.place == *top.place)
             .and_then(|tree| Some(tree.contents?.newest)),
-        Subject::Parent { .. } => Some(top.dir.id).filter(|_| survey.contents.directories == 1),
+        Subject::Parent { .. } | Subject::Refuge { .. } => {
+            Some(top.dir.id).filter(|_| survey.contents.directories == 1)
+        }
     };
     let change = match survey.contents {
         contents if contents.populated => "a process",

@@ -99,8 +99,11 @@ impl Dir {
     }
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
-        let fd = fs::openat(&self.fd, file, CAREFUL | OFlags::WRONLY, Mode::empty())?;
-        File::from(fd).write_all(value.as_bytes())
+        self.writer(file)?.write_all(value.as_bytes())
+    }
+
+    pub fn writer(&self, file: &str) -> io::Result<File> {
+        Ok(fs::openat(&self.fd, file, CAREFUL | OFlags::WRONLY, Mode::empty())?.into())
     }
 
     /// The processes in this cgroup itself.

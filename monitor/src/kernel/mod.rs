@@ -5,6 +5,7 @@ pub mod ebpf;
 pub mod mounts;
 pub mod process;
 pub mod signal;
+pub mod system;
 pub mod tree;
 pub mod walk;
 
@@ -18,6 +19,10 @@ use crate::domain::ids::Time;
 
 pub fn now() -> Time {
     Time(clock(ClockId::Monotonic))
+}
+
+pub fn thread_cpu_time() -> Duration {
+    clock(ClockId::ThreadCPUTime)
 }
 
 fn clock(id: ClockId) -> Duration {

@@ -57,6 +57,7 @@ fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {
             mount_root: CgroupPath::root(),
             device: metadata.dev(),
             is_copy: true,
+            recursive_protection: false,
         });
     }
     Ok(roots)
@@ -68,11 +69,12 @@ fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
         let [_, _, device, mount_root, mount_point, .., b"-", kind, _, options] = fields[..] else {
             return None;
         };
+        let mounted = |name: &str| {
+            options.split(|&byte| byte == b',').any(|option| option == name.as_bytes())
+        };
         let (hierarchy, label) = match kind {
             b"cgroup2" => (HierarchyId::UNIFIED, "unified"),
             b"cgroup" => {
-                let options: Vec<_> = options.split(|&byte| byte == b',').collect();
-                let mounted = |name: &str| options.contains(&name.as_bytes());
                 let found = own.iter().find(|line| line.controllers.split(',').all(mounted))?;
                 (found.place.hierarchy, found.controllers.as_str())
             }
@@ -88,6 +90,7 @@ fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
             mount_root,
             device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
             is_copy: false,
+            recursive_protection: mounted("memory_recursiveprot"),
         })
     };
     table.split(|&byte| byte == b'\n').filter_map(mount).collect()

@@ -5,6 +5,8 @@ use std::io;
 use super::OrGone;
 use super::dir::Dir;
 use crate::domain::ids::CgroupId;
+use crate::domain::layout::MAX_DEPTH;
+use crate::domain::path::CgroupPath;
 
 pub enum Step {
     /// [`Walk::dir`] is a directory that is seen for the first time. The top comes first.
@@ -40,6 +42,11 @@ impl Walk {
     /// The names that lead from the top to [`Self::dir`].
     pub fn names(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.levels.iter().skip(1).map(|level| level.name.as_slice())
+    }
+
+    /// Where [`Self::dir`] is. Below any depth that a scheduler uses, this is an ancestor's path.
+    pub fn path(&self, top: &CgroupPath) -> CgroupPath {
+        self.names().take(MAX_DEPTH).fold(top.clone(), |path, name| path.join(name))
     }
 
     pub fn step(&mut self) -> io::Result<Option<Step>> {

@@ -1,5 +1,6 @@
 //! Gathers evidence for the model. Nothing here changes anything.
 
+pub mod memory;
 mod scan;
 
 use std::collections::BTreeSet;

@@ -61,9 +61,7 @@ impl Scanner<'_> {
         let mut walk = Walk::new(Dir::open(root, &root.top)?);
         loop {
             let entered = walk.enter_next().map(|dir| dir.map(|dir| dir.id));
-            let path = || {
-                walk.names().take(MAX_DEPTH).fold(root.top.clone(), |path, name| path.join(name))
-            };
+            let path = || walk.path(&root.top);
             match entered {
                 Ok(None) => return Ok(()),
                 Ok(Some(id)) => {

@@ -1,14 +1,18 @@
 //! The Prometheus metrics. No label holds a job, a user or a path.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use prometheus::core::Collector;
-use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
+use prometheus::{
+    Counter, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
+};
 use rustix::io::Errno;
 
 use crate::domain::action::{Action, Outcome};
 use crate::domain::event::Change;
 use crate::domain::job::Scheduler;
+use crate::domain::memory::{ID_LIMIT, Reading};
 use crate::domain::model::{Input, Model};
 use crate::domain::report::{Kind, State};
 use crate::domain::roots::Roots;
@@ -16,6 +20,9 @@ use crate::kernel::ebpf::PROBES;
 
 const MKDIR_ERRORS: [(Errno, &str); 3] =
     [(Errno::NOSPC, "ENOSPC"), (Errno::NOMEM, "ENOMEM"), (Errno::AGAIN, "EAGAIN")];
+
+/// Smaller owners are added up under `other`.
+const MAX_OWNERS: usize = 16;
 
 pub struct Metrics {
     registry: Registry,
@@ -30,6 +37,12 @@ pub struct Metrics {
     repairs: IntCounterVec,
     scans: IntCounterVec,
     failed_mkdirs: IntCounterVec,
+    live: IntGaugeVec,
+    kernel_dying: IntGaugeVec,
+    dying: IntGaugeVec,
+    pinned: IntGaugeVec,
+    kmem: IntGaugeVec,
+    census_seconds: Counter,
 }
 
 fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: M) -> Result<M> {
@@ -50,7 +63,29 @@ impl Metrics {
             register(&registry, IntCounterVec::new(Opts::new(name, help), labels)?)
         };
         set(&gauge("build_info", &["version"], "Always 1.")?, &[env!("CARGO_PKG_VERSION")], 1);
+        set(&gauge("memcg_limit", &[], "Memory cgroup ids that the kernel has.")?, &[], ID_LIMIT);
         let metrics = Self {
+            live: gauge("memcg_live", &[], "Live memory cgroups on the node.")?,
+            kernel_dying: gauge(
+                "memcg_dying_kernel",
+                &[],
+                "The kernel's own count of dying cgroups.",
+            )?,
+            dying: gauge(
+                "memcg_dying",
+                &["owner"],
+                "Memory cgroups that were removed and live on.",
+            )?,
+            pinned: gauge(
+                "memcg_dying_pinned_bytes",
+                &["owner"],
+                "Memory charged to dying cgroups.",
+            )?,
+            kmem: gauge("kmem_bytes", &["type"], "Kernel memory.")?,
+            census_seconds: register(
+                &registry,
+                Counter::new("census_cpu_seconds_total", "CPU time spent reading memory cgroups.")?,
+            )?,
             ready: AtomicBool::new(false),
             events: counter("events_total", &["event"], "Cgroup events within the roots.")?,
             events_lost: register(
@@ -111,12 +146,39 @@ impl Metrics {
         PROBES.iter().for_each(|probe| set(&self.probes, &[probe], attached(probe)));
     }
 
-    pub fn count_failed_mkdir(&self, errno: Errno) {
-        let name = MKDIR_ERRORS
-            .iter()
-            .find(|(known, _)| *known == errno)
-            .map_or("other", |(_, name)| name);
-        self.failed_mkdirs.with_label_values(&[name]).inc();
+    /// Returns the errno's name, if it has a label of its own.
+    pub fn count_failed_mkdir(&self, errno: Errno) -> Option<&'static str> {
+        let name = MKDIR_ERRORS.iter().find(|(known, _)| *known == errno).map(|(_, name)| *name);
+        self.failed_mkdirs.with_label_values(&[name.unwrap_or("other")]).inc();
+        name
+    }
+
+    fn publish_memory(&self, model: &Model) {
+        let Some((reading, live)) = model.memory().zip(model.live_memcgs()) else { return };
+        set(&self.live, &[], live);
+        set(&self.kernel_dying, &[], reading.kernel_dying);
+        reading.kernel_memory.iter().for_each(|(kind, bytes)| set(&self.kmem, &[kind], *bytes));
+    }
+
+    /// Apart from the other gauges, since a census is long and seldom changes.
+    fn publish_owners(&self, reading: &Reading) {
+        self.dying.reset();
+        self.pinned.reset();
+        let Ok(census) = &reading.census else {
+            return set(&self.dying, &["unknown"], reading.kernel_dying);
+        };
+        let known = Scheduler::ALL.map(|scheduler| (scheduler.name().to_owned(), (0, 0)));
+        let mut totals =
+            BTreeMap::from_iter(known.into_iter().chain([("other".to_owned(), (0, 0))]));
+        for (owner, (count, bytes)) in census.owners() {
+            let named = totals.contains_key(&owner) || totals.len() < MAX_OWNERS;
+            let total = totals.entry(if named { owner } else { "other".to_owned() }).or_default();
+            *total = (total.0 + count, total.1 + bytes);
+        }
+        for (owner, (count, bytes)) in &totals {
+            set(&self.dying, &[owner], *count);
+            set(&self.pinned, &[owner], *bytes);
+        }
     }
 
     pub fn count(&self, input: &Input, roots: &Roots) {
@@ -126,6 +188,10 @@ impl Metrics {
             }
             Input::Scanned(scan) => {
                 self.scans.with_label_values(&[if scan.is_ok() { "done" } else { "failed" }]).inc()
+            }
+            Input::Memory(Ok(reading)) => {
+                self.census_seconds.inc_by(reading.cost.as_secs_f64());
+                self.publish_owners(reading);
             }
             Input::Acted(results) => {
                 for (action, outcome) in results {
@@ -163,6 +229,7 @@ impl Metrics {
         for kind in Kind::ALL {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
+        self.publish_memory(model);
         self.ready.store(true, Ordering::Relaxed);
     }
 }

@@ -40,6 +40,7 @@ impl Model {
                 cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
             });
         }
+        report.findings.extend(self.memory_pressure());
         if report.bases.is_empty() && report.jobs.is_empty() {
             let places: Vec<_> = self.roots.iter().map(|root| root.show(&root.top)).collect();
             report.notes.push(match places.as_slice() {
@@ -67,6 +68,9 @@ impl Model {
                 *totals.leaked_cgroups.entry(labels).or_default() +=
                     tree.contents.map_or(1, |contents| contents.directories);
             }
+        }
+        for finding in self.memory_pressure().iter() {
+            *totals.findings.entry(finding.kind).or_default() += 1;
         }
         totals
     }

@@ -5,6 +5,7 @@
 
 mod describe;
 mod job;
+mod memory;
 mod plan;
 mod proof;
 #[cfg(test)]
@@ -15,6 +16,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::job::{Job, Standing};
+use self::memory::Memory;
+pub use self::memory::MemoryPolicy;
 use self::plan::Agenda;
 use super::action::{Action, Deed, Outcome, Subject};
 use super::event::{Change, Event};
@@ -23,6 +26,7 @@ use super::ids::{CgroupId, Time, Uid};
 use super::inventory::Inventory;
 use super::job::{JobKey, Scheduler};
 use super::layout::{JobDir, Role, classify};
+use super::memory::Reading;
 use super::roots::{Place, Roots};
 use super::supervisors::{Supervision, Supervisors};
 
@@ -44,6 +48,7 @@ pub struct Policy {
     pub stuck_after: Duration,
     /// The least time between two questions to Slurm's controller.
     pub ask_interval: Duration,
+    pub memory: MemoryPolicy,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +56,7 @@ pub struct Watch {
     pub scan_interval: Duration,
     pub removals_per_minute: usize,
     pub kills_per_minute: usize,
+    pub reclaims_per_minute: usize,
 }
 
 #[derive(Debug)]
@@ -62,6 +68,11 @@ pub enum Task {
     AskController(Nodes),
     Remove(Vec<Action>),
     Kill(Action),
+    ReadMemory {
+        census: bool,
+        bases: Vec<Place>,
+    },
+    Reclaim(Action),
 }
 
 #[derive(Debug)]
@@ -73,6 +84,9 @@ pub enum Input {
     Inspected(Vec<Sighting>),
     RollCalled(Supervisors),
     Listed(Listing),
+    Memory(Result<Reading, String>),
+    /// A mkdir failed somewhere on the node for want of resources, with this errno.
+    MkdirFailed(&'static str),
     Acted(Vec<(Action, Outcome)>),
 }
 
@@ -87,6 +101,7 @@ pub struct Model {
     notes: Vec<String>,
     scanned: bool,
     agenda: Agenda,
+    memory: Memory,
 }
 
 struct Parent {
@@ -99,6 +114,7 @@ impl Model {
     pub fn new(policy: Policy, roots: Arc<Roots>, now: Time) -> Self {
         Self {
             agenda: Agenda::new(&policy, now),
+            memory: Memory::new(&policy, now),
             policy,
             roots,
             inventory: Inventory::default(),
@@ -136,6 +152,8 @@ impl Model {
             }
             Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
             Input::Listed(listing) => self.on_listing(&listing, now),
+            Input::Memory(reading) => self.on_reading(reading, now),
+            Input::MkdirFailed(errno) => self.memory.mkdir_failed(errno, now),
             Input::Acted(results) => {
                 for (action, outcome) in results {
                     self.agenda.action_ended(&action, &outcome);
@@ -235,6 +253,7 @@ impl Model {
         if job.is_gone() {
             self.agenda.forget(&key, job);
             self.jobs.remove(&key);
+            self.memory.job_ended();
         } else {
             self.follow_up(&key, now);
         }
@@ -262,6 +281,9 @@ impl Model {
     }
 
     fn on_outcome(&mut self, action: &Action, outcome: &Outcome, now: Time) {
+        if let Deed::Reclaim { .. } = action.deed {
+            return self.memory.reclaim_ended(action, outcome);
+        }
         let Subject::Job { key, .. } = &action.subject else { return };
         let Some(job) = self.jobs.get_mut(key) else { return };
         job.acting = false;

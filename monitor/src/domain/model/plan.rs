@@ -121,6 +121,7 @@ impl Agenda {
         let lane = match action.deed {
             Deed::Remove { .. } => &mut self.removals,
             Deed::Kill { .. } => &mut self.kills,
+            Deed::Reclaim { .. } => return,
         };
         lane.busy = false;
         if matches!(outcome, Outcome::DryRun | Outcome::Refused(_)) {
@@ -138,6 +139,8 @@ impl Model {
             self.plan_removals(now),
             self.plan_kill(now),
             self.plan_question(now),
+            self.plan_reading(now),
+            self.plan_reclaim(now),
         ];
         tasks.into_iter().flatten().collect()
     }
@@ -155,6 +158,7 @@ impl Model {
             ready(&agenda.removals),
             ready(&agenda.kills),
             agenda.inquiry.due(),
+            self.memory_due(now),
         ];
         times.into_iter().flatten().min()
     }

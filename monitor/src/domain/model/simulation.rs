@@ -7,9 +7,8 @@ use crate::domain::event::Actor;
 use crate::domain::evidence::{Contents, Members, Tree};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId};
 use crate::domain::path::CgroupPath;
-use crate::domain::roots::Root;
 use crate::domain::supervisors::{Reach, Supervisor};
-use crate::testing::seeded;
+use crate::testing::{root, seeded};
 
 const GRACE: Duration = Duration::from_secs(60);
 const JOBS: usize = 4;
@@ -111,15 +110,6 @@ fn take<T>(items: &mut Vec<T>, index: usize) -> Option<T> {
 
 impl World {
     fn new() -> Self {
-        let root = |hierarchy: HierarchyId| Root {
-            hierarchy,
-            label: format!("h{}", hierarchy.0),
-            top: CgroupPath::root(),
-            mount_point: "/cgroup".into(),
-            mount_root: CgroupPath::root(),
-            device: 0,
-            is_copy: false,
-        };
         let policy = Policy {
             grace: GRACE,
             trusted: [Uid::ROOT].into(),
@@ -127,10 +117,12 @@ impl World {
                 scan_interval: Duration::from_mins(10),
                 removals_per_minute: 2,
                 kills_per_minute: 1,
+                reclaims_per_minute: 1,
             }),
             pursue_strays: true,
             stuck_after: Duration::from_secs(10),
             ask_interval: Duration::from_secs(15),
+            ..crate::config::Config::default().policy(None, true)
         };
         let now = Time(Duration::from_secs(1));
         let model = Model::new(policy, Arc::new(Roots::new(HIERARCHIES.map(root).into())), now);
@@ -346,7 +338,8 @@ impl World {
             Task::Remove(actions) => {
                 Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
             }
-            Task::Kill(action) => Input::Acted(vec![self.act(action)]),
+            Task::Kill(action) | Task::Reclaim(action) => Input::Acted(vec![self.act(action)]),
+            Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
         }
     }
 

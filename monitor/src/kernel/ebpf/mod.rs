@@ -1,6 +1,7 @@
 //! Loads the kernel programs, which `cargo xtask build-ebpf` builds from `monitor-ebpf`.
 
 mod btf;
+mod census;
 mod feed;
 
 use anyhow::{Context, Result, ensure};

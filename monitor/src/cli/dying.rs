@@ -1,0 +1,169 @@
+//! `cgsteward dying`
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::output;
+use crate::config::Config;
+use crate::domain::job::Scheduler;
+use crate::domain::layout::job_of;
+use crate::domain::memory::{Cause, Dying, ID_LIMIT, Reading, Split};
+use crate::domain::path::CgroupPath;
+use crate::domain::report::SCHEMA;
+use crate::domain::text::{bytes, count};
+use crate::node::Node;
+
+/// Rows for each owner. `--json` has every cgroup.
+const MAX_ROWS: usize = 20;
+
+#[derive(Serialize)]
+struct Listing<'a> {
+    schema: u32,
+    count: usize,
+    kernel_count: usize,
+    live: usize,
+    limit: usize,
+    partial: bool,
+    /// Why there are no names.
+    note: Option<&'a String>,
+    cgroups: Vec<Entry>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    path: String,
+    owner: String,
+    scheduler: Option<Scheduler>,
+    job: Option<String>,
+    pinned_bytes: u64,
+    #[serde(flatten)]
+    split: Option<Split>,
+    cause: Cause,
+}
+
+pub fn run(config: Config, json: bool) -> Result<()> {
+    let node = Node::new(config);
+    let mut model = node.scan(node.config.policy(None, false))?;
+    let reading = node.read_memory(&mut model, true)?;
+    let mut dying: Vec<_> = reading.census.iter().flat_map(|census| &census.dying).collect();
+    dying.sort_by_key(|dying| Reverse(dying.pinned_bytes));
+    if !json {
+        return print(&reading, &dying, &node.config.memory.subtrees());
+    }
+    let entry = |dying: &&Dying| Entry {
+        path: dying.path.to_string(),
+        owner: dying.owner(),
+        scheduler: dying.scheduler(),
+        job: dying.job().map(|key| key.to_string()),
+        pinned_bytes: dying.pinned_bytes,
+        split: dying.split,
+        cause: dying.cause,
+    };
+    output::json(&Listing {
+        schema: SCHEMA,
+        count: reading.dying(),
+        kernel_count: reading.kernel_dying,
+        live: reading.live,
+        limit: ID_LIMIT,
+        partial: reading.census.as_ref().is_ok_and(|census| census.partial),
+        note: reading.census.as_ref().err(),
+        cgroups: dying.iter().map(entry).collect(),
+    })
+}
+
+fn print(reading: &Reading, dying: &[&Dying], named: &[CgroupPath]) -> Result<()> {
+    let mut owners = BTreeMap::<_, BTreeMap<_, Vec<&Dying>>>::new();
+    for &dying in dying {
+        let group = dying
+            .job()
+            .map_or_else(|| dying.path.truncate(2).to_string(), |key| format!("job {key}"));
+        owners.entry(dying.owner()).or_default().entry(group).or_default().push(dying);
+    }
+    let weight =
+        |group: &[&Dying]| (group.iter().map(|dying| dying.pinned_bytes).sum::<u64>(), group.len());
+    let mut owners: Vec<_> =
+        owners.into_iter().map(|(owner, groups)| (owner, Vec::from_iter(groups))).collect();
+    owners
+        .iter_mut()
+        .for_each(|(_, groups)| groups.sort_by_cached_key(|(_, group)| Reverse(weight(group))));
+    owners.sort_by_cached_key(|(_, groups)| Reverse(weight(&merge(groups))));
+
+    let mut rows = Vec::new();
+    for (owner, groups) in &owners {
+        rows.push(row(owner.clone(), &merge(groups)));
+        let (shown, rest) = groups.split_at(groups.len().min(MAX_ROWS));
+        rows.extend(shown.iter().map(|(name, group)| row(format!("  {name}"), group)));
+        if !rest.is_empty() {
+            rows.push(row(format!("  {} more", rest.len()), &merge(rest)));
+        }
+    }
+    if !rows.is_empty() {
+        output::table(["OWNER", "DYING", "PINNED", "CACHE", "TMPFS", "KERNEL"], rows)?;
+        output::line("")?;
+    }
+    remedies(dying.iter().copied(), named)
+        .iter()
+        .try_for_each(|(remedy, n)| output::line(&format!("{n} {remedy}")))?;
+    match &reading.census {
+        Ok(census) if census.partial => {
+            output::line("note: cgroups went during the walk, so some may be missing")?
+        }
+        Ok(_) => {}
+        Err(reason) => {
+            output::line(&format!("note: this is the kernel's count, with no names: {reason}"))?
+        }
+    }
+    let total = count(reading.dying(), "dying memory cgroup", "dying memory cgroups");
+    output::line(&format!("{total}; {} of {ID_LIMIT} ids in use", reading.ids_used()))
+}
+
+fn merge<'a>(groups: &[(String, Vec<&'a Dying>)]) -> Vec<&'a Dying> {
+    groups.iter().flat_map(|(_, group)| group).copied().collect()
+}
+
+fn row(name: String, group: &[&Dying]) -> [String; 6] {
+    let mut split = Split::default();
+    group.iter().filter_map(|dying| dying.split).for_each(|part| split += part);
+    let pinned = group.iter().map(|dying| dying.pinned_bytes).sum();
+    let [pinned, file, tmpfs, kernel] =
+        [pinned, split.file_bytes, split.tmpfs_bytes, split.kernel_bytes].map(bytes);
+    [name, group.len().to_string(), pinned, file, tmpfs, kernel]
+}
+
+/// What holds them and what would free them, with how many each applies to.
+pub fn remedies<'a>(
+    dying: impl Iterator<Item = &'a Dying>,
+    named: &[CgroupPath],
+) -> BTreeMap<String, usize> {
+    let mut remedies = BTreeMap::new();
+    for dying in dying {
+        let refuge = &dying.refuge.0;
+        let reclaim = match job_of(refuge) {
+            Some(_) => "their job's cgroup is still there, and has to go first".to_owned(),
+            None if dying.is_reclaimable(named) => {
+                "`cgsteward reclaim` frees what is not dirty or in use".to_owned()
+            }
+            None => format!(
+                "`cgsteward reclaim --subtree {}` frees what is not dirty or in use",
+                refuge.truncate(1)
+            ),
+        };
+        let remedy = match dying.cause {
+            Cause::Tmpfs => {
+                "held by tmpfs files or shared memory: they go when their owner deletes those"
+                    .to_owned()
+            }
+            Cause::Cache => format!("held by page cache: {reclaim}"),
+            Cause::Kernel => format!("held by kernel memory: {reclaim}"),
+            Cause::Unknown => format!("held by memory of an unknown kind: {reclaim}"),
+            Cause::Reference => {
+                "with no memory left: the kernel releases them in its own time".to_owned()
+            }
+        };
+        *remedies.entry(remedy).or_default() += 1;
+    }
+    remedies
+}

@@ -1,0 +1,139 @@
+//! `cgsteward reclaim`
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use serde::Serialize;
+
+use super::dying::remedies;
+use super::{output, tell};
+use crate::config::{Config, Subtree};
+use crate::domain::action::{Action, Outcome, Repair};
+use crate::domain::memory::Census;
+use crate::domain::model::Model;
+use crate::domain::report::SCHEMA;
+use crate::domain::text::{bytes, count};
+use crate::kernel::now;
+use crate::node::Node;
+
+/// Pages that were dirty or recently used go in a later pass.
+const MAX_PASSES: usize = 5;
+/// The kernel releases a cgroup some time after its last page.
+const RELEASE_LAG: Duration = Duration::from_secs(1);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub struct Flags {
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Also reclaim in this subtree of the memory hierarchy, such as /system.slice; may be repeated
+    #[arg(long = "subtree", value_name = "PATH")]
+    subtrees: Vec<Subtree>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    schema: u32,
+    dry_run: bool,
+    before: Tally,
+    after: Tally,
+    actions: Vec<String>,
+    /// Why some remain, and how many for each reason.
+    remaining: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Tally {
+    count: usize,
+    pinned_bytes: u64,
+}
+
+pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
+    config.enforce = [Repair::Reclaim].into_iter().filter(|_| !flags.dry_run).collect();
+    config.memory.reclaim_subtrees.extend(flags.subtrees);
+    let node = Node::new(config);
+    let mut model = node.scan(node.config.policy(None, false))?;
+    if !flags.dry_run {
+        node.prepare_to_act(model.roots())?;
+        node.executor.stop_on_signals()?;
+    }
+
+    let mut census = take_census(&node, &mut model)?;
+    let (before, mut results) = (Tally::of(&census), BTreeMap::new());
+    for pass in 0..MAX_PASSES {
+        let mut done = false;
+        for (action, _) in model.reclaim_actions() {
+            let outcome = reclaim(&node, &model, &action);
+            done |= outcome == Outcome::Done;
+            results.insert(action.subject.to_string(), (action.describe(&outcome), outcome));
+        }
+        if !done {
+            break;
+        }
+        std::thread::sleep(RELEASE_LAG);
+        let earlier = Tally::of(&std::mem::replace(&mut census, take_census(&node, &mut model)?));
+        tell(&format!("{} left", Tally::of(&census)));
+        if pass > 0 && Tally::of(&census) >= earlier {
+            break;
+        }
+    }
+
+    let failed = results.values().any(|(_, outcome)| matches!(outcome, Outcome::Failed(_)));
+    let summary = Summary {
+        schema: SCHEMA,
+        dry_run: flags.dry_run,
+        before,
+        after: Tally::of(&census),
+        actions: results.into_values().map(|(message, _)| message).collect(),
+        remaining: remedies(census.dying.iter(), &node.config.memory.subtrees()),
+    };
+    if json { output::json(&summary) } else { print(&summary) }?;
+    ensure!(!failed, "not everything could be reclaimed");
+    Ok(())
+}
+
+fn take_census(node: &Node, model: &mut Model) -> Result<Census> {
+    node.read_memory(model, true)?
+        .census
+        .map_err(|reason| anyhow!("cannot find the dying cgroups: {reason}"))
+}
+
+fn reclaim(node: &Node, model: &Model, action: &Action) -> Outcome {
+    let told = Cell::new(now());
+    node.executor.reclaim(model.roots(), action, &|charged| {
+        if now().since(told.get()) > PROGRESS_INTERVAL {
+            told.set(now());
+            tell(&format!("reclaiming in {}: {} charged", action.subject, bytes(charged)));
+        }
+    })
+}
+
+fn print(summary: &Summary) -> Result<()> {
+    summary.actions.iter().try_for_each(|message| output::line(message))?;
+    output::line(&format!("before: {}\nafter:  {}", summary.before, summary.after))?;
+    summary.remaining.iter().try_for_each(|(reason, n)| output::line(&format!("  {n} {reason}")))
+}
+
+impl Tally {
+    fn of(census: &Census) -> Self {
+        Self {
+            count: census.dying.len(),
+            pinned_bytes: census.dying.iter().map(|dying| dying.pinned_bytes).sum(),
+        }
+    }
+}
+
+impl std::fmt::Display for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} pinning {}",
+            count(self.count, "dying cgroup", "dying cgroups"),
+            bytes(self.pinned_bytes)
+        )
+    }
+}

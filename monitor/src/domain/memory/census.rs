@@ -1,0 +1,244 @@
+//! Gives each dying memory cgroup its path, its owner and its own share of the memory.
+
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
+
+use serde::Serialize;
+
+use crate::domain::ids::{CgroupId, HierarchyId};
+use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::layout::{Role, classify, job_of};
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::Roots;
+use crate::domain::text::Escaped;
+
+/// A cgroup that lies deeper than this goes by its ancestor's path.
+const MAX_PATH_BYTES: usize = 1024;
+
+/// One node of the kernel's tree. A list of them has parents before their children.
+#[derive(Clone, Debug)]
+pub struct Memcg {
+    /// Its index in the list.
+    pub parent: Option<usize>,
+    pub name: Vec<u8>,
+    pub id: CgroupId,
+    pub dying: bool,
+    /// Includes its descendants.
+    pub usage_bytes: u64,
+    /// Its own file cache and its own tmpfs pages, where the kernel's lists could be read.
+    pub listed_bytes: Option<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Split {
+    pub file_bytes: u64,
+    /// Also anonymous memory of a process that moved away, and locked pages.
+    pub tmpfs_bytes: u64,
+    /// What is on none of the kernel's page lists.
+    pub kernel_bytes: u64,
+}
+
+impl AddAssign for Split {
+    fn add_assign(&mut self, other: Self) {
+        self.file_bytes += other.file_bytes;
+        self.tmpfs_bytes += other.tmpfs_bytes;
+        self.kernel_bytes += other.kernel_bytes;
+    }
+}
+
+/// What keeps a dying cgroup from going. The later ones are the harder to get rid of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// Nothing is charged to it.
+    Reference,
+    Unknown,
+    Kernel,
+    Cache,
+    Tmpfs,
+}
+
+#[derive(Clone, Debug)]
+pub struct Dying {
+    pub path: CgroupPath,
+    /// Without what its descendants pin.
+    pub pinned_bytes: u64,
+    pub split: Option<Split>,
+    /// A dying child keeps its parent, so this covers its descendants too.
+    pub cause: Cause,
+    /// Its nearest living ancestor, through which it can be reclaimed.
+    pub refuge: (CgroupPath, CgroupId),
+}
+
+impl Dying {
+    pub fn job(&self) -> Option<JobKey> {
+        job_of(&self.path).map(|dir| dir.key)
+    }
+
+    pub fn scheduler(&self) -> Option<Scheduler> {
+        classify(&self.path).map(|role| match role {
+            Role::Base(scheduler) => scheduler,
+            Role::UserParent { .. } => Scheduler::Slurm,
+            Role::Job(dir) => dir.key.scheduler(),
+        })
+    }
+
+    /// A scheduler, or a top-level subtree.
+    pub fn owner(&self) -> String {
+        let top = || Escaped(self.path.components().next().unwrap_or_default()).to_string();
+        self.scheduler().map_or_else(top, |scheduler| scheduler.name().to_owned())
+    }
+
+    /// Whether we may reclaim on its refuge, given the subtrees that the administrator has named.
+    pub fn is_reclaimable(&self, named: &[CgroupPath]) -> bool {
+        let refuge = &self.refuge.0;
+        match classify(refuge) {
+            Some(Role::Job(_)) => false,
+            Some(_) if self.scheduler().is_some() => true,
+            _ => {
+                let base = job_of(&self.path).and_then(|dir| dir.top.parent());
+                base.is_some_and(|base| base == *refuge && base != CgroupPath::root())
+                    || named.iter().any(|subtree| refuge.is_within(subtree))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Census {
+    /// Those within the roots.
+    pub dying: Vec<Dying>,
+    /// The walk raced with the kernel or reached its bound, and may have missed some.
+    pub partial: bool,
+}
+
+impl Census {
+    pub fn new(tree: &[Memcg], partial: bool, hierarchy: HierarchyId, roots: &Roots) -> Self {
+        let mut own: Vec<_> = tree.iter().map(|memcg| memcg.usage_bytes).collect();
+        let mut causes = vec![Cause::Reference; tree.len()];
+        let mut splits = vec![None; tree.len()];
+        for (index, memcg) in tree.iter().enumerate().rev() {
+            // The counters are read at different moments, so a difference can come out negative.
+            let listed = memcg.listed_bytes.map_or(0, |(file, tmpfs)| file + tmpfs);
+            own[index] = own[index].max(listed);
+            splits[index] = memcg.listed_bytes.map(|(file_bytes, tmpfs_bytes)| Split {
+                file_bytes,
+                tmpfs_bytes,
+                kernel_bytes: own[index] - listed,
+            });
+            causes[index] = causes[index].max(match splits[index] {
+                Some(Split { tmpfs_bytes: 1.., .. }) => Cause::Tmpfs,
+                Some(Split { file_bytes: 1.., .. }) => Cause::Cache,
+                _ if own[index] == 0 => Cause::Reference,
+                Some(_) => Cause::Kernel,
+                None => Cause::Unknown,
+            });
+            if let Some(parent) = memcg.parent {
+                own[parent] = own[parent].saturating_sub(memcg.usage_bytes);
+                causes[parent] = causes[parent].max(causes[index]);
+            }
+        }
+
+        // For each node: its path, and the index of the nearest living one, itself included.
+        let mut lineage: Vec<(CgroupPath, usize)> = Vec::with_capacity(tree.len());
+        let mut dying = Vec::new();
+        for (index, memcg) in tree.iter().enumerate() {
+            let (path, refuge) = match memcg.parent.map(|parent| &lineage[parent]) {
+                None => (CgroupPath::root(), index),
+                Some((path, refuge)) if path.as_bytes().len() > MAX_PATH_BYTES => {
+                    (path.clone(), *refuge)
+                }
+                Some((path, refuge)) => {
+                    (path.join(&memcg.name), if memcg.dying { *refuge } else { index })
+                }
+            };
+            lineage.push((path.clone(), refuge));
+            if memcg.dying && roots.holding(hierarchy, &path).is_some() {
+                dying.push(Dying {
+                    path,
+                    pinned_bytes: own[index],
+                    split: splits[index],
+                    cause: causes[index],
+                    refuge: (lineage[refuge].0.clone(), tree[refuge].id),
+                });
+            }
+        }
+        Self { dying, partial }
+    }
+
+    /// The count and the pinned bytes of each owner, the most numerous first.
+    pub fn owners(&self) -> Vec<(String, (usize, u64))> {
+        let mut owners = BTreeMap::<_, (usize, u64)>::new();
+        for dying in &self.dying {
+            let (count, bytes) = owners.entry(dying.owner()).or_default();
+            (*count, *bytes) = (*count + 1, *bytes + dying.pinned_bytes);
+        }
+        let mut owners = Vec::from_iter(owners);
+        owners.sort_by_key(|&(_, totals)| std::cmp::Reverse(totals));
+        owners
+    }
+
+    /// Where reclaim is allowed and could help, and how many it could free there.
+    pub fn refuges(&self, named: &[CgroupPath]) -> BTreeMap<(CgroupPath, CgroupId), usize> {
+        let mut refuges = BTreeMap::new();
+        for dying in self.dying.iter().filter(|dying| dying.is_reclaimable(named)) {
+            *refuges.entry(dying.refuge.clone()).or_default() +=
+                usize::from(dying.cause != Cause::Tmpfs);
+        }
+        refuges
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::root;
+
+    fn census(rows: &[(Option<usize>, &str, bool, u64, (u64, u64))]) -> Census {
+        let memcg =
+            |(id, &(parent, name, dying, usage_bytes, listed)): (u64, &(_, &str, _, _, _))| Memcg {
+                parent,
+                name: name.into(),
+                id: CgroupId(id),
+                dying,
+                usage_bytes,
+                listed_bytes: Some(listed),
+            };
+        let tree: Vec<_> = (0..).zip(rows).map(memcg).collect();
+        Census::new(&tree, false, HierarchyId(1), &Roots::new(vec![root(HierarchyId(1))]))
+    }
+
+    #[test]
+    fn no_child_is_counted_twice_and_a_parent_inherits_the_cause() {
+        let census = census(&[
+            (None, "", false, 999, (0, 0)),
+            (Some(0), "slurmstepd.scope", false, 100, (0, 0)),
+            (Some(1), "job_8", true, 100, (0, 0)),
+            (Some(2), "step_0", true, 70, (60, 0)),
+            (Some(2), "step_1", true, 30, (0, 30)),
+        ]);
+        let rows: Vec<_> =
+            census.dying.iter().map(|dying| (dying.pinned_bytes, dying.cause)).collect();
+        assert_eq!(rows, [(0, Cause::Tmpfs), (70, Cause::Cache), (30, Cause::Tmpfs)]);
+        assert_eq!(census.dying[1].split.unwrap().kernel_bytes, 10);
+        assert_eq!(census.owners(), [("slurm".to_owned(), (3, 100))]);
+    }
+
+    #[test]
+    fn reclaim_keeps_out_of_jobs_and_of_subtrees_that_were_not_named() {
+        let census = census(&[
+            (None, "", false, 0, (0, 0)),
+            (Some(0), "system.slice", false, 0, (0, 0)),
+            (Some(1), "cron.service", true, 0, (0, 0)),
+            (Some(1), "slurmstepd.scope", true, 0, (0, 0)),
+            (Some(1), "condor.service", false, 0, (0, 0)),
+            (Some(4), "_x_slot1@h", true, 0, (0, 0)),
+            (Some(4), "_x_slot2@h", false, 0, (0, 0)),
+            (Some(6), "own", true, 0, (0, 0)),
+        ]);
+        let ids =
+            |named: &[_]| census.refuges(named).into_keys().map(|(_, id)| id.0).collect::<Vec<_>>();
+        assert_eq!(ids(&[]), [4]);
+        assert_eq!(ids(&[CgroupPath::new("/system.slice")]), [1, 4]);
+    }
+}

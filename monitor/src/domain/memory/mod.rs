@@ -1,0 +1,38 @@
+//! Memory cgroups that were removed and live on, and how near the node is to running out of ids.
+
+mod census;
+
+use std::time::Duration;
+
+pub use self::census::{Cause, Census, Dying, Memcg, Split};
+use super::ids::HierarchyId;
+
+/// `MEM_CGROUP_ID_MAX`. Past it, mkdir fails with ENOSPC.
+pub const ID_LIMIT: usize = 65_535;
+
+#[derive(Clone, Debug)]
+pub struct Reading {
+    /// The hierarchy that has the memory controller.
+    pub hierarchy: HierarchyId,
+    /// On the whole node, since all of it shares the ids.
+    pub live: usize,
+    /// What the kernel itself says, which on v2 before 6.12 includes cgroups of other controllers.
+    pub kernel_dying: usize,
+    /// Before Linux 4.7 a dying cgroup kept its id.
+    pub dying_hold_ids: bool,
+    pub census: Result<Census, String>,
+    /// Bytes by type: `slab`, `percpu` and `jobs`.
+    pub kernel_memory: Vec<(&'static str, u64)>,
+    /// The CPU time that this reading took.
+    pub cost: Duration,
+}
+
+impl Reading {
+    pub fn dying(&self) -> usize {
+        self.census.as_ref().map_or(self.kernel_dying, |census| census.dying.len())
+    }
+
+    pub fn ids_used(&self) -> usize {
+        self.live + if self.dying_hold_ids { self.kernel_dying } else { 0 }
+    }
+}

@@ -1,0 +1,97 @@
+//! Asks the kernel to reclaim, in a way that can be stopped at any moment.
+//!
+//! A write in progress blocks an rmdir of its cgroup, and that blocks all cgroup operations.
+
+use std::io;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::shield::Recorded;
+use crate::execute::Top;
+use crate::kernel::{is_errno, now};
+
+const SMALLEST_STEP: u64 = 1 << 20;
+const LARGEST_STEP: u64 = 64 << 20;
+/// Steps grow while they take less than this.
+const STEP_TIME: Duration = Duration::from_millis(10);
+const POLL: Duration = Duration::from_millis(2);
+
+/// Gives a reason to stop, if there is one.
+pub type Objection<'a> = dyn FnMut() -> io::Result<Option<&'static str>> + 'a;
+
+pub fn charged(top: &Top) -> io::Result<u64> {
+    let file = if top.root.is_unified() { "memory.current" } else { "memory.usage_in_bytes" };
+    top.dir.read(file)?.parse().map_err(io::Error::other)
+}
+
+/// Returns why it stopped before the kernel had nothing more to give.
+pub fn drain(
+    top: &Top,
+    shield: Option<&Recorded>,
+    turn: Duration,
+    objection: &mut Objection,
+) -> io::Result<Option<&'static str>> {
+    let deadline = now() + turn;
+    let mut objection = || Ok(objection()?.or((now() > deadline).then_some("its time was up")));
+    if top.root.is_unified() {
+        in_steps(top, shield, &mut objection)
+    } else {
+        in_a_child(top, &mut objection)
+    }
+}
+
+fn in_steps(
+    top: &Top,
+    shield: Option<&Recorded>,
+    objection: &mut Objection,
+) -> io::Result<Option<&'static str>> {
+    let mut step = SMALLEST_STEP;
+    loop {
+        if let Some(reason) = objection()? {
+            return Ok(Some(reason));
+        }
+        let raised = shield.map(Recorded::raise).transpose()?;
+        let started = now();
+        let result = top.dir.write("memory.reclaim", &step.to_string());
+        let quick = now().since(started) < STEP_TIME;
+        drop(raised);
+        match result {
+            Ok(()) => {
+                step = if quick { step * 2 } else { step / 2 }.clamp(SMALLEST_STEP, LARGEST_STEP)
+            }
+            Err(error) if is_errno(&error, Errno::AGAIN) => return Ok(None),
+            Err(error) if is_errno(&error, Errno::NOENT) => {
+                return Err(io::Error::other(
+                    "there is no memory.reclaim, which came with Linux 5.19",
+                ));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// v1's `memory.force_empty` has no steps, but gives up when its writer gets a signal.
+fn in_a_child(top: &Top, objection: &mut Objection) -> io::Result<Option<&'static str>> {
+    if let Some(reason) = objection()? {
+        return Ok(Some(reason));
+    }
+    let file = top.dir.writer("memory.force_empty")?;
+    let mut child = Command::new("echo").arg("0").stdout(file).stderr(Stdio::null()).spawn()?;
+    loop {
+        sleep(POLL);
+        if let Some(status) = child.try_wait()? {
+            return status
+                .success()
+                .then_some(None)
+                .ok_or_else(|| io::Error::other("memory.force_empty failed"));
+        }
+        if let stop @ (Ok(Some(_)) | Err(_)) = objection() {
+            child.kill()?;
+            child.wait()?;
+            return stop;
+        }
+    }
+}

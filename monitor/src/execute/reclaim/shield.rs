@@ -1,0 +1,205 @@
+//! Protects what is alive with `memory.min` for the length of one step of reclaim.
+//!
+//! The old values go to a file first. It is in /run, and so lasts just as long as the cgroups do.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::domain::ids::{CgroupId, HierarchyId};
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::{Root, Roots};
+use crate::execute::Top;
+use crate::kernel::OrGone;
+use crate::kernel::dir::Dir;
+use crate::kernel::walk::Walk;
+
+const DIRECTORY: &str = "/run/cgsteward/shields";
+const LOCK: &str = "/run/cgsteward/reclaim.lock";
+const FORMAT: u32 = 1;
+const MAX_CGROUPS: usize = 4096;
+/// Keeps each path below PATH_MAX.
+const MAX_DEPTH: usize = 8;
+const FULL: &str = "max";
+
+#[derive(Serialize, Deserialize)]
+pub struct Shield {
+    format: u32,
+    cgroups: Vec<Shielded>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Shielded {
+    path: Vec<u8>,
+    id: u64,
+    memory_min: String,
+}
+
+/// The right to reclaim. Two at once would each record the other's shield as the old value.
+pub struct Turn(#[expect(dead_code, reason = "it holds the lock")] File);
+
+pub fn take_turn() -> io::Result<Option<Turn>> {
+    fs::create_dir_all(DIRECTORY)?;
+    let file = File::options().append(true).create(true).mode(0o600).open(LOCK)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(None),
+        result => Ok(result.map(|()| Some(Turn(file)))?),
+    }
+}
+
+/// Takes down the shields that a crash left within the roots.
+pub fn recover(roots: &Roots) -> io::Result<()> {
+    let left = fs::read_dir(DIRECTORY).or_gone()?.is_some_and(|mut files| files.next().is_some());
+    if left && let Some(turn) = take_turn()? {
+        recover_in(&turn, roots)?;
+    }
+    Ok(())
+}
+
+fn recover_in(_: &Turn, roots: &Roots) -> io::Result<()> {
+    for file in fs::read_dir(DIRECTORY)? {
+        let file = file?.path();
+        // A record that was cut short was never acted on.
+        let shield: Option<Shield> = serde_json::from_slice(&fs::read(&file)?).ok();
+        let mut whole = true;
+        for cgroup in shield.iter().flat_map(|shield| &shield.cgroups) {
+            match roots.holding(HierarchyId::UNIFIED, &CgroupPath::new(cgroup.path.clone())) {
+                Some(root) => cgroup.lower(root)?,
+                None => whole = false,
+            }
+        }
+        if whole {
+            fs::remove_file(file)?;
+        }
+    }
+    Ok(())
+}
+
+impl Shield {
+    /// The cgroups to protect, or why that cannot be done safely.
+    ///
+    /// A cgroup that reaches its own limit reclaims from its children. If those are protected it
+    /// finds nothing, and kills. So no cgroup with a limit may have a protected child.
+    pub fn plan(top: &Top) -> io::Result<Result<Self, String>> {
+        if !top.root.is_unified() {
+            return Ok(Err("cgroup v1 cannot protect a cache from reclaim".to_owned()));
+        }
+        let mut cgroups = Vec::new();
+        let mut walk = Walk::new(top.dir.try_clone()?);
+        while walk.enter_next()?.is_some() {
+            let (dir, depth, path) = (walk.dir(), walk.names().len(), walk.path(&top.place.path));
+            if cgroups.len() == MAX_CGROUPS || depth > MAX_DEPTH {
+                return Ok(Err("there are too many cgroups to protect".to_owned()));
+            }
+            if depth > 0
+                && let Some(memory_min) = dir.read("memory.min").or_gone()?
+            {
+                cgroups.push(Shielded { path: path.as_bytes().to_vec(), id: dir.id.0, memory_min });
+            }
+            let delegates = dir
+                .read("cgroup.subtree_control")
+                .or_gone()?
+                .is_some_and(|names| names.contains("memory"));
+            if depth > 0 && (top.root.recursive_protection || !delegates || dir.is_leaf) {
+                walk.skip_children();
+            } else if is_limited(dir)? {
+                let hint =
+                    if depth > 0 { ", and the mount lacks memory_recursiveprot" } else { "" };
+                return Ok(Err(format!(
+                    "{path} has a memory limit that protection could turn into an OOM kill{hint}"
+                )));
+            }
+        }
+        Ok(Ok(Self { format: FORMAT, cgroups }))
+    }
+
+    pub fn record<'a>(
+        mut self,
+        turn: &Turn,
+        top: &Top<'a>,
+        roots: &Roots,
+    ) -> io::Result<Recorded<'a>> {
+        recover_in(turn, roots)?;
+        // What was read before our turn may have been another's shield.
+        for cgroup in &mut self.cgroups {
+            let current =
+                cgroup.open(top.root)?.map(|dir| dir.read("memory.min").or_gone()).transpose()?;
+            cgroup.memory_min = current.flatten().unwrap_or_else(|| FULL.to_owned());
+        }
+        self.cgroups.retain(|cgroup| cgroup.memory_min != FULL);
+        let file = format!("{DIRECTORY}/{}.json", top.dir.id.0);
+        fs::write(&file, serde_json::to_vec(&self)?)?;
+        Ok(Recorded { shield: self, root: top.root, file, intact: true.into() })
+    }
+}
+
+fn is_limited(dir: &Dir) -> io::Result<bool> {
+    let set =
+        |file| Ok::<_, io::Error>(dir.read(file).or_gone()?.is_some_and(|limit| limit != FULL));
+    Ok(set("memory.max")? || set("memory.high")?)
+}
+
+impl Shielded {
+    fn open(&self, root: &Root) -> io::Result<Option<Dir>> {
+        Dir::reopen(root, &CgroupPath::new(self.path.clone()), CgroupId(self.id))
+    }
+
+    /// A value that someone else has written since is theirs.
+    fn lower(&self, root: &Root) -> io::Result<()> {
+        if let Some(dir) = self.open(root)?
+            && dir.read("memory.min").or_gone()?.as_deref() == Some(FULL)
+        {
+            dir.write("memory.min", &self.memory_min).or_gone()?;
+        }
+        Ok(())
+    }
+}
+
+/// Dropping this removes the record, unless a value could not be restored.
+pub struct Recorded<'a> {
+    shield: Shield,
+    root: &'a Root,
+    file: String,
+    intact: std::cell::Cell<bool>,
+}
+
+/// Dropping this restores the old values.
+pub struct Raised<'a>(&'a Recorded<'a>);
+
+impl Recorded<'_> {
+    pub fn raise(&self) -> io::Result<Raised<'_>> {
+        let raised = Raised(self);
+        for cgroup in &self.shield.cgroups {
+            cgroup
+                .open(self.root)?
+                .map(|dir| dir.write("memory.min", FULL).or_gone())
+                .transpose()?;
+        }
+        Ok(raised)
+    }
+}
+
+impl Drop for Raised<'_> {
+    fn drop(&mut self) {
+        for cgroup in &self.0.shield.cgroups {
+            if let Err(error) = cgroup.lower(self.0.root) {
+                tracing::error!(
+                    "cannot restore memory.min of the cgroup with id {}: {error}",
+                    cgroup.id
+                );
+                self.0.intact.set(false);
+            }
+        }
+    }
+}
+
+impl Drop for Recorded<'_> {
+    fn drop(&mut self) {
+        if self.intact.get() {
+            // If it stays, the next start finds nothing to restore and removes it.
+            let _ = fs::remove_file(&self.file);
+        }
+    }
+}
