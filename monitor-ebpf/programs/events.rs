@@ -11,7 +11,7 @@ use cgsteward_ebpf::Field;
 use cgsteward_ebpf::event::{self, Header, PATH_BYTES};
 use zerocopy::IntoBytes;
 
-use crate::kernel::{cgroup_id, cgroup_name, element, member, string};
+use crate::kernel::{cgroup_id, cgroup_name, element, lookup, member, string};
 
 /// An origin's path is cut below this depth. Its top says which job it belongs to.
 const ORIGIN_LEVELS: u64 = 12;
@@ -44,6 +44,10 @@ static SCRATCH: PerCpuArray<Record> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static MIGRATION: Array<Migration> = Array::with_max_entries(1, 0);
 
+/// One slot is enough: `oom_lock` lets one OOM kill run at a time.
+#[map]
+static OOM_SCRATCH: Array<Record> = Array::with_max_entries(1, 0);
+
 #[raw_tracepoint(tracepoint = "cgroup_mkdir")]
 pub fn mkdir(context: RawTracePointContext) -> u32 {
     report(&context, event::MKDIR, |_| Some(()))
@@ -64,9 +68,7 @@ pub fn populated(context: RawTracePointContext) -> u32 {
 pub fn attach(context: RawTracePointContext) -> u32 {
     let (destination, task): (u64, u64) = (context.arg(0), context.arg(2));
     report(&context, event::ATTACH, |record| {
-        let leader: u64 = member(task, Field::TaskLeader)?;
-        record.header.task_pid = member(leader, Field::TaskTgid)?;
-        record.header.task_start_ns = member(leader, Field::TaskStartBoottime)?;
+        describe_task(record, task)?;
         let migration = MIGRATION.get(0)?;
         if migration.task == task && migration.destination == destination {
             describe_origin(record, migration.origin);
@@ -95,6 +97,57 @@ pub fn mkdir_failure(context: FExitContext) -> u32 {
     0
 }
 
+/// The OOM killer calls this once for each victim that it chooses. The cgroup's own counter is of
+/// no use, since the scheduler removes the cgroup within milliseconds.
+#[fentry(function = "mem_cgroup_get_oom_group")]
+pub fn oom_kill(context: FEntryContext) -> u32 {
+    let victim = context.arg(0);
+    let described = OOM_SCRATCH.get_ptr_mut(0).and_then(|record| {
+        // SAFETY: the slot is valid, and ours while the kernel holds `oom_lock`.
+        let record = unsafe { &mut *record };
+        let css = element(
+            member(victim, Field::TaskCgroups)?,
+            Field::SetSubsys,
+            lookup(Field::MemorySubsysIndex),
+        )?;
+        let cgroup = member(css, Field::CssCgroup)?;
+        describe_cgroup(record, event::OOM_KILL, cgroup)?;
+        describe_task(record, victim)?;
+        describe_origin(record, cgroup)?;
+        submit_record(record);
+        Some(())
+    });
+    if described.is_none() {
+        count_loss();
+    }
+    0
+}
+
+#[inline(always)]
+fn describe_cgroup(record: &mut Record, kind: u32, cgroup: u64) -> Option<()> {
+    record.header = header(kind);
+    record.header.cgroup_id = cgroup_id(cgroup)?;
+    record.header.hierarchy_id =
+        member(member(cgroup, Field::CgroupRoot)?, Field::RootHierarchyId)?;
+    Some(())
+}
+
+#[inline(always)]
+fn describe_task(record: &mut Record, task: u64) -> Option<()> {
+    let leader: u64 = member(task, Field::TaskLeader)?;
+    record.header.task_pid = member(leader, Field::TaskTgid)?;
+    record.header.task_start_ns = member(leader, Field::TaskStartBoottime)?;
+    Some(())
+}
+
+#[inline(always)]
+fn submit_record(record: &Record) {
+    let text = (record.header.path_length + record.header.origin_length) as usize;
+    let length = size_of::<Header>() + text % TEXT_BYTES;
+    // SAFETY: the header and that much text lie within the record, which has no padding.
+    submit(unsafe { core::slice::from_raw_parts((&raw const *record).cast(), length) });
+}
+
 #[inline(always)]
 fn report(
     context: &RawTracePointContext,
@@ -105,17 +158,10 @@ fn report(
     let described = SCRATCH.get_ptr_mut(0).and_then(|record| {
         // SAFETY: the slot is valid, and this CPU's alone until the program returns.
         let record = unsafe { &mut *record };
-        record.header = header(kind);
-        record.header.cgroup_id = cgroup_id(cgroup)?;
-        let root = member(cgroup, Field::CgroupRoot)?;
-        record.header.hierarchy_id = member(root, Field::RootHierarchyId)?;
+        describe_cgroup(record, kind, cgroup)?;
         record.header.path_length = string(path, &mut record.text[..PATH_BYTES])?;
         add_details(record)?;
-
-        let text = (record.header.path_length + record.header.origin_length) as usize;
-        let length = size_of::<Header>() + text % TEXT_BYTES;
-        // SAFETY: the header and that much text lie within the record, which has no padding.
-        submit(unsafe { core::slice::from_raw_parts((&raw const *record).cast(), length) });
+        submit_record(record);
         Some(())
     });
     if described.is_none() {

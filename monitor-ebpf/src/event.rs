@@ -12,6 +12,8 @@ pub const POPULATED: u32 = 4;
 pub const EMPTIED: u32 = 5;
 /// Has an `errno`, and no cgroup.
 pub const MKDIR_FAILED: u32 = 6;
+/// Its cgroup's path comes in the origin's place.
+pub const OOM_KILL: u32 = 7;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

@@ -38,6 +38,7 @@ pub struct Config {
     pub web: WebConfig,
     pub kill: KillConfig,
     pub slurm: SlurmConfig,
+    pub htcondor: HtcondorConfig,
     pub memory: MemoryConfig,
 }
 
@@ -47,6 +48,7 @@ pub struct Config {
 pub struct BudgetConfig {
     pub remove: usize,
     pub kill: usize,
+    pub reattach: usize,
     /// Parents, not jobs.
     pub reclaim: usize,
 }
@@ -97,6 +99,20 @@ pub struct MemoryConfig {
     pub reclaim_subtrees: Vec<Subtree>,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HtcondorConfig {
+    pub bin_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "interval")]
+    pub timeout: Duration,
+}
+
+impl Default for HtcondorConfig {
+    fn default() -> Self {
+        Self { bin_dir: None, timeout: Duration::from_secs(10) }
+    }
+}
+
 impl MemoryConfig {
     pub fn subtrees(&self) -> Vec<CgroupPath> {
         self.reclaim_subtrees.iter().map(|subtree| subtree.0.clone()).collect()
@@ -133,6 +149,7 @@ impl Default for Config {
             web: WebConfig::default(),
             kill: KillConfig::default(),
             slurm: SlurmConfig::default(),
+            htcondor: HtcondorConfig::default(),
             memory: MemoryConfig::default(),
         }
     }
@@ -140,7 +157,7 @@ impl Default for Config {
 
 impl Default for BudgetConfig {
     fn default() -> Self {
-        Self { remove: 6000, kill: 10, reclaim: 6 }
+        Self { remove: 6000, kill: 10, reattach: 10, reclaim: 6 }
     }
 }
 

@@ -93,6 +93,11 @@ impl Node {
                 });
                 Input::Memory(reading.map_err(|error| format!("{error:#}")))
             }
+            Task::Examine(cases) => Input::Examined(observe::examine(roots, &trusted, &cases)),
+            Task::Reattach(action) => {
+                let outcome = self.executor.reattach(roots, &action);
+                Input::Acted(vec![(action, outcome)])
+            }
             Task::Reclaim(action) => {
                 let outcome = self.executor.reclaim(roots, &action, &|_| ());
                 Input::Acted(vec![(action, outcome)])

@@ -1,8 +1,11 @@
 //! `cgsteward events`
 
-use std::time::SystemTime;
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use clap::Args;
 use serde::Serialize;
 
 use super::{output, tell};
@@ -11,10 +14,29 @@ use crate::domain::event::{Change, Event};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
 use crate::domain::job::Scheduler;
 use crate::domain::layout::job_of;
+use crate::domain::report::{Finding, Kind};
 use crate::domain::roots::Root;
 use crate::domain::text::Escaped;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{mounts, now};
+use crate::serve::control;
+
+const FINDINGS_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Flags {
+    /// Also show each finding of the running daemon as it appears
+    #[arg(long)]
+    findings: bool,
+}
+
+#[derive(Serialize)]
+struct FindingLine<'a> {
+    time: String,
+    event: &'static str,
+    #[serde(flatten)]
+    finding: &'a Finding,
+}
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -33,18 +55,36 @@ struct Line<'a> {
     task: Option<Pid>,
     #[serde(skip_serializing_if = "Option::is_none")]
     from: Option<String>,
+    /// `escaped`, for a move that takes a task out of the job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finding: Option<Kind>,
 }
 
-pub fn run(config: &Config, json: bool) -> Result<()> {
+pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
     let roots = mounts::discover(&config.cgroup_roots)?;
     let mut programs = Programs::load(config.ebpf.ring_buffer_bytes)?;
     let mut feed = programs.attach()?.feed;
     tell("watching cgroup events");
+    if flags.findings {
+        control::status(&config.socket)?;
+        let socket = config.socket.clone();
+        std::thread::spawn(move || follow_findings(&socket, json));
+    }
+    let trusted = config.trusted();
     loop {
         let batch = feed.wait()?;
         for event in &batch.events {
-            let Some(root) = roots.holding(event.hierarchy, &event.path) else { continue };
-            let line = Line::new(event, root);
+            let left = match &event.change {
+                Change::Attach { from: Some(from), .. } => from,
+                _ => &event.path,
+            };
+            let Some(root) = [&event.path, left]
+                .into_iter()
+                .find_map(|path| roots.holding(event.hierarchy, path))
+            else {
+                continue;
+            };
+            let line = Line::new(event, root, &trusted);
             if json { output::json(&line) } else { output::line(&line.text()) }?;
         }
         if batch.lost > 0 {
@@ -53,11 +93,41 @@ pub fn run(config: &Config, json: bool) -> Result<()> {
     }
 }
 
+fn follow_findings(socket: &Path, json: bool) -> Result<()> {
+    let mut known = BTreeSet::new();
+    loop {
+        // The daemon may be restarting.
+        if let Ok(mut report) = control::status(socket) {
+            report.findings.retain(|finding| !finding.provisional);
+            let name = |finding: &Finding| (finding.kind, finding.subject());
+            for finding in report.findings.iter().filter(|finding| !known.contains(&name(finding)))
+            {
+                let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+                let text = format!(
+                    "{time} finding   {}: {}: {}",
+                    finding.kind.name(),
+                    finding.subject(),
+                    finding.evidence
+                );
+                if json {
+                    output::json(&FindingLine { time, event: "finding", finding })
+                } else {
+                    output::line(&text)
+                }?;
+            }
+            known = report.findings.iter().map(name).collect();
+        }
+        std::thread::sleep(FINDINGS_INTERVAL);
+    }
+}
+
 impl<'a> Line<'a> {
-    fn new(event: &Event, root: &'a Root) -> Self {
-        let job = job_of(&event.path).map(|dir| dir.key);
+    fn new(event: &Event, root: &'a Root, trusted: &BTreeSet<Uid>) -> Self {
+        let deserted = event.deserted_job(trusted);
+        let job = deserted.clone().or_else(|| job_of(&event.path).map(|dir| dir.key));
         let (task, from) = match &event.change {
             Change::Attach { task, from } => (Some(task.pid), from.as_ref()),
+            Change::OomKill { task } => (Some(task.pid), None),
             _ => (None, None),
         };
         Self {
@@ -74,6 +144,7 @@ impl<'a> Line<'a> {
             uid: event.actor.uid,
             comm: Escaped(&event.actor.comm).to_string(),
             task,
+            finding: deserted.map(|_| Kind::Escaped),
             from: from.map(ToString::to_string),
         }
     }
@@ -82,6 +153,7 @@ impl<'a> Line<'a> {
         let Self { time, event, hierarchy, path, pid, comm, .. } = self;
         let job = self.scheduler.zip(self.job.as_ref());
         let details = [
+            self.finding.map(|kind| kind.name().to_owned()),
             job.map(|(scheduler, id)| format!("{} job {id}", scheduler.name())),
             self.task.map(|task| format!("task {task}")),
             self.from.as_ref().map(|from| format!("from {from}")),

@@ -45,7 +45,7 @@ enum Command {
     /// Remove leaked cgroups once
     Clean(clean::Flags),
     /// Stream cgroup events, with the job and the process that caused each
-    Events,
+    Events(events::Flags),
     /// List dying memory cgroups by owner, with what they pin
     Dying,
     /// Drain dying memory cgroups, and say why any remain
@@ -109,7 +109,7 @@ pub fn main() -> ExitCode {
         Command::Scan => scan::run(config, json),
         Command::Status => status::run(&config, json),
         Command::Clean(flags) => clean::run(config, &flags, json),
-        Command::Events => events::run(&config, json),
+        Command::Events(flags) => events::run(&config, &flags, json),
         Command::Dying => dying::run(config, json),
         Command::Reclaim(flags) => reclaim::run(config, flags, json),
     };

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::output;
 use crate::config::Config;
 use crate::domain::report::Report;
+use crate::kernel::now;
 use crate::node::Node;
 use crate::serve::control;
 
@@ -17,6 +18,7 @@ pub fn look(node: &Node) -> Result<Report> {
     let mut model = node.scan(node.config.policy(None, false))?;
     // A root without the memory controller has no pressure to report.
     node.read_memory(&mut model, false).ok();
+    model.apply(node.perform(model.examine_all(), model.roots()), now());
     let mut report = model.report();
     if let Ok(watched) = control::status(&node.config.socket) {
         report.corroborate(&watched);

@@ -6,7 +6,9 @@ use std::time::Duration;
 use tracing::{info, warn};
 
 use crate::domain::action::Outcome;
+use crate::domain::event::{Change, Event};
 use crate::domain::ids::Time;
+use crate::domain::layout::job_of;
 use crate::domain::model::{Input, Model};
 use crate::domain::report::Kind;
 
@@ -31,6 +33,16 @@ impl Journal {
             {
                 warn!("the event buffer overflowed; scanning again");
                 self.warned_of_loss = Some(now);
+            }
+            Input::Event(Event { change: Change::OomKill { task }, path, .. }) => {
+                if let Some(dir) = job_of(path) {
+                    info!(
+                        "{} job {}: process {} was killed for want of memory",
+                        dir.key.scheduler().name(),
+                        dir.key,
+                        task.pid
+                    );
+                }
             }
             Input::Acted(results) => {
                 for (action, outcome) in results {

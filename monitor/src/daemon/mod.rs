@@ -80,6 +80,7 @@ async fn serve(config: Config) -> Result<()> {
         scan_interval: config.scan_interval.min(longest),
         removals_per_minute: config.budget.remove,
         kills_per_minute: config.budget.kill,
+        reattachments_per_minute: config.budget.reattach,
         reclaims_per_minute: config.budget.reclaim,
     };
     let model = node.model(config.policy(Some(watch), true))?;

@@ -1,13 +1,14 @@
 //! What the model asks the executor to do, and what can come of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Tree;
-use super::ids::{CgroupId, Time};
+use super::ids::{CgroupId, ProcessId, Time};
 use super::job::{JobKey, Scheduler};
+use super::placement::{Limits, Move};
 use super::roots::Place;
 
 /// What the administrator can allow, one by one.
@@ -20,6 +21,8 @@ pub enum Repair {
     Remove,
     /// Kill what ended jobs left running, and remove their cgroups
     Kill,
+    /// Put the tasks of running jobs back into their cgroups
+    Reattach,
     /// Free the memory that keeps removed memory cgroups alive
     Reclaim,
 }
@@ -52,8 +55,14 @@ pub enum Subject {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Deed {
+    /// The repair that it falls under: a kill or a reattachment includes the tidying up after it.
     Remove {
-        after_kill: bool,
+        under: Repair,
+    },
+    Reattach {
+        supervisor: ProcessId,
+        moves: Vec<Move>,
+        limits: BTreeMap<Place, Limits>,
     },
     Kill {
         proof_expires: Time,
@@ -66,13 +75,14 @@ pub enum Deed {
 
 impl Action {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 4] = ["remove", "remove_parent", "kill", "reclaim"];
+    pub const NAMES: [&str; 5] = ["remove", "remove_parent", "kill", "reattach", "reclaim"];
 
     pub fn name(&self) -> &'static str {
         match (&self.deed, &self.subject) {
             (Deed::Remove { .. }, Subject::Job { .. }) => "remove",
             (Deed::Remove { .. }, _) => "remove_parent",
             (Deed::Kill { .. }, _) => "kill",
+            (Deed::Reattach { .. }, _) => "reattach",
             (Deed::Reclaim { .. }, _) => "reclaim",
         }
     }
@@ -82,6 +92,7 @@ impl Action {
         let (verb, past) = match self.deed {
             Deed::Remove { .. } => ("remove", "removed"),
             Deed::Kill { .. } => ("kill", "killed"),
+            Deed::Reattach { .. } => ("reattach", "reattached"),
             Deed::Reclaim { .. } => ("reclaim in", "reclaimed in"),
         };
         let Self { subject, evidence, .. } = self;
@@ -92,13 +103,16 @@ impl Action {
         }
     }
 
-    /// What has to be allowed for this to be more than a dry run.
-    pub fn repair(&self) -> Repair {
-        match self.deed {
-            Deed::Remove { after_kill: false } => Repair::Remove,
-            Deed::Remove { after_kill: true } | Deed::Kill { .. } => Repair::Kill,
-            Deed::Reclaim { .. } => Repair::Reclaim,
-        }
+    /// If not, it is a dry run.
+    pub fn is_enforced(&self, enforce: &BTreeSet<Repair>) -> bool {
+        let removes = matches!(self.deed, Deed::Remove { .. }) && enforce.contains(&Repair::Remove);
+        removes
+            || enforce.contains(&match self.deed {
+                Deed::Remove { under } => under,
+                Deed::Reattach { .. } => Repair::Reattach,
+                Deed::Kill { .. } => Repair::Kill,
+                Deed::Reclaim { .. } => Repair::Reclaim,
+            })
     }
 }
 

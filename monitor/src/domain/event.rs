@@ -1,8 +1,12 @@
 //! What the kernel reports about one change to a cgroup.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 
 use super::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
+use super::job::JobKey;
+use super::layout::job_of;
 use super::path::CgroupPath;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +18,17 @@ pub struct Event {
     pub path: CgroupPath,
     pub time: Time,
     pub actor: Actor,
+}
+
+impl Event {
+    /// The job that this takes a task out of, unless that is its own supervisor's doing.
+    pub fn deserted_job(&self, trusted: &BTreeSet<Uid>) -> Option<JobKey> {
+        let Change::Attach { from: Some(from), .. } = &self.change else { return None };
+        let job = job_of(from)?.key;
+        let by_supervisor = trusted.contains(&self.actor.uid)
+            && self.actor.comm.starts_with(job.scheduler().supervisor().as_bytes());
+        (!by_supervisor && job_of(&self.path).is_none_or(|dir| dir.key != job)).then_some(job)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,11 +46,15 @@ pub enum Change {
     Populated,
     /// The cgroup's subtree lost its last task.
     Emptied,
+    /// The OOM killer chose a process in this memory cgroup.
+    OomKill {
+        task: ProcessId,
+    },
 }
 
 impl Change {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 5] = ["mkdir", "rmdir", "attach", "populated", "emptied"];
+    pub const NAMES: [&str; 6] = ["mkdir", "rmdir", "attach", "populated", "emptied", "oom_kill"];
 
     pub fn name(&self) -> &'static str {
         match self {
@@ -44,6 +63,7 @@ impl Change {
             Self::Attach { .. } => "attach",
             Self::Populated => "populated",
             Self::Emptied => "emptied",
+            Self::OomKill { .. } => "oom_kill",
         }
     }
 }

@@ -11,6 +11,7 @@ pub mod layout;
 pub mod memory;
 pub mod model;
 pub mod path;
+pub mod placement;
 pub mod report;
 pub mod roots;
 pub mod supervisors;

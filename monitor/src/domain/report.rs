@@ -1,6 +1,6 @@
 //! What cgsteward tells people and programs about a node. The field names are a public interface.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -42,13 +42,19 @@ impl Report {
         for finding in &mut self.findings {
             let name = finding.scheduler.zip(finding.job.clone());
             let Some((job, other)) = name.and_then(|name| agreed.get_mut(&name)) else { continue };
-            if let Some(&better) =
-                watched_findings.get(&(finding.scheduler, Some(&other.id), finding.kind))
-            {
+            if let Some(&better) = watched_findings.get(&(
+                finding.scheduler,
+                Some(&other.id),
+                finding.kind.at_first_sight(),
+            )) {
                 finding.clone_from(better);
                 job.clone_from(other);
             }
         }
+        let mut told = BTreeSet::new();
+        self.findings.retain(|finding| {
+            finding.job.is_none() || told.insert((finding.kind, finding.subject()))
+        });
     }
 }
 
@@ -61,6 +67,7 @@ pub struct JobReport {
     /// Its top directory in each hierarchy.
     pub cgroups: Vec<String>,
     pub cgroup_ids: Vec<u64>,
+    pub oom_kills: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,17 +119,28 @@ pub enum Kind {
     Leaked,
     Stray,
     Stuck,
+    PartialAttach,
+    Escaped,
     KmemPressure,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Leaked, Self::Stray, Self::Stuck, Self::KmemPressure];
+    pub const ALL: [Self; 6] = [
+        Self::Leaked,
+        Self::Stray,
+        Self::Stuck,
+        Self::PartialAttach,
+        Self::Escaped,
+        Self::KmemPressure,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Leaked => "leaked",
             Self::Stray => "stray",
             Self::Stuck => "stuck",
+            Self::PartialAttach => "partial_attach",
+            Self::Escaped => "escaped",
             Self::KmemPressure => "kmem_pressure",
         }
     }
@@ -131,6 +149,7 @@ impl Kind {
     fn at_first_sight(self) -> Self {
         match self {
             Self::Stuck => Self::Stray,
+            Self::Escaped => Self::PartialAttach,
             other => other,
         }
     }

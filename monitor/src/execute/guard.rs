@@ -1,5 +1,5 @@
-//! Holds Slurm's locks for a few milliseconds at a time, and checks inside them that a job has no
-//! supervisor. Every launch on the node waits while we hold them.
+//! Holds Slurm's locks for a few milliseconds at a time, and checks a job's supervision inside
+//! them. Every launch on the node waits while we hold them.
 
 use std::collections::BTreeSet;
 use std::thread::sleep;
@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::{Attempt, failure, writable};
 use crate::domain::action::{Outcome, Subject};
-use crate::domain::ids::{Time, Uid};
+use crate::domain::ids::{ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::layout::{Role, classify};
+use crate::domain::layout::{Role, classify, job_of};
 use crate::domain::roots::{Place, Roots};
 use crate::domain::supervisors::{Supervision, Supervisors};
 use crate::kernel::dir::{Dir, Lock};
@@ -23,27 +23,33 @@ const TRIES: u32 = 25;
 /// The check inside the lock reads only what is new since a full reading of at most this age.
 const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
 
-/// What must be locked, and be without a supervisor, for an action to go on.
+/// What must be locked, and what must be true of a job's supervision, for an action to go on.
 pub struct Terms {
     locks: BTreeSet<Place>,
     job: Option<JobKey>,
+    /// The supervisor that the job must have. With `None`, it must have none.
+    supervisor: Option<ProcessId>,
 }
 
 impl Terms {
     pub fn of(subject: &Subject) -> Self {
-        let lock = |(place, _): (&Place, _)| {
-            let path = match classify(&place.path)? {
-                Role::Job(dir) => dir.lock?,
-                Role::UserParent { lock } => lock,
-                Role::Base(_) => return None,
-            };
-            Some(Place { hierarchy: place.hierarchy, path })
-        };
-        Self {
-            locks: subject.cgroups().into_iter().filter_map(lock).collect(),
-            job: subject.job().cloned(),
-        }
+        let locks = subject.cgroups().into_iter().filter_map(|(place, _)| lock_of(place)).collect();
+        Self { locks, job: subject.job().cloned(), supervisor: None }
     }
+
+    pub fn supervised(place: &Place, supervisor: ProcessId) -> Self {
+        let job = job_of(&place.path).map(|dir| dir.key);
+        Self { locks: lock_of(place).into_iter().collect(), job, supervisor: Some(supervisor) }
+    }
+}
+
+fn lock_of(place: &Place) -> Option<Place> {
+    let path = match classify(&place.path)? {
+        Role::Job(dir) => dir.lock?,
+        Role::UserParent { lock } => lock,
+        Role::Base(_) => return None,
+    };
+    Some(Place { hierarchy: place.hierarchy, path })
 }
 
 pub struct Guard<'a> {
@@ -69,13 +75,19 @@ impl<'a> Guard<'a> {
         Self { roots, trusted, roll: Roll::new(trusted), supervisors, fully_read, hold, contended }
     }
 
-    /// Call this before each step. On success the locks are held, and the job had no supervisor at
-    /// a moment since they were taken. One that starts later has to wait for them.
+    /// Call this before each step. On success the locks are held, and the terms were met at a
+    /// moment since they were taken. A supervisor that starts later has to wait for them.
     pub fn enter(&mut self, terms: &Terms) -> Attempt {
         if self.is_due() || self.hold.as_ref().is_some_and(|hold| hold.places != terms.locks) {
             self.take(terms)?;
         }
         let Some(job) = &terms.job else { return Ok(()) };
+        if let Some(wanted) = terms.supervisor {
+            let alive = self.supervisors.all_of(job).iter().any(|found| found.process == wanted);
+            return alive
+                .then_some(())
+                .ok_or_else(|| Outcome::Refused("its supervisor has gone".to_owned()));
+        }
         Err(Outcome::Refused(match self.supervisors.of(job) {
             Supervision::Absent => return Ok(()),
             Supervision::Present(found) => {

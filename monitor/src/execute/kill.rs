@@ -14,7 +14,7 @@ use crate::domain::ids::{Pid, Time};
 use crate::domain::layout::job_of;
 use crate::domain::text::Escaped;
 use crate::kernel::dir::Dir;
-use crate::kernel::signal::Handle;
+use crate::kernel::task::Handle;
 use crate::kernel::walk::Walk;
 use crate::kernel::{OrGone, now, process};
 use crate::observe::supervisors_child;

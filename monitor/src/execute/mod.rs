@@ -3,6 +3,7 @@
 mod audit;
 mod guard;
 mod kill;
+mod reattach;
 mod reclaim;
 mod remove;
 
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use self::audit::{Audit, Record};
 use self::guard::Guard;
 use self::kill::Killer;
+use self::reattach::Reattacher;
 use self::reclaim::Reclaimer;
 use crate::config::Config;
 use crate::domain::action::{Action, Deed, Outcome, Repair, Subject};
@@ -71,7 +73,7 @@ impl Executor {
     pub fn remove(&self, roots: &Roots, actions: Vec<Action>) -> Vec<(Action, Outcome)> {
         let (enforced, mut results): (Vec<_>, Vec<_>) = (actions.into_iter())
             .map(|action| (action, Outcome::DryRun))
-            .partition(|(action, _)| self.config.enforce.contains(&action.repair()));
+            .partition(|(action, _)| action.is_enforced(&self.config.enforce));
         if enforced.is_empty() {
             return results;
         }
@@ -111,6 +113,23 @@ impl Executor {
         attempt().err().unwrap_or(Outcome::Done)
     }
 
+    pub fn reattach(&self, roots: &Roots, action: &Action) -> Outcome {
+        let Deed::Reattach { supervisor, moves, limits } = &action.deed else {
+            return Outcome::Refused("there is nothing to move".to_owned());
+        };
+        let mut reattacher = Reattacher {
+            guard: Guard::new(roots, &self.trusted),
+            htcondor: &self.config.htcondor,
+            subject: &action.subject,
+            supervisor: *supervisor,
+            recorded: limits,
+        };
+        let mut intent = Record::intent(action, roots);
+        intent.processes = moves.iter().map(|task| task.process.clone()).collect();
+        intent.processes.dedup();
+        self.audited(action, intent, |_| reattacher.run(moves)).err().unwrap_or(Outcome::Done)
+    }
+
     pub fn reclaim(&self, roots: &Roots, action: &Action, progress: &dyn Fn(u64)) -> Outcome {
         let attempt = || {
             let (Deed::Reclaim { ended }, Some(top)) =
@@ -133,7 +152,7 @@ impl Executor {
         record: Record,
         work: impl FnOnce(&mut Record) -> Attempt,
     ) -> Attempt {
-        if !self.config.enforce.contains(&action.repair()) {
+        if !action.is_enforced(&self.config.enforce) {
             return Err(Outcome::DryRun);
         }
         let mut records = [record];

@@ -120,6 +120,11 @@ impl Dir {
         text.unwrap_or_default().split_whitespace().map(pid).collect()
     }
 
+    pub fn make_child(&self, name: &[u8]) -> io::Result<Self> {
+        fs::mkdirat(&self.fd, name, Mode::from_raw_mode(0o755))?;
+        self.child(name)
+    }
+
     /// Removes a child, unless the name now belongs to another cgroup: that counts as gone.
     pub fn remove_child(&self, name: &[u8], id: CgroupId) -> io::Result<()> {
         let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?;

@@ -2,10 +2,11 @@
 
 pub mod dir;
 pub mod ebpf;
+pub mod limits;
 pub mod mounts;
 pub mod process;
-pub mod signal;
 pub mod system;
+pub mod task;
 pub mod tree;
 pub mod walk;
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirEntryExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use procfs::FromRead;
@@ -65,8 +66,12 @@ pub fn nanoseconds_per_tick() -> u64 {
 
 /// Every process, with an inode number that is not the same for a later process with that pid.
 pub fn list() -> io::Result<Vec<(Pid, u64)>> {
+    numbered("/proc")
+}
+
+fn numbered(dir: &str) -> io::Result<Vec<(Pid, u64)>> {
     let mut found = Vec::new();
-    for entry in fs::read_dir("/proc")? {
+    for entry in fs::read_dir(dir)? {
         let entry = entry?;
         let pid = decimal(entry.file_name().as_encoded_bytes());
         found.extend(pid.map(|pid| (Pid(pid), entry.ino())));
@@ -106,11 +111,26 @@ pub fn stat(pid: Pid) -> io::Result<Stat> {
     })
 }
 
-pub fn real_uid(pid: Pid) -> io::Result<Uid> {
+/// The first number on a line of `/proc/PID/status`.
+fn status<T: FromStr>(pid: Pid, key: &str) -> io::Result<T> {
     let status = read(pid, "status")?;
-    let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Uid:\t"));
-    let uid = line.and_then(|line| decimal(line.split(|&byte| byte == b'\t').next()?));
-    uid.map(Uid).ok_or_else(|| io::Error::other("its status has no uid"))
+    let status = String::from_utf8_lossy(&status);
+    let number = status
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok());
+    number.ok_or_else(|| io::Error::other(format!("its status has no {key}")))
+}
+
+pub fn real_uid(pid: Pid) -> io::Result<Uid> {
+    status(pid, "Uid:").map(Uid)
+}
+
+pub fn anonymous_memory(pid: Pid) -> io::Result<u64> {
+    Ok((status::<u64>(pid, "RssAnon:")? + status::<u64>(pid, "RssShmem:")?) << 10)
+}
+
+pub fn threads(pid: Pid) -> io::Result<Vec<Pid>> {
+    Ok(numbered(&format!("/proc/{pid}/task"))?.into_iter().map(|(thread, _)| thread).collect())
 }
 
 /// Reading these waits for the process's memory lock, which a stuck job can hold for ever.

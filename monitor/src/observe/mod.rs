@@ -1,11 +1,13 @@
 //! Gathers evidence for the model. Nothing here changes anything.
 
+mod examine;
 pub mod memory;
 mod scan;
 
 use std::collections::BTreeSet;
 use std::io;
 
+pub use self::examine::examine;
 pub use self::scan::scan;
 use crate::domain::evidence::{Members, Sighting, Target, Tree};
 use crate::domain::ids::{Pid, Time, Uid};

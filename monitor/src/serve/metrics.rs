@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use crate::domain::action::{Action, Outcome};
 use crate::domain::event::Change;
 use crate::domain::job::Scheduler;
+use crate::domain::layout::job_of;
 use crate::domain::memory::{ID_LIMIT, Reading};
 use crate::domain::model::{Input, Model};
 use crate::domain::report::{Kind, State};
@@ -37,6 +38,7 @@ pub struct Metrics {
     repairs: IntCounterVec,
     scans: IntCounterVec,
     failed_mkdirs: IntCounterVec,
+    oom_kills: IntCounterVec,
     live: IntGaugeVec,
     kernel_dying: IntGaugeVec,
     dying: IntGaugeVec,
@@ -65,6 +67,11 @@ impl Metrics {
         set(&gauge("build_info", &["version"], "Always 1.")?, &[env!("CARGO_PKG_VERSION")], 1);
         set(&gauge("memcg_limit", &[], "Memory cgroup ids that the kernel has.")?, &[], ID_LIMIT);
         let metrics = Self {
+            oom_kills: counter(
+                "oom_kills_total",
+                &["scheduler"],
+                "Victims that the OOM killer chose in jobs.",
+            )?,
             live: gauge("memcg_live", &[], "Live memory cgroups on the node.")?,
             kernel_dying: gauge(
                 "memcg_dying_kernel",
@@ -116,8 +123,10 @@ impl Metrics {
         };
 
         metrics.set_probes(|_| false);
+        let schedulers = Scheduler::ALL.map(Scheduler::name);
         let errors = MKDIR_ERRORS.map(|(_, name)| name);
-        let known: [(_, &[&str]); 4] = [
+        let known: [(_, &[&str]); 5] = [
+            (&metrics.oom_kills, &schedulers),
             (&metrics.events, &Change::NAMES),
             (&metrics.scans, &["done", "failed"]),
             (&metrics.failed_mkdirs, &errors),
@@ -185,6 +194,9 @@ impl Metrics {
         match input {
             Input::Event(event) if roots.holding(event.hierarchy, &event.path).is_some() => {
                 self.events.with_label_values(&[event.change.name()]).inc();
+                if let (Change::OomKill { .. }, Some(dir)) = (&event.change, job_of(&event.path)) {
+                    self.oom_kills.with_label_values(&[dir.key.scheduler().name()]).inc();
+                }
             }
             Input::Scanned(scan) => {
                 self.scans.with_label_values(&[if scan.is_ok() { "done" } else { "failed" }]).inc()

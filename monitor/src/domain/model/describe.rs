@@ -31,7 +31,9 @@ impl Model {
                     provisional: !confirmed,
                 });
             }
+            report.findings.extend(self.custody_findings(key, job));
             report.jobs.push(JobReport {
+                oom_kills: job.custody.oom_kills,
                 scheduler: key.scheduler(),
                 id: job.id(key),
                 state: job.state(key, &self.policy),
@@ -61,6 +63,11 @@ impl Model {
         for (key, job) in self.seen_jobs() {
             let state = job.state(key, &self.policy).name();
             *totals.jobs.entry((key.scheduler(), state)).or_default() += 1;
+            for finding in
+                self.custody_findings(key, job).iter().filter(|finding| !finding.provisional)
+            {
+                *totals.findings.entry(finding.kind).or_default() += 1;
+            }
             let Some((kind, true)) = job.finding(&self.policy) else { continue };
             *totals.findings.entry(kind).or_default() += 1;
             for tree in job.trees.iter().filter(|_| kind == Kind::Leaked) {
@@ -76,7 +83,13 @@ impl Model {
     }
 
     fn seen_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {
-        self.jobs.iter().filter(|(_, job)| !job.trees.is_empty())
+        self.jobs.iter().filter(|(_, job)| !job.trees.is_empty() || job.custody.has_escapes())
+    }
+
+    fn custody_findings(&self, key: &JobKey, job: &Job) -> Vec<Finding> {
+        job.supervisor()
+            .map(|_| job.custody.findings(key, &job.id(key), &self.roots).collect())
+            .unwrap_or_default()
     }
 
     fn advice(&self, key: &JobKey, job: &Job, kind: Kind) -> String {

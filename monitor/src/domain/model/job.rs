@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::SETTLE;
+use super::custody::Custody;
 use crate::domain::action::Subject;
 use crate::domain::evidence::{Members, Sighting, Target, Tree};
 use crate::domain::ids::Time;
@@ -42,6 +43,7 @@ pub struct Job {
     last_life: Option<Time>,
     last_event: Option<Time>,
     pub progress: Progress,
+    pub custody: Custody,
     /// Its place in the queue of looks.
     pub due: Option<Time>,
     /// An action on it is under way.
@@ -102,7 +104,7 @@ impl Job {
     }
 
     pub fn absorb(&mut self, sighting: Sighting) {
-        let Sighting { began, ended, trees, members, supervision, .. } = sighting;
+        let Sighting { job, began, ended, trees, members, supervision } = sighting;
         // Looks overlap, so a supervisor counts even when a later look has already come in.
         if matches!(supervision, Supervision::Present(_)) {
             self.note_life(began);
@@ -120,7 +122,10 @@ impl Job {
             self.restart_grace();
         }
         match &supervision {
-            Supervision::Present(supervisor) => self.label.clone_from(&supervisor.label),
+            Supervision::Present(supervisor) => {
+                self.label.clone_from(&supervisor.label);
+                self.custody.follow(supervisor.process, matches!(job, JobKey::Slot(_)));
+            }
             Supervision::Absent if self.last_life.is_none_or(|life| life < began) => {
                 self.quiet_since.get_or_insert(ended);
             }
@@ -142,7 +147,8 @@ impl Job {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.paths.is_empty()
+        let running = matches!(self.look, Some((_, Supervision::Present(_))));
+        self.paths.is_empty() && !(running && self.custody.has_escapes())
     }
 
     /// The id that its scheduler's own commands show, where we know it.

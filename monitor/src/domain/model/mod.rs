@@ -3,6 +3,7 @@
 //! Events are hints. They say which job to look at again, and can restart a grace period, but only
 //! a look can end a job. So no order, repetition or loss of events makes a live job seem ended.
 
+mod custody;
 mod describe;
 mod job;
 mod memory;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::custody::Examiner;
 use self::job::{Job, Standing};
 use self::memory::Memory;
 pub use self::memory::MemoryPolicy;
@@ -27,8 +29,9 @@ use super::inventory::Inventory;
 use super::job::{JobKey, Scheduler};
 use super::layout::{JobDir, Role, classify};
 use super::memory::Reading;
+use super::placement::{Case, Examination};
 use super::roots::{Place, Roots};
-use super::supervisors::{Supervision, Supervisors};
+use super::supervisors::Supervisors;
 
 /// The wait from an event to the look that it causes, so that one look covers a whole burst.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -57,6 +60,7 @@ pub struct Watch {
     pub removals_per_minute: usize,
     pub kills_per_minute: usize,
     pub reclaims_per_minute: usize,
+    pub reattachments_per_minute: usize,
 }
 
 #[derive(Debug)]
@@ -68,6 +72,8 @@ pub enum Task {
     AskController(Nodes),
     Remove(Vec<Action>),
     Kill(Action),
+    Examine(Vec<Case>),
+    Reattach(Action),
     ReadMemory {
         census: bool,
         bases: Vec<Place>,
@@ -84,6 +90,7 @@ pub enum Input {
     Inspected(Vec<Sighting>),
     RollCalled(Supervisors),
     Listed(Listing),
+    Examined(Vec<Examination>),
     Memory(Result<Reading, String>),
     /// A mkdir failed somewhere on the node for want of resources, with this errno.
     MkdirFailed(&'static str),
@@ -101,6 +108,7 @@ pub struct Model {
     notes: Vec<String>,
     scanned: bool,
     agenda: Agenda,
+    examiner: Examiner,
     memory: Memory,
 }
 
@@ -114,6 +122,7 @@ impl Model {
     pub fn new(policy: Policy, roots: Arc<Roots>, now: Time) -> Self {
         Self {
             agenda: Agenda::new(&policy, now),
+            examiner: Examiner::new(&policy, now),
             memory: Memory::new(&policy, now),
             policy,
             roots,
@@ -151,12 +160,12 @@ impl Model {
                 sightings.into_iter().for_each(|sighting| self.on_sighting(sighting, now));
             }
             Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
+            Input::Examined(examinations) => self.on_examinations(examinations, now),
             Input::Listed(listing) => self.on_listing(&listing, now),
             Input::Memory(reading) => self.on_reading(reading, now),
             Input::MkdirFailed(errno) => self.memory.mkdir_failed(errno, now),
             Input::Acted(results) => {
                 for (action, outcome) in results {
-                    self.agenda.action_ended(&action, &outcome);
                     self.on_outcome(&action, &outcome, now);
                 }
             }
@@ -164,6 +173,7 @@ impl Model {
     }
 
     fn on_event(&mut self, event: &Event, now: Time) {
+        self.on_departure(event, now);
         let Some(root) = self.roots.holding(event.hierarchy, &event.path) else { return };
         let place = root.place(event.path.clone());
         if matches!(event.change, Change::Mkdir | Change::Rmdir) {
@@ -171,6 +181,7 @@ impl Model {
         }
         let by_scheduler = self.policy.trusted.contains(&event.actor.uid);
         match (classify(&event.path), &event.change) {
+            (_, Change::OomKill { .. }) => self.on_oom_kill(&event.path),
             (Some(Role::Job(dir)), _) => self.on_job_event(dir, event, by_scheduler, now),
             (Some(Role::Base(scheduler)), Change::Mkdir) if by_scheduler => {
                 self.bases.insert(place, scheduler);
@@ -195,6 +206,7 @@ impl Model {
         let Some(job) = self.jobs.get_mut(&dir.key) else { return };
         if alive {
             job.note_life(event.time);
+            self.examiner.examine_soon(&self.policy, &dir.key, now);
             if let Some(path) = dir.top.parent() {
                 self.parents.remove(&Place { hierarchy: event.hierarchy, path });
             }
@@ -234,6 +246,7 @@ impl Model {
             if job.look.as_ref().is_none_or(|(began, _)| *began < scan.began) {
                 self.agenda.look_at(key, job, now + SETTLE);
             }
+            self.examiner.examine_at(&self.policy, key, now);
         }
     }
 
@@ -262,12 +275,8 @@ impl Model {
     fn on_roll_call(&mut self, supervisors: &Supervisors, now: Time) {
         self.agenda.look_ended();
         for (key, job) in &mut self.jobs {
-            let supervisor = match &job.look {
-                Some((_, Supervision::Present(supervisor))) => Some(supervisor.process),
-                _ => None,
-            };
             let present = supervisors.all_of(key);
-            let changed = match supervisor {
+            let changed = match job.supervisor() {
                 Some(process) => present.iter().all(|found| found.process != process),
                 None => !present.is_empty(),
             };
@@ -281,8 +290,11 @@ impl Model {
     }
 
     fn on_outcome(&mut self, action: &Action, outcome: &Outcome, now: Time) {
-        if let Deed::Reclaim { .. } = action.deed {
-            return self.memory.reclaim_ended(action, outcome);
+        match action.deed {
+            Deed::Reclaim { .. } => return self.memory.reclaim_ended(action, outcome),
+            Deed::Reattach { .. } => return self.on_reattachment(action, outcome, now),
+            Deed::Remove { .. } => self.agenda.removals.finish(outcome),
+            Deed::Kill { .. } => self.agenda.kills.finish(outcome),
         }
         let Subject::Job { key, .. } = &action.subject else { return };
         let Some(job) = self.jobs.get_mut(key) else { return };

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::job::{Job, Standing};
 use super::proof::Inquiry;
 use super::{Model, Policy, SETTLE, Task};
-use crate::domain::action::{Action, Deed, Outcome, Subject};
+use crate::domain::action::{Action, Deed, Outcome, Repair, Subject};
 use crate::domain::budget::Budget;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
@@ -30,7 +30,7 @@ pub struct Agenda {
     looks: BTreeSet<(Time, JobKey)>,
     roll_call_due: Time,
     parents_due: Option<Time>,
-    removals: Lane,
+    pub removals: Lane,
     pub kills: Lane,
     pub inquiry: Inquiry,
 }
@@ -43,7 +43,7 @@ pub struct Lane {
 }
 
 impl Lane {
-    fn new(per_minute: Option<usize>) -> Self {
+    pub fn new(per_minute: Option<usize>) -> Self {
         Self { waiting: BTreeSet::new(), busy: false, budget: Budget::new(per_minute) }
     }
 
@@ -51,8 +51,21 @@ impl Lane {
         self.budget.available_at(now).filter(|_| !self.busy)
     }
 
+    /// Takes the lane and a share of the budget for an action. False if there is no share left.
+    pub fn start(&mut self, now: Time) -> bool {
+        self.busy = self.budget.spend(now);
+        self.busy
+    }
+
+    pub fn finish(&mut self, outcome: &Outcome) {
+        self.busy = false;
+        if matches!(outcome, Outcome::DryRun | Outcome::Refused(_)) {
+            self.budget.refund();
+        }
+    }
+
     /// The next job in line, if the budget has room for it.
-    fn next(&mut self, now: Time) -> Option<JobKey> {
+    pub fn next(&mut self, now: Time) -> Option<JobKey> {
         self.free_at(now).filter(|&at| at <= now).and_then(|_| self.waiting.pop_first())
     }
 }
@@ -116,18 +129,6 @@ impl Agenda {
     pub fn parents_due_by(&mut self, due: Time) {
         self.parents_due = Some(self.parents_due.map_or(due, |sooner| sooner.min(due)));
     }
-
-    pub fn action_ended(&mut self, action: &Action, outcome: &Outcome) {
-        let lane = match action.deed {
-            Deed::Remove { .. } => &mut self.removals,
-            Deed::Kill { .. } => &mut self.kills,
-            Deed::Reclaim { .. } => return,
-        };
-        lane.busy = false;
-        if matches!(outcome, Outcome::DryRun | Outcome::Refused(_)) {
-            lane.budget.refund();
-        }
-    }
 }
 
 impl Model {
@@ -139,6 +140,8 @@ impl Model {
             self.plan_removals(now),
             self.plan_kill(now),
             self.plan_question(now),
+            self.plan_examination(now),
+            self.plan_reattachment(now),
             self.plan_reading(now),
             self.plan_reclaim(now),
         ];
@@ -157,6 +160,8 @@ impl Model {
             parents.map(|(due, free)| due.max(free)),
             ready(&agenda.removals),
             ready(&agenda.kills),
+            ready(&self.examiner.reattachments),
+            self.examiner.due(),
             agenda.inquiry.due(),
             self.memory_due(now),
         ];
@@ -233,9 +238,14 @@ impl Model {
             let Some(job) = self.jobs.get_mut(&key).filter(|job| !job.acting) else { continue };
             if job.standing(self.policy.grace) == (Standing::Leaked { confirmed: true }) {
                 job.acting = self.agenda.removals.budget.spend(now);
+                let under = match (job.progress.killed, job.custody.touched) {
+                    (Some(_), _) => Repair::Kill,
+                    (None, true) => Repair::Reattach,
+                    (None, false) => Repair::Remove,
+                };
                 actions.push(Action {
                     subject: job.subject(&key),
-                    deed: Deed::Remove { after_kill: job.progress.killed.is_some() },
+                    deed: Deed::Remove { under },
                     evidence: job.evidence(&key, &self.policy),
                 });
             }
@@ -256,7 +266,7 @@ impl Model {
             if parent.due.take_if(|due| room && *due <= now && lane.budget.spend(now)).is_some() {
                 actions.push(Action {
                     subject: Subject::Parent { place: place.clone(), id: parent.id },
-                    deed: Deed::Remove { after_kill: false },
+                    deed: Deed::Remove { under: Repair::Remove },
                     evidence: "it held no job, and a grace period has passed".to_owned(),
                 });
             }
@@ -269,8 +279,7 @@ impl Model {
             let Some(job) = self.jobs.get_mut(&key).filter(|job| !job.acting) else { continue };
             match job.proof_expires(&key, &self.policy).filter(|&expires| expires > now) {
                 Some(proof_expires) => {
-                    job.acting = self.agenda.kills.budget.spend(now);
-                    self.agenda.kills.busy = true;
+                    job.acting = self.agenda.kills.start(now);
                     return Some(Task::Kill(Action {
                         subject: job.subject(&key),
                         deed: Deed::Kill { proof_expires },

@@ -4,10 +4,11 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::domain::event::Actor;
-use crate::domain::evidence::{Contents, Members, Tree};
+use crate::domain::evidence::{Contents, Members, Process, Tree};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId};
 use crate::domain::path::CgroupPath;
-use crate::domain::supervisors::{Reach, Supervisor};
+use crate::domain::placement::Resident;
+use crate::domain::supervisors::{Reach, Supervision, Supervisor};
 use crate::testing::{root, seeded};
 
 const GRACE: Duration = Duration::from_secs(60);
@@ -25,6 +26,8 @@ enum Happening {
     LoseSupervisor(usize),
     Cancel(usize),
     UserMkdir(usize),
+    /// Something takes its task out of the first hierarchy.
+    Escape(usize),
     ToggleProc,
     ToggleController,
     DeliverEvent {
@@ -51,6 +54,7 @@ fn happening() -> impl Strategy<Value = Happening> {
         3 => job().prop_map(LoseSupervisor),
         2 => job().prop_map(Cancel),
         1 => job().prop_map(UserMkdir),
+        2 => job().prop_map(Escape),
         1 => prop_oneof![Just(ToggleProc), Just(ToggleController)],
         5 => (index(), any::<bool>()).prop_map(|(index, again)| DeliverEvent { index, again }),
         2 => index().prop_map(DropEvent),
@@ -67,6 +71,9 @@ struct Truth {
     launches: u32,
     cgroups: [Option<CgroupId>; 2],
     populated: bool,
+    task: Option<ProcessId>,
+    escaped: bool,
+    told_tasks: Vec<ProcessId>,
     listed: bool,
     /// The newest of each kind of evidence that the model has been given.
     told_alive: Option<Time>,
@@ -118,6 +125,7 @@ impl World {
                 removals_per_minute: 2,
                 kills_per_minute: 1,
                 reclaims_per_minute: 1,
+                reattachments_per_minute: 1,
             }),
             pursue_strays: true,
             stuck_after: Duration::from_secs(10),
@@ -162,6 +170,10 @@ impl World {
             Happening::Attach(job) if self.jobs[job].cgroups[0].is_some() => {
                 if let Some(task) = self.jobs[job].supervisor {
                     self.jobs[job].populated = true;
+                    // It has the pid of the task before it.
+                    let task =
+                        ProcessId { pid: Pid(9), start_ticks: task.start_ticks + self.serial };
+                    (self.jobs[job].task, self.jobs[job].escaped) = (Some(task), false);
                     self.emit(job, 0, Change::Attach { task, from: None }, Uid::ROOT);
                 }
             }
@@ -175,6 +187,23 @@ impl World {
                 self.jobs[job].listed = false
             }
             Happening::UserMkdir(job) => self.emit(job, 0, Change::Mkdir, Uid(1000)),
+            Happening::Escape(job) => {
+                if let Some(task) = self.jobs[job].task {
+                    self.jobs[job].escaped = true;
+                    let (change, actor) = (
+                        Change::Attach { task, from: Some(path(job)) },
+                        Actor { pid: Pid(1), uid: Uid::ROOT, comm: "systemd".into() },
+                    );
+                    self.events.push(Event {
+                        change,
+                        hierarchy: HIERARCHIES[0],
+                        id: CgroupId(0),
+                        path: CgroupPath::root(),
+                        time: self.now,
+                        actor,
+                    });
+                }
+            }
             Happening::ToggleProc => self.blind ^= true,
             Happening::ToggleController => self.controller_down ^= true,
             Happening::DeliverEvent { index, again } => {
@@ -204,6 +233,7 @@ impl World {
             match &task {
                 Task::Remove(actions) => actions.iter().for_each(|action| self.check(action)),
                 Task::Kill(action) => self.check(action),
+                Task::Reattach(action) => self.check_reattachment(action),
                 _ => {}
             }
             self.tasks.push(task);
@@ -255,6 +285,65 @@ impl World {
         }
     }
 
+    fn check_reattachment(&self, action: &Action) {
+        let Deed::Reattach { moves, .. } = &action.deed else { panic!("{action:?}") };
+        let job = index_of(action.subject.job().unwrap());
+        assert!(
+            matches!(self.jobs[job].told_by_look, Some((_, false))),
+            "the job had no supervisor"
+        );
+        for task in moves {
+            assert!(
+                self.jobs[job].told_tasks.contains(&task.process.id),
+                "only the pid was the same"
+            );
+            assert_eq!(task.to.path, path(job));
+        }
+    }
+
+    fn examine(&self, job: usize) -> Option<Examination> {
+        let truth = &self.jobs[job];
+        let resident = |id| {
+            let place = |hierarchy| Place {
+                hierarchy,
+                path: if truth.escaped && hierarchy == HIERARCHIES[0] {
+                    CgroupPath::root()
+                } else {
+                    path(job)
+                },
+            };
+            let process = Process {
+                id,
+                uid: Uid(1000),
+                comm: String::new(),
+                state: 'S',
+                age_seconds: 100,
+                wait_channel: None,
+                exiting: false,
+            };
+            Resident {
+                process,
+                places: HIERARCHIES.map(place).into(),
+                family_home: None,
+                cpus: Vec::new(),
+            }
+        };
+        let (inherited, limits, oom_kills) = Default::default();
+        let (supervisor, tasks) = (
+            truth.supervisor.filter(|_| !self.blind)?,
+            truth.task.map(resident).into_iter().collect(),
+        );
+        Some(Examination {
+            job: key(job),
+            began: self.now,
+            supervisor,
+            inherited,
+            tasks,
+            limits,
+            oom_kills,
+        })
+    }
+
     fn emit(&mut self, job: usize, hierarchy: usize, change: Change, uid: Uid) {
         let Some(id) = self.jobs[job].cgroups[hierarchy] else { return };
         let path = if uid == Uid::ROOT { path(job) } else { path(job).join(b"own") };
@@ -270,6 +359,7 @@ impl World {
     }
 
     fn empty(&mut self, job: usize) {
+        (self.jobs[job].task, self.jobs[job].escaped) = (None, false);
         if std::mem::take(&mut self.jobs[job].populated) {
             self.emit(job, 0, Change::Emptied, Uid::ROOT);
         }
@@ -338,7 +428,12 @@ impl World {
             Task::Remove(actions) => {
                 Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
             }
-            Task::Kill(action) | Task::Reclaim(action) => Input::Acted(vec![self.act(action)]),
+            Task::Examine(cases) => Input::Examined(
+                cases.iter().filter_map(|case| self.examine(index_of(&case.job))).collect(),
+            ),
+            Task::Kill(action) | Task::Reclaim(action) | Task::Reattach(action) => {
+                Input::Acted(vec![self.act(action)])
+            }
             Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
         }
     }
@@ -350,6 +445,12 @@ impl World {
         let same = |tree: &Tree| action.subject.cgroups().contains(&(&tree.place, tree.id));
         let unchanged = seen.supervision == Supervision::Absent && seen.trees.iter().all(same);
         match action.deed {
+            Deed::Reattach { supervisor, ref moves, .. }
+                if self.jobs[job].supervisor == Some(supervisor) =>
+            {
+                self.jobs[job].escaped &=
+                    moves.iter().all(|task| Some(task.process.id) != self.jobs[job].task);
+            }
             Deed::Remove { .. } if unchanged && !self.jobs[job].populated => self.remove(job),
             Deed::Kill { proof_expires } if unchanged && self.now <= proof_expires => {
                 self.empty(job)
@@ -380,10 +481,17 @@ impl World {
                 path,
                 time,
                 ..
-            }) if actor.uid == Uid::ROOT => {
+            }) if actor.uid == Uid::ROOT && *path != CgroupPath::root() => {
                 let truth =
                     &mut self.jobs[index_of(&crate::domain::layout::job_of(path).unwrap().key)];
                 truth.told_alive = truth.told_alive.max(Some(*time));
+            }
+            Input::Examined(examinations) => {
+                for seen in examinations {
+                    self.jobs[index_of(&seen.job)]
+                        .told_tasks
+                        .extend(seen.tasks.iter().map(|task| task.process.id));
+                }
             }
             Input::Listed(Listing { asked, unfinished: Ok(listed), .. }) => {
                 for (_, truth) in
@@ -406,16 +514,17 @@ proptest! {
         let mut world = World::new();
         story.into_iter().for_each(|happening| world.happen(happening));
         (world.blind, world.controller_down) = (false, false);
-        world.calm(Duration::from_mins(30));
+        world.calm(Duration::from_mins(100));
 
         let mut left = Vec::new();
         for (job, truth) in world.jobs.iter().enumerate().filter(|(_, truth)| truth.cgroups != [None; 2]) {
             let protected = truth.populated && truth.listed && key(job).scheduler() == Scheduler::Slurm;
             prop_assert!(truth.supervisor.is_some() || protected, "job {job} was never cleaned up");
+            prop_assert!(!(truth.escaped && truth.supervisor.is_some()), "job {job} was never repaired");
             left.push(key(job).to_string());
         }
         left.sort();
-        let believed: Vec<_> = world.model.report().jobs.into_iter().map(|job| job.id).collect();
+        let believed: Vec<_> = world.model.report().jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();
         prop_assert_eq!(believed, left);
     }
 }

@@ -101,18 +101,20 @@ impl Feed {
 fn decode(header: &Header, text: &[u8]) -> Option<Event> {
     let (path, rest) = text.split_at_checked(header.path_length as usize)?;
     let origin = rest.get(..header.origin_length as usize)?;
+    let task = ProcessId {
+        pid: Pid(header.task_pid),
+        start_ticks: header.task_start_ns / process::nanoseconds_per_tick(),
+    };
     let change = match header.kind {
         event::MKDIR => Change::Mkdir,
         event::RMDIR => Change::Rmdir,
         event::POPULATED => Change::Populated,
         event::EMPTIED => Change::Emptied,
         event::ATTACH => Change::Attach {
-            task: ProcessId {
-                pid: Pid(header.task_pid),
-                start_ticks: header.task_start_ns / process::nanoseconds_per_tick(),
-            },
+            task,
             from: (!origin.is_empty()).then(|| CgroupPath::new(origin.to_vec())),
         },
+        event::OOM_KILL => Change::OomKill { task },
         _ => return None,
     };
     let comm = header.actor_comm.split(|&byte| byte == 0).next()?;
@@ -120,7 +122,7 @@ fn decode(header: &Header, text: &[u8]) -> Option<Event> {
         change,
         hierarchy: HierarchyId(header.hierarchy_id),
         id: CgroupId(header.cgroup_id),
-        path: CgroupPath::new(path.to_vec()),
+        path: CgroupPath::new(if header.kind == event::OOM_KILL { origin } else { path }.to_vec()),
         time: Time(Duration::from_nanos(header.time_ns)),
         actor: Actor {
             pid: Pid(header.actor_pid),

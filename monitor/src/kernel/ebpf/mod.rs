@@ -13,8 +13,8 @@ use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
 
 /// The programs that report events. The first four are needed, and the rest only add detail.
-pub const PROBES: [&str; 6] =
-    ["mkdir", "rmdir", "attach", "populated", "attach_origin", "mkdir_failure"];
+pub const PROBES: [&str; 7] =
+    ["mkdir", "rmdir", "attach", "populated", "attach_origin", "mkdir_failure", "oom_kill"];
 
 const IDENTITY: &[Field] =
     &[Field::CgroupKn, Field::KernfsId, Field::CgroupRoot, Field::RootHierarchyId];
@@ -24,6 +24,7 @@ const ORIGIN: &[Field] = &[
     Field::SetDefaultCgroup,
     Field::SetSubsys,
     Field::RootSubsysMask,
+    Field::MemorySubsysIndex,
     Field::CssCgroup,
     Field::CgroupLevel,
     Field::CgroupAncestors,
@@ -75,7 +76,8 @@ impl Programs {
 
         let btf = Btf::from_sys_fs()?;
         let optional = [
-            ("attach_origin", self.attach_origin(&btf)),
+            ("attach_origin", self.attach_entry("attach_origin", "cgroup_attach_task", &btf)),
+            ("oom_kill", self.attach_entry("oom_kill", "mem_cgroup_get_oom_group", &btf)),
             ("mkdir_failure", self.attach_failure(&btf)),
         ];
         drop(btf);
@@ -85,10 +87,10 @@ impl Programs {
         Ok(Attached { feed, missing: missing.collect() })
     }
 
-    fn attach_origin(&mut self, btf: &Btf) -> Result<()> {
+    fn attach_entry(&mut self, probe: &str, function: &str, btf: &Btf) -> Result<()> {
         self.require(ORIGIN)?;
-        let program: &mut FEntry = self.program("attach_origin")?.try_into()?;
-        program.load("cgroup_attach_task", btf)?;
+        let program: &mut FEntry = self.program(probe)?.try_into()?;
+        program.load(function, btf)?;
         Ok(program.attach().map(drop)?)
     }
 

@@ -1,5 +1,7 @@
 //! HTCondor: the arguments of a condor_starter, and the job that it runs.
 
+pub mod query;
+
 use super::Claim;
 use crate::domain::ids::Pid;
 use crate::domain::job::{JobKey, decimal};

@@ -1,0 +1,208 @@
+//! Puts a running job's tasks back, and first makes any cgroup that is missing, with its limits.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::guard::{Guard, Terms};
+use super::{Attempt, Top, failure, writable};
+use crate::config::HtcondorConfig;
+use crate::domain::action::{Outcome, Subject};
+use crate::domain::ids::{Pid, ProcessId};
+use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::layout::job_of;
+use crate::domain::path::CgroupPath;
+use crate::domain::placement::{Limits, Move};
+use crate::domain::roots::{Place, Root};
+use crate::domain::text::bytes;
+use crate::kernel::dir::Dir;
+use crate::kernel::{self, OrGone, limits, process};
+use crate::scheduler::htcondor;
+
+pub struct Reattacher<'a> {
+    pub guard: Guard<'a>,
+    pub htcondor: &'a HtcondorConfig,
+    pub subject: &'a Subject,
+    pub supervisor: ProcessId,
+    /// What was recorded while the cgroups stood.
+    pub recorded: &'a BTreeMap<Place, Limits>,
+}
+
+/// The cgroups from a root's top down to a destination. Dropping this removes those that we made.
+struct Descent {
+    dirs: Vec<Dir>,
+    /// The names of the last ones, which are ours.
+    made: Vec<Vec<u8>>,
+}
+
+impl Drop for Descent {
+    fn drop(&mut self) {
+        while let (Some(name), Some(dir)) = (self.made.pop(), self.dirs.pop()) {
+            // EBUSY, once a task is inside, is what keeps them.
+            let _ = self.dirs.last().map(|parent| parent.remove_child(&name, dir.id));
+        }
+    }
+}
+
+impl Reattacher<'_> {
+    /// A destination that is refused does not keep the tasks from the others.
+    pub fn run(&mut self, moves: &[Move]) -> Attempt {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        moves.iter().for_each(|task| groups.entry(&task.to).or_default().push(task));
+        let attempts: Vec<_> =
+            groups.into_iter().map(|(to, tasks)| self.bring(to, &tasks, moves)).collect();
+        attempts.into_iter().collect()
+    }
+
+    fn bring(&mut self, to: &Place, tasks: &[&Move], all: &[Move]) -> Attempt {
+        let roots = self.guard.roots;
+        let (root, cannot) =
+            (writable(roots, to)?, |error: io::Error| failure("reattach to", roots, to, &error));
+        let dir = job_of(&to.path).filter(|dir| Some(&dir.key) == self.subject.job());
+        let dir =
+            dir.ok_or_else(|| Outcome::Refused(format!("{} is not the job's", roots.show(to))))?;
+        let asked = self.ask_scheduler(root, &dir.top, &dir.key)?;
+
+        self.guard.enter(&Terms::supervised(to, self.supervisor))?;
+        let descent = Top::open_all(roots, self.subject)
+            .and_then(|_| self.descend(root, to, &dir.top, asked));
+        self.guard.leave();
+        let descent = descent?;
+
+        let resident = |task: &Move| process::anonymous_memory(task.process.id.pid).unwrap_or(0);
+        let arriving: u64 =
+            all.iter().filter(|task| task.to.hierarchy == to.hierarchy).map(resident).sum();
+        for level in &descent.dirs {
+            if limits::is_frozen(root, level).map_err(cannot)? {
+                return Err(Outcome::Refused(format!("{} is frozen", roots.show(to))));
+            }
+            let Some(limit) = limits::memory_limit(root, level).map_err(cannot)? else { continue };
+            let needed = arriving + limits::anonymous_memory(root, level).map_err(cannot)?;
+            if needed > limit {
+                return Err(Outcome::Refused(format!(
+                    "its {} would not fit the limit of {}",
+                    bytes(needed),
+                    bytes(limit)
+                )));
+            }
+        }
+        let Some(destination) = descent.dirs.last() else { return Ok(()) };
+        tasks
+            .iter()
+            .try_for_each(|task| move_task(root, destination, task, &dir.key).or_gone().map(drop))
+            .map_err(cannot)
+    }
+
+    /// Only for a top that is missing and was never recorded. It runs commands, so not in the lock.
+    fn ask_scheduler(
+        &self,
+        root: &Root,
+        top: &CgroupPath,
+        job: &JobKey,
+    ) -> Attempt<Option<Limits>> {
+        let known =
+            self.recorded.contains_key(&root.place(top.clone())) || Dir::open(root, top).is_ok();
+        if known || job.scheduler() != Scheduler::Htcondor {
+            return Ok(None);
+        }
+        let refusal = |error| {
+            Outcome::Refused(format!("the limits of {} are not known: {error:#}", root.show(top)))
+        };
+        htcondor::query::limits(self.htcondor, job, root).map(Some).map_err(refusal)
+    }
+
+    fn descend(
+        &self,
+        root: &Root,
+        to: &Place,
+        top: &CgroupPath,
+        asked: Option<Limits>,
+    ) -> Attempt<Descent> {
+        let cannot = |error: io::Error| failure("recreate", self.guard.roots, to, &error);
+        let depth = |path: &CgroupPath| path.components().count();
+        // A v1 task may sit above its own leaf, but not above the limits: Slurm's are on the step.
+        let floor = match self.subject.scheduler() {
+            _ if root.is_unified() => depth(&to.path),
+            Some(Scheduler::Slurm) => depth(top) + 1,
+            _ => depth(top),
+        };
+        let mut descent =
+            Descent { dirs: vec![Dir::open(root, &root.top).map_err(cannot)?], made: Vec::new() };
+        let mut path = root.top.clone();
+        for name in to.path.components().skip(depth(&root.top)) {
+            path = path.join(name);
+            let Some(parent) = descent.dirs.last() else { break };
+            if let Some(dir) = parent.child(name).or_gone().map_err(cannot)? {
+                descent.dirs.push(dir);
+                continue;
+            }
+            let limits = match self.recorded.get(&root.place(path.clone())) {
+                _ if depth(&path) > floor => break,
+                Some(limits) => limits.clone(),
+                None if depth(&path) < depth(top) => {
+                    limits::of_new_parent(root, parent).map_err(cannot)?
+                }
+                None => asked.clone().filter(|_| path == *top).ok_or_else(|| {
+                    Outcome::Refused(format!(
+                        "{} is missing, and its limits are not known",
+                        root.show(&path)
+                    ))
+                })?,
+            };
+            let dir = parent.make_child(name).map_err(cannot)?;
+            let written = limits.iter().try_for_each(|(file, value)| dir.write(file, value));
+            descent.dirs.push(dir);
+            descent.made.push(name.to_vec());
+            written.map_err(cannot)?;
+        }
+        if descent.dirs.len() + depth(&root.top) <= floor {
+            return Err(Outcome::Refused(
+                "it is not known which step its tasks belong to".to_owned(),
+            ));
+        }
+        Ok(descent)
+    }
+}
+
+/// The kernel moves by pid alone, so the process is identified before the move and after it.
+fn move_task(root: &Root, destination: &Dir, task: &Move, job: &JobKey) -> io::Result<()> {
+    let pid = task.process.id.pid;
+    let is_same = || {
+        Ok::<_, io::Error>(
+            process::stat(pid)?.id == task.process.id
+                && process::real_uid(pid)? == task.process.uid,
+        )
+    };
+    let homes = process::cgroups(pid)?;
+    let mut jobs =
+        homes.iter().filter_map(|home| Some((home.place.hierarchy, job_of(&home.place.path)?.key)));
+    let spoken_for = jobs.any(|(hierarchy, found)| hierarchy == root.hierarchy || found != *job);
+    let masks = affinities(task)?;
+    if spoken_for || !is_same()? {
+        return Ok(());
+    }
+
+    destination.write("cgroup.procs", &pid.to_string())?;
+    if !is_same()? {
+        if let Some(home) = homes.iter().find(|home| home.place.hierarchy == root.hierarchy) {
+            Dir::open(root, &home.place.path)?.write("cgroup.procs", &pid.to_string())?;
+        }
+        return Err(io::Error::other(format!(
+            "process {pid} changed as it was moved, and was taken out again"
+        )));
+    }
+    // Joining a cpuset binds a thread to all of it. A mask that lies outside it is refused.
+    if root.is_unified() || root.has_v1("cpuset") {
+        masks.iter().for_each(|(thread, cpus)| _ = kernel::task::set_affinity(*thread, cpus));
+    }
+    Ok(())
+}
+
+/// Each thread's own CPUs, unless the escape has already reset those.
+fn affinities(task: &Move) -> io::Result<Vec<(Pid, Vec<usize>)>> {
+    let pid = task.process.id.pid;
+    let present = kernel::task::affinity(pid)?;
+    let recorded = task.cpus.as_ref().filter(|&cpus| *cpus != present);
+    let mask =
+        |thread| Some((thread, recorded.cloned().or_else(|| kernel::task::affinity(thread).ok())?));
+    Ok(process::threads(pid)?.into_iter().filter_map(mask).collect())
+}

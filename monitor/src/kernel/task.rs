@@ -1,0 +1,40 @@
+//! Acts on a process: signals it, or binds it to CPUs.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::domain::ids::Pid;
+
+/// A pidfd, which cannot reach a later process with the same pid.
+pub struct Handle(OwnedFd);
+
+impl Handle {
+    /// Needs Linux 5.3.
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        Ok(Self(pidfd_open(raw(pid)?, PidfdFlags::empty())?))
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        Ok(pidfd_send_signal(&self.0, Signal::KILL)?)
+    }
+}
+
+pub fn affinity(thread: Pid) -> io::Result<Vec<usize>> {
+    let mask = sched_getaffinity(Some(raw(thread)?))?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
+}
+
+pub fn set_affinity(thread: Pid, cpus: &[usize]) -> io::Result<()> {
+    let mut mask = CpuSet::new();
+    cpus.iter().for_each(|&cpu| mask.set(cpu));
+    Ok(sched_setaffinity(Some(raw(thread)?), &mask)?)
+}
+
+/// cgroupfs lists a process that we cannot see as pid 0, which system calls take to mean ourselves.
+fn raw(pid: Pid) -> io::Result<rustix::process::Pid> {
+    let pid = i32::try_from(pid.0).ok().and_then(rustix::process::Pid::from_raw);
+    pid.ok_or_else(|| io::Error::other("the process is outside our PID namespace"))
+}
