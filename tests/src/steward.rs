@@ -150,8 +150,10 @@ impl Daemon<'_> {
     /// Asserts that it has neither found nor done anything in all its time.
     #[track_caller]
     pub fn assert_uneventful(&self) {
-        assert_eq!(self.metric("repairs_total"), 0.0);
-        assert_eq!(self.steward.audit(), Vec::<Value>::new());
+        // Healthy jobs leave dying cgroups too, and draining those touches no job.
+        let reclaims = self.metric("repairs_total{action='reclaim'");
+        assert_eq!(self.metric("repairs_total"), reclaims, "{:#?}", self.steward.audit());
+        assert!(self.steward.audit().iter().all(|record| record["action"] == "reclaim"));
         let log = self.steward.log();
         let warnings =
             log.lines().filter(|line| line.contains("WARN") && !line.contains("no scheduler tree"));

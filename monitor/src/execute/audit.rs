@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -76,23 +75,25 @@ fn timestamp() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
-pub struct Audit(Mutex<PathBuf>);
+pub struct Audit(PathBuf);
 
 impl Audit {
     pub fn new(path: &Path) -> Self {
-        Self(Mutex::new(path.to_owned()))
+        Self(path.to_owned())
     }
 
     /// Opens the file each time, so that rotating it needs no signal.
     pub fn append(&self, records: &[Record]) -> Result<()> {
-        let path = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        append(&path, records).with_context(|| format!("cannot write the audit log {path:?}"))
+        let path = &self.0;
+        append(path, records).with_context(|| format!("cannot write the audit log {path:?}"))
     }
 }
 
 fn append(path: &Path, records: &[Record]) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let mut file = File::options().read(true).append(true).create(true).mode(0o640).open(path)?;
+    // `clean` may share the log with a daemon, whose half-written line must not look torn.
+    file.lock()?;
     // A full disk can leave half a line, which must not swallow the next record.
     let mut last = [b'\n'];
     if let Some(offset) = file.metadata()?.len().checked_sub(1) {
@@ -103,5 +104,6 @@ fn append(path: &Path, records: &[Record]) -> io::Result<()> {
         serde_json::to_writer(&mut lines, record)?;
         lines.push(b'\n');
     }
-    file.write_all(&lines)
+    let written = file.write_all(&lines);
+    file.unlock().and(written)
 }

@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::process::{WaitOptions, wait};
 
-/// Few job ids, so that many launches move into a tree that an earlier one leaked.
-const JOB_IDS: u32 = 47;
+/// Few job ids, so that launches move into leaked trees before, while and after those are removed.
+const JOB_IDS: [u32; 4] = [2, 3, 7, 13];
 const LEAK_EVERY: u32 = 5;
 
 /// Prints how many launches broke, and how many found a leaked tree of their own job.
@@ -18,7 +18,7 @@ pub fn run(count: u32, first_job: u32, lock: &str, base: &str) -> Result<()> {
     let arguments: u64 = stat.split(' ').nth(47).context("no arg_start")?.parse()?;
     let (mut broken, mut reused) = (0, 0);
     for serial in 0..count {
-        let job = first_job + serial % JOB_IDS;
+        let job = first_job + serial % JOB_IDS[serial as usize / 50 % JOB_IDS.len()];
         if super::fork() == 0 {
             let memory = File::options().write(true).open("/proc/self/mem")?;
             memory.write_all_at(format!("slurmstepd: [{job}.0]\0").as_bytes(), arguments)?;

@@ -4,6 +4,7 @@
 mod launcher;
 
 use std::env;
+use std::io::Write;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -26,6 +27,14 @@ fn main() -> Result<()> {
             cue()?;
             (0..count.parse::<u32>()?).take_while(|_| fork() != 0).count();
             idle()
+        }
+        // It joins the cgroup once it is loaded, so that only the file is charged there.
+        ["write", cgroup, file, bytes] => {
+            let block = vec![1; 4096];
+            std::fs::write(format!("{cgroup}/cgroup.procs"), "0")?;
+            let mut file = std::fs::File::create(file)?;
+            Ok((0..bytes.parse::<usize>()? / block.len())
+                .try_for_each(|_| file.write_all(&block))?)
         }
         ["eat", mebibytes] => {
             cue()?;

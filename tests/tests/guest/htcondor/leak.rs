@@ -49,9 +49,9 @@ fn a_slot_that_is_reused_is_left_alone_even_with_no_grace() {
     let cluster = condor.submit(script, 6, "request_cpus = 20");
     let log = || read(format!("/home/alice/{cluster}.log"));
     for ended in 1..=6 {
-        wait_until("a job to end", || log().matches("Job terminated").count() >= ended);
+        wait_until("a job to end", || log().matches("Normal termination").count() >= ended);
     }
-    assert_eq!(log().matches("return value 0").count(), 6);
+    assert_eq!(log().matches("(return value 0)").count(), 6);
     assert_eq!(log().matches("Job executing").count(), 6);
     daemon.assert_uneventful();
 }

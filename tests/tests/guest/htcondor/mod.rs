@@ -1,3 +1,4 @@
 //! Tests beside real HTCondor.
 
 mod leak;
+mod reattach;

@@ -77,8 +77,12 @@ fn a_proc_that_hides_processes_permits_nothing() {
     assert!(tree.has(1));
 
     let as_alice = || {
-        let output =
-            Command::new("cgsteward").args(["scan", "--grace", "0s"]).uid(ALICE).output().unwrap();
+        let output = Command::new("cgsteward")
+            .args(["scan", "--grace", "0s"])
+            .uid(ALICE)
+            .gid(ALICE)
+            .output()
+            .unwrap();
         String::from_utf8(output.stdout).unwrap()
     };
     sh("mount -o remount,hidepid=2 /proc");

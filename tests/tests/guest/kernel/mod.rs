@@ -4,39 +4,50 @@ mod daemon;
 mod events;
 mod kill;
 mod liveness;
+mod memory;
 mod race;
+mod reattach;
 mod removal;
 
 use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 
 use cgsteward_tests::fake::Running;
-use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{sh, wait_for, wait_until};
+use cgsteward_tests::steward::{Steward, json_lines};
+use cgsteward_tests::{read, sh, wait_for, wait_until};
 use serde_json::Value;
 
-/// A command that has made its decisions, and waits to record them on a frozen filesystem.
+/// A command that has made its decisions, and waits to record them: its audit log is a full pipe.
 struct Stall {
     _command: Running,
+    pipe: File,
 }
 
 impl Stall {
-    const LOG: &str = "/var/tmp/stalled-audit";
-
     fn at_audit(steward: &Steward, arguments: &str) -> Self {
-        File::create(Self::LOG).unwrap();
-        sh("fsfreeze --freeze /var/tmp");
-        let command = steward.start(&format!("{arguments} --audit-log {}", Self::LOG));
-        let wchan = format!("/proc/{}/wchan", command.pid());
-        wait_until("the write to block", || cgsteward_tests::read(&wchan).contains("percpu_rwsem"));
-        Self { _command: command }
+        sh(&format!("mkfifo {:?}", steward.file("audit")));
+        let mut options = File::options();
+        let mut pipe = options
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(steward.file("audit"))
+            .unwrap();
+        while pipe.write(&[b' '; 4096]).is_ok() {}
+        let command = steward.start(arguments);
+        wait_until("the write to block", || {
+            read(format!("/proc/{}/wchan", command.pid())).contains("pipe_write")
+        });
+        Self { _command: command, pipe }
     }
 
     /// Lets it go on, and returns its first results.
-    fn release(self, count: usize) -> Vec<Value> {
-        sh("fsfreeze --unfreeze /var/tmp");
+    fn release(mut self, count: usize) -> Vec<Value> {
+        let mut bytes = Vec::new();
         wait_for("its results", || {
-            let mut records =
-                cgsteward_tests::steward::json_lines(&std::fs::read_to_string(Self::LOG).unwrap());
+            self.pipe.read_to_end(&mut bytes).unwrap_err();
+            let mut records = json_lines(&String::from_utf8_lossy(&bytes));
             records.retain(|record| record["phase"] == "result");
             Some(records.get(..count)?.to_vec())
         })

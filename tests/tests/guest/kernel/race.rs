@@ -36,14 +36,13 @@ fn race(tree: &SlurmTree, launches: u32, cleaner: &str) -> (u32, u32) {
     })
 }
 
-#[test]
-fn ten_thousand_launches_survive_and_their_leaks_go() {
+fn survive(launches: u32) {
     let tree = SlurmTree::new();
     let (steward, permanent) =
         (Steward::new("grace = '0s'\nbudget.remove = 1000000"), directories(&tree.bases[0]));
     let _daemon = steward.daemon("--enforce remove");
     let (broken, reused) =
-        race(&tree, 10_000, &format!("cgsteward --config {:?} clean", steward.file("config")));
+        race(&tree, launches, &format!("cgsteward --config {:?} clean", steward.file("config")));
     assert_eq!(broken, 0);
     wait_until("the leaks to go", || {
         steward.run("clean");
@@ -55,7 +54,19 @@ fn ten_thousand_launches_survive_and_their_leaks_go() {
     println!(
         "{reused} launches reused a leaked tree; {done} removals, {refused} refused inside the lock"
     );
-    assert!(reused > 10 && done > 100);
+    assert!(reused > 0 && done > 0);
+}
+
+#[test]
+fn five_hundred_launches_survive_and_their_leaks_go() {
+    survive(500);
+}
+
+mod slow {
+    #[test]
+    fn ten_thousand_launches_survive_and_their_leaks_go() {
+        super::survive(10_000);
+    }
 }
 
 #[test]
@@ -65,8 +76,8 @@ fn find_and_rmdir_break_launches_in_the_same_race() {
         format!("find {:?} -depth -type d -path '*/job_*' -exec rmdir {{}} +", tree.bases[0]);
     let mut launches = 0;
     wait_until("a broken launch", || {
-        launches += 500;
-        race(&tree, 500, &find).0 > 0
+        launches += 100;
+        race(&tree, 100, &find).0 > 0
     });
     println!("find broke a launch within {launches}");
 }

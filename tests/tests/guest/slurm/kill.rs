@@ -50,7 +50,7 @@ fn strays_die_only_once_the_controller_says_that_their_job_has_ended() {
 #[test]
 fn a_suspended_array_task_is_ended_after_its_record_is_purged() {
     let slurm = Slurm::idle();
-    let last = slurm.submit("--array=1-2", "sleep 1000$SLURM_JOB_ID");
+    let last = slurm.submit("--array=1-2", "trap '' HUP TSTP; sleep 1000$SLURM_JOB_ID");
     let first = Job(last.0 + 1);
     let (sleep, sibling) = (first.wait_for_sleep(), last.wait_for_sleep());
     sh(&format!("scontrol suspend {last}_1"));
@@ -62,7 +62,7 @@ fn a_suspended_array_task_is_ended_after_its_record_is_purged() {
 
     first.lose_stepds();
     assert!(steward.text("clean --kill").contains("the controller lists it as SUSPENDED"));
-    assert!(frozen() && is_alive(sleep));
+    assert_eq!((frozen(), is_alive(sleep), steward.audit()), (true, true, vec![]));
     sh(&format!("scancel {last}_1"));
     wait_until("the record to be purged", || first.state().is_empty());
     steward.text("clean --kill");

@@ -43,7 +43,7 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
     let steward = Steward::new("grace = '5s'\nscan_interval = '5s'");
-    let daemon = steward.daemon("--enforce remove,kill");
+    let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim");
     let (requeued, sleep) = slurm.sleeper("--requeue");
     sh(&format!("scontrol requeue {requeued}"));
     wait_until("the first run to end", || !cgsteward_tests::is_alive(sleep));

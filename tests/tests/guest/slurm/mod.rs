@@ -2,3 +2,5 @@
 
 mod kill;
 mod leak;
+mod memory;
+mod reattach;

@@ -1,0 +1,375 @@
+//! Dying memory cgroups are named, counted and drained, and a live job's cache is spared.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, is_v1, make, mount};
+use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::steward::{Report, Steward, text};
+use cgsteward_tests::{read, sh, wait_for, wait_until, write};
+use serde_json::Value;
+
+const FILE_BYTES: u64 = 64 << 10;
+const QUICK: &str = "memory.interval = '500ms'";
+
+/// A Slurm tree whose dying cgroups are all this test's own.
+struct Node {
+    tree: SlurmTree,
+    memory: PathBuf,
+}
+
+impl Node {
+    fn new() -> Self {
+        let tree = SlurmTree::new();
+        sh("rm -rf /var/tmp/job.* /dev/shm/job.*; sync; echo 3 >/proc/sys/vm/drop_caches");
+        Self { memory: tree.bases.last().unwrap().clone(), tree }
+    }
+
+    fn job(&self, id: u32) -> PathBuf {
+        make(self.tree.job(id).pop().unwrap())
+    }
+
+    /// Each job writes a file in `dir`. Returns their cgroups.
+    fn write_files(&self, ids: std::ops::Range<u32>, dir: &str, bytes: u64) -> Vec<PathBuf> {
+        let run = |id| {
+            let cgroup = self.job(id);
+            let mut writer = Command::new(fake::program("task"));
+            let part = format!("write {} {dir}/job.{id} {bytes}", cgroup.display());
+            assert!(writer.env("ACT", part).status().unwrap().success());
+            cgroup
+        };
+        let cgroups = ids.map(run).collect();
+        sh("sync");
+        cgroups
+    }
+
+    fn end_jobs(&self, ids: std::ops::Range<u32>, dir: &str, bytes: u64) {
+        self.write_files(ids, dir, bytes).iter().for_each(|cgroup| destroy(cgroup));
+    }
+
+    /// A running job with 40 MiB of cache, which is charged to a cgroup below its own.
+    fn busy_job(&self) -> ([Running; 2], PathBuf) {
+        let (stepd, task) = (fake::stepd(999), fake::task());
+        if !is_v1() {
+            write(self.job(999).join("cgroup.subtree_control"), "+memory");
+        }
+        let step = self.tree.plant_with(999, task.pid()).pop().unwrap();
+        let part = format!("write {} /var/tmp/job.999 {}", step.display(), 40 << 20);
+        assert!(Command::new(fake::program("task")).env("ACT", part).status().unwrap().success());
+        sh("sync");
+        ([stepd, task], step)
+    }
+}
+
+fn cache(cgroup: &Path) -> u64 {
+    let key = if is_v1() { "cache " } else { "file " };
+    let stat = read(cgroup.join("memory.stat"));
+    stat.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap()
+}
+
+fn of_jobs(report: &Report, ids: std::ops::Range<u32>) -> Vec<&Value> {
+    let wanted = |entry: &&Value| text(&entry["job"]).parse().is_ok_and(|id| ids.contains(&id));
+    report.list("cgroups").iter().filter(wanted).collect()
+}
+
+fn dying_jobs(steward: &Steward, ids: std::ops::Range<u32>) -> usize {
+    of_jobs(&steward.json("dying"), ids).len()
+}
+
+#[test]
+fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
+    let node = Node::new();
+    node.end_jobs(100..200, "/var/tmp", FILE_BYTES);
+    node.end_jobs(200..210, "/dev/shm", FILE_BYTES);
+    let steward = Steward::new("memory.warn_dying = 100");
+    let report = wait_for("the counts to agree", || {
+        Some(steward.json("dying")).filter(|report| report.0["count"] == report.0["kernel_count"])
+    });
+    for (ids, cause, share) in
+        [(100..200, "cache", "file_bytes"), (200..210, "tmpfs", "tmpfs_bytes")]
+    {
+        let entries = of_jobs(&report, ids.clone());
+        assert_eq!(entries.len(), ids.len());
+        for entry in entries {
+            assert_eq!(
+                (text(&entry["scheduler"]), text(&entry["cause"])),
+                ("slurm", cause),
+                "{entry}"
+            );
+            let bytes = ["pinned_bytes", share].map(|name| entry[name].as_u64().unwrap());
+            assert!(
+                bytes.iter().all(|bytes| (FILE_BYTES..8 * FILE_BYTES).contains(bytes)),
+                "{entry}"
+            );
+        }
+    }
+    assert!(steward.text("dying").contains("10 held by tmpfs files"));
+    assert_eq!(steward.json("scan").findings(), ["kmem_pressure"]);
+
+    let daemon = steward.daemon("");
+    wait_until("a census", || daemon.metrics().contains_key("memcg_live"));
+    assert!(daemon.metric("memcg_dying{owner='slurm'}") >= 110.0);
+    assert!(daemon.metric("memcg_dying_pinned_bytes{owner='slurm'}") >= (110 * FILE_BYTES) as f64);
+    assert!(daemon.metric("kmem_bytes{type='slab'}") > daemon.metric("kmem_bytes{type='jobs'}"));
+    assert_eq!(
+        (daemon.metric("memcg_limit"), daemon.metric("findings{kind='kmem_pressure'}")),
+        (65535.0, 1.0)
+    );
+    daemon.wait_for_metric("repairs_total{action='reclaim',result='dry_run'}", 1);
+    drop(daemon);
+
+    assert!(steward.text("reclaim --dry-run").starts_with("would reclaim in"));
+    assert_eq!((dying_jobs(&steward, 100..200), steward.audit()), (100, vec![]));
+    assert!(steward.text("reclaim").contains("10 held by tmpfs files"));
+    let left = dying_jobs(&steward, 100..200);
+    println!("reclaim on an idle parent left {left} of 100");
+    assert!(left <= 10);
+    assert_eq!(sh("cat /dev/shm/job.* /var/tmp/job.* | wc -c"), (110 * FILE_BYTES).to_string());
+}
+
+#[test]
+fn a_leak_that_is_reclaimed_first_leaves_nothing_dying() {
+    let node = Node::new();
+    node.write_files(300..350, "/var/tmp", FILE_BYTES);
+    let steward = Steward::new("");
+    steward.text("clean --reclaim --grace 0s");
+    assert!(!node.tree.has(300));
+    wait_until("them to be released", || dying_jobs(&steward, 300..350) <= 5);
+}
+
+#[test]
+fn a_services_subtree_is_reclaimed_only_when_it_is_named() {
+    let (node, steward) = (Node::new(), Steward::new(""));
+    let slice = make(mount("memory").join("cron.slice"));
+    if !is_v1() {
+        write(slice.join("cgroup.subtree_control"), "+memory");
+    }
+    let each = format!(
+        "mkdir $i && (echo 0 >$i/cgroup.procs; head -c {FILE_BYTES} /dev/zero >/var/tmp/job.$i) && rmdir $i"
+    );
+    sh(&format!("cd {slice:?}; for i in $(seq 30); do {each}; done; sync"));
+    let owned = || {
+        steward
+            .json("dying")
+            .list("cgroups")
+            .iter()
+            .filter(|entry| entry["owner"] == "cron.slice")
+            .count()
+    };
+    assert!(steward.text("reclaim").contains("`cgsteward reclaim --subtree /cron.slice`"));
+    assert_eq!(owned(), 30);
+    steward.text(&format!("reclaim --subtree {}", slice.display()));
+    assert!(owned() <= 5);
+    destroy(&slice);
+    drop(node);
+}
+
+#[test]
+fn with_no_census_the_kernels_count_is_given_with_the_reason() {
+    let node = Node::new();
+    node.end_jobs(400..405, "/dev/shm", FILE_BYTES);
+    let report = Steward::new("ebpf.enabled = false").json("dying");
+    assert!(report.0["count"].as_u64() >= Some(5) && report.list("cgroups").is_empty());
+    assert_eq!(report.0["note"], "eBPF is switched off");
+}
+
+#[test]
+fn a_launch_during_a_reclaim_succeeds_and_ends_it() {
+    let (node, steward) = (Node::new(), Steward::new(""));
+    node.end_jobs(500..504, "/var/tmp", 120 << 20);
+
+    let (stepd, task) = (fake::stepd(9), fake::task());
+    let mut reclaim = steward.start("reclaim");
+    let file = if is_v1() { "memory.usage_in_bytes" } else { "memory.current" };
+    let charged = || read(node.memory.join(file)).parse::<u64>().unwrap();
+    let (full, started) = (charged(), Instant::now());
+    while charged() > full - (2 << 20) {
+        assert!(started.elapsed() < Duration::from_mins(2));
+    }
+
+    let launch = |id| {
+        let started = Instant::now();
+        let lock =
+            std::fs::File::open(if is_v1() { mount("memory") } else { node.tree.lock() }).unwrap();
+        lock.lock().unwrap();
+        let step = make(node.job(id).join("step_0"));
+        drop(lock);
+        attach(&step, task.pid());
+        started.elapsed()
+    };
+    let during = launch(9);
+    assert!(reclaim.0.wait().unwrap().success());
+    assert!(
+        text(&steward.audit()[1]["reason"]).contains("a job came or went"),
+        "{:?}",
+        steward.audit()
+    );
+    println!("a launch took {during:?} during the reclaim, and {:?} after it", launch(10));
+    drop(stepd);
+}
+
+#[test]
+fn the_census_ends_under_churn_and_invents_nothing() {
+    let (node, steward) = (Node::new(), Steward::new(""));
+    node.end_jobs(600..800, "/dev/shm", 4096);
+    let parent = node.job(1).parent().unwrap().to_owned();
+    let stop = std::sync::atomic::AtomicBool::new(false);
+    let reports = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in (0..).take_while(|_| !stop.load(std::sync::atomic::Ordering::Relaxed)) {
+                let dirs: Vec<_> =
+                    (0..300).map(|n| make(parent.join(format!("churn_{round}_{n}")))).collect();
+                dirs.iter().for_each(|dir| std::fs::remove_dir(dir).unwrap());
+            }
+        });
+        let reports: Vec<_> = (0..3).map(|_| steward.run("dying --json")).collect();
+        stop.store(true, std::sync::atomic::Ordering::Relaxed);
+        reports
+    });
+    for output in reports {
+        let report = Report(serde_json::from_slice(&output.stdout).unwrap());
+        assert_eq!(of_jobs(&report, 600..800).len(), 200);
+        let paths: Vec<_> =
+            report.list("cgroups").iter().map(|entry| text(&entry["path"])).collect();
+        let ours = parent.strip_prefix(mount("memory")).unwrap();
+        let mut churned: Vec<_> = paths.iter().filter(|path| path.contains("churn")).collect();
+        for path in &churned {
+            let numbers = path
+                .strip_prefix(&format!("/{}/churn_", ours.display()))
+                .unwrap()
+                .split_once('_')
+                .unwrap();
+            assert!(
+                numbers.0.parse::<u32>().is_ok() && numbers.1.parse::<u32>().unwrap() < 300,
+                "{path}"
+            );
+        }
+        let reported = churned.len();
+        churned.sort();
+        churned.dedup();
+        assert_eq!(churned.len(), reported);
+    }
+}
+
+mod v1 {
+    use super::*;
+
+    #[test]
+    fn the_daemon_waits_for_the_job_to_end_and_then_drains() {
+        let node = Node::new();
+        let (processes, step) = node.busy_job();
+        node.end_jobs(1000..1100, "/var/tmp", FILE_BYTES);
+        let (steward, before) = (Steward::new(QUICK), cache(&step));
+        assert!(steward.text("reclaim").contains("it waits for slurm job 999 to end"));
+        let daemon = steward.daemon("--enforce reclaim");
+        wait_until("a census", || daemon.metrics().contains_key("memcg_live"));
+        assert_eq!((dying_jobs(&steward, 1000..1100), cache(&step)), (100, before));
+
+        drop(processes);
+        node.tree.job(999).iter().for_each(|job| destroy(job));
+        wait_until("the drain", || dying_jobs(&steward, 1000..1100) <= 10);
+    }
+}
+
+mod v2 {
+    use super::*;
+
+    fn set_recursive_protection(on: bool) {
+        let options = if on { c"memory_recursiveprot" } else { c"" };
+        rustix::mount::mount_remount("/sys/fs/cgroup", rustix::mount::MountFlags::empty(), options)
+            .unwrap();
+    }
+
+    #[test]
+    fn a_busy_parent_is_drained_and_the_running_job_keeps_its_cache() {
+        for (recursive, ids) in [(true, 1000..1100), (false, 1100..1200)] {
+            set_recursive_protection(recursive);
+            let (node, steward) = (Node::new(), Steward::new(""));
+            let (_processes, step) = node.busy_job();
+            write(node.job(999).join("memory.min"), 4096);
+            node.end_jobs(ids.clone(), "/var/tmp", FILE_BYTES);
+            let before = cache(&step);
+            steward.text("reclaim");
+            let left = dying_jobs(&steward, ids);
+            println!("reclaim on a busy parent left {left} of 100");
+            assert!(left <= 10 && cache(&step) >= before && before > 39 << 20);
+            assert_eq!(
+                [&node.job(999), &step].map(|dir| read(dir.join("memory.min"))),
+                ["4096", "0"]
+            );
+        }
+    }
+
+    #[test]
+    fn no_shield_goes_up_below_a_memory_limit() {
+        let (node, steward) = (Node::new(), Steward::new(""));
+        let _job = node.busy_job();
+        node.end_jobs(1200..1205, "/var/tmp", FILE_BYTES);
+        for (recursive, limited) in [(true, node.memory.clone()), (false, node.job(999))] {
+            set_recursive_protection(recursive);
+            write(limited.join("memory.max"), "1G");
+            assert!(steward.text("reclaim").contains("could turn into an OOM kill"));
+            write(limited.join("memory.max"), "max");
+        }
+        assert_eq!((dying_jobs(&steward, 1200..1205), steward.audit()), (5, vec![]));
+    }
+
+    #[test]
+    fn the_next_start_takes_down_a_shield_that_a_crash_left() {
+        let (node, steward) = (Node::new(), Steward::new(""));
+        let _job = node.busy_job();
+        let floor = node.job(999).join("memory.min");
+        write(&floor, 8192);
+        node.end_jobs(1300..1304, "/var/tmp", 100 << 20);
+        wait_until("a crash in the middle of a step", || {
+            let mut reclaim = steward.start("reclaim");
+            while read(&floor) != "max" && reclaim.0.try_wait().unwrap().is_none() {}
+            reclaim.0.kill().unwrap();
+            reclaim.0.wait().unwrap();
+            read(&floor) == "max"
+        });
+        let _daemon = steward.daemon("--no-ebpf");
+        assert_eq!(read(&floor), "8192");
+    }
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn case_b_is_foreseen_counted_and_cured_without_a_reboot() {
+        let (node, steward) = (Node::new(), Steward::new("grace = '1h'"));
+        let daemon = steward.daemon("");
+        let plant = |job: u32| {
+            (0..100).try_for_each(|step| {
+                std::fs::create_dir(node.job(job).join(format!("step_{step}")))
+            })
+        };
+        let (mut warned_at, mut job) = (None, 0);
+        let error = loop {
+            job += 1;
+            let top = node.tree.job(job).pop().unwrap();
+            let made = std::fs::create_dir_all(&top).and_then(|()| match is_v1() {
+                true => Ok(()),
+                false => std::fs::write(top.join("cgroup.subtree_control"), "+memory"),
+            });
+            if let Err(error) = made.and_then(|()| plant(job)) {
+                break error;
+            }
+            warned_at = warned_at
+                .or((daemon.metric("findings{kind='kmem_pressure'}") > 0.0).then_some(job * 101));
+        };
+        assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
+        println!("warned at about {} cgroups; ENOSPC at about {}", warned_at.unwrap(), job * 101);
+        assert!(warned_at < Some(55_000));
+        daemon.wait_for_metric("mkdir_failures_total{errno='ENOSPC'}", 1);
+        daemon.wait_for_finding("kmem_pressure", "", "failed with ENOSPC");
+
+        steward.text("clean --grace 0s");
+        assert!(!node.tree.has(1));
+        let task = fake::task();
+        node.tree.plant_with(job + 1, task.pid());
+        wait_until("the ids to be counted free", || daemon.metric("memcg_live") < 100.0);
+    }
+}

@@ -1,0 +1,159 @@
+//! Tasks that have left a running job are reported and put back.
+
+use std::process::Stdio;
+
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, is_v1, members, mount, set_frozen};
+use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::steward::{Daemon, Steward, json_lines, text};
+use cgsteward_tests::{is_alive, read, sh, wait_until, write};
+
+const DONE: &str = "repairs_total{action='reattach',result='done'}";
+
+fn limit_file() -> &'static str {
+    if is_v1() { "memory.limit_in_bytes" } else { "memory.max" }
+}
+
+/// Starts a daemon, and gives it the time to record the limits of the jobs that are there.
+fn enforcing(steward: &Steward) -> Daemon<'_> {
+    let daemon = steward.daemon("--enforce reattach");
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    daemon
+}
+
+fn eater(mebibytes: u32) -> Running {
+    Running::start(fake::actor(&format!("eat {mebibytes}")).stdin(Stdio::piped()))
+}
+
+#[test]
+fn an_escape_names_its_cause_is_undone_and_is_not_fought_over() {
+    let tree = SlurmTree::new();
+    let (_stepd, task, mover) = (fake::stepd(1), fake::task(), fake::task());
+    let step = tree.plant_with(1, task.pid()).pop().unwrap();
+    tree.plant_with(1, mover.pid());
+    let (steward, watcher) = (Steward::new("grace = '1s'"), Steward::new(""));
+    let daemon = enforcing(&steward);
+    let _events = watcher
+        .start(&format!("events --json --findings --socket {}", steward.file("socket").display()));
+    wait_until("the probes", || watcher.log().contains("watching"));
+
+    attach(&cgsteward_tests::cgroup::make(step.parent().unwrap().join("step_1")), mover.pid());
+    attach(&mount("memory"), task.pid());
+    daemon.wait_for_metric(DONE, 1);
+    assert_eq!(members(&step), [task.pid()].into());
+    let culprit = format!("pid {} (", std::process::id());
+    let intent = &steward.audit()[0];
+    assert!(
+        text(&intent["evidence"]).contains(&culprit)
+            && text(&intent["evidence"]).starts_with("1 task outside")
+    );
+
+    attach(&mount("memory"), task.pid());
+    let finding = daemon.wait_for_finding("escaped", 1, "out again after 1 reattachment");
+    assert!(text(&finding["evidence"]).contains(&culprit));
+    wait_until("the stream to show both", || {
+        let events = json_lines(&format!("{}\n", read(watcher.file("out"))));
+        events.iter().filter(|event| event["finding"] == "escaped").count() == 2
+            && events.iter().any(|event| event["kind"] == "escaped")
+    });
+    assert_eq!((daemon.metric(DONE), daemon.metric("findings{kind='escaped'}")), (1.0, 1.0));
+}
+
+#[test]
+fn a_removed_cgroup_comes_back_with_its_limit_and_does_not_leak() {
+    let tree = SlurmTree::new();
+    let (stepd, mut task) = (fake::stepd(1), eater(100));
+    tree.plant_with(1, task.pid());
+    let job = tree.job(1).pop().unwrap();
+    write(job.join(limit_file()), 50 << 20);
+    let steward = Steward::new("grace = '1s'");
+    let daemon = enforcing(&steward);
+
+    cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::STOP);
+    attach(&mount("memory"), task.pid());
+    destroy(&job);
+    cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::CONT);
+    daemon.wait_for_metric(DONE, 1);
+    assert_eq!(read(job.join(limit_file())), (50 << 20).to_string());
+    drop(task.0.stdin.take());
+    wait_until("the kernel to stop it", || !is_alive(task.pid()));
+    daemon.wait_for_metric("oom_kills_total{scheduler='slurm'}", 1);
+    assert_eq!(steward.json("scan").list("jobs")[0]["oom_kills"], 1);
+
+    drop(stepd);
+    wait_until("its cgroups to go", || !tree.has(1));
+}
+
+#[test]
+fn a_frozen_target_and_a_limit_that_is_too_small_are_refused() {
+    let tree = SlurmTree::new();
+    let (_stepds, task, mut glutton) = ([1, 2].map(fake::stepd), fake::task(), eater(60));
+    let frozen = tree.plant_with(1, task.pid()).remove(0);
+    let small = tree.plant_with(2, glutton.pid()).pop().unwrap();
+    let steward = Steward::new("grace = '1s'");
+    let daemon = enforcing(&steward);
+
+    let pause = |signal| cgsteward_tests::signal(daemon.process.pid(), signal);
+    pause(rustix::process::Signal::STOP);
+    attach(&mount("freezer"), task.pid());
+    set_frozen(&frozen, true);
+    attach(&mount("memory"), glutton.pid());
+    write(small.parent().unwrap().join(limit_file()), 30 << 20);
+    drop(glutton.0.stdin.take());
+    let resident = || {
+        sh(&format!("awk '/RssAnon/ {{print $2}}' /proc/{}/status", glutton.pid()))
+            .parse::<u32>()
+            .unwrap()
+    };
+    wait_until("it to grow", || resident() > 60 << 10);
+    pause(rustix::process::Signal::CONT);
+
+    daemon.wait_for_finding("escaped", 1, "is frozen");
+    daemon.wait_for_finding("escaped", 2, "would not fit the limit of 30.0 MiB");
+    assert!([&frozen, &small].iter().all(|dir| members(dir).is_empty()));
+}
+
+mod v1 {
+    use cgsteward_tests::cgroup::make;
+
+    use super::*;
+
+    #[test]
+    fn a_hierarchy_that_other_jobs_use_is_expected_and_no_limit_is_guessed() {
+        let tree = SlurmTree::new();
+        let (_stepds, tasks) = ([1, 2].map(fake::stepd), [fake::task(), fake::task()]);
+        attach(&make(tree.job(1)[0].join("step_0")), tasks[0].pid());
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        let steward = Steward::new("grace = '1s'");
+        assert!(steward.json("scan").findings().is_empty());
+
+        tree.plant_with(2, tasks[1].pid());
+        assert_eq!(steward.json("scan").findings(), ["partial_attach 1"]);
+        steward.daemon("--no-ebpf --enforce reattach").wait_for_finding(
+            "partial_attach",
+            1,
+            "its limits are not known",
+        );
+        assert!(!tree.job(1)[1].exists());
+    }
+
+    #[test]
+    fn a_task_gets_its_cpus_back() {
+        let tree = SlurmTree::new();
+        let (_stepd, task) = (fake::stepd(1), fake::task());
+        tree.plant_with(1, task.pid());
+        let base = mount("cpuset").join("slurm");
+        let step = make(base.join("uid_1000/job_1/step_0"));
+        sh(&format!(
+            "for d in $(find {base:?} -type d); do echo 0-1 >$d/cpuset.cpus; echo 0 >$d/cpuset.mems; done"
+        ));
+        attach(&step, task.pid());
+        sh(&format!("taskset -p 2 {}", task.pid()));
+        let steward = Steward::new("grace = '1s'");
+        let daemon = enforcing(&steward);
+        attach(&mount("cpuset"), task.pid());
+        daemon.wait_for_metric(DONE, 1);
+        assert_eq!(members(&step), [task.pid()].into());
+        assert!(read(format!("/proc/{}/status", task.pid())).contains("Cpus_allowed_list:\t1\n"));
+        destroy(&base);
+    }
+}
