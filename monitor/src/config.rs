@@ -16,6 +16,7 @@ use crate::domain::ids::Uid;
 use crate::domain::model::{MemoryPolicy, Policy, Watch};
 use crate::domain::path::CgroupPath;
 use crate::domain::text::printable;
+use crate::scheduler::slurm::keys::Version;
 
 const DEFAULT_PATH: &str = "/etc/cgsteward/config.toml";
 const MAX_BYTES: usize = 1 << 20;
@@ -82,6 +83,9 @@ pub struct KillConfig {
 pub struct SlurmConfig {
     pub bin_dir: Option<PathBuf>,
     pub node_name: Option<String>,
+    pub conf: Option<PathBuf>,
+    pub version: Option<Version>,
+    pub check_allocation: bool,
     #[serde(deserialize_with = "interval")]
     pub timeout: Duration,
     #[serde(deserialize_with = "interval")]
@@ -186,7 +190,15 @@ impl Default for KillConfig {
 impl Default for SlurmConfig {
     fn default() -> Self {
         let (timeout, ask_interval) = (Duration::from_secs(5), Duration::from_secs(15));
-        Self { bin_dir: None, node_name: None, timeout, ask_interval }
+        Self {
+            bin_dir: None,
+            node_name: None,
+            conf: None,
+            version: None,
+            check_allocation: false,
+            timeout,
+            ask_interval,
+        }
     }
 }
 

@@ -98,6 +98,19 @@ impl Node {
                 let outcome = self.executor.reattach(roots, &action);
                 Input::Acted(vec![(action, outcome)])
             }
+            Task::CheckUp(patient) => {
+                let ask = self.config.slurm.check_allocation;
+                if ask {
+                    controller::jitter(self.config.scan_interval);
+                }
+                let checkup = observe::health::check(&self.config, roots, &patient, ask);
+                Input::CheckedUp(
+                    checkup
+                        .inspect_err(|error| tracing::warn!("{error:#}"))
+                        .unwrap_or_default()
+                        .findings,
+                )
+            }
             Task::Reclaim(action) => {
                 let outcome = self.executor.reclaim(roots, &action, &|_| ());
                 Input::Acted(vec![(action, outcome)])

@@ -1,7 +1,9 @@
 //! The command line: the flags that all commands share, and the exit status.
 
+mod check;
 mod clean;
 mod daemon;
+mod doctor;
 mod dying;
 mod events;
 mod output;
@@ -23,6 +25,18 @@ use crate::kernel::mounts;
 
 const FAILURE: u8 = 1;
 const BAD_USAGE: u8 = 2;
+
+/// An error that is the caller's to put right.
+#[derive(Debug)]
+struct BadInput(anyhow::Error);
+
+impl std::fmt::Display for BadInput {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for BadInput {}
 
 /// Finds and repairs the cgroups that Slurm and HTCondor leak
 #[derive(Parser)]
@@ -50,6 +64,10 @@ enum Command {
     Dying,
     /// Drain dying memory cgroups, and say why any remain
     Reclaim(reclaim::Flags),
+    /// Check the kernel, mounts, controllers and scheduler config, and give the fix for each problem
+    Doctor(doctor::Flags),
+    /// Print one line for a health check; exit 0 healthy, 1 warning, 2 critical, 3 unknown
+    Check(doctor::Flags),
 }
 
 #[derive(Args)]
@@ -99,21 +117,21 @@ pub fn main() -> ExitCode {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    let json = shared.json;
-    let config = match shared.config() {
-        Ok(config) => config,
-        Err(error) => return fail(&error, BAD_USAGE),
-    };
-    let result = match command {
-        Command::Daemon(flags) => daemon::run(config, flags),
-        Command::Scan => scan::run(config, json),
-        Command::Status => status::run(&config, json),
-        Command::Clean(flags) => clean::run(config, &flags, json),
-        Command::Events(flags) => events::run(&config, &flags, json),
-        Command::Dying => dying::run(config, json),
-        Command::Reclaim(flags) => reclaim::run(config, flags, json),
+    let (json, config) = (shared.json, shared.config());
+    let result = match (command, config) {
+        (Command::Check(flags), config) => return check::run(config, flags, json),
+        (_, Err(error)) => Err(BadInput(error).into()),
+        (Command::Daemon(flags), Ok(config)) => daemon::run(config, flags),
+        (Command::Scan, Ok(config)) => scan::run(config, json),
+        (Command::Status, Ok(config)) => status::run(&config, json),
+        (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
+        (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
+        (Command::Dying, Ok(config)) => dying::run(config, json),
+        (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
+        (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),
     };
     match result {
+        Err(error) if error.is::<BadInput>() => fail(&error, BAD_USAGE),
         Err(error) if !is_closed_pipe(&error) => fail(&error, FAILURE),
         _ => ExitCode::SUCCESS,
     }

@@ -110,7 +110,7 @@ fn htcondor_slot(name: &[u8]) -> Option<JobKey> {
     })
 }
 
-fn is_systemd_unit(name: &[u8]) -> bool {
+pub fn is_systemd_unit(name: &[u8]) -> bool {
     SYSTEMD_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
 }
 

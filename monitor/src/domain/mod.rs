@@ -2,6 +2,7 @@
 
 pub mod action;
 pub mod budget;
+pub mod checkup;
 pub mod event;
 pub mod evidence;
 pub mod ids;

@@ -15,6 +15,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// How many cgroups each hierarchy has.
     pub cgroups: BTreeMap<String, usize>,
+    /// The directories that were looked in.
+    pub roots: Vec<String>,
     /// The directories in which schedulers keep their jobs.
     pub bases: Vec<String>,
     /// What could not be seen, and why.
@@ -50,6 +52,15 @@ impl Report {
                 finding.clone_from(better);
                 job.clone_from(other);
             }
+        }
+        // Only a daemon sees a mkdir fail.
+        if let Some(pressure) = watched
+            .findings
+            .iter()
+            .find(|finding| finding.kind == Kind::KmemPressure && watched.roots == self.roots)
+        {
+            self.findings.retain(|finding| finding.kind != Kind::KmemPressure);
+            self.findings.push(pressure.clone());
         }
         let mut told = BTreeSet::new();
         self.findings.retain(|finding| {
@@ -99,11 +110,21 @@ pub struct Finding {
     pub advice: String,
     /// It has not yet lasted a grace period, and may be a job that is starting or ending.
     pub provisional: bool,
+    /// New jobs should keep off the node.
+    pub critical: bool,
 }
 
 impl Finding {
     pub fn of_node(kind: Kind, evidence: String, advice: String) -> Self {
-        Self { kind, scheduler: None, job: None, evidence, advice, provisional: false }
+        Self {
+            kind,
+            scheduler: None,
+            job: None,
+            evidence,
+            advice,
+            provisional: false,
+            critical: kind.is_critical(),
+        }
     }
 
     /// `slurm job 8`, `slurm` or `node`.
@@ -121,17 +142,25 @@ pub enum Kind {
     Stuck,
     PartialAttach,
     Escaped,
+    Unlimited,
+    ControllerMissing,
+    PhantomAllocation,
     KmemPressure,
+    Config,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 10] = [
         Self::Leaked,
         Self::Stray,
         Self::Stuck,
         Self::PartialAttach,
         Self::Escaped,
+        Self::Unlimited,
+        Self::ControllerMissing,
+        Self::PhantomAllocation,
         Self::KmemPressure,
+        Self::Config,
     ];
 
     pub fn name(self) -> &'static str {
@@ -139,10 +168,18 @@ impl Kind {
             Self::Leaked => "leaked",
             Self::Stray => "stray",
             Self::Stuck => "stuck",
+            Self::Unlimited => "unlimited",
+            Self::ControllerMissing => "controller_missing",
+            Self::PhantomAllocation => "phantom_allocation",
+            Self::Config => "config",
             Self::PartialAttach => "partial_attach",
             Self::Escaped => "escaped",
             Self::KmemPressure => "kmem_pressure",
         }
+    }
+
+    pub fn is_critical(self) -> bool {
+        matches!(self, Self::Stray | Self::Stuck | Self::ControllerMissing)
     }
 
     /// What the same state looks like to someone who does not know its history.

@@ -1,6 +1,7 @@
 //! Gathers evidence for the model. Nothing here changes anything.
 
 mod examine;
+pub mod health;
 pub mod memory;
 mod scan;
 

@@ -1,6 +1,6 @@
 //! What each scheduler lets us learn about its jobs.
 
-mod command;
+pub mod command;
 pub mod htcondor;
 pub mod roll;
 pub mod slurm;

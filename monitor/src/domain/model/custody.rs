@@ -149,7 +149,7 @@ impl Custody {
                 scheduler: Some(key.scheduler()),
                 job: Some(id.to_owned()),
                 evidence: self.evidence(faults.iter().map(|(fault, _)| fault), roots),
-                advice: advice.to_owned(),
+                advice: advice.to_owned(), critical: kind.is_critical(),
                 provisional: faults.iter().all(|(_, sure)| !sure),
             })
         })

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::job::{Job, Standing};
 use super::{Model, Policy};
+use crate::domain::checkup::{Patient, Tenant};
 use crate::domain::evidence::Process;
 use crate::domain::job::{JobKey, Scheduler};
 use crate::domain::report::{Finding, JobReport, Kind, Report, SCHEMA, State, Totals};
@@ -17,6 +18,7 @@ impl Model {
             cgroups: self.totals().cgroups,
             bases: self.bases.keys().map(|place| self.roots.show(place)).collect(),
             notes: self.notes.clone(),
+            roots: self.roots.iter().map(|root| root.show(&root.top)).collect(),
             ..Report::default()
         };
         for (key, job) in self.seen_jobs() {
@@ -29,6 +31,7 @@ impl Model {
                     evidence: evidence.clone(),
                     advice: self.advice(key, job, kind),
                     provisional: !confirmed,
+                    critical: kind.is_critical(),
                 });
             }
             report.findings.extend(self.custody_findings(key, job));
@@ -42,9 +45,9 @@ impl Model {
                 cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
             });
         }
-        report.findings.extend(self.memory_pressure());
+        report.findings.extend(self.node_findings());
         if report.bases.is_empty() && report.jobs.is_empty() {
-            let places: Vec<_> = self.roots.iter().map(|root| root.show(&root.top)).collect();
+            let places = report.roots.clone();
             report.notes.push(match places.as_slice() {
                 [] => {
                     "no scheduler tree found: /proc/self/mountinfo lists no cgroup mount".to_owned()
@@ -76,10 +79,30 @@ impl Model {
                     tree.contents.map_or(1, |contents| contents.directories);
             }
         }
-        for finding in self.memory_pressure().iter() {
+        for finding in self.node_findings() {
             *totals.findings.entry(finding.kind).or_default() += 1;
         }
         totals
+    }
+
+    pub fn patient(&self) -> Patient {
+        let tenant = |(key, job): (&JobKey, &Job)| Tenant {
+            key: key.clone(),
+            id: job.id(key),
+            tops: job.trees.iter().map(|tree| tree.place.clone()).collect(),
+            running: job.supervisor().is_some(),
+            deserted: matches!(job.standing(self.policy.grace), Standing::Leaked { .. }),
+        };
+        let bases = self.bases.iter().map(|(place, scheduler)| (place.clone(), *scheduler));
+        Patient { bases: bases.collect(), jobs: self.seen_jobs().map(tenant).collect() }
+    }
+
+    /// A checkup can be minutes old, and what it said of a job goes with that job.
+    fn node_findings(&self) -> impl Iterator<Item = Finding> {
+        let present = |id: &String| self.jobs.iter().any(|(key, job)| job.id(key) == *id);
+        let current =
+            self.checkup.iter().filter(move |finding| finding.job.as_ref().is_none_or(present));
+        current.cloned().chain(self.memory_pressure())
     }
 
     fn seen_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {

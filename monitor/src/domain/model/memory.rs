@@ -223,6 +223,11 @@ impl Model {
             }
         }
         let advice = Vec::from_iter(advice).join("; ");
-        (!facts.is_empty()).then(|| Finding::of_node(Kind::KmemPressure, facts.join("; "), advice))
+        let critical =
+            self.memory.failure.is_some() || self.live_memcgs() >= Some(ID_LIMIT - ID_LIMIT / 20);
+        (!facts.is_empty()).then(|| Finding {
+            critical,
+            ..Finding::of_node(Kind::KmemPressure, facts.join("; "), advice)
+        })
     }
 }

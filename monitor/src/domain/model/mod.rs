@@ -22,6 +22,7 @@ use self::memory::Memory;
 pub use self::memory::MemoryPolicy;
 use self::plan::Agenda;
 use super::action::{Action, Deed, Outcome, Subject};
+use super::checkup::Patient;
 use super::event::{Change, Event};
 use super::evidence::{Listing, Nodes, Scan, Sighting, Target};
 use super::ids::{CgroupId, Time, Uid};
@@ -30,6 +31,7 @@ use super::job::{JobKey, Scheduler};
 use super::layout::{JobDir, Role, classify};
 use super::memory::Reading;
 use super::placement::{Case, Examination};
+use super::report::Finding;
 use super::roots::{Place, Roots};
 use super::supervisors::Supervisors;
 
@@ -72,6 +74,8 @@ pub enum Task {
     AskController(Nodes),
     Remove(Vec<Action>),
     Kill(Action),
+    /// Check the settings of the node and its schedulers.
+    CheckUp(Patient),
     Examine(Vec<Case>),
     Reattach(Action),
     ReadMemory {
@@ -90,6 +94,7 @@ pub enum Input {
     Inspected(Vec<Sighting>),
     RollCalled(Supervisors),
     Listed(Listing),
+    CheckedUp(Vec<Finding>),
     Examined(Vec<Examination>),
     Memory(Result<Reading, String>),
     /// A mkdir failed somewhere on the node for want of resources, with this errno.
@@ -106,6 +111,7 @@ pub struct Model {
     parents: BTreeMap<Place, Parent>,
     bases: BTreeMap<Place, Scheduler>,
     notes: Vec<String>,
+    checkup: Vec<Finding>,
     scanned: bool,
     agenda: Agenda,
     examiner: Examiner,
@@ -131,6 +137,7 @@ impl Model {
             parents: BTreeMap::new(),
             bases: BTreeMap::new(),
             notes: Vec::new(),
+            checkup: Vec::new(),
             scanned: false,
         }
     }
@@ -161,6 +168,10 @@ impl Model {
             }
             Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
             Input::Examined(examinations) => self.on_examinations(examinations, now),
+            Input::CheckedUp(findings) => {
+                self.checkup = findings;
+                self.agenda.checkup_due = self.policy.watch.map(|watch| now + watch.scan_interval);
+            }
             Input::Listed(listing) => self.on_listing(&listing, now),
             Input::Memory(reading) => self.on_reading(reading, now),
             Input::MkdirFailed(errno) => self.memory.mkdir_failed(errno, now),

@@ -30,6 +30,7 @@ pub struct Agenda {
     looks: BTreeSet<(Time, JobKey)>,
     roll_call_due: Time,
     parents_due: Option<Time>,
+    pub checkup_due: Option<Time>,
     pub removals: Lane,
     pub kills: Lane,
     pub inquiry: Inquiry,
@@ -80,6 +81,7 @@ impl Agenda {
             looks: BTreeSet::new(),
             roll_call_due: now,
             parents_due: None,
+            checkup_due: policy.watch.map(|_| now),
             removals: Lane::new(policy.watch.map(|watch| watch.removals_per_minute)),
             kills: Lane::new(policy.watch.map(|watch| watch.kills_per_minute)),
             inquiry: Inquiry::new(now),
@@ -142,6 +144,7 @@ impl Model {
             self.plan_question(now),
             self.plan_examination(now),
             self.plan_reattachment(now),
+            self.plan_checkup(now),
             self.plan_reading(now),
             self.plan_reclaim(now),
         ];
@@ -163,6 +166,7 @@ impl Model {
             ready(&self.examiner.reattachments),
             self.examiner.due(),
             agenda.inquiry.due(),
+            agenda.checkup_due.filter(|_| self.scanned),
             self.memory_due(now),
         ];
         times.into_iter().flatten().min()
@@ -201,6 +205,11 @@ impl Model {
         self.agenda.scanning = Some(now);
         self.inventory.begin_scan();
         Some(Task::Scan)
+    }
+
+    fn plan_checkup(&mut self, now: Time) -> Option<Task> {
+        self.agenda.checkup_due.take_if(|due| self.scanned && *due <= now)?;
+        Some(Task::CheckUp(self.patient()))
     }
 
     fn roll_call_due(&self) -> Option<Time> {

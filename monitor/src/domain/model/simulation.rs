@@ -417,6 +417,7 @@ impl World {
             Task::Inspect(targets) => Input::Inspected(
                 targets.iter().map(|target| self.sight(index_of(&target.job))).collect(),
             ),
+            Task::CheckUp(_) => Input::CheckedUp(Vec::new()),
             Task::RollCall => Input::RollCalled(self.supervisors()),
             Task::AskController(nodes) => {
                 let listed = (0..).zip(&self.jobs).filter(|(_, truth)| truth.listed);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use crate::config::HtcondorConfig;
 use crate::domain::job::JobKey;
@@ -17,15 +17,16 @@ fn run(config: &HtcondorConfig, program: &str, arguments: &[&str]) -> Result<Str
     command::output(command, config.timeout)
 }
 
-/// The starter's values of these settings. One that is not set comes back empty.
+/// The values of these settings. One that is not set comes back empty.
 pub fn settings<const N: usize>(config: &HtcondorConfig, names: [&str; N]) -> Result<[String; N]> {
-    // Asking for a name that is not set is an error, but expanding it is not.
-    let macros = names.map(|name| format!("$({name})")).join("|");
-    let values =
-        run(config, "condor_config_val", &["-subsystem", "STARTER", &format!("values|{macros}")])?;
-    let values: Vec<_> =
-        values.trim().split('|').skip(1).map(|value| printable(value.trim())).collect();
-    values.try_into().ok().context("condor_config_val gave an answer that we cannot read")
+    let mut values = names.map(str::to_owned);
+    for value in &mut values {
+        *value = match run(config, "condor_config_val", &[value]) {
+            Err(error) if error.to_string().contains("Not defined") => String::new(),
+            answer => printable(answer?.trim()),
+        };
+    }
+    Ok(values)
 }
 
 /// The limits that the starter gives a slot's cgroup, from the startd's own account of the slot.

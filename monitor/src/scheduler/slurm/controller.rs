@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::keys::Version;
 use crate::config::SlurmConfig;
 use crate::domain::evidence::{Listing, Nodes};
 use crate::domain::text::Escaped;
@@ -14,7 +15,7 @@ use crate::kernel;
 use crate::scheduler::command;
 
 /// Any other state, COMPLETING and those of later releases among them, may still own processes.
-const FINAL_STATES: [&str; 9] = [
+pub const FINAL_STATES: [&str; 9] = [
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -26,11 +27,13 @@ const FINAL_STATES: [&str; 9] = [
     "TIMEOUT",
 ];
 
+/// Whatever made one node ask may have made ten thousand ask, so each waits a part of its interval.
+pub fn jitter(interval: Duration) {
+    std::thread::sleep((interval / 4).min(Duration::from_secs(30)).mul_f64(fastrand::f64()));
+}
+
 pub fn list(config: &SlurmConfig, nodes: Nodes) -> Listing {
-    // Whatever made one node ask may have made ten thousand ask.
-    std::thread::sleep(
-        config.ask_interval.min(Duration::from_secs(20)).mul_f64(fastrand::f64() / 4.0),
-    );
+    jitter(config.ask_interval);
     let asked = kernel::now();
     let unfinished = unfinished_jobs(config, &nodes).map_err(|error| format!("{error:#}"));
     Listing { asked, nodes, unfinished }
@@ -43,6 +46,17 @@ fn unfinished_jobs(config: &SlurmConfig, nodes: &Nodes) -> Result<BTreeMap<u32, 
     // %A is the number that names the cgroup, for array tasks and heterogeneous components too.
     let arguments = ["--noheader", "--all", "--local", "--states=all", "--format=%A %T", &nodes];
     parse_jobs(&run(config, "squeue", &arguments)?)
+}
+
+/// slurmd answers this without reading its config, which may be the very thing that is broken.
+pub fn version(config: &SlurmConfig) -> Result<Version> {
+    let sbin = config
+        .bin_dir
+        .as_ref()
+        .map(|bin| bin.with_file_name("sbin"))
+        .filter(|sbin| sbin.join("slurmd").exists());
+    let banner = run(&SlurmConfig { bin_dir: sbin, ..config.clone() }, "slurmd", &["-V"])?;
+    banner.split_whitespace().next_back().unwrap_or_default().parse().map_err(anyhow::Error::msg)
 }
 
 /// The names under which Slurm knows this host, with commas between them.

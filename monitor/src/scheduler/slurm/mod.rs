@@ -1,6 +1,9 @@
-//! Slurm: the title of a slurmstepd, and the controller's view.
+//! Slurm: the title of a slurmstepd, its config files, and the controller's view.
 
+pub mod allocation;
+pub mod conf;
 pub mod controller;
+pub mod keys;
 
 use super::Claim;
 use crate::domain::job::{JobKey, decimal};

@@ -1,0 +1,111 @@
+//! `cgsteward doctor`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+
+use super::{BadInput, output, scan};
+use crate::config::Config;
+use crate::domain::checkup::{Check, Checkup, Status};
+use crate::domain::memory::ID_LIMIT;
+use crate::domain::report::{Kind, Report};
+use crate::domain::text::count;
+use crate::node::Node;
+use crate::observe::health;
+use crate::scheduler::slurm::keys::Version;
+
+/// Findings of one kind that are shown in full. `--json` has all of them.
+const MAX_SHOWN: usize = 20;
+
+#[derive(Args)]
+pub struct Flags {
+    /// Check this slurm.conf, and the cgroup.conf beside it
+    #[arg(long, value_name = "FILE")]
+    slurm_conf: Option<PathBuf>,
+    /// Judge the files as this release of Slurm would
+    #[arg(long, value_name = "X.Y")]
+    slurm_version: Option<Version>,
+}
+
+impl Flags {
+    pub fn apply(self, config: &mut Config) {
+        config.slurm.conf = self.slurm_conf.or(config.slurm.conf.take());
+        config.slurm.version = self.slurm_version.or(config.slurm.version);
+    }
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    #[serde(flatten)]
+    report: Report,
+    checks: Vec<Check>,
+}
+
+pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
+    flags.apply(&mut config);
+    config.ebpf.ring_buffer_bytes = 4096;
+    let node = Node::new(config);
+    let (model, mut report) = scan::look(&node)?;
+    let settings =
+        health::check(&node.config, model.roots(), &model.patient(), true).map_err(BadInput)?;
+
+    let mut checkup = Checkup::default();
+    health::own::check(&mut checkup, node.programs().and_then(|mut programs| programs.attach()));
+    let verdict = |found| if found { Status::Failed } else { Status::Passed };
+    let pressed = report.findings.iter().any(|finding| finding.kind == Kind::KmemPressure);
+    match model.memory() {
+        Some(memory) => checkup.note(
+            "memory cgroups",
+            verdict(pressed),
+            format!("{} of {ID_LIMIT} ids in use, {} dying", memory.ids_used(), memory.dying()),
+        ),
+        None => checkup.note(
+            "memory cgroups",
+            Status::Unchecked,
+            "no cgroup root has the memory controller",
+        ),
+    }
+    let troubled = report.findings.iter().filter(|finding| finding.job.is_some()).count();
+    let jobs = format!(
+        "{}, {}",
+        count(report.jobs.len(), "job", "jobs"),
+        count(troubled, "finding", "findings")
+    );
+    checkup.note("jobs", verdict(troubled > 0), jobs);
+    checkup.checks.extend(settings.checks);
+    report.findings.extend(settings.findings);
+
+    let diagnosis = Diagnosis { report, checks: checkup.checks };
+    if json { output::json(&diagnosis) } else { print(diagnosis) }
+}
+
+fn print(Diagnosis { mut report, checks }: Diagnosis) -> Result<()> {
+    let rows = checks.into_iter().map(|check| {
+        let status = match check.status {
+            Status::Passed => "ok",
+            Status::Failed => "PROBLEM",
+            Status::Unchecked => "not checked",
+        };
+        [check.name.to_owned(), status.to_owned(), check.detail]
+    });
+    output::table(["CHECK", "RESULT", "DETAIL"], rows)?;
+    report.findings.sort_by_key(|finding| finding.kind);
+    for alike in report.findings.chunk_by(|a, b| a.kind == b.kind) {
+        for finding in alike.iter().take(MAX_SHOWN) {
+            let mark = if finding.provisional { " (provisional)" } else { "" };
+            let (kind, subject) = (finding.kind.name(), finding.subject());
+            output::line(&format!(
+                "\n{kind}{mark}: {subject}\n  {}\n  fix: {}",
+                finding.evidence, finding.advice
+            ))?;
+        }
+        if alike.len() > MAX_SHOWN {
+            output::line(&format!("\nand {} more of that kind", alike.len() - MAX_SHOWN))?;
+        }
+    }
+    output::line("")?;
+    report.notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    output::line(&count(report.findings.len(), "finding", "findings"))
+}

@@ -1,0 +1,178 @@
+//! Checks the cgroups themselves: release agents, controllers, and the limits of running jobs.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use super::Clinic;
+use crate::domain::checkup::Tenant;
+use crate::domain::job::Scheduler;
+use crate::domain::path::CgroupPath;
+use crate::domain::report::{Finding, Kind};
+use crate::domain::roots::{Place, Root};
+use crate::domain::text::printable;
+use crate::kernel::dir::Dir;
+use crate::kernel::limits;
+
+/// A scheduler makes a job's cgroup first, and writes its limits just afterwards.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+pub fn read(root: &Root, path: &CgroupPath, file: &str) -> Option<String> {
+    Dir::open(root, path).and_then(|dir| dir.read(file)).ok()
+}
+
+/// The cgroups from the highest that we can see down to `path`.
+fn levels(root: &Root, path: &CgroupPath) -> impl Iterator<Item = CgroupPath> {
+    let highest = if root.is_copy { &root.top } else { &root.mount_root };
+    (highest.components().count()..=path.components().count()).map(|depth| path.truncate(depth))
+}
+
+impl Clinic<'_> {
+    /// Whether the controllers that schedulers use are on v1.
+    pub(super) fn is_v1(&self) -> bool {
+        self.roots
+            .iter()
+            .any(|root| ["memory", "cpuset", "freezer"].iter().any(|name| root.has_v1(name)))
+    }
+
+    /// Each base and each job's top, parents first.
+    fn scheduler_places(&self) -> impl Iterator<Item = (&Root, &Place, Scheduler)> {
+        let bases = self.patient.bases.iter().map(|(place, scheduler)| (place, *scheduler));
+        let tops = self
+            .patient
+            .jobs
+            .iter()
+            .flat_map(|job| job.tops.iter().map(|top| (top, job.key.scheduler())));
+        bases
+            .chain(tops)
+            .filter_map(|(place, scheduler)| Some((self.roots.of(place)?, place, scheduler)))
+    }
+
+    pub(super) fn check_release_agents(&mut self) {
+        let mut found = BTreeMap::new();
+        for (root, place, scheduler) in
+            self.scheduler_places().filter(|(root, ..)| !root.is_unified())
+        {
+            if found.contains_key(&root.hierarchy)
+                || read(root, &place.path, "notify_on_release").as_deref() != Some("1")
+            {
+                continue;
+            }
+            let agent =
+                levels(root, &place.path).find_map(|level| read(root, &level, "release_agent"));
+            let fault = match agent.unwrap_or_default().as_str() {
+                "" => "is empty".to_owned(),
+                agent if !Path::new(agent).is_file() => {
+                    format!("names {}, which is missing", printable(agent))
+                }
+                _ => continue,
+            };
+            let evidence = format!(
+                "{} has notify_on_release=1, but the hierarchy's release_agent {fault}",
+                root.show(&place.path)
+            );
+            let advice = "nothing removes ended jobs there: run the daemon with `--enforce remove`, which needs no agent, \
+                          and write 0 to notify_on_release in the scheduler's tree";
+            found.insert(root.hierarchy, scheduler.finding(Kind::Config, evidence, advice));
+        }
+        self.result.expect_none(
+            "release agent",
+            "no scheduler tree relies on one that is missing",
+            found.into_values(),
+        );
+    }
+
+    /// Only on v2, where each level has to pass a controller down.
+    pub(super) fn missing_controllers(
+        &self,
+        scheduler: Scheduler,
+        needed: &[&str],
+    ) -> Vec<Finding> {
+        let running =
+            self.patient.jobs.iter().filter(|job| job.running && job.key.scheduler() == scheduler);
+        let bases = self
+            .patient
+            .bases
+            .iter()
+            .filter(|(_, owner)| *owner == scheduler)
+            .map(|(base, _)| base.clone());
+        let tops = self.roots.iter().map(|root| root.place(root.top.clone()));
+        let places: Vec<_> =
+            tops.chain(bases).chain(running.flat_map(|job| job.tops.clone())).collect();
+        let lacking = |controller: &str| {
+            let levels = places.iter().filter_map(|place| Some((self.roots.of(place)?, place)));
+            let (root, level, listed) = levels
+                .flat_map(|(root, place)| {
+                    self::levels(root, &place.path).map(move |level| (root, level))
+                })
+                .filter_map(|(root, level)| {
+                    Some((root, level.clone(), read(root, &level, "cgroup.controllers")?))
+                })
+                .find(|(_, _, listed)| listed.split_whitespace().all(|name| name != controller))?;
+            let advice = match level
+                .parent()
+                .filter(|parent| read(root, parent, "cgroup.controllers").is_some())
+            {
+                Some(parent) => format!(
+                    "run `echo +{controller} >{}/cgroup.subtree_control`, and the same at each level below; \
+                     to keep it, set Delegate=yes in the scheduler's unit and remove any DisableControllers= above it",
+                    root.show(&parent)
+                ),
+                None => format!(
+                    "the kernel does not offer it here: take any cgroup_disable={controller} off its command line, and mount no v1 hierarchy with it"
+                ),
+            };
+            let evidence = format!(
+                "the {controller} controller is not enabled in {}, whose cgroup.controllers reads {listed:?}",
+                root.show(&level)
+            );
+            Some(scheduler.finding(Kind::ControllerMissing, evidence, advice))
+        };
+        needed
+            .iter()
+            .filter(|_| !self.is_v1())
+            .filter_map(|controller| lacking(controller))
+            .collect()
+    }
+
+    /// The running jobs that no memory limit applies to, although `setting` asks for one.
+    pub(super) fn unlimited_jobs(&self, scheduler: Scheduler, setting: &str) -> Vec<Finding> {
+        let governs = |root: &Root| {
+            !root.is_copy && if self.is_v1() { root.has_v1("memory") } else { root.is_unified() }
+        };
+        let is_unlimited = |job: &&Tenant| {
+            let tops = || job.tops.iter().filter_map(|top| Some((self.roots.of(top)?, &top.path)));
+            let limited = |(root, path): (&Root, &CgroupPath)| {
+                levels(root, path).any(|level| {
+                    !matches!(
+                        Dir::open(root, &level).and_then(|dir| limits::memory_limit(root, &dir)),
+                        Ok(None)
+                    )
+                })
+            };
+            // It may have made its memory cgroup since the scan.
+            let late = |root: &Root| {
+                tops().any(|(_, path)| Dir::open(root, path).is_ok() && limited((root, path)))
+            };
+            tops().any(|(root, path)| Dir::open(root, path).is_ok())
+                && !self.roots.iter().filter(|root| governs(root)).any(late)
+        };
+        let running =
+            self.patient.jobs.iter().filter(|job| job.running && job.key.scheduler() == scheduler);
+        let mut suspects: Vec<_> =
+            running.filter(|_| self.roots.iter().any(governs)).filter(is_unlimited).collect();
+        if !suspects.is_empty() {
+            std::thread::sleep(SECOND_LOOK);
+            suspects.retain(is_unlimited);
+        }
+        let evidence = format!(
+            "{setting} asks for a memory limit, and none is set on the job's cgroup or above it"
+        );
+        let advice = "look for a failed mkdir or write in the scheduler's log, fix that, and requeue the job";
+        let finding = |job: &&Tenant| Finding {
+            job: Some(job.id.clone()),
+            ..scheduler.finding(Kind::Unlimited, &evidence, advice)
+        };
+        suspects.iter().map(finding).collect()
+    }
+}
