@@ -13,7 +13,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// Emulation is slow, and a loaded host slower still. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// These tests write to the real cgroup root and start schedulers.
 pub fn require_guest() {

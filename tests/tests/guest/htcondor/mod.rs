@@ -1,4 +1,5 @@
 //! Tests beside real HTCondor.
 
+mod doctor;
 mod leak;
 mod reattach;

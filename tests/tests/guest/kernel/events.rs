@@ -35,6 +35,7 @@ fn a_known_sequence_gives_exactly_those_events() {
         ("attach", odd),
         ("emptied", odd),
         ("emptied", top),
+        ("attach", "/outside"),
         ("rmdir", job),
         ("rmdir", odd),
     ];
@@ -48,7 +49,7 @@ fn a_known_sequence_gives_exactly_those_events() {
     let seen: Vec<_> =
         events.iter().map(|event| (text(&event["event"]), text(&event["path"]))).collect();
     assert_eq!(seen, expected);
-    for event in &events {
+    for event in events.iter().filter(|event| event["path"] != "/outside") {
         assert_eq!(
             event["id"],
             inodes[[top, job, odd].iter().position(|path| event["path"] == *path).unwrap()]

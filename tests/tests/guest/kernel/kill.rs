@@ -92,7 +92,8 @@ fn a_job_that_is_requeued_after_the_decision_is_never_signalled() {
     let (old, new) = (fake::task(), fake::task());
     let step = tree.plant_with(8, old.pid()).remove(0);
     set_frozen(&step, true);
-    let stall = Stall::at_audit(&with_squeue("true", ""), "clean --kill");
+    let steward = with_squeue("true", "");
+    let stall = Stall::at_audit(&steward, "clean --kill");
     let _stepd = fake::stepd(8);
     tree.plant_with(8, new.pid());
     assert!(text(&stall.release(1)[0]["reason"]).contains("is alive"));
@@ -106,7 +107,8 @@ fn a_proof_that_has_grown_old_is_not_used() {
     let tree = SlurmTree::new();
     let task = fake::task();
     tree.plant_with(8, task.pid());
-    let stall = Stall::at_audit(&with_squeue("true", ""), "clean --kill");
+    let steward = with_squeue("true", "");
+    let stall = Stall::at_audit(&steward, "clean --kill");
     fake::squeue("echo 8 RUNNING");
     std::thread::sleep(std::time::Duration::from_secs(10));
     assert!(text(&stall.release(1)[0]["reason"]).contains("too old"));

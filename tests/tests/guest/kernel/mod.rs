@@ -1,6 +1,7 @@
 //! Tests that need a real kernel, and no real scheduler.
 
 mod daemon;
+mod doctor;
 mod events;
 mod kill;
 mod liveness;

@@ -1,0 +1,101 @@
+//! `doctor` on states of the kernel that the schedulers' guests cannot be put in.
+
+use cgsteward_tests::cgroup::SlurmTree;
+use cgsteward_tests::steward::{Report, Steward, text};
+use cgsteward_tests::{sh, wait_until};
+
+const CONFIG: &str = "slurm.conf = '/guest/slurm.conf'";
+
+fn doctor(version: &str) -> Report {
+    Steward::new(CONFIG).json(&format!("doctor --slurm-version {version}"))
+}
+
+#[test]
+fn our_own_needs_are_met_and_a_lack_of_btf_is_said_loudly() {
+    let failed = || {
+        let report = Steward::new("").json("doctor");
+        let failed = report.list("checks").iter().filter(|check| check["status"] == "failed");
+        failed.map(|check| text(&check["name"]).to_owned()).collect::<Vec<_>>()
+    };
+    assert!(failed().is_empty());
+    sh("mount -t tmpfs none /sys/kernel/btf");
+    let without = failed();
+    sh("umount /sys/kernel/btf");
+    assert_eq!(without, ["BTF", "probes"]);
+}
+
+mod v1 {
+    use super::*;
+
+    #[test]
+    fn case_a_is_a_release_agent_that_cannot_run() {
+        let _tree = SlurmTree::new();
+        sh("echo 1 >/cgroup/freezer/slurm/notify_on_release");
+        for (agent, fault) in
+            [("/no/agent", Some("which is missing")), ("/bin/true", None), ("", Some("is empty"))]
+        {
+            sh(&format!("echo {agent} >/cgroup/freezer/release_agent"));
+            let finding = doctor("24.11").finding("config", "");
+            assert_eq!(finding.is_some(), fault.is_some());
+            assert!(
+                finding
+                    .zip(fault)
+                    .is_none_or(|(finding, fault)| text(&finding["evidence"]).ends_with(fault))
+            );
+        }
+        sh("echo 0 >/cgroup/freezer/slurm/notify_on_release");
+        assert!(doctor("24.11").findings().is_empty());
+    }
+}
+
+mod v2 {
+    use super::*;
+
+    #[test]
+    fn a_controller_that_is_switched_off_is_traced_to_its_level_by_the_slow_scan_too() {
+        let tree = SlurmTree::new();
+        let (slice, scope) = (tree.bases[0].parent().unwrap().display(), tree.bases[0].display());
+        sh(&format!("echo +cpu +cpuset >{slice}/cgroup.subtree_control"));
+        let steward = Steward::new(&format!("scan_interval = '1s'\n{CONFIG}"));
+        let daemon = steward.daemon("--no-ebpf");
+        assert!(steward.text("check").starts_with("OK"));
+
+        sh(&format!(
+            "echo -memory >{scope}/cgroup.subtree_control; echo -memory >{slice}/cgroup.subtree_control"
+        ));
+        let finding = daemon.wait_for_finding(
+            "controller_missing",
+            "",
+            &format!("memory controller is not enabled in {scope},"),
+        );
+        assert_eq!(steward.run("check").status.code(), Some(2));
+        sh(text(&finding["advice"]).split('`').nth(1).unwrap());
+        daemon.wait_for_metric("findings", 0);
+        sh(&format!("echo -cpu -cpuset >{slice}/cgroup.subtree_control"));
+    }
+
+    #[test]
+    fn case_c_is_told_from_a_controller_that_is_really_missing() {
+        let controllers = || sh("cat /sys/fs/cgroup/cgroup.controllers");
+        let all = controllers();
+        let later = all.split_once("memory ").unwrap().1.replace(' ', ",");
+        sh("echo -pids >/sys/fs/cgroup/cgroup.subtree_control; mkdir -p /tmp/v1");
+        wait_until("the later ones to move", || {
+            cgsteward_tests::try_sh(&format!("mount -t cgroup -o {later} none /tmp/v1"))
+                .status
+                .success()
+        });
+        assert_eq!(controllers(), "cpuset cpu io memory");
+        let findings = ["22.05.8", "23.02.0", "23.02.1"]
+            .map(|version| doctor(version).list("findings").to_vec());
+        sh("umount /tmp/v1");
+        wait_until("them to come back", || controllers() == all);
+        sh("echo +pids >/sys/fs/cgroup/cgroup.subtree_control");
+
+        assert_eq!(findings.each_ref().map(Vec::len), [1, 1, 0]);
+        assert!(
+            text(&findings[0][0]["evidence"])
+                .starts_with("the memory controller is enabled, but Slurm 22.05.8")
+        );
+    }
+}

@@ -1,0 +1,270 @@
+//! `doctor` and `check` beside real Slurm.
+
+use std::time::{Duration, Instant};
+
+use cgsteward_tests::cgroup::{is_v1, members};
+use cgsteward_tests::slurm::{AS_ALICE, Slurm};
+use cgsteward_tests::steward::{Report, Steward, text};
+use cgsteward_tests::{fake, sh, signal, try_sh, wait_until, write};
+use rustix::process::Signal;
+
+const CGROUP_CONF: &str = "/etc/slurm/cgroup.conf";
+
+fn doctor() -> Report {
+    Steward::new("").json("doctor")
+}
+
+fn status_of(report: &Report, check: &str) -> String {
+    text(&report.list("checks").iter().find(|found| found["name"] == check).unwrap()["status"])
+        .to_owned()
+}
+
+#[track_caller]
+fn assert_healthy() {
+    let report = doctor();
+    assert_eq!(report.list("findings"), [] as [serde_json::Value; 0]);
+    assert!(
+        report.list("checks").iter().all(|check| check["status"] != "failed"),
+        "{:?}",
+        report.list("checks")
+    );
+    assert!(Steward::new("").text("check").starts_with("OK: "));
+}
+
+#[test]
+fn a_healthy_node_raises_no_alarm_and_has_no_phantom() {
+    let slurm = Slurm::idle();
+    assert_healthy();
+    let (suspended, _) = slurm.sleeper("");
+    sh(&format!("scontrol suspend {suspended}"));
+    slurm.sleeper("-p hidden");
+    sh(&format!("{AS_ALICE} salloc --no-shell --oversubscribe"));
+    assert_healthy();
+    assert_eq!(status_of(&doctor(), "Slurm allocation"), "passed");
+
+    let slurm = Slurm::idle();
+    slurm.sleeper("--exclusive");
+    assert_healthy();
+}
+
+#[test]
+fn prologs_epilogs_and_allocations_with_no_step_are_not_phantoms() {
+    let slurm = Slurm::idle();
+    write(
+        "/etc/slurm/hold",
+        "#!/bin/sh\ntouch /tmp/held\nwhile [ -e /tmp/held ]; do /bin/sleep 0.5; done\n",
+    );
+    sh("chmod +x /etc/slurm/hold; sed -i '/^PrologFlags/d' /etc/slurm/slurm.conf");
+    sh(
+        "printf '%s=/etc/slurm/hold\\n' Prolog Epilog >>/etc/slurm/slurm.conf; systemctl restart slurmctld slurmd",
+    );
+    slurm.submit("", "true");
+    for _phase in ["prolog", "epilog"] {
+        wait_until("it to be held", || std::path::Path::new("/tmp/held").exists());
+        assert!(doctor().findings().is_empty());
+        sh("rm /tmp/held");
+    }
+    sh("sed -i '/hold$/d' /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd");
+    sh(&format!("{AS_ALICE} salloc --no-shell"));
+    let report = doctor();
+    assert_eq!((report.findings().len(), report.states().len()), (0, 0));
+    sh("scancel -u alice; cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd");
+}
+
+/// A real controller could not be made to miscount, so this alters the count in its real answer.
+#[test]
+fn case_e_is_a_count_that_no_job_explains() {
+    let slurm = Slurm::idle();
+    let (job, sleep) = slurm.sleeper("");
+    let steward = Steward::new(&fake::squeue("exec /usr/bin/squeue \"$@\""));
+    write(
+        "/tmp/slurm/scontrol",
+        "#!/bin/sh\n/usr/bin/scontrol \"$@\" | sed 's/CPUAlloc=[0-9]*/CPUAlloc=8/'\n",
+    );
+    sh("chmod +x /tmp/slurm/scontrol");
+    let finding = steward.json("doctor").finding("phantom_allocation", "").unwrap();
+    assert!(text(&finding["evidence"]).ends_with("CPUAlloc=8 where its jobs hold 1"), "{finding}");
+    assert!(text(&finding["advice"]).contains("restart slurmctld"));
+
+    // This kind is real: the job is still RUNNING when all that it had here has died.
+    job.lose_stepds();
+    let left = || {
+        job.cgroups()
+            .iter()
+            .flat_map(|top| cgsteward_tests::cgroup::directories(top))
+            .flat_map(|dir| members(&dir))
+            .collect::<Vec<_>>()
+    };
+    left().into_iter().for_each(cgsteward_tests::kill);
+    wait_until("its processes to die", || left().is_empty() && !cgsteward_tests::is_alive(sleep));
+    assert!(doctor().finding("phantom_allocation", &job.to_string()).is_some());
+    sh(&format!("scancel {job}"));
+    wait_until("the fix to clear it", || {
+        doctor().finding("phantom_allocation", &job.to_string()).is_none()
+    });
+}
+
+/// Breaks the node, expects the finding, applies the fix that it gives, and restarts Slurm.
+#[track_caller]
+fn break_and_fix(damage: &str, kind: &str, advice: &str, fix: &str) {
+    sh(damage);
+    let report = doctor();
+    assert_eq!(report.findings(), [kind], "{damage}: {:?}", report.list("findings"));
+    assert!(
+        text(&report.list("findings")[0]["advice"]).contains(advice),
+        "{:?}",
+        report.list("findings")
+    );
+    sh(&format!("{fix}; systemctl reset-failed; systemctl restart slurmd"));
+    assert!(doctor().findings().is_empty());
+}
+
+#[test]
+fn each_fix_clears_its_finding_and_slurm_still_starts() {
+    let slurm = Slurm::idle();
+    let append = |line: &str| format!("echo '{line}' >>{CGROUP_CONF}");
+    let remove = |key: &str| format!("sed -i /^{key}/d {CGROUP_CONF}");
+    break_and_fix(
+        &append("ConstrainKmemSpace=yes"),
+        "config",
+        "remove ConstrainKmemSpace",
+        &remove("ConstrainKmemSpace"),
+    );
+    let right = "CgroupMountpoint=/sys/fs/cgroup";
+    break_and_fix(&append("CgroupMountpoint=/cgroup"), "config", right, &append(right));
+    let wrong = if is_v1() { "CgroupPlugin=cgroup/v2" } else { "CgroupPlugin=cgroup/v1" };
+    break_and_fix(
+        &append(wrong),
+        "config",
+        "CgroupPlugin=autodetect",
+        &append("CgroupPlugin=autodetect"),
+    );
+    let plugin = |value: &str| {
+        format!("sed -i 's#^TaskPlugin=.*#TaskPlugin={value}#' /etc/slurm/slurm.conf")
+    };
+    break_and_fix(
+        &plugin("task/none"),
+        "unlimited",
+        "`TaskPlugin=task/cgroup`",
+        &plugin("task/cgroup"),
+    );
+    let pam = "printf '@include login-parts\\n-account required pam_slurm_adopt.so\\n' >/etc/pam.d/sshd; \
+               echo 'session optional pam_systemd.so' >/etc/pam.d/login-parts";
+    break_and_fix(
+        pam,
+        "config",
+        "pam_systemd.so line in /etc/pam.d/login-parts",
+        "sed -i 's/^/#/' /etc/pam.d/login-parts",
+    );
+    if is_v1() {
+        let delegate = |value| {
+            let dir = "/run/systemd/system/slurmd.service.d";
+            format!(
+                "mkdir -p {dir}; printf '[Service]\\nDelegate={value}\\n' >{dir}/test.conf; systemctl daemon-reload"
+            )
+        };
+        break_and_fix(&delegate("no"), "config", "`Delegate=yes`", &delegate("yes"));
+    }
+
+    let (job, _) = slurm.sleeper("");
+    let (file, none) =
+        if is_v1() { ("memory.limit_in_bytes", "-1") } else { ("memory.max", "max") };
+    let top = job.cgroups().into_iter().find(|top| top.join(file).exists()).unwrap();
+    write(top.join(file), none);
+    assert_eq!(doctor().findings(), [format!("unlimited {job}")]);
+    write(top.with_file_name(file), "2G");
+    assert!(doctor().findings().is_empty());
+    write(top.with_file_name(file), none);
+    sh("cp /guest/cgroup.conf /etc/slurm/");
+}
+
+#[test]
+fn we_and_slurm_agree_on_which_cgroup_conf_is_valid() {
+    Slurm::idle();
+    sh(
+        "mkdir -p /tmp/conf && cp /guest/slurm.conf /tmp/conf/ && echo ConstrainCores=yes >/tmp/conf/part.conf",
+    );
+    let samples: [&[u8]; 24] = [
+        b"constrainramspace = YES  ConstrainCores=\"no\" # caf\xe9 A=b\r\nConstrainCores=up\n",
+        b"ConstrainCores=yes",
+        b"Constrain\\\nCores=yes\n",
+        b"Include part.conf\n",
+        b"Include gone.conf\n",
+        b"\xef\xbb\xbfConstrainCores=yes\n",
+        b"ConstrainCores=on\n",
+        b"ConstrainCores\n",
+        b"ConstrainCores=\n",
+        b"ConstrainCores=yes please\n",
+        b"ConstrainCores=\"yes # no\"\n",
+        b"NoSuchKey=1\n",
+        b"MinRAMSpace=30M\n",
+        b"MinRAMSpace=0x1k\n",
+        b"MinRAMSpace=09\n",
+        b"MinRAMSpace=-1\n",
+        b"MinRAMSpace=UNLIMITED\n",
+        b"AllowedRAMSpace=99.5\n",
+        b"AllowedRAMSpace=99%\n",
+        b"ConstrainKmemSpace=no\n",
+        b"TaskAffinity=no\n",
+        b"CgroupReleaseAgentDir=/etc/slurm\n",
+        b"CgroupAutomount=yes\nAllowedDevicesFile=/x\n",
+        b"SystemdTimeout=500\n",
+    ];
+    let steward = Steward::new("ebpf.enabled = false\nslurm.bin_dir = '/nowhere'");
+    for sample in samples {
+        std::fs::write("/tmp/conf/cgroup.conf", sample).unwrap();
+        let theirs = try_sh("SLURM_CONF=/tmp/conf/slurm.conf timeout 20 slurmd -G");
+        let accepted = !String::from_utf8_lossy(&theirs.stderr).contains("fatal");
+        let ours = steward.text("doctor --slurm-conf /tmp/conf/slurm.conf");
+        let refused = ours.contains("will not start") || ours.contains("which Slurm refuses");
+        assert_eq!(accepted, !refused, "{}: {theirs:?}", sample.escape_ascii());
+    }
+}
+
+#[test]
+fn the_health_check_drains_the_node_and_resumes_only_what_it_drained() {
+    let slurm = Slurm::idle();
+    write("/tmp/health", include_str!("../../../../monitor/health-checks/slurm-health-check"));
+    let steward = Steward::new("grace = '1s'");
+    sh(&format!(
+        "mkdir -p /etc/cgsteward; cp {:?} /etc/cgsteward/config.toml; ln -sf /guest/bin/cgsteward /usr/local/bin/",
+        steward.file("config")
+    ));
+    sh(
+        "chmod +x /tmp/health; printf 'HealthCheckProgram=/tmp/health\\nHealthCheckInterval=3\\n' >>/etc/slurm/slurm.conf",
+    );
+    sh("systemctl reset-failed; systemctl restart slurmctld slurmd");
+    let _daemon = steward.daemon("--no-ebpf");
+    let reason = || sh("sinfo -h -p p -o %E");
+
+    let (job, _) = slurm.sleeper("");
+    job.lose_stepds();
+    wait_until("the node to be drained", || reason().starts_with("cgsteward: CRITICAL: 1 stray"));
+    sh(&format!("scancel {job}"));
+    wait_until("the strays to go", || steward.json("clean --kill").findings().is_empty());
+    wait_until("the node to be resumed", || reason() == "none");
+
+    sh("scontrol update nodename=n1 state=drain reason=mine; /tmp/health");
+    assert_eq!(reason(), "mine");
+    sh(
+        "rm -r /etc/cgsteward; cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd",
+    );
+}
+
+#[test]
+fn check_answers_in_time_when_the_controller_hangs() {
+    Slurm::idle();
+    let controller = sh("systemctl show -P MainPID slurmctld").parse().unwrap();
+    let steward = Steward::new("slurm.check_allocation = true");
+    signal(controller, Signal::STOP);
+    let started = Instant::now();
+    let output = steward.run("check");
+    let took = started.elapsed();
+    signal(controller, Signal::CONT);
+    assert!(took < Duration::from_secs(5), "{took:?}");
+    assert_eq!(
+        (output.status.code(), output.stdout.iter().filter(|&&byte| byte == b'\n').count()),
+        (Some(0), 1),
+        "{output:?}"
+    );
+}
