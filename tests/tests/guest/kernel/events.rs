@@ -56,7 +56,7 @@ fn a_known_sequence_gives_exactly_those_events() {
         );
         assert_eq!(event["hierarchy"], if is_v1() { "freezer" } else { "unified" });
         assert_eq!(event["pid"], std::process::id());
-        assert_eq!(event["job"] == "slot1", event["path"] == job);
+        assert_eq!(event["job"] == "slot1", event["path"] == job || event["from"] == job);
     }
     assert_eq!((&events[7]["task"], text(&events[7]["from"])), (&task.pid().into(), job));
     [root, outside].iter().for_each(|dir| destroy(dir));
