@@ -2,9 +2,12 @@
 //!
 //! Each run is one RCU read section, so a cgroup that is linked when it starts stays readable.
 //! Between runs anything may be freed, so each run first validates the cgroup that it was given.
+//! These do without aya's `raw_tracepoint` macro, which discards the return value.
+
+use core::ffi::c_void;
 
 use aya_ebpf::helpers::{bpf_get_current_task, bpf_probe_read_kernel_buf};
-use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use cgsteward_ebpf::Field;
@@ -22,15 +25,19 @@ static BATCH: Array<Batch> = Array::with_max_entries(1, 0);
 static PAGES: Array<Pages> = Array::with_max_entries(1, 0);
 
 /// Arguments: the cursor's address (zero to begin), its serial number, and whether it is climbing.
-#[raw_tracepoint]
-pub fn census(context: RawTracePointContext) -> u32 {
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn census(context: *mut c_void) -> u32 {
+    let context = RawTracePointContext::new(context);
     let cursor = Css { address: context.arg(0), serial: context.arg(1) };
     walk(cursor, context.arg(2)).unwrap_or(STALE)
 }
 
 /// Arguments: a cgroup's address, its serial number, and a NUMA node.
-#[raw_tracepoint]
-pub fn census_pages(context: RawTracePointContext) -> u32 {
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn census_pages(context: *mut c_void) -> u32 {
+    let context = RawTracePointContext::new(context);
     let css = Css { address: context.arg(0), serial: context.arg(1) };
     copy_page_counts(css, context.arg(2)).map_or(STALE, |()| DONE)
 }

@@ -84,7 +84,9 @@ fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
     node.end_jobs(200..210, "/dev/shm", FILE_BYTES);
     let steward = Steward::new("memory.warn_dying = 100");
     let report = wait_for("the counts to agree", || {
-        Some(steward.json("dying")).filter(|report| report.0["count"] == report.0["kernel_count"])
+        Some(steward.json("dying")).filter(|report| {
+            report.0["count"] == report.0["kernel_count"] && report.0["partial"] == false
+        })
     });
     for (ids, cause, share) in
         [(100..200, "cache", "file_bytes"), (200..210, "tmpfs", "tmpfs_bytes")]
@@ -199,13 +201,14 @@ fn a_launch_during_a_reclaim_succeeds_and_ends_it() {
         started.elapsed()
     };
     let during = launch(9);
+    println!("a launch took {during:?} during the reclaim");
     assert!(reclaim.0.wait().unwrap().success());
     assert!(
         text(&steward.audit()[1]["reason"]).contains("a job came or went"),
         "{:?}",
         steward.audit()
     );
-    println!("a launch took {during:?} during the reclaim, and {:?} after it", launch(10));
+    println!("and {:?} after it", launch(10));
     drop(stepd);
 }
 
