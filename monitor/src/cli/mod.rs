@@ -1,5 +1,6 @@
 //! The command line: the flags that all commands share, and the exit status.
 
+mod alloc;
 mod check;
 mod clean;
 mod daemon;
@@ -8,6 +9,7 @@ mod dying;
 mod events;
 mod output;
 mod reclaim;
+mod run;
 mod scan;
 mod status;
 
@@ -68,6 +70,14 @@ enum Command {
     Doctor(doctor::Flags),
     /// Print one line for a health check; exit 0 healthy, 1 warning, 2 critical, 3 unknown
     Check(doctor::Flags),
+    /// Allocate a job, run a command in it, clean up, and exit with the command's status
+    Run(run::Flags),
+    /// Allocate a job, for a scheduler's hooks
+    Alloc(alloc::AllocFlags),
+    /// Put a process, or a new command, into an allocated job
+    Attach(alloc::AttachFlags),
+    /// Kill what remains of a job, and free its resources
+    Release(alloc::JobFlag),
 }
 
 #[derive(Args)]
@@ -120,8 +130,12 @@ pub fn main() -> ExitCode {
     let (json, config) = (shared.json, shared.config());
     let result = match (command, config) {
         (Command::Check(flags), config) => return check::run(config, flags, json),
+        (Command::Run(flags), config) => return run::run(config, &flags),
         (_, Err(error)) => Err(BadInput(error).into()),
         (Command::Daemon(flags), Ok(config)) => daemon::run(config, flags),
+        (Command::Alloc(flags), Ok(config)) => alloc::alloc(&config, &flags, json),
+        (Command::Attach(flags), Ok(config)) => return alloc::attach(&config, flags),
+        (Command::Release(flags), Ok(config)) => alloc::release(&config, &flags, json),
         (Command::Scan, Ok(config)) => scan::run(config, json),
         (Command::Status, Ok(config)) => status::run(&config, json),
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),

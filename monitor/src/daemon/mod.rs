@@ -1,5 +1,6 @@
 //! The daemon: one loop that owns the model. Everything that can block runs on another thread.
 
+pub mod allocator;
 mod journal;
 mod territory;
 
@@ -13,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
+use self::allocator::Allocator;
 use self::journal::Journal;
 use crate::config::Config;
 use crate::domain::ids::Time;
@@ -20,7 +22,7 @@ use crate::domain::model::{Input, Model, Watch};
 use crate::kernel::ebpf::Batch;
 use crate::kernel::{self, now};
 use crate::node::Node;
-use crate::serve::control::{self, Call};
+use crate::serve::control::{self, Services};
 use crate::serve::http;
 use crate::serve::metrics::Metrics;
 
@@ -50,6 +52,7 @@ pub fn run(config: Config) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    kernel::system::raise_file_limit()?;
     let node = Arc::new(Node::new(config));
     let config = &node.config;
     let roots = kernel::mounts::discover(&config.cgroup_roots)?;
@@ -67,8 +70,14 @@ async fn serve(config: Config) -> Result<()> {
     let listener = http::bind(config.web.listen_address.0).await?;
     info!("listening on http://{}", listener.local_addr()?);
     tokio::spawn(http::serve(listener, metrics.clone()));
-    let (caller, mut calls) = mpsc::channel::<Call>(16);
-    let _socket = control::listen(&config.socket, caller.clone())
+    let (reports, mut questions) = mpsc::channel(16);
+    let services = || {
+        let allocator =
+            Allocator::start(node.clone(), metrics.clone()).map_err(|error| format!("{error:#}"));
+        let allocator = allocator.inspect_err(|reason| info!("not allocating: {reason}"));
+        Services { reports, allocator, group: config.allocator.group.map(|group| group.0) }
+    };
+    let _socket = control::listen(&config.socket, services)
         .inspect_err(|error| warn!("no control socket: {error:#}"));
 
     // The probes come first, so that nothing can happen unseen between them and the first scan.
@@ -93,7 +102,8 @@ async fn serve(config: Config) -> Result<()> {
         tokio::select! {
             Some(batch) = batches.recv() => daemon.on_batch(batch.context("cannot read events")?),
             Some(done) = daemon.tasks.join_next() => daemon.apply(done?),
-            Some(call) = calls.recv() => call.answer(&daemon.model),
+            // The client may have left.
+            Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report()))),
             () = tokio::time::sleep(pause) => {}
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::evidence::Tree;
 use super::ids::{CgroupId, ProcessId, Time};
 use super::job::{JobKey, Scheduler};
+use super::layout::{Role, classify};
 use super::placement::{Limits, Move};
 use super::roots::Place;
 
@@ -67,21 +68,27 @@ pub enum Deed {
     Kill {
         proof_expires: Time,
     },
-    /// The jobs below the refuge that have ended, and need no protection.
+    /// Our allocator ends one of its jobs.
+    Release,
     Reclaim {
+        /// The jobs below the refuge that have ended, and need no protection.
         ended: BTreeSet<JobKey>,
+        /// In our own tree, this finishes releases whose pages were still dirty.
+        as_allocator: bool,
     },
 }
 
 impl Action {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 5] = ["remove", "remove_parent", "kill", "reattach", "reclaim"];
+    pub const NAMES: [&str; 6] =
+        ["remove", "remove_parent", "kill", "reattach", "reclaim", "release"];
 
     pub fn name(&self) -> &'static str {
         match (&self.deed, &self.subject) {
             (Deed::Remove { .. }, Subject::Job { .. }) => "remove",
             (Deed::Remove { .. }, _) => "remove_parent",
             (Deed::Kill { .. }, _) => "kill",
+            (Deed::Release, _) => "release",
             (Deed::Reattach { .. }, _) => "reattach",
             (Deed::Reclaim { .. }, _) => "reclaim",
         }
@@ -92,6 +99,7 @@ impl Action {
         let (verb, past) = match self.deed {
             Deed::Remove { .. } => ("remove", "removed"),
             Deed::Kill { .. } => ("kill", "killed"),
+            Deed::Release => ("release", "released"),
             Deed::Reattach { .. } => ("reattach", "reattached"),
             Deed::Reclaim { .. } => ("reclaim in", "reclaimed in"),
         };
@@ -105,14 +113,22 @@ impl Action {
 
     /// If not, it is a dry run.
     pub fn is_enforced(&self, enforce: &BTreeSet<Repair>) -> bool {
-        let removes = matches!(self.deed, Deed::Remove { .. }) && enforce.contains(&Repair::Remove);
-        removes
-            || enforce.contains(&match self.deed {
-                Deed::Remove { under } => under,
-                Deed::Reattach { .. } => Repair::Reattach,
-                Deed::Kill { .. } => Repair::Kill,
-                Deed::Reclaim { .. } => Repair::Reclaim,
-            })
+        let ours = |place: &Place| classify(&place.path) == Some(Role::Base(Scheduler::Cgsteward));
+        match (&self.deed, &self.subject) {
+            (Deed::Remove { under }, _) => {
+                enforce.contains(under) || enforce.contains(&Repair::Remove)
+            }
+            (Deed::Kill { .. }, _) => enforce.contains(&Repair::Kill),
+            (Deed::Reattach { .. }, _) => enforce.contains(&Repair::Reattach),
+            (Deed::Reclaim { as_allocator: true, .. }, Subject::Refuge { place, .. })
+                if ours(place) =>
+            {
+                true
+            }
+            (Deed::Reclaim { .. }, _) => enforce.contains(&Repair::Reclaim),
+            // The allocator's callers asked for its cleanup.
+            (Deed::Release, _) => true,
+        }
     }
 }
 

@@ -56,6 +56,8 @@ impl fmt::Display for Process {
 pub struct Members {
     pub count: usize,
     pub sample: Vec<Process>,
+    /// When our allocator began to kill them.
+    pub killed: Option<Time>,
 }
 
 /// A job to look at. Each path is tried in every hierarchy.

@@ -47,7 +47,7 @@ pub struct ProcessId {
 }
 
 /// A reading of `CLOCK_MONOTONIC`, the clock that also stamps kernel events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Time(pub Duration);
 
 impl Time {

@@ -5,28 +5,33 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::allocation::JobId;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scheduler {
     Slurm,
     Htcondor,
+    Cgsteward,
 }
 
 impl Scheduler {
-    pub const ALL: [Self; 2] = [Self::Slurm, Self::Htcondor];
+    pub const ALL: [Self; 3] = [Self::Slurm, Self::Htcondor, Self::Cgsteward];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
             Self::Htcondor => "htcondor",
+            Self::Cgsteward => "cgsteward",
         }
     }
 
-    /// The program that watches over each of its jobs.
+    /// What watches over each of its jobs.
     pub fn supervisor(self) -> &'static str {
         match self {
             Self::Slurm => "slurmstepd",
             Self::Htcondor => "condor_starter",
+            Self::Cgsteward => "owner",
         }
     }
 }
@@ -42,6 +47,7 @@ pub enum JobKey {
     Sluid(String),
     /// HTCondor names a slot, such as `slot1_4`, which one job after another uses.
     Slot(String),
+    Own(JobId),
 }
 
 impl JobKey {
@@ -64,6 +70,7 @@ impl JobKey {
         match self {
             Self::Slurm(_) | Self::Sluid(_) => Scheduler::Slurm,
             Self::Slot(_) => Scheduler::Htcondor,
+            Self::Own(_) => Scheduler::Cgsteward,
         }
     }
 }
@@ -72,6 +79,7 @@ impl fmt::Display for JobKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Slurm(id) => id.fmt(f),
+            Self::Own(id) => id.fmt(f),
             Self::Sluid(name) | Self::Slot(name) => name.fmt(f),
         }
     }

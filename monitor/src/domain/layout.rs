@@ -1,5 +1,6 @@
 //! Tells from a cgroup's path what a scheduler uses it for.
 
+use super::allocation::{JobId, PLAIN_BASE, SCOPE};
 use super::job::{JobKey, Scheduler, decimal};
 use super::path::CgroupPath;
 
@@ -41,6 +42,10 @@ pub fn classify(path: &CgroupPath) -> Option<Role> {
     };
     for (depth, name) in names.iter().enumerate() {
         let below = &names[depth + 1..];
+        if [SCOPE, PLAIN_BASE].iter().any(|base| base.as_bytes() == *name) {
+            let Some(child) = below.first() else { return Some(Role::Base(Scheduler::Cgsteward)) };
+            return job(JobKey::Own(JobId::of_directory(child)?), depth + 2, None, b"");
+        }
         if let Some(node) = slurm_scope(name) {
             let Some(child) = below.first() else { return Some(Role::Base(Scheduler::Slurm)) };
             let key = slurm_job(child).or_else(|| JobKey::sluid(child))?;
@@ -134,6 +139,7 @@ mod tests {
             ("/system.slice/condor.service/condor_x_slot9_y_slot2@a@h|/sshd", "slot2", None),
             ("/a/htcondor/_var_x_slot1_4@h.slice|/_var_x_slot1_4@h.scope", "slot1_4", None),
             ("/slurmstepd.scope^/job_8|/slurmstepd.scope/job_9", "8", None),
+            ("/cgsteward.jobs/job_a.1|/slurm/uid_1/job_2", "a.1", None),
             ("/htcondor/_x_slot1@h|/slurm/uid_1/job_2", "slot1", None),
         ] {
             let plain = |text: &str| CgroupPath::new(text.replace(['|', '^'], ""));
@@ -152,6 +158,7 @@ mod tests {
         for path in [
             "/slurm",
             "/slurm/system",
+            "/system.slice/cgsteward-jobs.scope/holder",
             "/slurm/uid_1",
             "/slurm/uid_1/job_",
             "/slurm/uid_1/job_08",

@@ -1,6 +1,7 @@
 //! What cgsteward knows and decides. Nothing here does I/O, and time is an argument.
 
 pub mod action;
+pub mod allocation;
 pub mod budget;
 pub mod checkup;
 pub mod event;

@@ -8,6 +8,8 @@ use super::job::{JobKey, Scheduler};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Supervision {
     Present(Supervisor),
+    /// Our own allocator holds the job, for this reason.
+    Held(String),
     Absent,
     /// Why neither can be said.
     Doubtful(String),

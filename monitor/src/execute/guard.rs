@@ -93,7 +93,7 @@ impl<'a> Guard<'a> {
             Supervision::Present(found) => {
                 format!("{} {} is alive", job.scheduler().supervisor(), found.process.pid)
             }
-            Supervision::Doubtful(reason) => reason,
+            Supervision::Held(reason) | Supervision::Doubtful(reason) => reason,
         }))
     }
 

@@ -3,6 +3,7 @@
 mod audit;
 mod guard;
 mod kill;
+pub mod own;
 mod reattach;
 mod reclaim;
 mod remove;
@@ -25,7 +26,7 @@ use crate::kernel::dir::Dir;
 use crate::kernel::is_busy;
 
 /// `Err` holds the reason to stop, which is never [`Outcome::Done`].
-type Attempt<T = ()> = Result<T, Outcome>;
+pub type Attempt<T = ()> = Result<T, Outcome>;
 
 pub struct Executor {
     /// Its `enforce` is the dry-run switch: whatever is not in there is only reported.
@@ -132,7 +133,7 @@ impl Executor {
 
     pub fn reclaim(&self, roots: &Roots, action: &Action, progress: &dyn Fn(u64)) -> Outcome {
         let attempt = || {
-            let (Deed::Reclaim { ended }, Some(top)) =
+            let (Deed::Reclaim { ended, .. }, Some(top)) =
                 (&action.deed, Top::open_all(roots, &action.subject)?.pop())
             else {
                 return Err(Outcome::Refused("it has gone".to_owned()));

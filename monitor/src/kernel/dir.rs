@@ -120,6 +120,18 @@ impl Dir {
         text.unwrap_or_default().split_whitespace().map(pid).collect()
     }
 
+    pub fn attribute(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        let mut value = vec![0; 64 << 10];
+        match fs::fgetxattr(&self.fd, name, &mut value[..]) {
+            Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(None),
+            length => Ok(Some(value[..length?].to_vec())),
+        }
+    }
+
+    pub fn set_attribute(&self, name: &str, value: &[u8]) -> io::Result<()> {
+        Ok(fs::fsetxattr(&self.fd, name, value, fs::XattrFlags::empty())?)
+    }
+
     pub fn make_child(&self, name: &[u8]) -> io::Result<Self> {
         fs::mkdirat(&self.fd, name, Mode::from_raw_mode(0o755))?;
         self.child(name)

@@ -77,6 +77,14 @@ pub fn of_new_parent(root: &Root, above: &Dir) -> io::Result<Limits> {
     Ok(inherited)
 }
 
+/// v2 has had swap accounting on by default for as long as schedulers have used it.
+pub fn accounts_swap(root: &Root) -> bool {
+    root.is_unified()
+        || Dir::open(root, &root.top)
+            .and_then(|dir| dir.read("memory.memsw.limit_in_bytes"))
+            .is_ok()
+}
+
 /// The cgroup's own hard memory limit, if it has one.
 pub fn memory_limit(root: &Root, dir: &Dir) -> io::Result<Option<u64>> {
     let file = if root.is_unified() { "memory.max" } else { "memory.limit_in_bytes" };

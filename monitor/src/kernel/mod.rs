@@ -5,6 +5,7 @@ pub mod ebpf;
 pub mod limits;
 pub mod mounts;
 pub mod process;
+pub mod record;
 pub mod system;
 pub mod task;
 pub mod tree;

@@ -12,7 +12,7 @@ use procfs::process::StatFlags;
 use rustix::io::Errno;
 use rustix::time::ClockId;
 
-use super::clock;
+use super::{OrGone, clock};
 use crate::domain::evidence::Process;
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Uid};
 use crate::domain::job::decimal;
@@ -111,7 +111,7 @@ pub fn stat(pid: Pid) -> io::Result<Stat> {
     })
 }
 
-/// The first number on a line of `/proc/PID/status`.
+/// The first word on a line of `/proc/PID/status`.
 fn status<T: FromStr>(pid: Pid, key: &str) -> io::Result<T> {
     let status = read(pid, "status")?;
     let status = String::from_utf8_lossy(&status);
@@ -123,6 +123,21 @@ fn status<T: FromStr>(pid: Pid, key: &str) -> io::Result<T> {
 
 pub fn real_uid(pid: Pid) -> io::Result<Uid> {
     status(pid, "Uid:").map(Uid)
+}
+
+/// Bit N-1 stands for signal N.
+pub fn ignored_signals(pid: Pid) -> io::Result<u64> {
+    u64::from_str_radix(&status::<String>(pid, "SigIgn:")?, 16).map_err(io::Error::other)
+}
+
+/// False also where that cannot be told. A main thread that has exited before its others is no end.
+pub fn has_ended(process: ProcessId) -> bool {
+    let is_zombie = |stat: &Stat| {
+        stat.state == 'Z' && threads(process.pid).is_ok_and(|threads| threads.len() == 1)
+    };
+    stat(process.pid)
+        .or_gone()
+        .is_ok_and(|found| found.is_none_or(|stat| stat.id != process || is_zombie(&stat)))
 }
 
 pub fn anonymous_memory(pid: Pid) -> io::Result<u64> {

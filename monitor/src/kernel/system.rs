@@ -1,7 +1,12 @@
 //! Facts about the whole machine.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::domain::allocation::Core;
 
 /// The running kernel's major and minor version.
 pub fn release() -> (u32, u32) {
@@ -31,6 +36,36 @@ pub fn v1_cgroups(controller: &str) -> io::Result<usize> {
 pub fn numa_nodes() -> Vec<usize> {
     let online = fs::read_to_string("/sys/devices/system/node/online").unwrap_or_default();
     parse_list(&online).filter(|nodes| !nodes.is_empty()).unwrap_or_else(|| vec![0])
+}
+
+/// The cores within the `permitted` CPUs, without those that have a `reserved` one.
+pub fn cores(permitted: Option<&str>, reserved: &[usize]) -> io::Result<Vec<Core>> {
+    let list =
+        |file: String| parse_list(&fs::read_to_string(format!("/sys/devices/system/{file}")).ok()?);
+    let usable = permitted.and_then(parse_list).or_else(|| list("cpu/online".to_owned()));
+    let usable = usable.ok_or_else(|| io::Error::other("cannot read which CPUs are online"))?;
+    let nodes: Vec<_> = numa_nodes()
+        .into_iter()
+        .filter_map(|node| Some((node, list(format!("node/node{node}/cpulist"))?)))
+        .collect();
+    let core = |&cpu: &usize| {
+        let siblings = list(format!("cpu/cpu{cpu}/topology/thread_siblings_list"))
+            .unwrap_or_else(|| vec![cpu]);
+        let numa_node =
+            nodes.iter().find(|(_, cpus)| cpus.contains(&cpu)).map_or(0, |(node, _)| *node);
+        let cpus = siblings.iter().copied().filter(|sibling| usable.contains(sibling)).collect();
+        siblings
+            .iter()
+            .all(|sibling| !reserved.contains(sibling))
+            .then_some(Core { cpus, numa_node })
+    };
+    Ok(usable.iter().filter_map(core).collect::<BTreeSet<_>>().into_iter().collect())
+}
+
+/// The daemon holds a file for each client and for each job's owner.
+pub fn raise_file_limit() -> io::Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
 }
 
 /// Reads the kernel's `0-3,8` notation.

@@ -1,7 +1,7 @@
 //! Acts on a process: signals it, or binds it to CPUs.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -17,8 +17,22 @@ impl Handle {
         Ok(Self(pidfd_open(raw(pid)?, PidfdFlags::empty())?))
     }
 
+    pub fn send(&self, signal: i32) -> io::Result<()> {
+        Ok(pidfd_send_signal(
+            &self.0,
+            Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?,
+        )?)
+    }
+
     pub fn kill(&self) -> io::Result<()> {
         Ok(pidfd_send_signal(&self.0, Signal::KILL)?)
+    }
+}
+
+/// It becomes readable when the process ends.
+impl AsRawFd for Handle {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
 

@@ -10,15 +10,17 @@ use std::io;
 
 pub use self::examine::examine;
 pub use self::scan::scan;
+use crate::domain::allocation::{Phase, Record};
 use crate::domain::evidence::{Members, Sighting, Target, Tree};
 use crate::domain::ids::{Pid, Time, Uid};
 use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::layout::job_of;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{Root, Roots};
 use crate::domain::supervisors::{Supervision, Supervisors};
 use crate::kernel::dir::Dir;
 use crate::kernel::tree::Survey;
-use crate::kernel::{self, OrGone, process};
+use crate::kernel::{self, OrGone, process, record};
 use crate::scheduler::htcondor;
 use crate::scheduler::roll::Roll;
 
@@ -31,6 +33,8 @@ struct Reading {
     processes: BTreeSet<Pid>,
     /// Why this may not be the whole job.
     gap: Option<String>,
+    /// For one of our own jobs.
+    record: Option<Record>,
 }
 
 pub fn inspect(
@@ -57,7 +61,9 @@ pub fn inspect(
     let found: Vec<_> = targets.iter().map(read).collect();
 
     // Supervision is read last, so that it is newer than any cgroup that it could condemn.
-    let at_stake = found.iter().any(|(_, found, thorough)| *thorough && !found.trees.is_empty());
+    let at_stake = found.iter().any(|(job, found, thorough)| {
+        *thorough && job.scheduler() != Scheduler::Cgsteward && !found.trees.is_empty()
+    });
     let after = if at_stake { roll.call() } else { before.clone() };
     let sight = |(job, found, thorough): (JobKey, Reading, bool)| {
         found.conclude(job, roots, if thorough { &after } else { &before }, began)
@@ -83,11 +89,40 @@ impl Reading {
             return Ok(());
         }
         let id = top.id;
+        self.read_record(root, path, &top);
         let survey = thorough.then(|| Survey::new(top, trusted)?.finish()).transpose();
         let contents = survey.as_ref().ok().and_then(|survey| Some(survey.as_ref()?.contents));
         self.trees.push(Tree { place: root.place(path.clone()), id, contents });
         self.processes.extend(survey?.into_iter().flat_map(|survey| survey.processes));
         Ok(())
+    }
+
+    fn read_record(&mut self, root: &Root, path: &CgroupPath, top: &Dir) {
+        if self.record.is_none()
+            && job_of(path).is_some_and(|dir| dir.key.scheduler() == Scheduler::Cgsteward)
+        {
+            let result = record::read(top).map(|found| self.record = found);
+            self.note(root, path, result.or_gone());
+        }
+    }
+
+    /// One of our own jobs lives while its record says that it is held and its owner lives.
+    fn tenure(&self, supervisors: &Supervisors) -> Supervision {
+        match (supervisors.blindness(), &self.record) {
+            (Some(reason), _) => Supervision::Doubtful(reason.clone()),
+            (_, None | Some(Record { phase: Phase::Preparing, .. })) => Supervision::Doubtful(
+                "it is being allocated, or its record needs root to read".to_owned(),
+            ),
+            (_, Some(Record { phase: Phase::Held, owner: None, .. })) => {
+                Supervision::Held("it is held until it is released".to_owned())
+            }
+            (_, Some(Record { phase: Phase::Held, owner: Some(owner), .. }))
+                if !process::has_ended(*owner) =>
+            {
+                Supervision::Held(format!("its owner {} is alive", owner.pid))
+            }
+            _ => Supervision::Absent,
+        }
     }
 
     fn note<T>(&mut self, root: &Root, path: &CgroupPath, result: io::Result<T>) {
@@ -103,7 +138,11 @@ impl Reading {
         supervisors: &Supervisors,
         began: Time,
     ) -> Sighting {
-        let mut supervision = supervisors.of(&job);
+        let mut supervision = if job.scheduler() == Scheduler::Cgsteward {
+            self.tenure(supervisors)
+        } else {
+            supervisors.of(&job)
+        };
         let mut members = Members::default();
         // The pids in a copy are another node's.
         let local =
@@ -114,10 +153,17 @@ impl Reading {
             if job.scheduler() == Scheduler::Htcondor {
                 supervisor.label = htcondor::job_id(supervisor.process.pid);
             }
-        } else {
+        } else if !matches!(supervision, Supervision::Held(_)) {
+            let killed = match self.record {
+                Some(Record { phase: Phase::Releasing { since }, .. }) => Some(since),
+                _ => None,
+            };
             let described = local_processes().filter_map(|pid| process::describe(pid).ok());
-            members =
-                Members { count: self.processes.len(), sample: described.take(SAMPLE).collect() };
+            members = Members {
+                count: self.processes.len(),
+                sample: described.take(SAMPLE).collect(),
+                killed,
+            };
             let elder = local_processes().find_map(|pid| supervisors_child(pid, supervisors));
             supervision = elder.or(self.gap.take()).map_or(supervision, Supervision::Doubtful);
             // A job that ended cleanly since its cgroups were read has left nothing.

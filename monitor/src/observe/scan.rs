@@ -116,6 +116,7 @@ impl Scanner<'_> {
 
     fn survey(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
         let (found, id) = (self.jobs.entry(job).or_default(), top.id);
+        found.read_record(root, &path, &top);
         let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
         let surveyed = Survey::new(top, self.trusted).and_then(|mut survey| {
             while let Some(id) = survey.step()? {

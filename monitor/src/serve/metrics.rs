@@ -10,6 +10,7 @@ use prometheus::{
 use rustix::io::Errno;
 
 use crate::domain::action::{Action, Outcome};
+use crate::domain::allocation::Ledger;
 use crate::domain::event::Change;
 use crate::domain::job::Scheduler;
 use crate::domain::layout::job_of;
@@ -39,6 +40,8 @@ pub struct Metrics {
     scans: IntCounterVec,
     failed_mkdirs: IntCounterVec,
     oom_kills: IntCounterVec,
+    allocator_cpus: IntGaugeVec,
+    allocator_memory: IntGaugeVec,
     live: IntGaugeVec,
     kernel_dying: IntGaugeVec,
     dying: IntGaugeVec,
@@ -71,6 +74,12 @@ impl Metrics {
                 "oom_kills_total",
                 &["scheduler"],
                 "Victims that the OOM killer chose in jobs.",
+            )?,
+            allocator_cpus: gauge("allocator_cpus", &["state"], "CPUs of our own allocator.")?,
+            allocator_memory: gauge(
+                "allocator_memory_bytes",
+                &["state"],
+                "Memory of our own allocator.",
             )?,
             live: gauge("memcg_live", &[], "Live memory cgroups on the node.")?,
             kernel_dying: gauge(
@@ -190,6 +199,19 @@ impl Metrics {
         }
     }
 
+    pub fn count_action(&self, action: &Action, outcome: &Outcome) {
+        self.repairs.with_label_values(&[action.name(), outcome.name()]).inc();
+    }
+
+    pub fn publish_ledger(&self, ledger: &Ledger) {
+        for (state, (cpus, mebibytes)) in
+            [("allocated", ledger.allocated()), ("free", ledger.free())]
+        {
+            set(&self.allocator_cpus, &[state], cpus);
+            set(&self.allocator_memory, &[state], mebibytes << 20);
+        }
+    }
+
     pub fn count(&self, input: &Input, roots: &Roots) {
         match input {
             Input::Event(event) if roots.holding(event.hierarchy, &event.path).is_some() => {
@@ -207,7 +229,7 @@ impl Metrics {
             }
             Input::Acted(results) => {
                 for (action, outcome) in results {
-                    self.repairs.with_label_values(&[action.name(), outcome.name()]).inc();
+                    self.count_action(action, outcome);
                 }
             }
             _ => {}

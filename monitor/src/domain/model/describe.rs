@@ -122,6 +122,9 @@ impl Model {
                 Ok((id, _)) => format!("if Slurm still lists the job, `scancel {id}`; then {kill}"),
                 Err(reason) => format!("end its processes by hand: {reason}"),
             },
+            (Kind::Leaked | Kind::Stray, Scheduler::Cgsteward) => {
+                "start `cgsteward daemon`, which releases it".to_owned()
+            }
             (Kind::Stray, _) => kill.to_owned(),
             (Kind::Stuck, _) => {
                 "free what they wait for, often a filesystem or a device, or drain and reboot"
@@ -167,7 +170,9 @@ impl Job {
             (Some((_, Supervision::Present(found))), _) => {
                 return format!("{supervisor} {} is alive", found.process.pid);
             }
-            (Some((_, Supervision::Doubtful(reason))), _) => return reason.clone(),
+            (Some((_, Supervision::Held(reason) | Supervision::Doubtful(reason))), _) => {
+                return reason.clone();
+            }
             (Some((began, _)), Some(since)) if *began > since => {
                 format!("no {supervisor} for {}", span(began.since(since)))
             }

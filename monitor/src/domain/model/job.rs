@@ -68,7 +68,7 @@ pub struct Progress {
 impl Job {
     pub fn standing(&self, grace: Duration) -> Standing {
         match (&self.look, self.quiet_since) {
-            (Some((_, Supervision::Present(_))), _) => Standing::Running,
+            (Some((_, Supervision::Present(_) | Supervision::Held(_))), _) => Standing::Running,
             (Some((began, Supervision::Absent)), Some(since)) if !self.trees.is_empty() => {
                 let confirmed = grace.is_zero() || *began >= since + grace;
                 let empty = |tree: &Tree| tree.contents.is_some_and(|contents| !contents.populated);
@@ -106,7 +106,7 @@ impl Job {
     pub fn absorb(&mut self, sighting: Sighting) {
         let Sighting { job, began, ended, trees, members, supervision } = sighting;
         // Looks overlap, so a supervisor counts even when a later look has already come in.
-        if matches!(supervision, Supervision::Present(_)) {
+        if matches!(supervision, Supervision::Present(_) | Supervision::Held(_)) {
             self.note_life(began);
         }
         if self.look.as_ref().is_some_and(|(latest, _)| *latest > began) {
@@ -129,8 +129,9 @@ impl Job {
             Supervision::Absent if self.last_life.is_none_or(|life| life < began) => {
                 self.quiet_since.get_or_insert(ended);
             }
-            Supervision::Absent | Supervision::Doubtful(_) => {}
+            Supervision::Absent | Supervision::Held(_) | Supervision::Doubtful(_) => {}
         }
+        self.progress.killed = members.killed.map(|time| (time, time)).or(self.progress.killed);
 
         // The mkdir tracepoint fires just before the directory becomes visible.
         self.paths.retain(|_, announced| announced.is_some_and(|time| time + SETTLE > began));

@@ -141,7 +141,10 @@ impl Model {
             let ended =
                 self.jobs_below(&place).filter(|(_, ended)| *ended).map(|(key, _)| key.clone());
             let action = Action {
-                deed: Deed::Reclaim { ended: BTreeSet::from_iter(ended) },
+                deed: Deed::Reclaim {
+                    ended: BTreeSet::from_iter(ended),
+                    as_allocator: self.policy.watch.is_some(),
+                },
                 subject: Subject::Refuge { place, id },
                 evidence: format!(
                     "{} below it could be freed",

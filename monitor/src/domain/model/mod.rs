@@ -306,6 +306,7 @@ impl Model {
             Deed::Reattach { .. } => return self.on_reattachment(action, outcome, now),
             Deed::Remove { .. } => self.agenda.removals.finish(outcome),
             Deed::Kill { .. } => self.agenda.kills.finish(outcome),
+            Deed::Release => return,
         }
         let Subject::Job { key, .. } = &action.subject else { return };
         let Some(job) = self.jobs.get_mut(key) else { return };

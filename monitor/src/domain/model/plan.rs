@@ -12,7 +12,7 @@ use super::{Model, Policy, SETTLE, Task};
 use crate::domain::action::{Action, Deed, Outcome, Repair, Subject};
 use crate::domain::budget::Budget;
 use crate::domain::ids::Time;
-use crate::domain::job::JobKey;
+use crate::domain::job::{JobKey, Scheduler};
 
 const LOOKS_PER_TASK: usize = 1024;
 const REMOVALS_PER_TASK: usize = 256;
@@ -181,6 +181,8 @@ impl Model {
         }
         match (job.standing(policy.grace), job.quiet_since) {
             (Standing::Running, _) => {}
+            // The allocator ends its own jobs. We only report on them.
+            _ if key.scheduler() == Scheduler::Cgsteward => agenda.retry(policy, key, job, now),
             (Standing::Stray { confirmed: false }, _)
                 if policy.watch.is_none() && !policy.pursue_strays => {}
             (

@@ -45,7 +45,7 @@ impl Job {
         let proved = match (key.scheduler(), &self.progress.answer) {
             (Scheduler::Htcondor, _) => self.look.as_ref()?.0,
             (Scheduler::Slurm, Some((asked, Ok(())))) => *asked,
-            (Scheduler::Slurm, _) => return None,
+            (Scheduler::Slurm | Scheduler::Cgsteward, _) => return None,
         };
         Some(proved + PROOF_LIFETIME)
     }

@@ -1,17 +1,22 @@
 //! The config file. `docs/configuration.md` describes each key.
 
+mod values;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Deserializer, de};
+use serde::Deserialize;
+
+use self::values::{Account, Group, Mebibytes, duration, interval, ring_size};
+pub use self::values::{ListenAddress, Subtree, parse_duration};
 
 use crate::domain::action::Repair;
+use crate::domain::allocation::MemoryRules;
 use crate::domain::ids::Uid;
 use crate::domain::model::{MemoryPolicy, Policy, Watch};
 use crate::domain::path::CgroupPath;
@@ -20,7 +25,6 @@ use crate::scheduler::slurm::keys::Version;
 
 const DEFAULT_PATH: &str = "/etc/cgsteward/config.toml";
 const MAX_BYTES: usize = 1 << 20;
-const MAX_DURATION: Duration = Duration::from_hours(24 * 365);
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -41,6 +45,7 @@ pub struct Config {
     pub slurm: SlurmConfig,
     pub htcondor: HtcondorConfig,
     pub memory: MemoryConfig,
+    pub allocator: AllocatorConfig,
 }
 
 /// Jobs a minute.
@@ -117,6 +122,15 @@ impl Default for HtcondorConfig {
     }
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AllocatorConfig {
+    pub group: Option<Group>,
+    pub reserved_cpus: Vec<usize>,
+    pub capacity: Option<Mebibytes>,
+    pub memory: MemoryRules,
+}
+
 impl MemoryConfig {
     pub fn subtrees(&self) -> Vec<CgroupPath> {
         self.reclaim_subtrees.iter().map(|subtree| subtree.0.clone()).collect()
@@ -155,6 +169,7 @@ impl Default for Config {
             slurm: SlurmConfig::default(),
             htcondor: HtcondorConfig::default(),
             memory: MemoryConfig::default(),
+            allocator: AllocatorConfig::default(),
         }
     }
 }
@@ -252,102 +267,6 @@ impl Config {
     }
 }
 
-/// A user, given by name or by number.
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Account(pub Uid);
-
-impl Account {
-    fn named(name: &str) -> Option<Self> {
-        uzers::get_user_by_name(name).map(|user| Self(Uid(user.uid())))
-    }
-}
-
-impl TryFrom<toml::Value> for Account {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        let name = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let numbered = name.parse().ok().map(|uid| Self(Uid(uid)));
-        numbered.or_else(|| Self::named(&name)).ok_or_else(|| format!("there is no user {name:?}"))
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct ListenAddress(pub SocketAddr);
-
-impl FromStr for ListenAddress {
-    type Err = String;
-
-    /// `:PORT` is every interface, as it is for other exporters.
-    fn from_str(text: &str) -> Result<Self, String> {
-        let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
-        let address =
-            format!("{host}{text}").to_socket_addrs().ok().and_then(|mut found| found.next());
-        address
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not an address such as 127.0.0.1:10906"))
-    }
-}
-
-impl TryFrom<String> for ListenAddress {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-/// A cgroup, given by its directory or by its path in the hierarchy.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(from = "String")]
-pub struct Subtree(CgroupPath);
-
-impl From<String> for Subtree {
-    fn from(text: String) -> Self {
-        let mounts = crate::kernel::mounts::discover(&[]).unwrap_or_default();
-        let inside = mounts.iter().find_map(|root| {
-            Some((
-                &root.mount_root,
-                Path::new(&text).strip_prefix(&root.mount_point).ok()?.to_str()?,
-            ))
-        });
-        let (start, rest) = inside
-            .map_or((CgroupPath::root(), text.as_str()), |(start, rest)| (start.clone(), rest));
-        Self(
-            rest.split('/')
-                .filter(|name| !name.is_empty())
-                .fold(start, |path, name| path.join(name.as_bytes())),
-        )
-    }
-}
-
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
-        Ok(_) => Err(format!("{text:?} is longer than a year")),
-        Err(error) => Err(format!("{error}; write a duration such as \"90s\" or \"5m\"")),
-    }
-}
-
-fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let value = toml::Value::deserialize(input)?;
-    parse_duration(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-        .map_err(de::Error::custom)
-}
-
-fn interval<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let long_enough = Some(duration(input)?).filter(|&span| span >= Duration::from_millis(100));
-    long_enough.ok_or_else(|| de::Error::custom("this must be at least 100ms"))
-}
-
-fn ring_size<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
-    let size = Some(u32::deserialize(input)?);
-    let size = size.filter(|size| size.is_power_of_two() && (4096..=1 << 30).contains(size));
-    size.ok_or_else(|| de::Error::custom("this must be a power of two from 4096 to 1073741824"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -377,7 +296,7 @@ mod tests {
 
     #[test]
     fn the_manual_shows_the_real_defaults() {
-        let manual = include_str!("../../docs/configuration.md");
+        let manual = include_str!("../../../docs/configuration.md");
         let sample = manual.split("```").nth(1).unwrap().trim_start_matches("toml");
         let shown = Config::parse(sample.as_bytes()).unwrap();
         assert_eq!(format!("{shown:#?}"), format!("{:#?}", Config::default()));

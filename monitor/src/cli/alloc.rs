@@ -1,0 +1,145 @@
+//! `cgsteward alloc`, `attach` and `release`
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, bail};
+use clap::{Args, value_parser};
+use serde_json::json;
+
+use super::{fail, output};
+use crate::config::Config;
+use crate::domain::allocation::{Demand, Grant, JobId, Usage, parse_mebibytes};
+use crate::domain::ids::Pid;
+use crate::domain::report::SCHEMA;
+use crate::domain::text::bytes;
+use crate::serve::control::{Request, Response, call};
+
+/// The statuses that `env` and `timeout` use for their own failures.
+pub const OUR_FAILURE: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(Args)]
+pub struct Resources {
+    /// CPUs that no other job is given; rounded up to whole cores
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    cpus: Option<u16>,
+    /// Memory, such as 512M or 8G; units are binary
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
+    mem: Option<u64>,
+    /// The most processes and threads
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pids: Option<u64>,
+    /// Queue until it fits, instead of failing
+    #[arg(long)]
+    wait: bool,
+}
+
+impl Resources {
+    pub fn allocate(&self, config: &Config, job: &JobId, owner: Option<Pid>) -> Result<Grant> {
+        let demand = Demand {
+            cpus: self.cpus.unwrap_or(0).into(),
+            mebibytes: self.mem.unwrap_or(0),
+            pids: self.pids.unwrap_or(0),
+        };
+        match call(
+            &config.socket,
+            &Request::Alloc { job: job.clone(), demand, owner, wait: self.wait },
+        )? {
+            Response::Granted(grant) => Ok(grant),
+            _ => bail!("the daemon answered another question"),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct AllocFlags {
+    #[command(flatten)]
+    job: JobFlag,
+    #[command(flatten)]
+    resources: Resources,
+    /// Release the job when this process ends [default: hold it until `release`]
+    #[arg(long, value_name = "PID")]
+    owner: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct JobFlag {
+    /// The job's id: letters, digits, dots, dashes and underscores
+    #[arg(long = "job", value_name = "ID")]
+    id: JobId,
+}
+
+#[derive(Args)]
+pub struct AttachFlags {
+    #[command(flatten)]
+    job: JobFlag,
+    /// The process to attach [default: the caller, such as a hook's shell]
+    #[arg(long, value_name = "PID", conflicts_with = "command")]
+    pid: Option<u32>,
+    /// A command to run inside the job instead
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn alloc(config: &Config, flags: &AllocFlags, json: bool) -> Result<()> {
+    let job = &flags.job.id;
+    let Grant { cpus, mebibytes, pids } =
+        flags.resources.allocate(config, job, flags.owner.map(Pid))?;
+    if json {
+        return output::json(
+            &json!({"schema": SCHEMA, "job": job, "cpus": cpus, "memory_bytes": mebibytes << 20, "pids": pids}),
+        );
+    }
+    let parts = [
+        (!cpus.is_empty()).then(|| {
+            format!(", CPUs {}", cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","))
+        }),
+        (mebibytes > 0).then(|| format!(", {}", bytes(mebibytes << 20))),
+        (pids > 0).then(|| format!(", {pids} pids")),
+    ];
+    output::line(&format!("allocated job {job}{}", parts.into_iter().flatten().collect::<String>()))
+}
+
+/// With a command, this process joins the job and only then becomes that command.
+pub fn attach(config: &Config, flags: AttachFlags) -> ExitCode {
+    let request = |pid| call(&config.socket, &Request::Attach { job: flags.job.id, pid: Pid(pid) });
+    let Some((program, arguments)) = flags.command.split_first() else {
+        let attached = request(flags.pid.unwrap_or_else(std::os::unix::process::parent_id));
+        return attached.map_or_else(|error| fail(&error, super::FAILURE), |_| ExitCode::SUCCESS);
+    };
+    if let Err(error) = request(std::process::id()) {
+        return fail(&error, OUR_FAILURE);
+    }
+    let error = Command::new(program).args(arguments).exec();
+    let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE };
+    fail(&anyhow::Error::new(error).context(format!("cannot run {program:?}")), status)
+}
+
+pub fn release(config: &Config, JobFlag { id }: &JobFlag, json: bool) -> Result<()> {
+    match end(config, id)? {
+        usage if json => output::json(
+            &json!({"schema": SCHEMA, "job": id, "released": usage.is_some(), "usage": usage}),
+        ),
+        Some(usage) => output::line(&format!("released job {id}: {}", describe(&usage))),
+        None => output::line(&format!("there is no job {id}")),
+    }
+}
+
+pub fn end(config: &Config, job: &JobId) -> Result<Option<Usage>> {
+    match call(&config.socket, &Request::Release { job: job.clone() })? {
+        Response::Released(usage) => Ok(usage),
+        _ => bail!("the daemon answered another question"),
+    }
+}
+
+pub fn describe(usage: &Usage) -> String {
+    let peak = usage.peak_bytes.map_or_else(|| "unknown".to_owned(), bytes);
+    let cpu = usage
+        .cpu_microseconds
+        .map_or_else(|| "unknown".to_owned(), |time| format!("{:.2} s", time as f64 / 1e6));
+    format!("peak memory {peak}, CPU time {cpu}")
+}

@@ -1,0 +1,99 @@
+//! `cgsteward run`
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::alloc::{self, OUR_FAILURE, Resources};
+use super::{fail, tell};
+use crate::config::Config;
+use crate::domain::allocation::JobId;
+use crate::domain::ids::Pid;
+use crate::domain::text::count;
+use crate::kernel::process;
+use crate::kernel::task::Handle;
+
+const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+
+#[derive(Args)]
+pub struct Flags {
+    /// The job's id [default: one made from this process's]
+    #[arg(long, value_name = "ID")]
+    job: Option<JobId>,
+    #[command(flatten)]
+    resources: Resources,
+    /// Afterwards, print its peak memory and CPU time
+    #[arg(long)]
+    stats: bool,
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(config: Result<Config>, flags: &Flags) -> ExitCode {
+    config
+        .and_then(|config| supervise(&config, flags))
+        .unwrap_or_else(|error| fail(&error, OUR_FAILURE))
+}
+
+/// We own the job, so whatever becomes of us, the daemon cleans up.
+fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
+    let own = process::stat(Pid(std::process::id()))?.id;
+    let job = flags
+        .job
+        .clone()
+        .map_or_else(|| format!("run-{}-{}", own.pid, own.start_ticks).parse(), Ok)
+        .map_err(anyhow::Error::msg)?;
+    flags.resources.allocate(config, &job, Some(own.pid))?;
+
+    let mut attach = Command::new("/proc/self/exe");
+    attach
+        .args(["attach", "--config", "/dev/null", "--job", &job.to_string(), "--socket"])
+        .arg(&config.socket);
+    let status = wait_for(attach.arg("--").args(&flags.command))?;
+
+    match alloc::end(config, &job) {
+        Ok(Some(usage)) => {
+            if usage.oom_kills > 0 {
+                let victims = count(usize::try_from(usage.oom_kills)?, "process", "processes");
+                tell(&format!(
+                    "job {job} ran out of memory, and the kernel's OOM killer ended {victims}"
+                ));
+            }
+            if flags.stats {
+                tell(&alloc::describe(&usage));
+            }
+        }
+        Ok(None) => tell(&format!("job {job} was released while it ran")),
+        Err(error) => tell(&format!("job {job} will be released later: {error:#}")),
+    }
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(ExitCode::from(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(OUR_FAILURE)))
+}
+
+/// Passes on the signals that are sent to us. The terminal's reach the command by themselves.
+fn wait_for(command: &mut Command) -> Result<ExitStatus> {
+    // One that the caller ignores, as nohup does, has to stay ignored for the command.
+    let ignored = process::ignored_signals(Pid(std::process::id()))?;
+    let watched = FORWARDED.into_iter().filter(|signal| ignored & 1 << (signal - 1) == 0);
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(watched.chain([SIGCHLD]))?;
+    let mut child = command.spawn().context("cannot start the command")?;
+    let handle = Handle::open(Pid(child.id()))?;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        for signal in signals
+            .wait()
+            .filter(|signal| signal.si_signo != SIGCHLD && signal.si_code != libc::SI_KERNEL)
+        {
+            // It may have ended just now.
+            let _ = handle.send(signal.si_signo);
+        }
+    }
+}

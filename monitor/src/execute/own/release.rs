@@ -1,0 +1,108 @@
+//! Ends one of our own jobs. Its owner asked for that, so this needs no `--enforce`.
+
+use std::io;
+use std::time::Duration;
+
+use super::Home;
+use crate::config::KillConfig;
+use crate::domain::action::{Action, Deed, Outcome, Subject};
+use crate::domain::allocation::{JobId, Usage};
+use crate::domain::evidence::Tree;
+use crate::domain::job::JobKey;
+use crate::execute::audit::Record;
+use crate::execute::guard::Guard;
+use crate::execute::kill::Killer;
+use crate::execute::{Attempt, Executor, remove};
+use crate::kernel::dir::Dir;
+use crate::kernel::tree::Survey;
+use crate::kernel::{OrGone, now};
+
+const POLL: Duration = Duration::from_millis(5);
+
+impl Executor {
+    /// Kills what remains, reads the final usage, reclaims and removes.
+    pub fn release(&self, home: &Home, job: &JobId, reason: &str) -> (Action, Attempt<Usage>) {
+        let action = |trees| Action {
+            subject: Subject::Job { key: JobKey::Own(job.clone()), id: job.to_string(), trees },
+            deed: Deed::Release,
+            evidence: reason.to_owned(),
+        };
+        let survey = || {
+            self.survey(home, job)
+                .map_err(|error| Outcome::Failed(format!("cannot read job {job}: {error}")))
+        };
+        let first = match survey() {
+            Ok(trees) => action(trees),
+            Err(outcome) => return (action(Vec::new()), Err(outcome)),
+        };
+        let guard = || Guard::new(&home.roots, &self.trusted);
+        let no_exemptions = KillConfig::default();
+        let attempt = || {
+            let kill = Action {
+                deed: Deed::Kill { proof_expires: now() + Duration::from_hours(1) },
+                ..first.clone()
+            };
+            let killer = is_populated(&first.subject)
+                .then(|| Killer::prepare(guard(), &no_exemptions, &kill))
+                .transpose()?;
+            let mut intent = Record::intent(&first, &home.roots);
+            intent.processes = killer.iter().flat_map(Killer::victims).collect();
+            let mut usage = Usage::default();
+            self.audited(&first, intent, |_| {
+                killer.map_or(Ok(()), |mut killer| killer.kill())?;
+                let (killed, mut last) = (now(), first.clone());
+                while is_populated(&last.subject) {
+                    if now() > killed + self.config.kill.stuck_after {
+                        return Err(Outcome::Busy(
+                            "its processes outlive SIGKILL, so it keeps its resources".to_owned(),
+                        ));
+                    }
+                    std::thread::sleep(POLL.max(now().since(killed) / 4));
+                    last = action(survey()?);
+                }
+                usage = read_usage(home, job);
+                remove::remove(&mut guard(), &last.subject, true)
+            })?;
+            Ok(usage)
+        };
+        let result = attempt();
+        (first, result)
+    }
+
+    /// The tree with the record comes last, so that it outlasts the others.
+    fn survey(&self, home: &Home, job: &JobId) -> io::Result<Vec<Tree>> {
+        let tree = |(root, path)| {
+            let top = Dir::open(root, &path)?;
+            Ok(Tree {
+                id: top.id,
+                contents: Some(Survey::new(top, &self.trusted)?.finish()?.contents),
+                place: root.place(path),
+            })
+        };
+        home.places(job)
+            .rev()
+            .filter_map(|place| io::Result::or_gone(tree(place)).transpose())
+            .collect()
+    }
+}
+
+fn is_populated(subject: &Subject) -> bool {
+    matches!(subject, Subject::Job { trees, .. } if trees.iter().any(|tree| tree.contents.is_some_and(|contents| contents.populated)))
+}
+
+/// Each hierarchy has some of these files.
+fn read_usage(home: &Home, job: &JobId) -> Usage {
+    let dirs: Vec<_> =
+        home.places(job).filter_map(|(root, path)| Dir::open(root, &path).ok()).collect();
+    let number = |file| dirs.iter().find_map(|dir| dir.read(file).ok()?.parse::<u64>().ok());
+    let keyed = |file, key| dirs.iter().find_map(|dir| dir.read_key(file, key).ok()?);
+    Usage {
+        peak_bytes: number("memory.peak").or_else(|| number("memory.max_usage_in_bytes")),
+        cpu_microseconds: number("cpuacct.usage")
+            .map(|nanoseconds| nanoseconds / 1000)
+            .or_else(|| keyed("cpu.stat", "usage_usec")),
+        oom_kills: keyed("memory.events", "oom_kill")
+            .or_else(|| keyed("memory.oom_control", "oom_kill"))
+            .unwrap_or(0),
+    }
+}
