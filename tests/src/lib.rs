@@ -2,6 +2,7 @@
 
 pub mod cgroup;
 pub mod fake;
+pub mod fault;
 pub mod htcondor;
 pub mod slurm;
 pub mod steward;

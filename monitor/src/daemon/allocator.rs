@@ -291,6 +291,7 @@ fn identify(pid: Pid, caller: Uid) -> Result<ProcessId> {
 async fn death(owner: Option<ProcessId>) {
     let Some(owner) = owner else { return std::future::pending().await };
     loop {
+        #[expect(deprecated, reason = "its successor is unsafe, and a Handle owns its descriptor")]
         let handle = Handle::open(owner.pid)
             .and_then(|handle| AsyncFd::with_interest(handle, Interest::READABLE));
         if process::has_ended(owner) {

@@ -65,8 +65,9 @@ impl Dir {
         self.child(b"..")
     }
 
+    /// Reads its facts afresh, since it may have gained children.
     pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { fd: self.fd.try_clone()?, ..*self })
+        Self::new(self.fd.try_clone()?, Some(self.device))
     }
 
     pub fn children(&self) -> io::Result<Vec<Vec<u8>>> {

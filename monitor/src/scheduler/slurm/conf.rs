@@ -156,6 +156,12 @@ impl Reader {
                 value: printable(value),
                 line: line.clone(),
             });
+            if pair(after).is_some() {
+                self.refuse(
+                    line.clone(),
+                    format!("it takes one setting a line, and another follows {key}"),
+                );
+            }
             rest = after;
         }
         let rest: String = rest.trim_matches(is_blank).chars().take(60).collect();
@@ -235,7 +241,7 @@ mod tests {
 
     #[test]
     fn a_file_as_people_save_it_gives_the_same_settings() {
-        let main = b"\xef\xbb\xbf# caf\xe9 A=9\r\nA=1 clustername = Big\r\nINCLUDE %c.conf\r\nC=x,\\ # c\r\ny\r\n\
+        let main = b"\xef\xbb\xbf# caf\xe9 A=9\r\nclustername = Big\r\nINCLUDE %c.conf\r\nC=x,\\ # c\r\ny\r\n\
                      NodeName=n1 A=7\r\nD=\"a \\# b\"  \r\na=2";
         let conf = read(&[("slurm.conf", main), ("big.conf", b"B=yes")]).unwrap();
         assert_eq!(["A", "b", "C", "D"].map(|key| conf.word(key)), ["2", "yes", "x,y", "a # b"]);
@@ -247,10 +253,11 @@ mod tests {
 
     #[test]
     fn what_slurm_would_refuse_is_named_with_its_line() {
-        let conf = read(&[("c", b"A=1\nB\n\nC=\nD=a b\nInclude gone\nE=\"a # b\" \n")]).unwrap();
+        let conf =
+            read(&[("c", b"A=1\nB\n\nC=\nD=a b\nInclude gone\nE=\"a # b\" \nF=1 G=2\n")]).unwrap();
         assert_eq!(
             conf.refusals.iter().map(|(line, _)| line.number).collect::<Vec<_>>(),
-            [2, 4, 5, 6]
+            [2, 4, 5, 6, 8]
         );
     }
 

@@ -40,8 +40,8 @@ mod v1 {
         let condor = Htcondor::idle("BASE_CGROUP = system.slice/condor.service");
         let cluster = condor.submit("exec sleep 1000$1 $2", 16, "");
         let mut jobs: Vec<_> = (0..16).map(|process| Job::wait_for(cluster, process)).collect();
-        sh("rm -f /tmp/cue && mkfifo -m 666 /tmp/cue");
-        let hungry = condor.submit("exec bash -c \"ACT='eat 200' exec -a 'sleep 1000$1 $2' /guest/bin/actor </dev/null 0<>/tmp/cue\"", 1, "");
+        sh("rm -f /run/cue && mkfifo -m 666 /run/cue");
+        let hungry = condor.submit("exec bash -c \"ACT='eat 200' exec -a 'sleep 1000$1 $2' /guest/bin/actor </dev/null 0<>/run/cue\"", 1, "");
         jobs.push(Job::wait_for(hungry, 0));
         for job in &jobs[3..] {
             for controllers in ["memory", "cpu,cpuacct"] {
@@ -74,7 +74,7 @@ mod v1 {
         };
         assert!(jobs.iter().all(|job| limits(job) == limits(&jobs[0]) && limits(job).len() == 2));
 
-        sh("echo >/tmp/cue");
+        sh("echo >/run/cue");
         wait_until("the kernel to stop the task", || !is_alive(jobs[16].sleep));
         daemon.wait_for_metric("oom_kills_total{scheduler='htcondor'}", 1);
         sh("condor_rm -all");

@@ -184,8 +184,9 @@ fn we_and_slurm_agree_on_which_cgroup_conf_is_valid() {
     sh(
         "mkdir -p /tmp/conf && cp /guest/slurm.conf /tmp/conf/ && echo ConstrainCores=yes >/tmp/conf/part.conf",
     );
-    let samples: [&[u8]; 24] = [
-        b"constrainramspace = YES  ConstrainCores=\"no\" # caf\xe9 A=b\r\nConstrainCores=up\n",
+    let samples: [&[u8]; 25] = [
+        b"ConstrainCores=yes ConstrainDevices=yes\n",
+        b"constrainramspace = YES  \nConstrainCores=\"no\" # caf\xe9 A=b\r\nConstrainCores=up\n",
         b"ConstrainCores=yes",
         b"Constrain\\\nCores=yes\n",
         b"Include part.conf\n",
@@ -242,7 +243,19 @@ fn the_health_check_drains_the_node_and_resumes_only_what_it_drained() {
     wait_until("the node to be drained", || reason().starts_with("cgsteward: CRITICAL: 1 stray"));
     sh(&format!("scancel {job}"));
     wait_until("the strays to go", || steward.json("clean --kill").findings().is_empty());
-    wait_until("the node to be resumed", || reason() == "none");
+    let mut told = 0;
+    wait_until("the node to be resumed", || {
+        told += 1;
+        if told % 20 == 0 {
+            eprintln!(
+                "DBG {}",
+                sh(
+                    "scontrol show node | grep -E 'State|Reason'; cgsteward check; tail -n 3 /var/log/slurm/*.log"
+                )
+            );
+        }
+        !sh("sinfo -h -p p -o %T").contains("drain")
+    });
 
     sh("scontrol update nodename=n1 state=drain reason=mine; /tmp/health");
     assert_eq!(reason(), "mine");

@@ -1,5 +1,6 @@
 //! Tests beside real Slurm.
 
+mod allocator;
 mod doctor;
 mod kill;
 mod leak;

@@ -1,0 +1,103 @@
+//! Stops a program at each change that it makes to a cgroup, through seccomp's notifications.
+#![allow(unsafe_code, reason = "seccomp has no safe wrapper")]
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
+
+/// Runs while the call waits. True makes the call fail with EIO.
+type Strike = Box<dyn FnOnce() -> bool + Send>;
+
+#[derive(Clone, Default)]
+pub struct Trap(Arc<Mutex<Option<(usize, Strike)>>>);
+
+impl Trap {
+    /// Traps the programs that `start` starts.
+    pub fn around<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
+        // A filter belongs to one thread and its children.
+        let filtered = || {
+            let (trap, (sender, receiver)) = (self.clone(), std::sync::mpsc::channel());
+            thread::spawn(move || receiver.recv().map(|listener| trap.serve(&listener)));
+            sender.send(install()).expect("the server waits");
+            start()
+        };
+        thread::scope(|scope| scope.spawn(filtered).join().expect("it starts"))
+    }
+
+    /// Lets `skip` changes pass, and strikes at the next.
+    pub fn arm(&self, skip: usize, strike: impl FnOnce() -> bool + Send + 'static) {
+        *self.0.lock().expect("no panic") = Some((skip, Box::new(strike)));
+    }
+
+    /// True if it had struck.
+    pub fn disarm(&self) -> bool {
+        self.0.lock().expect("no panic").take().is_none()
+    }
+
+    fn serve(&self, listener: &OwnedFd) {
+        loop {
+            // SAFETY: the kernel wants this plain structure zeroed, and fills it.
+            let (call, received) = unsafe {
+                let mut call: libc::seccomp_notif = std::mem::zeroed();
+                let received = libc::ioctl(
+                    listener.as_raw_fd(),
+                    libc::SECCOMP_IOCTL_NOTIF_RECV,
+                    &raw mut call,
+                );
+                (call, received)
+            };
+            if received != 0 {
+                // The caller was killed. Some kernels go on saying so once all have gone.
+                thread::sleep(std::time::Duration::from_millis(200));
+                continue;
+            }
+            let mut armed = self.0.lock().expect("no panic");
+            let due =
+                armed.take_if(|(skip, _)| skip.checked_sub(1).map(|left| *skip = left).is_none());
+            let fail = due.is_some_and(|(_, strike)| strike());
+            let (error, flags) = if fail { (-libc::EIO, 0) } else { (0, 1) };
+            let reply = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+            // SAFETY: the reply is valid for the length of the call.
+            unsafe {
+                libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const reply)
+            };
+        }
+    }
+}
+
+/// Catches mkdirat, fsetxattr, and an openat for writing that is relative to an open directory.
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "these are small constants"
+)]
+fn install() -> OwnedFd {
+    let op = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let load = |offset| op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    let mut filter = [
+        load(0),
+        op(BPF_JMP | BPF_JEQ, libc::SYS_mkdirat as u32, 6, 0),
+        op(BPF_JMP | BPF_JEQ, libc::SYS_fsetxattr as u32, 5, 0),
+        op(BPF_JMP | BPF_JEQ, libc::SYS_openat as u32, 0, 5),
+        load(16),
+        op(BPF_JMP | BPF_JEQ, libc::AT_FDCWD as u32, 3, 0),
+        load(32),
+        op(BPF_JMP | BPF_JSET, libc::O_WRONLY as u32, 0, 1),
+        op(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
+        op(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program is valid for the length of the call, which returns a new descriptor.
+    unsafe {
+        let listener = libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+            &raw const program,
+        );
+        assert!(listener >= 0, "{}", std::io::Error::last_os_error());
+        OwnedFd::from_raw_fd(listener as i32)
+    }
+}

@@ -1,0 +1,276 @@
+//! Our own jobs keep to their limits, and leave nothing behind whatever goes wrong.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1, make, mount};
+use cgsteward_tests::fake::{self, ALICE, Running};
+use cgsteward_tests::fault::Trap;
+use cgsteward_tests::steward::{Daemon, Steward};
+use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, wait_for, wait_until, write};
+
+fn job_directories() -> usize {
+    let all = ["/sys/fs/cgroup", "/cgroup"].into_iter().flat_map(|top| directories(Path::new(top)));
+    all.filter(|dir| dir.to_string_lossy().contains("cgsteward.jobs/job_")).count()
+}
+
+fn assert_nothing_is_left(daemon: &Daemon) {
+    wait_until("the cgroups to go", || job_directories() == 0);
+    daemon.wait_for_metric("allocator_cpus{state='free'}", 2);
+    daemon.wait_for_metric("allocator_memory_bytes{state='allocated'}", 0);
+}
+
+fn script(steward: &Steward, flags: &str, script: &str) -> Command {
+    let mut command = steward.command(&format!("run {flags} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+fn said(output: &Output) -> (Option<i32>, String) {
+    (
+        output.status.code(),
+        String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned(),
+    )
+}
+
+#[track_caller]
+fn assert_says(command: &mut Command, status: i32, words: &str) {
+    let (found, text) = said(&command.output().unwrap());
+    assert!(found == Some(status) && text.contains(words), "{command:?}: {found:?} {text}");
+}
+
+#[test]
+fn limits_hold_and_run_behaves_like_env() {
+    let steward = Steward::new("");
+    assert_says(&mut steward.command("run -- true"), 125, "start one with `sudo cgsteward daemon`");
+    let daemon = steward.daemon("--no-ebpf");
+    assert_says(
+        script(&steward, "--stats", "echo $GIVEN; exit 7").env("GIVEN", "x"),
+        7,
+        "x\ncgsteward: peak memory",
+    );
+    assert_says(&mut steward.command("run -- /no/such"), 127, "cannot run");
+    assert_says(&mut steward.command("run -- /tmp"), 126, "cannot run");
+    assert_says(
+        &mut script(&steward, "--mem 40M", "ACT='eat 100' exec actor"),
+        137,
+        "ran out of memory",
+    );
+    assert_says(
+        &mut script(&steward, "--pids 5", "for i in 1 2 3 4 5 6; do sleep 4242 & done"),
+        2,
+        "can't fork",
+    );
+    assert_says(&mut script(&steward, "--cpus 1", "setsid sleep 4242 >/dev/null 2>&1 &"), 0, "");
+    assert!(pids_of("sleep 4242").is_empty());
+
+    let start = |job: u32| {
+        Running::start(
+            &mut steward.command(&format!("run --wait --job {job} --cpus 1 -- sleep 900{job}")),
+        )
+    };
+    let cpus = |job: u32| {
+        let pid = wait_for("the job", || pids_of(&format!("sleep 900{job}")).pop());
+        sh(&format!("awk '/Cpus_allowed_list/ {{print $2}}' /proc/{pid}/status"))
+    };
+    let (mut first, first_cpus) = (start(1), cpus(1));
+    let (second, second_cpus) = (start(2), cpus(2));
+    assert_eq!([first_cpus.as_str(), &second_cpus], ["0", "1"]);
+    assert_eq!(steward.json("scan").states(), ["1 running", "2 running"]);
+    assert_says(&mut steward.command("run --cpus 1 -- true"), 125, "0 CPUs and");
+    let third = start(3);
+    signal(first.pid(), rustix::process::Signal::TERM);
+    assert_eq!((first.0.wait().unwrap().code(), cpus(3)), (Some(143), first_cpus));
+    drop((second, third));
+    assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn a_hooks_job_outlives_the_daemon_and_is_held_until_it_is_released() {
+    let (steward, task) = (Steward::new("grace = '0s'"), fake::task());
+    let daemon = steward.daemon("--no-ebpf");
+    steward.text("alloc --job a.1 --cpus 1 --mem 64M");
+    steward.text(&format!("attach --job a.1 --pid {}", task.pid()));
+    assert_eq!(daemon.stop().code(), Some(0));
+    assert_eq!(steward.json("clean --kill").states(), ["a.1 running"]);
+
+    let daemon = steward.daemon("--no-ebpf --enforce remove,kill");
+    assert_eq!(daemon.metric("allocator_memory_bytes{state='allocated'}"), f64::from(64 << 20));
+    assert!(
+        is_alive(task.pid()) && read(format!("/proc/{}/cgroup", task.pid())).contains("job_a.1")
+    );
+    assert!(steward.text("release --job a.1").starts_with("released job a.1"));
+    assert!(steward.text("release --job a.1").starts_with("there is no job"));
+    assert!(!is_alive(task.pid()));
+    assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn a_job_that_will_not_die_is_stuck_and_keeps_its_resources() {
+    let steward = Steward::new("grace = '1s'\nkill.stuck_after = '1s'");
+    let daemon = steward.daemon("");
+    sh("fsfreeze --freeze /var/tmp");
+    let client =
+        Running::start(&mut steward.command("run --job s --cpus 1 -- touch /var/tmp/blocked"));
+    wait_until("it to block", || {
+        pids_of("touch").iter().any(|pid| read(format!("/proc/{pid}/wchan")).contains("percpu"))
+    });
+    drop(client);
+    daemon.wait_for_finding("stuck", "s", "is blocked in");
+    assert_eq!(daemon.metric("allocator_cpus{state='allocated'}"), 1.0);
+    sh("fsfreeze --unfreeze /var/tmp");
+    assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn callers_without_the_right_and_bad_requests_are_refused() {
+    let (steward, tree) = (Steward::new("allocator.group = 'alice'"), SlurmTree::new());
+    sh(&format!("chmod 755 {:?}", steward.file("")));
+    let daemon = steward.daemon("--no-ebpf");
+    let by = |uid, arguments: &str| {
+        let mut command = steward.command(arguments);
+        command.uid(uid).gid(uid);
+        command
+    };
+    let (roots, slurms) = (fake::stepd(1), fake::task());
+    tree.plant_with(1, slurms.pid());
+    assert_says(&mut by(1001, "run -- true"), 125, "permission denied");
+    assert_says(&mut by(ALICE, "run --mem 64M -- id -u"), 0, "1000");
+    assert_says(&mut by(0, "alloc --job ../x"), 2, "a job id is");
+    assert_says(&mut by(0, "alloc --job theirs"), 0, "allocated");
+    assert_says(&mut by(ALICE, "alloc --job mine"), 0, "allocated");
+    assert_says(&mut by(ALICE, "release --job theirs"), 1, "another user's");
+    assert_says(
+        &mut by(ALICE, &format!("attach --job mine --pid {}", roots.pid())),
+        1,
+        "another user's",
+    );
+    assert_says(
+        &mut by(0, &format!("attach --job mine --pid {}", slurms.pid())),
+        1,
+        "belongs to slurm job 1",
+    );
+
+    let _silent = UnixStream::connect(steward.file("socket")).unwrap();
+    for frame in [
+        &b"\0\0\0\x01{"[..],
+        b"\xff\xff\xff\xff",
+        b"\0\0\0\x22{\"request\":\"release\",\"job\":\"../x\"}",
+    ] {
+        let (mut stream, mut answer) =
+            (UnixStream::connect(steward.file("socket")).unwrap(), Vec::new());
+        stream.write_all(frame).unwrap();
+        stream.read_to_end(&mut answer).unwrap();
+        assert!(String::from_utf8_lossy(&answer).contains("malformed request"));
+    }
+    ["mine", "theirs"].iter().for_each(|job| drop(steward.text(&format!("release --job {job}"))));
+    assert_nothing_is_left(&daemon);
+}
+
+/// Each mkdir, record and write of a whole `run`, its release included, is a step.
+#[test]
+fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
+    let (steward, trap) = (Steward::new(""), Trap::default());
+    let start = || trap.around(|| steward.daemon("--no-ebpf"));
+    let mut daemon = start();
+    let flags = "--cpus 1 --mem 64M --pids 9";
+    let ran = "grep -c cgsteward.jobs /proc/self/cgroup";
+    let whole = said(&script(&steward, flags, ran).output().unwrap());
+    assert_eq!(whole, (Some(0), if is_v1() { "6\n" } else { "1\n" }.to_owned()));
+
+    for victim in ["the call", "the client", "the daemon"] {
+        for step in 0.. {
+            let pid = daemon.process.pid();
+            trap.arm(step, move || {
+                match victim {
+                    "the client" => pids_of("cgsteward --config")
+                        .into_iter()
+                        .filter(|&found| found != pid)
+                        .for_each(kill),
+                    "the daemon" => kill(pid),
+                    _ => {}
+                }
+                victim != "the client"
+            });
+            let (status, text) = said(&script(&steward, flags, ran).output().unwrap());
+            if !trap.disarm() {
+                println!("struck {victim} at each of {step} steps");
+                assert!(step >= 8);
+                break;
+            }
+            // The command ran with all of its limits, or it did not run.
+            assert!(
+                text.starts_with(&whole.1) || !text.starts_with(char::is_numeric),
+                "{victim} {step}: {text}"
+            );
+            assert!(
+                victim != "the call"
+                    || status == Some(0)
+                    || status == Some(125) && text.contains("os error 5"),
+                "{step}: {text}"
+            );
+            if victim == "the daemon" {
+                drop(daemon);
+                daemon = start();
+            }
+            assert_nothing_is_left(&daemon);
+        }
+    }
+}
+
+/// Runs jobs that each write a file, first with a plain rmdir and then through us.
+fn compare_with_rmdir(jobs: usize) {
+    let steward = Steward::new("");
+    let dying = |owner: &str| {
+        steward.json("dying").list("cgroups").iter().filter(|entry| entry["owner"] == owner).count()
+    };
+    let plain = make(mount("memory").join("plain"));
+    if !is_v1() {
+        write(plain.join("cgroup.subtree_control"), "+memory");
+    }
+    sh(&format!(
+        "cd {plain:?}; for i in $(seq {jobs}); do mkdir $i; (echo 0 >$i/cgroup.procs; echo x >/var/tmp/plain.$i); rmdir $i; done"
+    ));
+    let baseline = dying("plain");
+
+    let daemon = steward.daemon("");
+    std::thread::scope(|scope| {
+        for client in 0..4 {
+            let steward = &steward;
+            let run = move |job| {
+                assert_says(
+                    &mut script(
+                        steward,
+                        "--wait --mem 64M",
+                        &format!("echo x >/var/tmp/own.{job}"),
+                    ),
+                    0,
+                    "",
+                )
+            };
+            scope.spawn(move || (client..jobs).step_by(4).for_each(run));
+        }
+    });
+    assert_nothing_is_left(&daemon);
+    let left = wait_for("the dying to go", || {
+        Some(dying("cgsteward")).filter(|left| left * 10 <= baseline)
+    });
+    println!("of {jobs} jobs, a plain rmdir left {baseline} dying, and we left {left}");
+    sh("rm /var/tmp/plain.* /var/tmp/own.*");
+    cgsteward_tests::cgroup::destroy(&plain);
+}
+
+#[test]
+fn concurrent_jobs_leave_no_directory_and_few_dying_cgroups() {
+    compare_with_rmdir(100);
+}
+
+mod slow {
+    #[test]
+    fn two_thousand_jobs_leave_no_directory_and_few_dying_cgroups() {
+        super::compare_with_rmdir(2000);
+    }
+}
