@@ -108,6 +108,8 @@ fn agrees(file: &str, written: &str, found: &str) -> bool {
         |text: &str| text.parse::<usize>().ok().map(|bytes| bytes / rustix::param::page_size());
     match file.split('.').next() {
         Some("cpuset") => system::parse_list(written) == system::parse_list(found),
+        // It is only a hint, and some kernels accept it and ignore it.
+        _ if file == "memory.soft_limit_in_bytes" => true,
         Some("memory") => pages(written) == pages(found),
         _ => written == found,
     }
