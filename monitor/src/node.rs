@@ -79,7 +79,7 @@ impl Node {
             Task::Inspect(targets) => {
                 Input::Inspected(observe::inspect(roots, &trusted, &mut roll(), &targets))
             }
-            Task::RollCall => Input::RollCalled(roll().update()),
+            Task::RollCall => Input::RollCalled(roll().recall()),
             Task::AskController(nodes) => {
                 Input::Listed(controller::list(&self.config.slurm, nodes))
             }

@@ -147,17 +147,13 @@ impl Daemon<'_> {
         })
     }
 
-    /// Asserts that it has neither found nor done anything in all its time.
+    /// Asserts that it has found and done nothing in all its time, but for these kinds of thing.
     #[track_caller]
-    pub fn assert_uneventful(&self) {
-        // Healthy jobs leave dying cgroups too, and draining those touches no job.
-        let reclaims = self.metric("repairs_total{action='reclaim'");
-        assert_eq!(self.metric("repairs_total"), reclaims, "{:#?}", self.steward.audit());
-        assert!(self.steward.audit().iter().all(|record| record["action"] == "reclaim"));
+    pub fn assert_uneventful(&self, except: &[&str]) {
         let log = self.steward.log();
-        let warnings =
-            log.lines().filter(|line| line.contains("WARN") && !line.contains("no scheduler tree"));
-        assert_eq!(warnings.collect::<Vec<_>>(), Vec::<&str>::new());
+        let routine = ["enforcing", "listening on", "no scheduler tree"];
+        let expected = |line: &&str| routine.iter().chain(except).any(|words| line.contains(words));
+        assert_eq!(log.lines().filter(|line| !expected(line)).collect::<Vec<_>>(), [""; 0]);
     }
 
     pub fn stop(mut self) -> ExitStatus {

@@ -32,7 +32,7 @@ enum Health {
 
 pub fn run(config: Result<Config>, flags: doctor::Flags, json: bool) -> ExitCode {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(config.and_then(|config| examine(config, flags))));
+    std::thread::spawn(move || sender.send(config.and_then(|config| examine(config, flags))).ok());
     let report =
         receiver.recv_timeout(DEADLINE).unwrap_or_else(|_| Err(anyhow!("no result in 4s")));
     let (health, summary) = report

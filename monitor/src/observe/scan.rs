@@ -94,20 +94,18 @@ impl Scanner<'_> {
             let parent = dir.parent().ok();
             parent.is_some_and(|parent| is_schedulers(root, &parent, self.trusted))
         };
+        let is_empty = || dir.is_leaf && dir.processes().is_ok_and(|found| found.is_empty());
+        let has_room = |key: &JobKey| self.jobs.len() < MAX_JOBS || self.jobs.contains_key(key);
         match classify(&path) {
             Some(Role::Base(scheduler)) if trusted_parent() => {
                 self.scan.bases.insert(root.place(path), scheduler);
             }
-            Some(Role::UserParent { .. }) if trusted_parent() => {
-                if dir.is_leaf && dir.processes().is_ok_and(|found| found.is_empty()) {
-                    self.scan.empty_parents.insert(root.place(path), dir.id);
-                }
+            Some(Role::UserParent { .. }) if is_empty() && trusted_parent() => {
+                self.scan.empty_parents.insert(root.place(path), dir.id);
             }
-            Some(Role::Job(job)) if job.top == path && trusted_parent() => {
-                if self.jobs.len() < MAX_JOBS || self.jobs.contains_key(&job.key) {
-                    self.survey(root, job.key, path, dir.try_clone()?);
-                    return Ok(true);
-                }
+            Some(Role::Job(job)) if job.top == path && has_room(&job.key) && trusted_parent() => {
+                self.survey(root, job.key, path, dir.try_clone()?);
+                return Ok(true);
             }
             _ => {}
         }

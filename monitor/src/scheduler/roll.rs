@@ -49,6 +49,14 @@ impl Roll {
         self.update()
     }
 
+    /// Like [`Self::update`], but also notices a supervisor that has died and not been reaped.
+    pub fn recall(&mut self) -> Supervisors {
+        self.known.retain(|_, entry| {
+            entry.candidate.as_ref().is_none_or(|found| !process::has_ended(found.process))
+        });
+        self.update()
+    }
+
     /// Reads only the processes that are new or unsettled.
     pub fn update(&mut self) -> Supervisors {
         let mut supervisors = Supervisors::default();

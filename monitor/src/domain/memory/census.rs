@@ -194,16 +194,18 @@ mod tests {
     use super::*;
     use crate::testing::root;
 
-    fn census(rows: &[(Option<usize>, &str, bool, u64, (u64, u64))]) -> Census {
-        let memcg =
-            |(id, &(parent, name, dying, usage_bytes, listed)): (u64, &(_, &str, _, _, _))| Memcg {
-                parent,
-                name: name.into(),
-                id: CgroupId(id),
-                dying,
-                usage_bytes,
-                listed_bytes: Some(listed),
-            };
+    /// Parent, name, whether it is dying, usage, and its file and tmpfs bytes.
+    type Row = (Option<usize>, &'static str, bool, u64, (u64, u64));
+
+    fn census(rows: &[Row]) -> Census {
+        let memcg = |(id, &(parent, name, dying, usage_bytes, listed)): (u64, &Row)| Memcg {
+            parent,
+            name: name.into(),
+            id: CgroupId(id),
+            dying,
+            usage_bytes,
+            listed_bytes: Some(listed),
+        };
         let tree: Vec<_> = (0..).zip(rows).map(memcg).collect();
         Census::new(&tree, false, HierarchyId(1), &Roots::new(vec![root(HierarchyId(1))]))
     }

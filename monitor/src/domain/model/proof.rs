@@ -95,8 +95,8 @@ impl Model {
             agenda.look_at(key, job, now + SETTLE);
         } else if job.question(key, roots).is_ok() {
             let first_time = job.progress.answer.is_none();
-            if (first_time || watching) && agenda.inquiry.waiting.insert(key.clone()) && first_time
-            {
+            let queued = (first_time || watching) && agenda.inquiry.waiting.insert(key.clone());
+            if queued && first_time {
                 agenda.inquiry.fruitless = 0;
                 agenda.inquiry.not_before =
                     agenda.inquiry.not_before.min(now + policy.ask_interval);

@@ -53,5 +53,5 @@ fn a_slot_that_is_reused_is_left_alone_even_with_no_grace() {
     }
     assert_eq!(log().matches("(return value 0)").count(), 6);
     assert_eq!(log().matches("Job executing").count(), 6);
-    daemon.assert_uneventful();
+    daemon.assert_uneventful(&[]);
 }

@@ -75,7 +75,14 @@ fn healthy_stream(jobs: usize) {
         "{outcomes:?}"
     );
     daemon.wait_for_metric("jobs", 0);
-    daemon.assert_uneventful();
+    // Healthy jobs leave dying cgroups too, and draining those touches no job.
+    let mut normal = vec!["reclaim"];
+    if cgsteward_tests::cgroup::is_v1() {
+        // There Slurm 22.05 now and then fails to remove a completed job's last directory.
+        normal.extend(["leaked: slurm job", "removed slurm job"]);
+        assert!(daemon.metric("repairs_total{action='remove',") <= (jobs / 10) as f64);
+    }
+    daemon.assert_uneventful(&normal);
     assert_eq!(daemon.metric("events_lost_total"), 0.0);
 }
 
