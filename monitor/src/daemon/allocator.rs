@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Mutex as Turn, Notify};
+use tokio::sync::{Mutex as Turn, Notify, mpsc};
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
@@ -30,6 +30,8 @@ pub struct Allocator {
     node: Arc<Node>,
     home: Home,
     metrics: Arc<Metrics>,
+    /// Tells the model of a job that could not be released.
+    troubled: mpsc::Sender<JobId>,
     books: Mutex<Books>,
     freed: Notify,
     preparing: Mutex<()>,
@@ -61,7 +63,11 @@ impl Drop for Booking<'_> {
 
 impl Allocator {
     /// Takes over the jobs that an earlier daemon left.
-    pub fn start(node: Arc<Node>, metrics: Arc<Metrics>) -> Result<Arc<Self>> {
+    pub fn start(
+        node: Arc<Node>,
+        metrics: Arc<Metrics>,
+        troubled: mpsc::Sender<JobId>,
+    ) -> Result<Arc<Self>> {
         ensure!(kernel::is_root(), "the daemon is not root");
         let config = &node.config;
         let home =
@@ -79,6 +85,7 @@ impl Allocator {
             node,
             home,
             metrics,
+            troubled,
             books,
             freed: Notify::new(),
             preparing: Mutex::new(()),
@@ -271,6 +278,7 @@ impl Allocator {
         let message = action.describe(outcome);
         let Ok(usage) = attempt else {
             warn!("{message}");
+            self.troubled.send(job.id.clone()).await.ok();
             bail!(message);
         };
         info!("{message}");

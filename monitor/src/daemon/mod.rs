@@ -18,6 +18,7 @@ use self::allocator::Allocator;
 use self::journal::Journal;
 use crate::config::Config;
 use crate::domain::ids::Time;
+use crate::domain::job::JobKey;
 use crate::domain::model::{Input, Model, Watch};
 use crate::kernel::ebpf::Batch;
 use crate::kernel::{self, now};
@@ -71,9 +72,10 @@ async fn serve(config: Config) -> Result<()> {
     info!("listening on http://{}", listener.local_addr()?);
     tokio::spawn(http::serve(listener, metrics.clone()));
     let (reports, mut questions) = mpsc::channel(16);
+    let (troubled, mut troubles) = mpsc::channel(16);
     let services = || {
-        let allocator =
-            Allocator::start(node.clone(), metrics.clone()).map_err(|error| format!("{error:#}"));
+        let allocator = Allocator::start(node.clone(), metrics.clone(), troubled)
+            .map_err(|error| format!("{error:#}"));
         let allocator = allocator.inspect_err(|reason| info!("not allocating: {reason}"));
         Services { reports, allocator, group: config.allocator.group.map(|group| group.0) }
     };
@@ -104,6 +106,7 @@ async fn serve(config: Config) -> Result<()> {
             Some(done) = daemon.tasks.join_next() => daemon.apply(done?),
             // The client may have left.
             Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report()))),
+            Some(job) = troubles.recv() => daemon.apply(Input::Touched(JobKey::Own(job))),
             () = tokio::time::sleep(pause) => {}
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,

@@ -94,6 +94,8 @@ pub enum Input {
     Inspected(Vec<Sighting>),
     RollCalled(Supervisors),
     Listed(Listing),
+    /// Something has changed about a job that no cgroup event shows.
+    Touched(JobKey),
     CheckedUp(Vec<Finding>),
     Examined(Vec<Examination>),
     Memory(Result<Reading, String>),
@@ -171,6 +173,11 @@ impl Model {
             Input::CheckedUp(findings) => {
                 self.checkup = findings;
                 self.agenda.checkup_due = self.policy.watch.map(|watch| now + watch.scan_interval);
+            }
+            Input::Touched(key) => {
+                if let Some(job) = self.jobs.get_mut(&key) {
+                    self.agenda.look_at(&key, job, now);
+                }
             }
             Input::Listed(listing) => self.on_listing(&listing, now),
             Input::Memory(reading) => self.on_reading(reading, now),
