@@ -112,6 +112,14 @@ impl Reader {
         let text = String::from_utf8_lossy(&bytes);
         let line = |number| Line { file: file.to_owned(), number };
         self.conf.marked.extend(text.starts_with('\u{feff}').then(|| line(1)));
+        if let Some((number, _)) =
+            (1..).zip(text.lines()).find(|(_, text)| text.trim_end().contains('\r'))
+        {
+            self.refuse(
+                line(number),
+                "a carriage return alone does not end a line; save it with LF line ends".to_owned(),
+            );
+        }
         self.open.push(real);
         for (number, statement) in statements(text.trim_start_matches('\u{feff}')) {
             self.interpret(&statement, line(number))?;
@@ -255,6 +263,7 @@ mod tests {
     fn what_slurm_would_refuse_is_named_with_its_line() {
         let conf =
             read(&[("c", b"A=1\nB\n\nC=\nD=a b\nInclude gone\nE=\"a # b\" \nF=1 G=2\n")]).unwrap();
+        assert!(read(&[("c", b"# c\rA=1\r")]).unwrap().refusals[0].1.contains("carriage return"));
         assert_eq!(
             conf.refusals.iter().map(|(line, _)| line.number).collect::<Vec<_>>(),
             [2, 4, 5, 6, 8]
