@@ -215,7 +215,8 @@ fn we_and_slurm_agree_on_which_cgroup_conf_is_valid() {
     for sample in samples {
         std::fs::write("/tmp/conf/cgroup.conf", sample).unwrap();
         let theirs = try_sh("SLURM_CONF=/tmp/conf/slurm.conf timeout 20 slurmd -G");
-        let accepted = !String::from_utf8_lossy(&theirs.stderr).contains("fatal");
+        // It waits a minute for a missing file before it gives up.
+let accepted = !["fatal", "cannot stat"].iter().any(|word| String::from_utf8_lossy(&theirs.stderr).contains(word));
         let ours = steward.text("doctor --slurm-conf /tmp/conf/slurm.conf");
         let refused = ours.contains("will not start") || ours.contains("which Slurm refuses");
         assert_eq!(accepted, !refused, "{}: {theirs:?}", sample.escape_ascii());
@@ -232,7 +233,7 @@ fn the_health_check_drains_the_node_and_resumes_only_what_it_drained() {
         steward.file("config")
     ));
     sh(
-        "chmod +x /tmp/health; printf 'HealthCheckProgram=/tmp/health\\nHealthCheckInterval=3\\n' >>/etc/slurm/slurm.conf",
+        "chmod +x /tmp/health; printf 'HealthCheckProgram=/tmp/health\\nHealthCheckInterval=20\\n' >>/etc/slurm/slurm.conf",
     );
     sh("systemctl reset-failed; systemctl restart slurmctld slurmd");
     let _daemon = steward.daemon("--no-ebpf");
@@ -243,19 +244,7 @@ fn the_health_check_drains_the_node_and_resumes_only_what_it_drained() {
     wait_until("the node to be drained", || reason().starts_with("cgsteward: CRITICAL: 1 stray"));
     sh(&format!("scancel {job}"));
     wait_until("the strays to go", || steward.json("clean --kill").findings().is_empty());
-    let mut told = 0;
-    wait_until("the node to be resumed", || {
-        told += 1;
-        if told % 20 == 0 {
-            eprintln!(
-                "DBG {}",
-                sh(
-                    "scontrol show node | grep -E 'State|Reason'; cgsteward check; tail -n 3 /var/log/slurm/*.log"
-                )
-            );
-        }
-        !sh("sinfo -h -p p -o %T").contains("drain")
-    });
+    wait_until("the node to be resumed", || !sh("sinfo -h -p p -o %T").contains("drain"));
 
     sh("scontrol update nodename=n1 state=drain reason=mine; /tmp/health");
     assert_eq!(reason(), "mine");
