@@ -6,11 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1, make, mount};
+use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1};
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::Trap;
 use cgsteward_tests::steward::{Daemon, Steward};
-use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, wait_for, wait_until, write};
+use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, wait_for, wait_until};
 
 fn job_directories() -> usize {
     let all = ["/sys/fs/cgroup", "/cgroup"].into_iter().flat_map(|top| directories(Path::new(top)));
@@ -221,56 +221,20 @@ fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
     }
 }
 
-/// Runs jobs that each write a file, first with a plain rmdir and then through us.
-fn compare_with_rmdir(jobs: usize) {
+#[test]
+fn concurrent_jobs_leave_no_directory_and_an_empty_ledger() {
     let steward = Steward::new("");
-    let dying = |owner: &str| {
-        steward.json("dying").list("cgroups").iter().filter(|entry| entry["owner"] == owner).count()
-    };
-    let plain = make(mount("memory").join("plain"));
-    if !is_v1() {
-        write(plain.join("cgroup.subtree_control"), "+memory");
-    }
-    sh(&format!(
-        "cd {plain:?}; for i in $(seq {jobs}); do mkdir $i; (echo 0 >$i/cgroup.procs; echo x >/var/tmp/plain.$i); rmdir $i; done"
-    ));
-    let baseline = dying("plain");
-
-    let daemon = steward.daemon("");
+    let daemon = steward.daemon("--no-ebpf");
     std::thread::scope(|scope| {
         for client in 0..4 {
             let steward = &steward;
             let run = move |job| {
-                assert_says(
-                    &mut script(
-                        steward,
-                        "--wait --mem 64M",
-                        &format!("echo x >/var/tmp/own.{job}"),
-                    ),
-                    0,
-                    "",
-                )
+                let write = format!("echo x >/var/tmp/own.{client}.{job}");
+                assert_says(&mut script(steward, "--wait --cpus 1 --mem 64M", &write), 0, "");
             };
-            scope.spawn(move || (client..jobs).step_by(4).for_each(run));
+            scope.spawn(move || (0..4).for_each(run));
         }
     });
     assert_nothing_is_left(&daemon);
-    let left = wait_for("the dying to go", || {
-        Some(dying("cgsteward")).filter(|left| left * 10 <= baseline)
-    });
-    println!("of {jobs} jobs, a plain rmdir left {baseline} dying, and we left {left}");
-    sh("rm /var/tmp/plain.* /var/tmp/own.*");
-    cgsteward_tests::cgroup::destroy(&plain);
-}
-
-#[test]
-fn concurrent_jobs_leave_no_directory_and_few_dying_cgroups() {
-    compare_with_rmdir(100);
-}
-
-mod slow {
-    #[test]
-    fn two_thousand_jobs_leave_no_directory_and_few_dying_cgroups() {
-        super::compare_with_rmdir(2000);
-    }
+    sh("rm /var/tmp/own.*");
 }

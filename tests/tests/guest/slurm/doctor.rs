@@ -216,7 +216,9 @@ fn we_and_slurm_agree_on_which_cgroup_conf_is_valid() {
         std::fs::write("/tmp/conf/cgroup.conf", sample).unwrap();
         let theirs = try_sh("SLURM_CONF=/tmp/conf/slurm.conf timeout 20 slurmd -G");
         // It waits a minute for a missing file before it gives up.
-let accepted = !["fatal", "cannot stat"].iter().any(|word| String::from_utf8_lossy(&theirs.stderr).contains(word));
+        let accepted = !["fatal", "cannot stat"]
+            .iter()
+            .any(|word| String::from_utf8_lossy(&theirs.stderr).contains(word));
         let ours = steward.text("doctor --slurm-conf /tmp/conf/slurm.conf");
         let refused = ours.contains("will not start") || ours.contains("which Slurm refuses");
         assert_eq!(accepted, !refused, "{}: {theirs:?}", sample.escape_ascii());
