@@ -95,6 +95,11 @@ impl Custody {
         }
     }
 
+    /// Now, or before a reattachment.
+    pub fn has_lost_tasks(&self) -> bool {
+        !self.faults.is_empty() || self.reattached > 0
+    }
+
     /// A job whose cgroups were all taken from it is still worth knowing.
     pub fn has_escapes(&self) -> bool {
         !self.escapes.is_empty()

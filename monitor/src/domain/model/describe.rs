@@ -97,9 +97,12 @@ impl Model {
         Patient { bases: bases.collect(), jobs: self.seen_jobs().map(tenant).collect() }
     }
 
-    /// A checkup can be minutes old, and what it said of a job goes with that job.
+    /// A checkup can be minutes old, and what it said of a job goes with that job. Tasks that
+    /// are outside their job lack its limits too, which is no second finding.
     fn node_findings(&self) -> impl Iterator<Item = Finding> {
-        let present = |id: &String| self.jobs.iter().any(|(key, job)| job.id(key) == *id);
+        let present = |id: &String| {
+            self.jobs.iter().any(|(key, job)| job.id(key) == *id && !job.custody.has_lost_tasks())
+        };
         let current =
             self.checkup.iter().filter(move |finding| finding.job.as_ref().is_none_or(present));
         current.cloned().chain(self.memory_pressure())

@@ -63,7 +63,10 @@ mod v1 {
             findings == expected
         });
         let daemon = steward.daemon("--enforce reattach");
-        daemon.wait_for_metric(DONE, 14);
+        for jobs in 1..=14 {
+            wait_until("a reattachment", || daemon.metric(DONE) >= f64::from(jobs));
+        }
+        assert_eq!((daemon.metric(DONE), daemon.metric("findings{kind='unlimited'}")), (14.0, 0.0));
         assert!(steward.json("scan").findings().is_empty());
         let limits = |job: &Job| {
             let files = job
