@@ -6,6 +6,7 @@ pub mod fault;
 pub mod htcondor;
 pub mod slurm;
 pub mod steward;
+pub mod tls;
 
 use std::fs;
 use std::path::Path;

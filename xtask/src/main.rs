@@ -1,5 +1,6 @@
 //! Builds and tests cgsteward. Run it as `cargo xtask`.
 
+mod dashboards;
 mod ebpf;
 mod guest;
 mod setup;
@@ -38,6 +39,8 @@ enum Task {
         /// Run only the tests whose names contain one of these.
         filters: Vec<String>,
     },
+    /// Check the dashboards, and test the alert rules.
+    Dashboards,
     /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
     Demo,
 }
@@ -55,6 +58,7 @@ fn main() -> Result<()> {
         Task::Guest { guests, slow, filters, script: None } => {
             suite::in_guests(&guests, &filters, slow)?.conclude()
         }
+        Task::Dashboards => dashboards::check(),
         Task::Demo => suite::script(&[&guest::DEMO], "xtask/guest/demo.sh".as_ref()),
     }
 }

@@ -20,7 +20,12 @@ const GUEST_TOOLS: [(&str, &str); 4] = [
 ];
 
 pub fn guest_tools() -> Result<()> {
-    let missing = GUEST_TOOLS.iter().filter(|(program, _)| !on_path(program));
+    install(&GUEST_TOOLS)
+}
+
+/// Takes programs, each with its Debian package.
+pub fn install(tools: &[(&str, &str)]) -> Result<()> {
+    let missing = tools.iter().filter(|(program, _)| !on_path(program));
     let packages: Vec<_> = missing.map(|(_, package)| package).collect();
     if packages.is_empty() {
         return Ok(());
@@ -31,6 +36,33 @@ pub fn guest_tools() -> Result<()> {
         .args(["install", "-y", "-qq", "--no-install-recommends"])
         .args(packages)
         .env("DEBIAN_FRONTEND", "noninteractive"))
+}
+
+/// The directory with Debian's `prometheus` and `promtool`.
+pub fn prometheus() -> Result<PathBuf> {
+    unpacked("prometheus")
+}
+
+/// The programs of a Debian package that is not installed, since that would start its server.
+pub fn unpacked(package: &str) -> Result<PathBuf> {
+    let dir = cached(package, |dir| {
+        require_debian_root(&format!("fetching {package}"))?;
+        let fetch = r#"apt-get update -qq && apt-get download -qq -o APT::Sandbox::User=root "$0" && dpkg -x ./*.deb ."#;
+        run(Command::new("sh").args(["-c", fetch, package]).current_dir(dir))
+    })?;
+    Ok(dir.join("usr/bin"))
+}
+
+/// The prefix in which conda-forge's `name=version` is installed.
+pub fn conda_forge(package: &str) -> Result<PathBuf> {
+    ensure!(on_path("micromamba"), "{package} comes from conda-forge: install micromamba");
+    let dir = cached(&package.replace('=', "-"), |dir| {
+        run(Command::new("micromamba")
+            .args(["create", "-qy", "-c", "conda-forge", "--no-deps", "-p"])
+            .arg(dir.join("env"))
+            .arg(package))
+    })?;
+    Ok(dir.join("env"))
 }
 
 pub fn require_debian_root(purpose: &str) -> Result<()> {
@@ -61,13 +93,7 @@ pub fn ebpf_toolchain() -> Result<EbpfToolchain> {
     let source = if sysroot.join(LIBRARY).exists() {
         sysroot.clone()
     } else if on_path("micromamba") {
-        let dir = cached(&format!("rust-src-{RUST}"), |dir| {
-            run(Command::new("micromamba")
-                .args(["create", "-qy", "-c", "conda-forge", "--no-deps", "-p"])
-                .arg(dir.join("env"))
-                .arg(format!("rust-src={RUST}")))
-        })?;
-        dir.join("env")
+        conda_forge(&format!("rust-src={RUST}"))?
     } else {
         run(Command::new("rustup").args(["component", "add", "rust-src"]))?;
         sysroot.clone()

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::guest::{self, Cgroups, Guest, Payload, Verdict};
 use crate::shell::{cache, cargo, executables, run};
-use crate::{ebpf, setup};
+use crate::{dashboards, ebpf, setup};
 
 /// Each guest has two CPUs, though it mostly waits on one of them.
 const GUESTS_AT_ONCE: usize = 2;
@@ -55,6 +55,7 @@ pub fn everything() -> Result<()> {
         ebpf::clippy()?;
         ebpf::build(true)
     })?;
+    dashboards::check()?;
     let here = here();
     let mut tally = in_guests(&[], &[], false)?;
     tally.add("this machine", here);
@@ -120,8 +121,13 @@ fn test(
         return Ok(None);
     }
 
+    let mut programs = programs.to_vec();
+    if guest.tests == "prometheus" {
+        let dir = setup::prometheus()?;
+        programs.extend(["prometheus", "promtool"].map(|name| (name.to_owned(), dir.join(name))));
+    }
     let payload = Payload {
-        programs,
+        programs: &programs,
         script: format!("guest --test-threads=1 --nocapture --exact {}", names.join(" ")),
         memory_mib: if slow { 6144 } else { 3072 },
         timeout: Duration::from_mins(if slow { 60 } else { 25 }),

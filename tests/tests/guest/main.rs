@@ -5,4 +5,5 @@
 
 mod htcondor;
 mod kernel;
+mod prometheus;
 mod slurm;

@@ -101,6 +101,7 @@ fn initramfs(work: &Path, payload: &Payload) -> Result<PathBuf> {
     for config in ["slurm.conf", "cgroup.conf", "condor_config"] {
         install(&recipes.join(config), &format!("guest/{config}"))?;
     }
+    run(Command::new("cp").args(["-r", "dashboards"]).arg(root.join("guest")))?;
     fs::write(root.join("guest/main"), &payload.script)?;
     for (name, program) in payload.programs {
         install(program, &format!("guest/bin/{name}"))?;

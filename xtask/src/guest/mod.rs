@@ -44,7 +44,7 @@ const fn guest(
 pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
 
 /// The slowest come first, so that two at a time end at about the same time.
-pub static ALL: [Guest; 8] = [
+pub static ALL: [Guest; 9] = [
     guest("slurm22-v1", "slurm", Cgroups::V1, "6.1", Some("bookworm")),
     guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", Some("trixie")),
     DEMO,
@@ -53,6 +53,7 @@ pub static ALL: [Guest; 8] = [
     guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None),
     guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
     guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
+    guest("prometheus", "prometheus", Cgroups::V2, "6.12", None),
 ];
 
 pub fn parser() -> impl TypedValueParser<Value = &'static Guest> {
