@@ -19,7 +19,7 @@ pub struct Node {
     pub config: Config,
     pub executor: Executor,
     /// Loaded when first needed.
-    programs: OnceLock<Result<Mutex<Programs>, String>>,
+    programs: Arc<OnceLock<Result<Mutex<Programs>, String>>>,
     roll: Mutex<Roll>,
 }
 
@@ -27,10 +27,16 @@ impl Node {
     pub fn new(config: Config) -> Self {
         Self {
             executor: Executor::new(&config),
-            programs: OnceLock::new(),
+            programs: Arc::default(),
             roll: Mutex::new(Roll::new(&config.trusted())),
             config,
         }
+    }
+
+    /// The same node under another config. Tasks that are under way end under the old one.
+    pub fn reconfigured(&self, config: Config) -> Self {
+        let (executor, programs) = (self.executor.reconfigured(&config), self.programs.clone());
+        Self { executor, programs, ..Self::new(config) }
     }
 
     /// A model that has yet to see anything.
@@ -79,6 +85,7 @@ impl Node {
             Task::Inspect(targets) => {
                 Input::Inspected(observe::inspect(roots, &trusted, &mut roll(), &targets))
             }
+            Task::Measure(jobs) => Input::Measured(observe::usage::measure(roots, &jobs)),
             Task::RollCall => Input::RollCalled(roll().recall()),
             Task::AskController(nodes) => {
                 Input::Listed(controller::list(&self.config.slurm, nodes))

@@ -1,10 +1,15 @@
 //! `cgsteward daemon`
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use anyhow::Result;
 use clap::Args;
 
-use crate::config::{Config, ListenAddress};
+use super::{BadInput, Shared};
+use crate::config::{Config, ListenAddress, TelemetryPath};
 use crate::domain::action::Repair;
+use crate::serve::http::Site;
 
 #[derive(Args)]
 pub struct Flags {
@@ -14,16 +19,33 @@ pub struct Flags {
     /// Where to serve metrics [default: 127.0.0.1:10906]
     #[arg(long = "web.listen-address", value_name = "ADDR")]
     listen_address: Option<ListenAddress>,
+    /// The path of the metrics [default: /metrics]
+    #[arg(long = "web.telemetry-path", value_name = "PATH")]
+    telemetry_path: Option<TelemetryPath>,
+    /// TLS and basic authentication, in the format of the Prometheus exporter toolkit
+    #[arg(long = "web.config.file", value_name = "FILE")]
+    web_config_file: Option<PathBuf>,
     /// Load no kernel programs, and run on scans alone
     #[arg(long)]
     no_ebpf: bool,
 }
 
-pub fn run(mut config: Config, flags: Flags) -> Result<()> {
-    if !flags.enforce.is_empty() {
-        config.enforce = flags.enforce.into_iter().collect();
+impl Flags {
+    fn apply(&self, mut config: Config) -> Config {
+        if !self.enforce.is_empty() {
+            config.enforce = self.enforce.iter().copied().collect();
+        }
+        let web = &mut config.web;
+        web.listen_address = self.listen_address.unwrap_or(web.listen_address);
+        web.telemetry_path = self.telemetry_path.as_ref().unwrap_or(&web.telemetry_path).clone();
+        web.config_file = self.web_config_file.clone().or(web.config_file.take());
+        config.ebpf.enabled &= !self.no_ebpf;
+        config
     }
-    config.web.listen_address = flags.listen_address.unwrap_or(config.web.listen_address);
-    config.ebpf.enabled &= !flags.no_ebpf;
-    crate::daemon::run(config)
+}
+
+pub fn run(config: Config, shared: Shared, flags: Flags) -> Result<()> {
+    let config = flags.apply(config);
+    let site = Site::load(&config.web).map_err(BadInput)?;
+    crate::daemon::run(config, site, Arc::new(move || Ok(flags.apply(shared.config()?))))
 }

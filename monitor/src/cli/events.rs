@@ -15,7 +15,7 @@ use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
 use crate::domain::job::Scheduler;
 use crate::domain::layout::job_of;
 use crate::domain::report::{Finding, Kind};
-use crate::domain::roots::Root;
+use crate::domain::roots::Roots;
 use crate::domain::text::Escaped;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{mounts, now};
@@ -39,13 +39,13 @@ struct FindingLine<'a> {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
-    time: String,
-    event: &'static str,
+pub struct Line<'a> {
+    pub time: String,
+    pub event: &'static str,
     hierarchy: &'a str,
     hierarchy_id: HierarchyId,
     id: CgroupId,
-    path: String,
+    pub path: String,
     scheduler: Option<Scheduler>,
     job: Option<String>,
     pid: Pid,
@@ -73,18 +73,7 @@ pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
     let trusted = config.trusted();
     loop {
         let batch = feed.wait()?;
-        for event in &batch.events {
-            let left = match &event.change {
-                Change::Attach { from: Some(from), .. } => from,
-                _ => &event.path,
-            };
-            let Some(root) = [&event.path, left]
-                .into_iter()
-                .find_map(|path| roots.holding(event.hierarchy, path))
-            else {
-                continue;
-            };
-            let line = Line::new(event, root, &trusted);
+        for line in batch.events.iter().filter_map(|event| Line::new(event, &roots, &trusted)) {
             if json { output::json(&line) } else { output::line(&line.text()) }?;
         }
         if batch.lost > 0 {
@@ -122,7 +111,8 @@ fn follow_findings(socket: &Path, json: bool) -> Result<()> {
 }
 
 impl<'a> Line<'a> {
-    fn new(event: &Event, root: &'a Root, trusted: &BTreeSet<Uid>) -> Self {
+    /// `None` for an event that touches no root.
+    pub fn new(event: &Event, roots: &'a Roots, trusted: &BTreeSet<Uid>) -> Option<Self> {
         let deserted = event.deserted_job(trusted);
         let job = deserted.clone().or_else(|| job_of(&event.path).map(|dir| dir.key));
         let (task, from) = match &event.change {
@@ -130,7 +120,10 @@ impl<'a> Line<'a> {
             Change::OomKill { task } => (Some(task.pid), None),
             _ => (None, None),
         };
-        Self {
+        let root = [Some(&event.path), from]
+            .into_iter()
+            .find_map(|path| roots.holding(event.hierarchy, path?))?;
+        Some(Self {
             time: humantime::format_rfc3339_micros(SystemTime::now() - now().since(event.time))
                 .to_string(),
             event: event.change.name(),
@@ -146,11 +139,16 @@ impl<'a> Line<'a> {
             task,
             finding: deserted.map(|_| Kind::Escaped),
             from: from.map(ToString::to_string),
-        }
+        })
     }
 
     fn text(&self) -> String {
-        let Self { time, event, hierarchy, path, pid, comm, .. } = self;
+        let Self { time, event, hierarchy, path, .. } = self;
+        format!("{time} {event:<9} {hierarchy}:{path}  {}", self.details())
+    }
+
+    pub fn details(&self) -> String {
+        let Self { pid, comm, .. } = self;
         let job = self.scheduler.zip(self.job.as_ref());
         let details = [
             self.finding.map(|kind| kind.name().to_owned()),
@@ -159,7 +157,6 @@ impl<'a> Line<'a> {
             self.from.as_ref().map(|from| format!("from {from}")),
             Some(format!("by {pid} ({comm}, uid {})", self.uid.0)),
         ];
-        let details: Vec<_> = details.into_iter().flatten().collect();
-        format!("{time} {event:<9} {hierarchy}:{path}  {}", details.join(", "))
+        Vec::from_iter(details.into_iter().flatten()).join(", ")
     }
 }

@@ -7,11 +7,13 @@ mod daemon;
 mod doctor;
 mod dying;
 mod events;
+mod generate;
 mod output;
 mod reclaim;
 mod run;
 mod scan;
 mod status;
+mod top;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
@@ -19,7 +21,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, parse_duration};
 use crate::domain::text::printable;
@@ -78,6 +80,11 @@ enum Command {
     Attach(alloc::AttachFlags),
     /// Kill what remains of a job, and free its resources
     Release(alloc::JobFlag),
+    /// Show jobs, findings, dying cgroups and events as they change
+    Top(top::Flags),
+    /// Make shell completions or man pages
+    #[command(subcommand)]
+    Generate(generate::Product),
 }
 
 #[derive(Args)]
@@ -105,13 +112,13 @@ struct Shared {
 
 impl Shared {
     /// A flag overrides the file.
-    fn config(self) -> Result<Config> {
+    fn config(&self) -> Result<Config> {
         let mut config = Config::load(self.config.as_deref())?;
         config.grace = self.grace.unwrap_or(config.grace);
-        config.audit_log = self.audit_log.unwrap_or(config.audit_log);
-        config.socket = self.socket.unwrap_or(config.socket);
+        config.audit_log = self.audit_log.clone().unwrap_or(config.audit_log);
+        config.socket = self.socket.clone().unwrap_or(config.socket);
         if !self.cgroup_roots.is_empty() {
-            config.cgroup_roots = self.cgroup_roots;
+            config.cgroup_roots.clone_from(&self.cgroup_roots);
         }
         if !config.cgroup_roots.is_empty() {
             mounts::discover(&config.cgroup_roots)?;
@@ -122,17 +129,26 @@ impl Shared {
 
 pub fn main() -> ExitCode {
     let Cli { command, shared } = Cli::parse();
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    match command {
+        // A line would tear the screen.
+        Command::Top(_) => {}
+        // The journal has its own times.
+        Command::Daemon(_) if std::env::var_os("NOTIFY_SOCKET").is_some() => {
+            log.without_time().init()
+        }
+        _ => log.init(),
+    }
     let (json, config) = (shared.json, shared.config());
     let result = match (command, config) {
         (Command::Check(flags), config) => return check::run(config, flags, json),
         (Command::Run(flags), config) => return run::run(config, &flags),
+        (Command::Generate(product), _) => generate::run(Cli::command(), &product),
         (_, Err(error)) => Err(BadInput(error).into()),
-        (Command::Daemon(flags), Ok(config)) => daemon::run(config, flags),
+        (Command::Daemon(flags), Ok(config)) => daemon::run(config, shared, flags),
         (Command::Alloc(flags), Ok(config)) => alloc::alloc(&config, &flags, json),
         (Command::Attach(flags), Ok(config)) => return alloc::attach(&config, flags),
         (Command::Release(flags), Ok(config)) => alloc::release(&config, &flags, json),
@@ -140,6 +156,7 @@ pub fn main() -> ExitCode {
         (Command::Status, Ok(config)) => status::run(&config, json),
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
+        (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),
         (Command::Dying, Ok(config)) => dying::run(config, json),
         (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
         (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),

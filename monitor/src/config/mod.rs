@@ -2,9 +2,10 @@
 
 mod values;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,12 +14,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
 use self::values::{Account, Group, Mebibytes, duration, interval, ring_size};
-pub use self::values::{ListenAddress, Subtree, parse_duration};
+pub use self::values::{ListenAddress, Subtree, TelemetryPath, parse_duration};
 
 use crate::domain::action::Repair;
 use crate::domain::allocation::MemoryRules;
 use crate::domain::ids::Uid;
-use crate::domain::model::{MemoryPolicy, Policy, Watch};
+use crate::domain::model::{MemoryPolicy, Metering, Policy, Watch};
 use crate::domain::path::CgroupPath;
 use crate::domain::text::printable;
 use crate::scheduler::slurm::keys::Version;
@@ -46,6 +47,7 @@ pub struct Config {
     pub htcondor: HtcondorConfig,
     pub memory: MemoryConfig,
     pub allocator: AllocatorConfig,
+    pub job_metrics: JobMetricsConfig,
 }
 
 /// Jobs a minute.
@@ -59,7 +61,7 @@ pub struct BudgetConfig {
     pub reclaim: usize,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct EbpfConfig {
     pub enabled: bool,
@@ -71,6 +73,26 @@ pub struct EbpfConfig {
 #[serde(default, deny_unknown_fields)]
 pub struct WebConfig {
     pub listen_address: ListenAddress,
+    pub telemetry_path: TelemetryPath,
+    pub config_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobMetricsConfig {
+    pub enabled: bool,
+    pub names: BTreeSet<MetricNames>,
+    pub max_jobs: usize,
+    #[serde(deserialize_with = "interval")]
+    pub interval: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MetricNames {
+    Cgsteward,
+    /// Those that Princeton's jobstats queries.
+    Jobstats,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -170,6 +192,7 @@ impl Default for Config {
             htcondor: HtcondorConfig::default(),
             memory: MemoryConfig::default(),
             allocator: AllocatorConfig::default(),
+            job_metrics: JobMetricsConfig::default(),
         }
     }
 }
@@ -188,7 +211,22 @@ impl Default for EbpfConfig {
 
 impl Default for WebConfig {
     fn default() -> Self {
-        Self { listen_address: ListenAddress((Ipv4Addr::LOCALHOST, 10906).into()) }
+        Self {
+            listen_address: ListenAddress((Ipv4Addr::LOCALHOST, 10906).into()),
+            telemetry_path: TelemetryPath("/metrics".to_owned()),
+            config_file: None,
+        }
+    }
+}
+
+impl Default for JobMetricsConfig {
+    fn default() -> Self {
+        Self {
+            enabled: false,
+            names: [MetricNames::Cgsteward].into(),
+            max_jobs: 256,
+            interval: Duration::from_secs(15),
+        }
     }
 }
 
@@ -217,31 +255,59 @@ impl Default for SlurmConfig {
     }
 }
 
+/// Reads no more than [`text`] needs to refuse a file that is too large.
+pub fn read(file: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(file)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn text(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    ensure!(bytes.len() <= MAX_BYTES, "it is larger than 1 MiB");
+    ensure!(!bytes.contains(&0), "it holds NUL bytes: save it as UTF-8 text");
+    Ok(String::from_utf8_lossy(bytes))
+}
+
 impl Config {
     /// With no `path`, reads the default file if there is one.
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let file = path.unwrap_or(DEFAULT_PATH.as_ref());
-        let mut bytes = Vec::new();
-        match File::open(file)
-            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        {
+        match read(file) {
             Err(error) if path.is_none() && error.kind() == ErrorKind::NotFound => {
                 Ok(Self::default())
             }
             Err(error) => Err(error.into()),
-            Ok(_) => Self::parse(&bytes),
+            Ok(bytes) => Self::parse(&bytes),
         }
         .with_context(|| format!("config file {file:?}"))
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        ensure!(bytes.len() <= MAX_BYTES, "it is larger than 1 MiB");
-        ensure!(!bytes.contains(&0), "it holds NUL bytes: save it as UTF-8 text");
-        let text = String::from_utf8_lossy(bytes);
+        let text = text(bytes)?;
         toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             anyhow!("line {}: {}", before.matches('\n').count() + 1, printable(error.message()))
         })
+    }
+
+    /// Takes back the keys that a running daemon cannot change, and names those that differed.
+    pub fn keep_fixed_keys(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+            std::mem::replace(new, old.clone()) != *old
+        }
+        let (allocator, allocating) = (&mut self.allocator, &running.allocator);
+        let keys = [
+            ("cgroup_roots", keep(&mut self.cgroup_roots, &running.cgroup_roots)),
+            ("socket", keep(&mut self.socket, &running.socket)),
+            ("ebpf", keep(&mut self.ebpf, &running.ebpf)),
+            ("web.listen_address", keep(&mut self.web.listen_address, &running.web.listen_address)),
+            (
+                "allocator.reserved_cpus",
+                keep(&mut allocator.reserved_cpus, &allocating.reserved_cpus),
+            ),
+            ("allocator.capacity", keep(&mut allocator.capacity, &allocating.capacity)),
+        ];
+        keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
     }
 
     pub fn trusted(&self) -> BTreeSet<Uid> {
@@ -256,6 +322,10 @@ impl Config {
             pursue_strays,
             stuck_after: self.kill.stuck_after,
             ask_interval: self.slurm.ask_interval,
+            metering: (watch.is_some() && self.job_metrics.enabled).then_some(Metering {
+                interval: self.job_metrics.interval,
+                max_jobs: self.job_metrics.max_jobs,
+            }),
             memory: MemoryPolicy {
                 interval: self.memory.interval,
                 warn_dying: self.memory.warn_dying,

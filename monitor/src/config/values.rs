@@ -34,7 +34,7 @@ impl TryFrom<toml::Value> for Account {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ListenAddress(pub SocketAddr);
 
@@ -60,6 +60,33 @@ impl TryFrom<String> for ListenAddress {
     }
 }
 
+/// It needs no escaping, in a URL or on the landing page.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct TelemetryPath(pub String);
+
+impl FromStr for TelemetryPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let plain =
+            text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._~-".contains(&byte));
+        match text {
+            "/healthz" | "/readyz" => Err(format!("{text} is taken")),
+            _ if plain && text.starts_with('/') => Ok(Self(text.to_owned())),
+            _ => Err(format!("{text:?} is not a path such as /metrics")),
+        }
+    }
+}
+
+impl TryFrom<String> for TelemetryPath {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Group(pub u32);
@@ -74,7 +101,7 @@ impl TryFrom<String> for Group {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Mebibytes(pub u64);
 

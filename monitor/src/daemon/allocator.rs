@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Mutex as Turn, Notify, mpsc};
+use tokio::sync::{Mutex as Turn, Notify, mpsc, watch};
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
@@ -27,7 +27,7 @@ use crate::serve::metrics::Metrics;
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 
 pub struct Allocator {
-    node: Arc<Node>,
+    node: watch::Receiver<Arc<Node>>,
     home: Home,
     metrics: Arc<Metrics>,
     /// Tells the model of a job that could not be released.
@@ -64,12 +64,12 @@ impl Drop for Booking<'_> {
 impl Allocator {
     /// Takes over the jobs that an earlier daemon left.
     pub fn start(
-        node: Arc<Node>,
+        node: watch::Receiver<Arc<Node>>,
         metrics: Arc<Metrics>,
         troubled: mpsc::Sender<JobId>,
     ) -> Result<Arc<Self>> {
         ensure!(kernel::is_root(), "the daemon is not root");
-        let config = &node.config;
+        let config = node.borrow().config.clone();
         let home =
             Home::find(mounts::discover(&config.cgroup_roots)?, !config.cgroup_roots.is_empty())?;
         let cores =
@@ -95,6 +95,10 @@ impl Allocator {
         }
         allocator.publish();
         Ok(allocator)
+    }
+
+    fn node(&self) -> Arc<Node> {
+        self.node.borrow().clone()
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
@@ -204,7 +208,8 @@ impl Allocator {
     }
 
     fn create(&self, job: &JobId, record: &Record) -> Result<()> {
-        let (config, grant) = (&self.node.config.allocator, &record.grant);
+        let node = self.node();
+        let (config, grant) = (&node.config.allocator, &record.grant);
         let (unreserved, capacity) = {
             let ledger = &self.books().ledger;
             (ledger.cpus().collect::<std::collections::BTreeSet<_>>(), ledger.mebibytes)
@@ -221,7 +226,9 @@ impl Allocator {
             .into_iter()
             .filter_map(|(controller, needed)| needed.then_some(controller))
             .collect();
-        self.node.executor.check_audit_log()?;
+        node.executor
+            .check_audit_log()
+            .inspect_err(|_| self.metrics.publish_audit_failures(node.executor.audit_failures()))?;
         self.preparing
             .lock()
             .map_err(|_| anyhow!("an earlier allocation panicked"))
@@ -270,7 +277,7 @@ impl Allocator {
         let release = move || {
             // It may never have had that cgroup. If it has, a restart will then finish the release.
             allocator.home.store(&id, &record).ok();
-            allocator.node.executor.release(&allocator.home, &id, reason)
+            allocator.node().executor.release(&allocator.home, &id, reason)
         };
         let (action, attempt) = spawn_blocking(release).await?;
         let outcome = attempt.as_ref().err().unwrap_or(&Outcome::Done);

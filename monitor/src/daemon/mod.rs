@@ -2,6 +2,8 @@
 
 pub mod allocator;
 mod journal;
+mod settings;
+mod systemd;
 mod territory;
 
 use std::sync::Arc;
@@ -16,15 +18,18 @@ use tracing::{info, warn};
 
 use self::allocator::Allocator;
 use self::journal::Journal;
+pub use self::settings::Loader;
+use self::settings::Settings;
+use self::systemd::Supervisor;
 use crate::config::Config;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
-use crate::domain::model::{Input, Model, Watch};
+use crate::domain::model::{Input, Model, Policy, Watch};
 use crate::kernel::ebpf::Batch;
 use crate::kernel::{self, now};
 use crate::node::Node;
 use crate::serve::control::{self, Services};
-use crate::serve::http;
+use crate::serve::http::{self, Site};
 use crate::serve::metrics::Metrics;
 
 /// With no events, scans are all that we have.
@@ -41,43 +46,44 @@ struct Daemon {
     journal: Journal,
     tasks: JoinSet<Input>,
     publish_due: Option<Time>,
+    supervisor: Supervisor,
 }
 
-pub fn run(config: Config) -> Result<()> {
+pub fn run(config: Config, site: Site, load: Loader) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(config));
+    let result = runtime.block_on(serve(config, site, load));
     runtime.shutdown_background();
     result
 }
 
-async fn serve(config: Config) -> Result<()> {
+async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hang_up = signal(SignalKind::hangup())?;
     kernel::system::raise_file_limit()?;
-    let node = Arc::new(Node::new(config));
+    let settings = Settings::new(config, site, load)?;
+    let (mut nodes, site) = (settings.node.subscribe(), settings.site.subscribe());
+    let node = nodes.borrow().clone();
     let config = &node.config;
-    let roots = kernel::mounts::discover(&config.cgroup_roots)?;
-    let _territory = if config.enforce.is_empty() {
-        info!("observing: nothing is changed without --enforce");
-        node.executor.recover(&roots).unwrap_or_else(|error| warn!("{error:#}"));
-        None
-    } else {
-        node.prepare_to_act(&roots)?;
-        info!("enforcing {:?}", config.enforce);
-        Some(territory::claim(&roots)?)
-    };
 
     let metrics = Arc::new(Metrics::new()?);
-    let listener = http::bind(config.web.listen_address.0).await?;
-    info!("listening on http://{}", listener.local_addr()?);
-    tokio::spawn(http::serve(listener, metrics.clone()));
+    metrics.publish_config(config, true);
+    let listener = http::bind(config.web.listen_address.0)?;
+    info!("listening on {}://{}", site.borrow().scheme(), listener.local_addr()?);
+    tokio::spawn(http::serve(listener, metrics.clone(), site));
+    let published = metrics.clone();
+    tokio::spawn(
+        settings.keep_current(hang_up, move |config, current| {
+            published.publish_config(config, current)
+        }),
+    );
     let (reports, mut questions) = mpsc::channel(16);
     let (troubled, mut troubles) = mpsc::channel(16);
     let services = || {
-        let allocator = Allocator::start(node.clone(), metrics.clone(), troubled)
+        let allocator = Allocator::start(nodes.clone(), metrics.clone(), troubled)
             .map_err(|error| format!("{error:#}"));
         let allocator = allocator.inspect_err(|reason| info!("not allocating: {reason}"));
-        Services { reports, allocator, group: config.allocator.group.map(|group| group.0) }
+        Services { reports, allocator, node: nodes.clone() }
     };
     let _socket = control::listen(&config.socket, services)
         .inspect_err(|error| warn!("no control socket: {error:#}"));
@@ -86,18 +92,9 @@ async fn serve(config: Config) -> Result<()> {
     let (sender, mut batches) = mpsc::channel(4);
     let probes = attach(&node, &metrics, sender.clone())
         .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"));
-    let longest = if probes.is_ok() { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
-    let watch = Watch {
-        scan_interval: config.scan_interval.min(longest),
-        removals_per_minute: config.budget.remove,
-        kills_per_minute: config.budget.kill,
-        reattachments_per_minute: config.budget.reattach,
-        reclaims_per_minute: config.budget.reclaim,
-    };
-    let model = node.model(config.policy(Some(watch), true))?;
-    let (journal, tasks) = Default::default();
-    let mut daemon =
-        Daemon { node: node.clone(), model, metrics, journal, tasks, publish_due: None };
+    let model = node.model(policy(config, probes.is_ok()))?;
+    let (journal, tasks, supervisor) = (Journal::default(), JoinSet::new(), Supervisor::new(now()));
+    let mut daemon = Daemon { node, model, metrics, journal, tasks, publish_due: None, supervisor };
 
     loop {
         let pause = daemon.advance();
@@ -107,13 +104,17 @@ async fn serve(config: Config) -> Result<()> {
             // The client may have left.
             Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report()))),
             Some(job) = troubles.recv() => daemon.apply(Input::Touched(JobKey::Own(job))),
+            Ok(()) = nodes.changed() => {
+                daemon.node = nodes.borrow().clone();
+                daemon.model.reconfigure(policy(&daemon.node.config, probes.is_ok()));
+            }
             () = tokio::time::sleep(pause) => {}
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
     }
     info!("stopping");
-    node.executor.stop();
+    daemon.node.executor.stop();
     let finish = async {
         while let Some(Ok(input)) = daemon.tasks.join_next().await {
             daemon.apply(input);
@@ -121,6 +122,18 @@ async fn serve(config: Config) -> Result<()> {
     };
     tokio::time::timeout(STOP_TIMEOUT, finish).await.ok();
     Ok(())
+}
+
+fn policy(config: &Config, has_events: bool) -> Policy {
+    let longest = if has_events { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
+    let watch = Watch {
+        scan_interval: config.scan_interval.min(longest),
+        removals_per_minute: config.budget.remove,
+        kills_per_minute: config.budget.kill,
+        reattachments_per_minute: config.budget.reattach,
+        reclaims_per_minute: config.budget.reclaim,
+    };
+    config.policy(Some(watch), true)
 }
 
 fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<()> {
@@ -142,10 +155,13 @@ impl Daemon {
             self.tasks.spawn_blocking(move || node.perform(task, &roots));
         }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
-            self.metrics.publish(&self.model);
+            self.metrics.publish(&self.model, &self.node.config);
             self.journal.review(&self.model);
         }
-        let wake = self.model.wake_at(now).into_iter().chain(self.publish_due).min();
+        self.metrics.publish_audit_failures(self.node.executor.audit_failures());
+        let sign_of_life = self.supervisor.report(self.metrics.is_ready(), now);
+        let wake =
+            [self.model.wake_at(now), self.publish_due, sign_of_life].into_iter().flatten().min();
         wake.map_or(Duration::from_hours(1), |wake| wake.since(now))
     }
 

@@ -28,6 +28,15 @@ pub enum Repair {
     Reclaim,
 }
 
+impl Repair {
+    pub const NAMED: [(Self, &str); 4] = [
+        (Self::Remove, "remove"),
+        (Self::Kill, "kill"),
+        (Self::Reattach, "reattach"),
+        (Self::Reclaim, "reclaim"),
+    ];
+}
+
 #[derive(Clone, Debug)]
 pub struct Action {
     pub subject: Subject,

@@ -9,7 +9,7 @@ const WINDOW: Duration = Duration::from_mins(1);
 
 pub struct Budget {
     /// `None` is no limit.
-    per_minute: Option<usize>,
+    pub per_minute: Option<usize>,
     spent: VecDeque<Time>,
 }
 
@@ -34,7 +34,9 @@ impl Budget {
     /// When [`Self::spend`] will next succeed. `None` if the budget is zero.
     pub fn available_at(&self, now: Time) -> Option<Time> {
         match self.per_minute {
-            Some(limit) if self.spent.len() >= limit => Some(*self.spent.front()? + WINDOW),
+            Some(limit) if self.spent.len() >= limit => {
+                Some(*self.spent.get(self.spent.len() - limit)? + WINDOW)
+            }
             _ => Some(now),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -82,6 +83,7 @@ pub struct Sighting {
 #[derive(Clone, Debug)]
 pub struct Scan {
     pub began: Time,
+    pub took: Duration,
     pub roots: Arc<Roots>,
     pub cgroups: BTreeMap<HierarchyId, HashSet<CgroupId>>,
     pub bases: BTreeMap<Place, Scheduler>,
@@ -94,7 +96,7 @@ pub struct Scan {
 impl Scan {
     pub fn new(began: Time, roots: Arc<Roots>) -> Self {
         let (cgroups, bases, empty_parents, sightings, notes) = Default::default();
-        Self { began, roots, cgroups, bases, empty_parents, sightings, notes }
+        Self { began, took: Duration::ZERO, roots, cgroups, bases, empty_parents, sightings, notes }
     }
 }
 

@@ -18,3 +18,4 @@ pub mod report;
 pub mod roots;
 pub mod supervisors;
 pub mod text;
+pub mod usage;

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -75,17 +77,30 @@ fn timestamp() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
-pub struct Audit(PathBuf);
+pub struct Audit {
+    path: PathBuf,
+    failures: Arc<AtomicU64>,
+}
 
 impl Audit {
     pub fn new(path: &Path) -> Self {
-        Self(path.to_owned())
+        Self { path: path.to_owned(), failures: Arc::default() }
+    }
+
+    pub fn moved_to(&self, path: &Path) -> Self {
+        Self { path: path.to_owned(), failures: self.failures.clone() }
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.failures.load(Ordering::Relaxed)
     }
 
     /// Opens the file each time, so that rotating it needs no signal.
     pub fn append(&self, records: &[Record]) -> Result<()> {
-        let path = &self.0;
-        append(path, records).with_context(|| format!("cannot write the audit log {path:?}"))
+        let path = &self.path;
+        append(path, records)
+            .inspect_err(|_| _ = self.failures.fetch_add(1, Ordering::Relaxed))
+            .with_context(|| format!("cannot write the audit log {path:?}"))
     }
 }
 

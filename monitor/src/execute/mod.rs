@@ -46,6 +46,15 @@ impl Executor {
         }
     }
 
+    pub fn reconfigured(&self, config: &Config) -> Self {
+        let audit = self.audit.moved_to(&config.audit_log);
+        Self { audit, stopping: self.stopping.clone(), ..Self::new(config) }
+    }
+
+    pub fn audit_failures(&self) -> u64 {
+        self.audit.failures()
+    }
+
     /// Fails now if no action could be audited later.
     pub fn check_audit_log(&self) -> anyhow::Result<()> {
         self.audit.append(&[])

@@ -95,8 +95,7 @@ impl Dir {
 
     /// A value in a file of `key value` lines. `None` if the file or the key is not there.
     pub fn read_key(&self, file: &str, key: &str) -> io::Result<Option<u64>> {
-        let text = self.read(file).or_gone()?.unwrap_or_default();
-        Ok(text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
+        Ok(self.read(file).or_gone()?.and_then(|text| value_of(&text, key)))
     }
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
@@ -155,6 +154,11 @@ impl Dir {
             Err(errno) => Err(errno.into()),
         }
     }
+}
+
+/// Finds a key among `key value` lines.
+pub fn value_of(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
 pub struct Lock(Dir);

@@ -4,6 +4,7 @@ mod examine;
 pub mod health;
 pub mod memory;
 mod scan;
+pub mod usage;
 
 use std::collections::BTreeSet;
 use std::io;

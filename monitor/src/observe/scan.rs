@@ -53,6 +53,7 @@ pub fn scan(confined_to: &[PathBuf], trusted: &BTreeSet<Uid>) -> Result<Scan> {
     }
     let sight = |(job, found): (JobKey, Reading)| found.conclude(job, &roots, &supervisors, began);
     scan.sightings = jobs.into_iter().map(sight).collect();
+    scan.took = kernel::now().since(began);
     Ok(scan)
 }
 

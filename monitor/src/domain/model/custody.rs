@@ -95,6 +95,12 @@ impl Custody {
         }
     }
 
+    pub fn forget_dry_runs(&mut self) {
+        if !self.touched {
+            (self.attempts, self.not_before) = (0, None);
+        }
+    }
+
     /// Now, or before a reattachment.
     pub fn has_lost_tasks(&self) -> bool {
         !self.faults.is_empty() || self.reattached > 0

@@ -67,6 +67,11 @@ impl Memory {
         }
     }
 
+    pub fn reconfigure(&mut self, policy: &Policy) {
+        self.reclaim.budget.per_minute = policy.watch.map(|watch| watch.reclaims_per_minute);
+        self.reclaim.tried.clear();
+    }
+
     /// On v1 this may be the idle moment that reclaim has been waiting for.
     pub fn job_ended(&mut self) {
         self.reclaim.reconsider = true;

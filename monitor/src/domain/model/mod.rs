@@ -7,6 +7,7 @@ mod custody;
 mod describe;
 mod job;
 mod memory;
+mod meter;
 mod plan;
 mod proof;
 #[cfg(test)]
@@ -20,6 +21,8 @@ use self::custody::Examiner;
 use self::job::{Job, Standing};
 use self::memory::Memory;
 pub use self::memory::MemoryPolicy;
+use self::meter::Meter;
+pub use self::meter::Metering;
 use self::plan::Agenda;
 use super::action::{Action, Deed, Outcome, Subject};
 use super::checkup::Patient;
@@ -34,6 +37,7 @@ use super::placement::{Case, Examination};
 use super::report::Finding;
 use super::roots::{Place, Roots};
 use super::supervisors::Supervisors;
+use super::usage::Measurement;
 
 /// The wait from an event to the look that it causes, so that one look covers a whole burst.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -54,6 +58,8 @@ pub struct Policy {
     /// The least time between two questions to Slurm's controller.
     pub ask_interval: Duration,
     pub memory: MemoryPolicy,
+    /// `None` if the jobs' usage is not wanted.
+    pub metering: Option<Metering>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +89,7 @@ pub enum Task {
         bases: Vec<Place>,
     },
     Reclaim(Action),
+    Measure(Vec<Subject>),
 }
 
 #[derive(Debug)]
@@ -102,6 +109,7 @@ pub enum Input {
     /// A mkdir failed somewhere on the node for want of resources, with this errno.
     MkdirFailed(&'static str),
     Acted(Vec<(Action, Outcome)>),
+    Measured(Vec<Measurement>),
 }
 
 pub struct Model {
@@ -118,6 +126,7 @@ pub struct Model {
     agenda: Agenda,
     examiner: Examiner,
     memory: Memory,
+    meter: Meter,
 }
 
 struct Parent {
@@ -132,6 +141,7 @@ impl Model {
             agenda: Agenda::new(&policy, now),
             examiner: Examiner::new(&policy, now),
             memory: Memory::new(&policy, now),
+            meter: Meter::new(now),
             policy,
             roots,
             inventory: Inventory::default(),
@@ -142,6 +152,20 @@ impl Model {
             checkup: Vec::new(),
             scanned: false,
         }
+    }
+
+    /// Keeps all evidence, and what has been spent of each budget. What a dry run has only
+    /// reported is proposed again, since it may now be enforced.
+    pub fn reconfigure(&mut self, policy: Policy) {
+        self.agenda.reconfigure(&policy);
+        self.examiner.reattachments.limit(policy.watch.map(|watch| watch.reattachments_per_minute));
+        self.memory.reconfigure(&policy);
+        self.parents.clear();
+        for job in self.jobs.values_mut() {
+            job.progress.reported = None;
+            job.custody.forget_dry_runs();
+        }
+        self.policy = policy;
     }
 
     pub fn roots(&self) -> &Arc<Roots> {
@@ -180,6 +204,7 @@ impl Model {
                 }
             }
             Input::Listed(listing) => self.on_listing(&listing, now),
+            Input::Measured(measurements) => self.on_measurements(measurements, now),
             Input::Memory(reading) => self.on_reading(reading, now),
             Input::MkdirFailed(errno) => self.memory.mkdir_failed(errno, now),
             Input::Acted(results) => {

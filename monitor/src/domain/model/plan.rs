@@ -48,6 +48,10 @@ impl Lane {
         Self { waiting: BTreeSet::new(), busy: false, budget: Budget::new(per_minute) }
     }
 
+    pub fn limit(&mut self, per_minute: Option<usize>) {
+        self.budget.per_minute = per_minute;
+    }
+
     fn free_at(&self, now: Time) -> Option<Time> {
         self.budget.available_at(now).filter(|_| !self.busy)
     }
@@ -86,6 +90,13 @@ impl Agenda {
             kills: Lane::new(policy.watch.map(|watch| watch.kills_per_minute)),
             inquiry: Inquiry::new(now),
         }
+    }
+
+    pub fn reconfigure(&mut self, policy: &Policy) {
+        self.removals.limit(policy.watch.map(|watch| watch.removals_per_minute));
+        self.kills.limit(policy.watch.map(|watch| watch.kills_per_minute));
+        self.checkup_due = self.checkup_due.and(Some(self.scan_not_before));
+        self.want_scan();
     }
 
     pub fn want_scan(&mut self) {
@@ -147,6 +158,7 @@ impl Model {
             self.plan_checkup(now),
             self.plan_reading(now),
             self.plan_reclaim(now),
+            self.plan_measurement(now),
         ];
         tasks.into_iter().flatten().collect()
     }
@@ -168,6 +180,7 @@ impl Model {
             agenda.inquiry.due(),
             agenda.checkup_due.filter(|_| self.scanned),
             self.memory_due(now),
+            self.measurement_due(),
         ];
         times.into_iter().flatten().min()
     }

@@ -417,6 +417,7 @@ impl World {
             Task::Inspect(targets) => Input::Inspected(
                 targets.iter().map(|target| self.sight(index_of(&target.job))).collect(),
             ),
+            Task::Measure(_) => Input::Measured(Vec::new()),
             Task::CheckUp(_) => Input::CheckedUp(Vec::new()),
             Task::RollCall => Input::RollCalled(self.supervisors()),
             Task::AskController(nodes) => {

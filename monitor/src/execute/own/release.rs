@@ -16,6 +16,7 @@ use crate::execute::{Attempt, Executor, remove};
 use crate::kernel::dir::Dir;
 use crate::kernel::tree::Survey;
 use crate::kernel::{OrGone, now};
+use crate::observe::usage::consumption;
 
 const POLL: Duration = Duration::from_millis(5);
 
@@ -90,19 +91,12 @@ fn is_populated(subject: &Subject) -> bool {
     matches!(subject, Subject::Job { trees, .. } if trees.iter().any(|tree| tree.contents.is_some_and(|contents| contents.populated)))
 }
 
-/// Each hierarchy has some of these files.
 fn read_usage(home: &Home, job: &JobId) -> Usage {
-    let dirs: Vec<_> =
-        home.places(job).filter_map(|(root, path)| Dir::open(root, &path).ok()).collect();
-    let number = |file| dirs.iter().find_map(|dir| dir.read(file).ok()?.parse::<u64>().ok());
-    let keyed = |file, key| dirs.iter().find_map(|dir| dir.read_key(file, key).ok()?);
+    let open = |(root, path)| Some((root, Dir::open(root, &path).ok()?));
+    let used = consumption(&Vec::from_iter(home.places(job).filter_map(open)));
     Usage {
-        peak_bytes: number("memory.peak").or_else(|| number("memory.max_usage_in_bytes")),
-        cpu_microseconds: number("cpuacct.usage")
-            .map(|nanoseconds| nanoseconds / 1000)
-            .or_else(|| keyed("cpu.stat", "usage_usec")),
-        oom_kills: keyed("memory.events", "oom_kill")
-            .or_else(|| keyed("memory.oom_control", "oom_kill"))
-            .unwrap_or(0),
+        peak_bytes: used.peak_bytes,
+        cpu_microseconds: used.cpu.and_then(|time| time.as_micros().try_into().ok()),
+        oom_kills: used.oom_kills,
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::StreamExt;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use super::{Peer, Request, Response};
@@ -17,6 +17,7 @@ use crate::daemon::allocator::Allocator;
 use crate::domain::ids::Uid;
 use crate::domain::report::Report;
 use crate::domain::text::printable;
+use crate::node::Node;
 use crate::serve::ACCEPT_PAUSE;
 
 const MAX_REQUEST_BYTES: usize = 4096;
@@ -28,8 +29,8 @@ pub struct Services {
     /// Asks the daemon's loop for its report, which it has once it has scanned.
     pub reports: mpsc::Sender<oneshot::Sender<Option<Report>>>,
     pub allocator: Result<Arc<Allocator>, String>,
-    /// Besides root, its members may use the daemon.
-    pub group: Option<u32>,
+    /// Its config names the group that may use the daemon, besides root.
+    pub node: watch::Receiver<Arc<Node>>,
 }
 
 /// Dropping this removes the socket.
@@ -85,7 +86,8 @@ async fn converse(
             .then(|| seats.try_acquire())
             .transpose()
             .context("the daemon has too many clients")?;
-        let admitted = match services.group {
+        let group = services.node.borrow().config.allocator.group;
+        let admitted = match group.map(|group| group.0) {
             Some(group) if !privileged => {
                 tokio::task::spawn_blocking(move || {
                     credentials.gid() == group || is_member(caller, group)

@@ -1,15 +1,21 @@
-//! The Prometheus metrics. No label holds a job, a user or a path.
+//! The Prometheus metrics of the node. None of their labels holds a job, a user or a path.
+
+mod jobs;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use prometheus::core::Collector;
+use prometheus::process_collector::ProcessCollector;
 use prometheus::{
-    Counter, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
+    Counter, GaugeVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
 };
 use rustix::io::Errno;
 
-use crate::domain::action::{Action, Outcome};
+use self::jobs::JobSeries;
+use crate::config::Config;
+use crate::domain::action::{Action, Outcome, Repair};
 use crate::domain::allocation::Ledger;
 use crate::domain::event::Change;
 use crate::domain::job::Scheduler;
@@ -48,6 +54,13 @@ pub struct Metrics {
     pinned: IntGaugeVec,
     kmem: IntGaugeVec,
     census_seconds: Counter,
+    census_duration: GaugeVec,
+    scan_duration: GaugeVec,
+    audit_failures: IntCounter,
+    enforcing: IntGaugeVec,
+    reloaded: IntGaugeVec,
+    process: ProcessCollector,
+    job_series: Mutex<Option<JobSeries>>,
 }
 
 fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: M) -> Result<M> {
@@ -69,7 +82,22 @@ impl Metrics {
         };
         set(&gauge("build_info", &["version"], "Always 1.")?, &[env!("CARGO_PKG_VERSION")], 1);
         set(&gauge("memcg_limit", &[], "Memory cgroup ids that the kernel has.")?, &[], ID_LIMIT);
+        let duration = |name, help| register(&registry, GaugeVec::new(Opts::new(name, help), &[])?);
         let metrics = Self {
+            census_duration: duration("census_duration_seconds", "CPU time of the last census.")?,
+            scan_duration: duration("scan_duration_seconds", "How long the last scan took.")?,
+            audit_failures: register(
+                &registry,
+                IntCounter::new("audit_failures_total", "Writes to the audit log that failed.")?,
+            )?,
+            enforcing: gauge("enforcing", &["action"], "Whether a repair is enforced.")?,
+            reloaded: gauge(
+                "config_last_reload_successful",
+                &[],
+                "0 while a bad config is being ignored.",
+            )?,
+            process: ProcessCollector::for_self(),
+            job_series: Mutex::default(),
             oom_kills: counter(
                 "oom_kills_total",
                 &["scheduler"],
@@ -153,7 +181,28 @@ impl Metrics {
     }
 
     pub fn render(&self) -> Result<String> {
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+        let mut families = self.registry.gather();
+        families.extend(self.process.collect());
+        families.extend(
+            self.job_series().as_ref().map(JobSeries::gather).transpose()?.into_iter().flatten(),
+        );
+        TextEncoder::new().encode_to_string(&families)
+    }
+
+    fn job_series(&self) -> MutexGuard<'_, Option<JobSeries>> {
+        self.job_series.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `config` is the one in force, which after a failed reload is not the one in the file.
+    pub fn publish_config(&self, config: &Config, current: bool) {
+        set(&self.reloaded, &[], current);
+        for (repair, name) in Repair::NAMED {
+            set(&self.enforcing, &[name], config.enforce.contains(&repair));
+        }
+    }
+
+    pub fn publish_audit_failures(&self, total: u64) {
+        self.audit_failures.inc_by(total.saturating_sub(self.audit_failures.get()));
     }
 
     pub fn is_ready(&self) -> bool {
@@ -221,10 +270,14 @@ impl Metrics {
                 }
             }
             Input::Scanned(scan) => {
-                self.scans.with_label_values(&[if scan.is_ok() { "done" } else { "failed" }]).inc()
+                self.scans.with_label_values(&[if scan.is_ok() { "done" } else { "failed" }]).inc();
+                if let Ok(scan) = scan {
+                    self.scan_duration.with_label_values::<&str>(&[]).set(scan.took.as_secs_f64());
+                }
             }
             Input::Memory(Ok(reading)) => {
                 self.census_seconds.inc_by(reading.cost.as_secs_f64());
+                self.census_duration.with_label_values::<&str>(&[]).set(reading.cost.as_secs_f64());
                 self.publish_owners(reading);
             }
             Input::Acted(results) => {
@@ -237,7 +290,7 @@ impl Metrics {
     }
 
     /// Before the first scan these gauges are absent, since a zero would be a guess.
-    pub fn publish(&self, model: &Model) {
+    pub fn publish(&self, model: &Model, config: &Config) {
         if !model.is_ready() {
             return;
         }
@@ -264,6 +317,8 @@ impl Metrics {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
         self.publish_memory(model);
+        let series = |(jobs, omitted)| JobSeries::new(&config.job_metrics.names, jobs, omitted);
+        *self.job_series() = model.measurements().map(series);
         self.ready.store(true, Ordering::Relaxed);
     }
 }

@@ -1,0 +1,235 @@
+//! Looks at the node on other threads, and turns what it sees into the rows of each pane.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
+use crate::cli::events::Line;
+use crate::cli::scan;
+use crate::domain::ids::Time;
+use crate::domain::job::Scheduler;
+use crate::domain::memory::{ID_LIMIT, Reading};
+use crate::domain::model::Input;
+use crate::domain::report::{Finding, JobReport, Report};
+use crate::domain::text::{bytes, count, printable, span};
+use crate::domain::usage::{Consumption, PRESSURES};
+use crate::kernel::{mounts, now};
+use crate::node::Node;
+
+pub const QUEUE: usize = 16;
+
+type Usage = BTreeMap<(Scheduler, String), Consumption>;
+
+pub fn start(node: Node, interval: Duration) -> Receiver<Update> {
+    let (sender, updates) = mpsc::sync_channel(QUEUE);
+    let (node, events) = (Arc::new(node), sender.clone());
+    let watched = node.clone();
+    thread::spawn(move || {
+        follow(&watched, &events)
+            .or_else(|error| events.send(Update::Rows(Pane::Events, Err(words(&error)))))
+    });
+    thread::spawn(move || {
+        let mut last = (now(), Usage::new());
+        loop {
+            let began = now();
+            let updates =
+                look(&node, &mut last).unwrap_or_else(|error| vec![Update::Summary(words(&error))]);
+            if updates.into_iter().any(|update| sender.send(update).is_err()) {
+                return;
+            }
+            // On a node where a look is slow, looking takes a fifth of the time at most.
+            thread::sleep(interval.max(now().since(began) * 4));
+        }
+    });
+    updates
+}
+
+fn words(error: &anyhow::Error) -> String {
+    printable(&format!("{error:#}"))
+}
+
+fn follow(node: &Node, updates: &SyncSender<Update>) -> Result<()> {
+    let (roots, trusted) = (mounts::discover(&node.config.cgroup_roots)?, node.config.trusted());
+    let mut feed = node.programs()?.attach()?.feed;
+    let row = |line: Line| {
+        let clock = Cell::text(line.time.get(11..19).unwrap_or_default());
+        let detail =
+            vec![format!("{} {}", line.time, line.event), line.path.clone(), line.details()];
+        Row {
+            cells: vec![
+                clock,
+                Cell::text(line.event),
+                Cell::path(&line.path),
+                Cell::text(line.details()),
+            ],
+            name: line.time,
+            detail,
+            alarming: false,
+        }
+    };
+    loop {
+        let batch = feed.wait()?;
+        let lines =
+            batch.events.iter().rev().filter_map(|event| Line::new(event, &roots, &trusted));
+        updates.send(Update::Events(lines.take(KEPT_EVENTS).map(row).collect()))?;
+    }
+}
+
+fn look(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
+    let (mut model, report) = scan::look(node)?;
+    let mut usage = Usage::new();
+    if let Input::Measured(jobs) = node.perform(model.measure_all(), model.roots()) {
+        usage.extend(jobs.into_iter().map(|job| ((job.scheduler(), job.id), job.used)));
+    }
+    let (then, before) = std::mem::replace(last, (now(), usage));
+    let (elapsed, usage) = (last.0.since(then), &last.1);
+    let job = |job: &JobReport| {
+        let name = (job.scheduler, job.id.clone());
+        let used = usage.get(&name).copied().unwrap_or_default();
+        let spent = before.get(&name).and_then(|before| used.cpu?.checked_sub(before.cpu?));
+        let percent = spent.and_then(|spent| {
+            (spent.as_micros() * 100).checked_div(elapsed.as_micros())?.try_into().ok()
+        });
+        job_row(job, &used, percent, &report.findings)
+    };
+    let memory = node.read_memory(&mut model, true);
+    Ok(vec![
+        Update::Summary(summary(&report, memory.as_ref().ok())),
+        Update::Rows(Pane::Jobs, Ok(report.jobs.iter().map(job).collect())),
+        Update::Rows(Pane::Findings, Ok(report.findings.iter().map(finding_row).collect())),
+        Update::Rows(
+            Pane::Dying,
+            memory.map_err(|error| words(&error)).and_then(|memory| dying_rows(&memory)),
+        ),
+    ])
+}
+
+fn summary(report: &Report, memory: Option<&Reading>) -> String {
+    let facts = [
+        Some(count(report.cgroups.values().sum(), "cgroup", "cgroups")),
+        memory
+            .map(|memory| format!("{} of {ID_LIMIT} memory cgroup ids in use", memory.ids_used())),
+        memory.map(|memory| format!("{} dying", memory.dying())),
+    ];
+    let facts = Vec::from_iter(facts.into_iter().flatten()).join(", ");
+    [&[facts], &report.notes[..]].concat().join("; ")
+}
+
+fn job_row(
+    job: &JobReport,
+    used: &Consumption,
+    cpu_percent: Option<u64>,
+    findings: &[Finding],
+) -> Row {
+    let its = |finding: &&Finding| {
+        finding.scheduler == Some(job.scheduler) && finding.job.as_ref() == Some(&job.id)
+    };
+    let findings: Vec<_> = findings.iter().filter(its).collect();
+    let share = used
+        .memory_bytes
+        .zip(used.limit_bytes)
+        .and_then(|(held, limit)| (held * 100).checked_div(limit));
+    let (name, oom_kills) =
+        (format!("{} job {}", job.scheduler.name(), job.id), used.oom_kills.max(job.oom_kills));
+
+    let sizes = [
+        ("memory", used.memory_bytes),
+        ("limit", used.limit_bytes),
+        ("peak", used.peak_bytes),
+        ("anonymous", used.anonymous_bytes),
+        ("cache", used.cache_bytes),
+    ];
+    let sizes =
+        sizes.into_iter().filter_map(|(name, size)| Some(format!("{name} {}", bytes(size?))));
+    let stalls = PRESSURES
+        .iter()
+        .zip(used.stalled)
+        .filter_map(|(name, time)| Some(format!("waited {} for {name}", span(time?))));
+    let times = used.cpu.map(|time| format!("CPU time {}", span(time))).into_iter().chain(stalls);
+    let mut detail = vec![
+        format!("{name} is {}: {}", job.state.name(), job.reason),
+        Vec::from_iter(sizes).join(", "),
+        Vec::from_iter(times).join(", "),
+        String::new(),
+    ];
+    detail.extend(job.cgroups.iter().cloned());
+    detail.extend(
+        findings
+            .iter()
+            .flat_map(|finding| [vec![String::new()], finding_row(finding).detail].concat()),
+    );
+    Row {
+        name,
+        cells: vec![
+            Cell::text(job.scheduler.name()),
+            Cell { text: job.id.clone(), number: job.id.parse().ok(), ..Cell::default() },
+            Cell::text(
+                findings
+                    .first()
+                    .map_or_else(|| job.state.name().to_owned(), |finding| kind(finding)),
+            ),
+            Cell::number(cpu_percent, |percent| percent.to_string()),
+            Cell::number(used.cpus, |cpus| cpus.to_string()),
+            Cell::number(used.memory_bytes, bytes),
+            Cell::number(used.limit_bytes, bytes),
+            Cell::number(share, |percent| percent.to_string()),
+            Cell::number(Some(oom_kills), |kills| kills.to_string()),
+        ],
+        detail,
+        alarming: findings.iter().any(|finding| !finding.provisional),
+    }
+}
+
+fn kind(finding: &Finding) -> String {
+    format!("{}{}", finding.kind.name(), if finding.provisional { "?" } else { "" })
+}
+
+fn finding_row(finding: &Finding) -> Row {
+    let name = format!("{}: {}", finding.kind.name(), finding.subject());
+    let mark =
+        if finding.provisional { " (provisional: it may be a job that is starting)" } else { "" };
+    Row {
+        cells: [kind(finding), finding.subject(), finding.evidence.clone()].map(Cell::text).into(),
+        detail: vec![
+            format!("{name}{mark}"),
+            finding.evidence.clone(),
+            format!("To fix it: {}", finding.advice),
+        ],
+        name,
+        alarming: !finding.provisional,
+    }
+}
+
+fn dying_rows(memory: &Reading) -> Result<Vec<Row>, String> {
+    let row = |(owner, (dying, pinned)): (String, (usize, u64))| Row {
+        cells: vec![
+            Cell::text(&owner),
+            Cell::number(Some(dying as u64), |dying| dying.to_string()),
+            Cell::number(Some(pinned), bytes),
+        ],
+        detail: vec![
+            format!(
+                "{owner}: {}, holding {}",
+                count(dying, "dying cgroup", "dying cgroups"),
+                bytes(pinned)
+            ),
+            "`cgsteward dying` shows what pins them, and `cgsteward reclaim` drains them."
+                .to_owned(),
+        ],
+        name: owner,
+        alarming: false,
+    };
+    Ok(memory
+        .census
+        .as_ref()
+        .map_err(|error| printable(error))?
+        .owners()
+        .into_iter()
+        .map(row)
+        .collect())
+}

@@ -1,0 +1,193 @@
+//! Lays `top` out on a screen of any size.
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{self, Block, Borders, Paragraph, TableState, Tabs, Wrap};
+
+use super::view::{Cell, Pane, Row, View};
+
+pub fn draw(frame: &mut Frame, view: &View) {
+    let events = if view.pane == Pane::Events || view.opened.is_some() {
+        0
+    } else {
+        frame.area().height / 4
+    };
+    let heights = [
+        Constraint::Length(1),
+        Constraint::Length(1),
+        Constraint::Fill(1),
+        Constraint::Length(events),
+        Constraint::Length(1),
+    ];
+    let [summary, tabs, main, tail, keys] = Layout::vertical(heights).areas(frame.area());
+
+    frame.render_widget(
+        Line::from(vec!["cgsteward  ".bold(), view.summary.as_str().into()]),
+        summary,
+    );
+    let title = |pane: Pane| {
+        let (rows, title) = (&view.table(pane).rows, format!("{} {pane:?}", pane as usize + 1));
+        match pane {
+            Pane::Jobs | Pane::Findings => format!("{title} ({})", rows.len()),
+            Pane::Dying | Pane::Events => title,
+        }
+    };
+    frame.render_widget(Tabs::new(Pane::ALL.map(title)).select(view.pane as usize), tabs);
+
+    match &view.opened {
+        Some((name, scroll)) => {
+            let row = view.table(view.pane).rows.iter().find(|row| row.name == *name);
+            let text = row.map_or_else(|| format!("{name} has gone"), |row| row.detail.join("\n"));
+            let text = Paragraph::new(text).wrap(Wrap { trim: false }).scroll((*scroll, 0));
+            frame.render_widget(text.block(Block::new().borders(Borders::TOP)), main);
+        }
+        None => table(frame, main, view, view.pane),
+    }
+    let rule = Block::new().borders(Borders::TOP);
+    table(frame, rule.inner(tail), view, Pane::Events);
+    frame.render_widget(rule, tail);
+
+    let help = match &view.filter {
+        filter if view.typing => format!("filter: {filter}_   Enter keep  Esc clear"),
+        _ if view.opened.is_some() => "Esc back  Up/Down scroll  q quit".to_owned(),
+        filter if !filter.is_empty() => {
+            format!("filter: {filter}   Esc clear  Enter detail  s sort  q quit")
+        }
+        _ => {
+            "Tab pane  Up/Down select  Enter detail  s sort  r reverse  / filter  q quit".to_owned()
+        }
+    };
+    frame.render_widget(Line::from(help).dim(), keys);
+}
+
+fn table(frame: &mut Frame, area: Rect, view: &View, pane: Pane) {
+    let (table, rows) = (view.table(pane), view.rows(pane));
+    if rows.is_empty() {
+        let nothing = match &table.trouble {
+            Some(trouble) => trouble.clone(),
+            None if view.summary.is_empty() => "looking".to_owned(),
+            None if table.rows.is_empty() => format!(
+                "no {}",
+                format!("{pane:?}").to_lowercase().replace("dying", "dying cgroups")
+            ),
+            None => "nothing matches the filter".to_owned(),
+        };
+        return frame.render_widget(Paragraph::new(nothing).wrap(Wrap { trim: true }), area);
+    }
+    let heading = |(column, ((title, _), cell)): (usize, (&(&'static str, _), &Cell))| {
+        let title = aligned(title, cell).bold();
+        if table.sort == Some(column) { title.underlined().cyan() } else { title }
+    };
+    let header =
+        widgets::Row::new(pane.columns().iter().zip(&rows[0].cells).enumerate().map(heading));
+    let widths = pane
+        .columns()
+        .iter()
+        .map(|(_, width)| width.map_or(Constraint::Fill(1), Constraint::Length));
+    let mut state =
+        TableState::new().with_selected((pane == view.pane).then(|| view.position(&rows)));
+    let widget = widgets::Table::new(rows.into_iter().map(row), widths).header(header);
+    frame.render_stateful_widget(
+        widget.row_highlight_style(Style::new().reversed()),
+        area,
+        &mut state,
+    );
+}
+
+fn row(row: &Row) -> widgets::Row<'_> {
+    let cells = widgets::Row::new(row.cells.iter().map(|cell| aligned(&cell.text, cell)));
+    if row.alarming { cells.red() } else { cells }
+}
+
+fn aligned<'a>(text: &'a str, cell: &Cell) -> Line<'a> {
+    if cell.ends_right { Line::from(text).right_aligned() } else { Line::from(text) }
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+    use ratatui::crossterm::event::KeyCode;
+
+    use super::super::view::Update;
+    use super::*;
+
+    fn owners(sizes: &[(&str, u64)]) -> Update {
+        let row = |&(name, size): &(&str, u64)| {
+            let number = || Cell::number(Some(size), |size| size.to_string());
+            Row {
+                name: name.to_owned(),
+                cells: vec![Cell::text(name), number(), number()],
+                detail: vec![format!("all about {name}")],
+                alarming: false,
+            }
+        };
+        Update::Rows(Pane::Dying, Ok(sizes.iter().map(row).collect()))
+    }
+
+    fn after(view: &mut View, keys: &str, (width, height): (u16, u16)) -> String {
+        for key in keys.chars() {
+            view.press(
+                match key {
+                    '\n' => KeyCode::Enter,
+                    '\x1b' => KeyCode::Esc,
+                    letter => KeyCode::Char(letter),
+                }
+                .into(),
+            );
+        }
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| draw(frame, view)).unwrap();
+        terminal.backend().to_string()
+    }
+
+    #[test]
+    fn rows_are_sorted_filtered_and_opened_and_the_selection_follows_its_row() {
+        let mut view = View::default();
+        view.update(owners(&[("beta", 9), ("alpha", 10), ("gamma", 100)]));
+        let mut order = |keys| {
+            let screen = after(&mut view, keys, (80, 24));
+            let mut names: Vec<_> = ["alpha", "beta", "gamma"]
+                .into_iter()
+                .filter_map(|name| Some((screen.find(name)?, name)))
+                .collect();
+            names.sort();
+            Vec::from_iter(names.into_iter().map(|(_, name)| name)).join(" ")
+        };
+        assert_eq!(order("3s"), "alpha beta gamma");
+        assert_eq!(order("s"), "gamma alpha beta");
+        assert_eq!(order("r"), "beta alpha gamma");
+        assert_eq!(order("/MM\n"), "gamma");
+        assert_eq!(order("\x1bj"), "beta alpha gamma");
+
+        view.update(owners(&[("beta", 9), ("alpha", 1000), ("gamma", 100)]));
+        assert!(after(&mut view, "\n", (80, 24)).contains("all about alpha"));
+        view.update(owners(&[]));
+        assert!(after(&mut view, "", (80, 24)).contains("alpha has gone"));
+        after(&mut view, "q", (80, 24));
+        assert!(view.closed);
+    }
+
+    #[test]
+    fn every_column_fits_80_by_24_and_no_size_breaks_it() {
+        let mut view = View::default();
+        for pane in Pane::ALL {
+            let cells = pane.columns().iter().map(|_| Cell::text("x".repeat(200))).collect();
+            view.update(Update::Rows(
+                pane,
+                Ok(vec![Row { name: String::new(), cells, detail: vec![], alarming: true }]),
+            ));
+            let screen = after(&mut view, &(pane as usize + 1).to_string(), (80, 24));
+            assert!(
+                pane.columns().iter().all(|(title, _)| screen.contains(title))
+                    && screen.contains("q quit"),
+                "{screen}"
+            );
+            for size in [(1, 1), (5, 3), (20, 60), (300, 2)] {
+                assert_eq!(after(&mut view, "", size).lines().count(), usize::from(size.1));
+            }
+        }
+    }
+}

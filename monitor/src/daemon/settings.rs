@@ -1,0 +1,113 @@
+//! The config in force, and how a new one replaces it: wholly, or not at all.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::signal::unix::Signal;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use super::territory;
+use crate::config::Config;
+use crate::domain::action::Repair;
+use crate::domain::text::printable;
+use crate::kernel::mounts;
+use crate::node::Node;
+use crate::serve::http::Site;
+
+/// Certificates are renewed without anyone telling us.
+const SITE_INTERVAL: Duration = Duration::from_mins(1);
+
+/// Reads the config file, and applies the flags to it.
+pub type Loader = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
+
+pub struct Settings {
+    load: Loader,
+    pub node: watch::Sender<Arc<Node>>,
+    pub site: watch::Sender<Arc<Site>>,
+    /// Held while anything is enforced.
+    territory: Option<Vec<File>>,
+}
+
+impl Settings {
+    pub fn new(config: Config, site: Site, load: Loader) -> Result<Self> {
+        let node = Arc::new(Node::new(config));
+        let mut settings = Self {
+            load,
+            node: watch::Sender::new(node.clone()),
+            site: watch::Sender::new(Arc::new(site)),
+            territory: None,
+        };
+        settings.take_charge(&node)?;
+        Ok(settings)
+    }
+
+    fn take_charge(&mut self, node: &Node) -> Result<()> {
+        let roots = mounts::discover(&node.config.cgroup_roots)?;
+        if node.config.enforce.is_empty() {
+            info!("observing: nothing is changed without --enforce");
+            node.executor.recover(&roots).unwrap_or_else(|error| warn!("{error:#}"));
+            self.territory = None;
+            return Ok(());
+        }
+        node.prepare_to_act(&roots)?;
+        if self.territory.is_none() {
+            self.territory = Some(territory::claim(&roots)?);
+        }
+        let enforced =
+            Repair::NAMED.iter().filter(|(repair, _)| node.config.enforce.contains(repair));
+        info!("enforcing {}", Vec::from_iter(enforced.map(|(_, name)| *name)).join(", "));
+        Ok(())
+    }
+
+    /// It blocks: looking up an account can wait on the network.
+    fn reload(&mut self) -> Result<()> {
+        let (mut config, running) = ((self.load)()?, self.node.borrow().clone());
+        let fixed = config.keep_fixed_keys(&running.config);
+        let (site, node) = (Site::load(&config.web)?, running.reconfigured(config));
+        self.take_charge(&node)?;
+        self.node.send_replace(Arc::new(node));
+        self.site.send_replace(Arc::new(site));
+        for key in fixed {
+            warn!("the change to `{key}` needs a restart");
+        }
+        Ok(())
+    }
+
+    /// Reloads at each signal, and tells `reloaded` whether that worked.
+    pub async fn keep_current(
+        mut self,
+        mut hang_up: Signal,
+        reloaded: impl Fn(&Config, bool),
+    ) -> Result<()> {
+        loop {
+            let signalled = tokio::select! {
+                _ = hang_up.recv() => true,
+                () = tokio::time::sleep(SITE_INTERVAL), if self.node.borrow().config.web.config_file.is_some() => false,
+            };
+            let work = move || {
+                let result = if signalled { self.reload() } else { self.refresh_site() };
+                (self, result)
+            };
+            let result;
+            (self, result) = spawn_blocking(work).await?;
+            match &result {
+                Ok(()) if signalled => info!("reloaded the config"),
+                Ok(()) => {}
+                Err(error) => warn!("keeping the old config: {}", printable(&format!("{error:#}"))),
+            }
+            if signalled {
+                reloaded(&self.node.borrow().config, result.is_ok());
+            }
+        }
+    }
+
+    fn refresh_site(&self) -> Result<()> {
+        let node = self.node.borrow().clone();
+        self.site.send_replace(Arc::new(Site::load(&node.config.web)?));
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! What a running job uses, against its limits.
+
+use std::time::Duration;
+
+use super::job::{JobKey, Scheduler};
+
+/// The resources for which cgroup v2 reports pressure.
+pub const PRESSURES: [&str; 3] = ["cpu", "memory", "io"];
+
+/// `None` where the job's hierarchies do not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Consumption {
+    pub cpu: Option<Duration>,
+    pub cpu_user: Option<Duration>,
+    pub cpu_system: Option<Duration>,
+    /// How many its cpuset has.
+    pub cpus: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    /// Also `None` with no limit.
+    pub limit_bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+    pub anonymous_bytes: Option<u64>,
+    pub cache_bytes: Option<u64>,
+    pub shared_bytes: Option<u64>,
+    /// Charges that failed at the limit.
+    pub memory_failures: Option<u64>,
+    pub oom_kills: u64,
+    /// How long some task has waited for each of [`PRESSURES`].
+    pub stalled: [Option<Duration>; 3],
+}
+
+#[derive(Clone, Debug)]
+pub struct Measurement {
+    pub job: JobKey,
+    /// As the scheduler's own commands show it.
+    pub id: String,
+    pub used: Consumption,
+}
+
+impl Measurement {
+    pub fn scheduler(&self) -> Scheduler {
+        self.job.scheduler()
+    }
+}

@@ -1,0 +1,61 @@
+//! Reads what jobs use from the tops of their trees, which count all that is below them.
+
+use std::time::Duration;
+
+use crate::domain::action::Subject;
+use crate::domain::roots::{Root, Roots};
+use crate::domain::usage::{Consumption, Measurement, PRESSURES};
+use crate::kernel::dir::{Dir, value_of};
+use crate::kernel::{limits, system};
+
+/// A job whose cgroups have gone is left out.
+pub fn measure(roots: &Roots, jobs: &[Subject]) -> Vec<Measurement> {
+    let measure = |job: &Subject| {
+        let tops = job.cgroups().into_iter().filter_map(|(place, id)| {
+            let root = roots.of(place)?;
+            Some((root, Dir::reopen(root, &place.path, id).ok()??))
+        });
+        let tops: Vec<_> = tops.collect();
+        let (key, id) = job.job().zip(job.id()).filter(|_| !tops.is_empty())?;
+        Some(Measurement { job: key.clone(), id: id.to_owned(), used: consumption(&tops) })
+    };
+    jobs.iter().filter_map(measure).collect()
+}
+
+/// Each hierarchy has some of these files, and where two names are given the first is v2's.
+pub fn consumption(tops: &[(&Root, Dir)]) -> Consumption {
+    let read = |file: &str| tops.iter().find_map(|(_, dir)| dir.read(file).ok());
+    let number = |file| read(file)?.parse::<u64>().ok();
+    let unified = tops.iter().find(|(root, _)| root.is_unified());
+    let cpu_stat = unified.and_then(|(_, dir)| dir.read("cpu.stat").ok()).unwrap_or_default();
+    let time = |key, v1_file| {
+        let v2 = value_of(&cpu_stat, key).map(Duration::from_micros);
+        v2.or_else(|| number(v1_file).map(Duration::from_nanos))
+    };
+    let [stat, events] =
+        ["memory.stat", "memory.events"].map(|file| read(file).unwrap_or_default());
+    let memory = |key, v1_key| value_of(&stat, v1_key).or_else(|| value_of(&stat, key));
+    let cpus = read("cpuset.cpus.effective").or_else(|| read("cpuset.cpus"));
+    let stalled = |resource| {
+        let pressure = read(&format!("{resource}.pressure"))?;
+        let (_, total) = pressure.lines().next()?.rsplit_once("total=")?;
+        total.parse().ok().map(Duration::from_micros)
+    };
+    Consumption {
+        cpu: time("usage_usec", "cpuacct.usage"),
+        cpu_user: time("user_usec", "cpuacct.usage_user"),
+        cpu_system: time("system_usec", "cpuacct.usage_sys"),
+        cpus: cpus.and_then(|list| Some(system::parse_list(&list)?.len() as u64)),
+        memory_bytes: number("memory.current").or_else(|| number("memory.usage_in_bytes")),
+        limit_bytes: tops.iter().find_map(|(root, dir)| limits::memory_limit(root, dir).ok()?),
+        peak_bytes: number("memory.peak").or_else(|| number("memory.max_usage_in_bytes")),
+        anonymous_bytes: memory("anon", "total_rss"),
+        cache_bytes: memory("file", "total_cache"),
+        shared_bytes: memory("shmem", "total_shmem"),
+        memory_failures: value_of(&events, "oom").or_else(|| number("memory.failcnt")),
+        oom_kills: (value_of(&events, "oom_kill"))
+            .or_else(|| value_of(&read("memory.oom_control")?, "oom_kill"))
+            .unwrap_or(0),
+        stalled: PRESSURES.map(stalled),
+    }
+}

@@ -1,0 +1,130 @@
+//! The opt-in series for each job. They are made afresh for each scrape, so they end with the job.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use prometheus::proto::MetricFamily;
+use prometheus::{CounterVec, GaugeVec, IntGauge, Opts, Registry, Result};
+
+use super::register;
+use crate::config::MetricNames;
+use crate::domain::job::Scheduler;
+use crate::domain::usage::{Consumption, Measurement, PRESSURES};
+
+/// A name, its help, and its value where the kernel gives one.
+type Series = (&'static str, &'static str, fn(&Consumption) -> Option<f64>);
+
+const OURS: [Series; 6] = [
+    ("cgsteward_job_cpu_seconds_total", "CPU time of the job.", |used| seconds(used.cpu)),
+    ("cgsteward_job_cpus", "CPUs in its cpuset.", |used| amount(used.cpus)),
+    ("cgsteward_job_memory_bytes", "Memory charged to it, cache included.", |used| {
+        amount(used.memory_bytes)
+    }),
+    ("cgsteward_job_memory_limit_bytes", "Its memory limit.", |used| amount(used.limit_bytes)),
+    ("cgsteward_job_memory_peak_bytes", "The most that was charged to it.", |used| {
+        amount(used.peak_bytes)
+    }),
+    ("cgsteward_job_oom_kills_total", "Its processes that the OOM killer ended.", |used| {
+        amount(Some(used.oom_kills))
+    }),
+];
+
+/// jobstats has all of these as gauges.
+const JOBSTATS: [Series; 10] = [
+    ("cgroup_cpu_total_seconds", "CPU time of the job.", |used| seconds(used.cpu)),
+    ("cgroup_cpu_user_seconds", "Its CPU time in user mode.", |used| seconds(used.cpu_user)),
+    ("cgroup_cpu_system_seconds", "Its CPU time in the kernel.", |used| seconds(used.cpu_system)),
+    ("cgroup_cpus", "CPUs in its cpuset.", |used| amount(used.cpus)),
+    ("cgroup_memory_total_bytes", "Its memory limit.", |used| amount(used.limit_bytes)),
+    ("cgroup_memory_used_bytes", "Memory charged to it.", |used| amount(used.memory_bytes)),
+    ("cgroup_memory_rss_bytes", "Its anonymous memory.", |used| amount(used.anonymous_bytes)),
+    ("cgroup_memory_cache_bytes", "Its page cache.", |used| amount(used.cache_bytes)),
+    ("cgroup_memory_shmem_bytes", "Its shared memory and tmpfs files.", |used| {
+        amount(used.shared_bytes)
+    }),
+    ("cgroup_memory_fail_count", "Charges that failed at its limit.", |used| {
+        amount(used.memory_failures)
+    }),
+];
+
+fn seconds(time: Option<Duration>) -> Option<f64> {
+    time.map(|time| time.as_secs_f64())
+}
+
+fn amount(number: Option<u64>) -> Option<f64> {
+    number.map(|number| number as f64)
+}
+
+pub struct JobSeries {
+    names: BTreeSet<MetricNames>,
+    jobs: Vec<Measurement>,
+    omitted: usize,
+}
+
+impl JobSeries {
+    pub fn new(names: &BTreeSet<MetricNames>, mut jobs: Vec<Measurement>, omitted: usize) -> Self {
+        // The owner of an HTCondor job can give it another's id.
+        let mut seen = BTreeSet::new();
+        jobs.retain(|job| seen.insert((job.scheduler(), job.id.clone())));
+        Self { names: names.clone(), jobs, omitted }
+    }
+
+    pub fn gather(&self) -> Result<Vec<MetricFamily>> {
+        let registry = Registry::new();
+        let omitted =
+            IntGauge::new("cgsteward_job_metrics_omitted", "Running jobs past max_jobs.")?;
+        register(&registry, omitted)?.set(self.omitted.try_into().unwrap_or(i64::MAX));
+        if self.names.contains(&MetricNames::Cgsteward) {
+            let labels = |job: &Measurement| [job.scheduler().name().to_owned(), job.id.clone()];
+            self.add(&registry, &OURS, ["scheduler", "job_id"], labels)?;
+            self.add_pressure(&registry)?;
+        }
+        if self.names.contains(&MetricNames::Jobstats) {
+            // With no label for the scheduler, our own job 8 would pass for Slurm's.
+            let labels = |job: &Measurement| match job.scheduler() {
+                Scheduler::Cgsteward => [format!("cgsteward-{}", job.id)],
+                Scheduler::Slurm | Scheduler::Htcondor => [job.id.clone()],
+            };
+            self.add(&registry, &JOBSTATS, ["jobid"], labels)?;
+        }
+        Ok(registry.gather())
+    }
+
+    fn add<const N: usize>(
+        &self,
+        registry: &Registry,
+        table: &[Series],
+        names: [&str; N],
+        labels: impl Fn(&Measurement) -> [String; N],
+    ) -> Result<()> {
+        for &(name, help, value) in table {
+            let values = self.jobs.iter().filter_map(|job| Some((labels(job), value(&job.used)?)));
+            if name.ends_with("_total") {
+                let counter = register(registry, CounterVec::new(Opts::new(name, help), &names)?)?;
+                values.for_each(|(labels, value)| counter.with_label_values(&labels).inc_by(value));
+            } else {
+                let gauge = register(registry, GaugeVec::new(Opts::new(name, help), &names)?)?;
+                values.for_each(|(labels, value)| gauge.with_label_values(&labels).set(value));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_pressure(&self, registry: &Registry) -> Result<()> {
+        let about = Opts::new(
+            "cgsteward_job_pressure_seconds_total",
+            "Time in which some of its tasks waited.",
+        );
+        let counter =
+            register(registry, CounterVec::new(about, &["scheduler", "job_id", "resource"])?)?;
+        for job in &self.jobs {
+            let stalls = PRESSURES.into_iter().zip(job.used.stalled);
+            for (resource, time) in stalls.filter_map(|(name, time)| Some((name, seconds(time)?))) {
+                counter
+                    .with_label_values(&[job.scheduler().name(), &job.id, resource])
+                    .inc_by(time);
+            }
+        }
+        Ok(())
+    }
+}
