@@ -45,6 +45,7 @@ pub struct Resident {
     pub places: Vec<Place>,
     /// Where in the job its nearest relative is, for a task that is nowhere in it.
     pub family_home: Option<CgroupPath>,
+    /// The CPUs of each of its threads. Empty if those differ.
     pub cpus: Vec<usize>,
 }
 
@@ -66,6 +67,8 @@ pub struct Move {
     pub to: Place,
     /// The CPUs that it was bound to when it was last seen in its place.
     pub cpus: Option<Vec<usize>>,
+    /// It was seen to leave that very place, which is therefore this job's and no earlier one's.
+    pub witnessed: bool,
 }
 
 impl Resident {

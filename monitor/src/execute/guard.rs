@@ -97,6 +97,15 @@ impl<'a> Guard<'a> {
         }))
     }
 
+    /// With no lock to keep a new supervisor out, the terms hold only for what was read before.
+    pub fn check_again_if_unlocked(&mut self, terms: &Terms) -> Attempt {
+        if !terms.locks.is_empty() {
+            return Ok(());
+        }
+        self.leave();
+        self.enter(terms)
+    }
+
     /// Whether the time for this hold is up.
     pub fn is_due(&self) -> bool {
         self.hold.as_ref().is_none_or(|hold| now() >= hold.until)

@@ -18,14 +18,12 @@ use crate::kernel::task::Handle;
 use crate::kernel::walk::Walk;
 use crate::kernel::{OrGone, now, process};
 use crate::observe::supervisors_child;
+use crate::scheduler::is_daemon;
 
 /// Bounds on the files that are open at once.
 const CGROUPS_PER_ROUND: usize = 256;
 const PIDFDS: usize = 64;
 const TURN: Duration = Duration::from_secs(5);
-/// An administrator who restarts one of these from inside a job leaves it in that job's cgroups.
-const SCHEDULER_DAEMONS: [&str; 5] =
-    ["slurmd", "slurmctld", "condor_master", "condor_startd", "munged"];
 
 pub struct Killer<'a> {
     guard: Guard<'a>,
@@ -91,12 +89,12 @@ impl<'a> Killer<'a> {
             if now() > self.proof_expires {
                 return Err(Outcome::Refused("the proof that it has ended is too old".to_owned()));
             }
-            self.round(&tops, &targets, forking)?;
+            self.round(&terms, &tops, &targets, forking)?;
         }
     }
 
     /// Runs inside the lock.
-    fn round(&mut self, tops: &[Top], targets: &Targets, forking: bool) -> Attempt {
+    fn round(&mut self, terms: &Terms, tops: &[Top], targets: &Targets, forking: bool) -> Attempt {
         let cannot = |error: io::Error| Outcome::Failed(format!("cannot kill: {error}"));
         if let [top] = tops
             && top.root.is_unified()
@@ -116,7 +114,7 @@ impl<'a> Killer<'a> {
             let mut pids = dir.processes().map_err(cannot)?;
             pids.retain(|pid| !self.signalled.contains(pid));
             for pids in pids.chunks(PIDFDS) {
-                self.signal(dir, pids)?;
+                self.signal(terms, dir, pids)?;
                 if !forking && self.guard.is_due() {
                     return Ok(());
                 }
@@ -132,13 +130,14 @@ impl<'a> Killer<'a> {
 
     /// A pid that is still listed after its pidfd was opened is the process behind that pidfd,
     /// unless that one has died, and then the signal goes nowhere.
-    fn signal(&mut self, dir: &Dir, pids: &[Pid]) -> Attempt {
+    fn signal(&mut self, terms: &Terms, dir: &Dir, pids: &[Pid]) -> Attempt {
         let cannot =
             |error: io::Error| Outcome::Failed(format!("cannot signal through a pidfd: {error}"));
         let open = |&pid| Handle::open(pid).map(|handle| (pid, handle)).or_gone().transpose();
         let handles =
             pids.iter().filter_map(open).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
         let listed = BTreeSet::from_iter(dir.processes().map_err(cannot)?);
+        self.guard.check_again_if_unlocked(terms)?;
         for (pid, handle) in handles.into_iter().filter(|(pid, _)| listed.contains(pid)) {
             self.vet(pid)?;
             handle.kill().or_gone().map_err(cannot)?;
@@ -190,7 +189,7 @@ impl<'a> Killer<'a> {
         let objection = if pid == Pid(1) || pid == Pid(std::process::id()) {
             format!("{found} is not the job's")
         } else if self.guard.trusted.contains(&found.uid)
-            && SCHEDULER_DAEMONS.iter().any(|name| is(name.as_ref()))
+            && program.file_name().is_some_and(|name| is_daemon(name.as_encoded_bytes()))
         {
             format!("{found} is one of the scheduler's daemons")
         } else if self.config.exempt_users.iter().any(|account| account.0 == found.uid) {

@@ -15,6 +15,7 @@ use crate::domain::placement::{Limits, Move};
 use crate::domain::roots::{Place, Root};
 use crate::domain::text::bytes;
 use crate::kernel::dir::Dir;
+use crate::kernel::tree::Survey;
 use crate::kernel::{self, OrGone, limits, process};
 use crate::scheduler::htcondor;
 
@@ -27,15 +28,17 @@ pub struct Reattacher<'a> {
     pub recorded: &'a BTreeMap<Place, Limits>,
 }
 
-/// The cgroups from a root's top down to a destination. Dropping this removes those that we made.
+/// The cgroups from a root's top down to a destination.
+#[derive(Default)]
 struct Descent {
     dirs: Vec<Dir>,
     /// The names of the last ones, which are ours.
     made: Vec<Vec<u8>>,
 }
 
-impl Drop for Descent {
-    fn drop(&mut self) {
+impl Descent {
+    /// Call it inside the lock: a launch may be about to use a parent that we made.
+    fn undo(mut self) {
         while let (Some(name), Some(dir)) = (self.made.pop(), self.dirs.pop()) {
             // EBUSY, once a task is inside, is what keeps them.
             let _ = self.dirs.last().map(|parent| parent.remove_child(&name, dir.id));
@@ -55,19 +58,42 @@ impl Reattacher<'_> {
 
     fn bring(&mut self, to: &Place, tasks: &[&Move], all: &[Move]) -> Attempt {
         let roots = self.guard.roots;
-        let (root, cannot) =
-            (writable(roots, to)?, |error: io::Error| failure("reattach to", roots, to, &error));
+        let root = writable(roots, to)?;
         let dir = job_of(&to.path).filter(|dir| Some(&dir.key) == self.subject.job());
         let dir =
             dir.ok_or_else(|| Outcome::Refused(format!("{} is not the job's", roots.show(to))))?;
-        let asked = self.ask_scheduler(root, &dir.top, &dir.key)?;
+        let asked = self.ask_scheduler(root, &dir.top, &dir.key, tasks)?;
 
-        self.guard.enter(&Terms::supervised(to, self.supervisor))?;
-        let descent = Top::open_all(roots, self.subject)
-            .and_then(|_| self.descend(root, to, &dir.top, asked));
+        let (terms, mut descent) = (Terms::supervised(to, self.supervisor), Descent::default());
+        self.guard.enter(&terms)?;
+        let built = Top::open_all(roots, self.subject)
+            .and_then(|_| self.descend(&mut descent, root, to, &dir.top, asked));
+        if let Err(outcome) = built {
+            descent.undo();
+            return Err(outcome);
+        }
         self.guard.leave();
-        let descent = descent?;
+        let attempt = self.admit(&descent, to, &dir.key, tasks, all);
+        // Without the lock they stay, whole, and go with the job.
+        if !descent.made.is_empty() && self.guard.enter(&terms).is_ok() {
+            descent.undo();
+        }
+        self.guard.leave();
+        attempt
+    }
 
+    /// Moves the tasks in, if they can live there.
+    fn admit(
+        &self,
+        descent: &Descent,
+        to: &Place,
+        job: &JobKey,
+        tasks: &[&Move],
+        all: &[Move],
+    ) -> Attempt {
+        let roots = self.guard.roots;
+        let (root, cannot) =
+            (writable(roots, to)?, |error: io::Error| failure("reattach to", roots, to, &error));
         let resident = |task: &Move| process::anonymous_memory(task.process.id.pid).unwrap_or(0);
         let arriving: u64 =
             all.iter().filter(|task| task.to.hierarchy == to.hierarchy).map(resident).sum();
@@ -88,35 +114,61 @@ impl Reattacher<'_> {
         let Some(destination) = descent.dirs.last() else { return Ok(()) };
         tasks
             .iter()
-            .try_for_each(|task| move_task(root, destination, task, &dir.key).or_gone().map(drop))
+            .try_for_each(|task| move_task(root, destination, task, job).or_gone().map(drop))
             .map_err(cannot)
     }
 
-    /// Only for a top that is missing and was never recorded. It runs commands, so not in the lock.
+    /// For a slot's top that is not known to be this job's: it is missing, or may be what the
+    /// job before left, with that one's limits. It runs commands, so not in the lock.
     fn ask_scheduler(
         &self,
         root: &Root,
         top: &CgroupPath,
         job: &JobKey,
+        tasks: &[&Move],
     ) -> Attempt<Option<Limits>> {
-        let known =
-            self.recorded.contains_key(&root.place(top.clone())) || Dir::open(root, top).is_ok();
+        let found = Dir::open(root, top).ok();
+        let in_use = |dir: &Dir| {
+            let is_this_jobs = |&pid: &Pid| {
+                process::stat(pid)
+                    .is_ok_and(|stat| stat.id.start_ticks >= self.supervisor.start_ticks)
+            };
+            let survey =
+                dir.try_clone().and_then(|dir| Survey::new(dir, self.guard.trusted)?.finish());
+            tasks.iter().any(|task| task.witnessed)
+                || survey.is_ok_and(|survey| survey.processes.iter().any(is_this_jobs))
+        };
+        let known = self.recorded.contains_key(&root.place(top.clone()))
+            || found.as_ref().is_some_and(in_use);
         if known || job.scheduler() != Scheduler::Htcondor {
             return Ok(None);
         }
-        let refusal = |error| {
-            Outcome::Refused(format!("the limits of {} are not known: {error:#}", root.show(top)))
+        let refusal = |reason: String| {
+            Outcome::Refused(format!("the limits of {} are not known: {reason}", root.show(top)))
         };
-        htcondor::query::limits(self.htcondor, job, root).map(Some).map_err(refusal)
+        let asked = htcondor::query::limits(self.htcondor, job, root)
+            .map_err(|error| refusal(format!("{error:#}")))?;
+        let differs = |dir: &Dir| {
+            let capped = asked.iter().any(|(file, _)| file.starts_with("memory."));
+            asked.iter().any(|(file, value)| dir.read(file).ok().as_ref() != Some(value))
+                || !capped && !matches!(limits::memory_limit(root, dir), Ok(None))
+        };
+        match found.as_ref().is_some_and(differs) {
+            true => Err(refusal(
+                "those that it has are not the slot's, and may be an earlier job's".to_owned(),
+            )),
+            false => Ok(Some(asked)),
+        }
     }
 
     fn descend(
         &self,
+        descent: &mut Descent,
         root: &Root,
         to: &Place,
         top: &CgroupPath,
         asked: Option<Limits>,
-    ) -> Attempt<Descent> {
+    ) -> Attempt {
         let cannot = |error: io::Error| failure("recreate", self.guard.roots, to, &error);
         let depth = |path: &CgroupPath| path.components().count();
         // A v1 task may sit above its own leaf, but not above the limits: Slurm's are on the step.
@@ -125,8 +177,7 @@ impl Reattacher<'_> {
             Some(Scheduler::Slurm) => depth(top) + 1,
             _ => depth(top),
         };
-        let mut descent =
-            Descent { dirs: vec![Dir::open(root, &root.top).map_err(cannot)?], made: Vec::new() };
+        descent.dirs.push(Dir::open(root, &root.top).map_err(cannot)?);
         let mut path = root.top.clone();
         for name in to.path.components().skip(depth(&root.top)) {
             path = path.join(name);
@@ -159,7 +210,7 @@ impl Reattacher<'_> {
                 "it is not known which step its tasks belong to".to_owned(),
             ));
         }
-        Ok(descent)
+        Ok(())
     }
 }
 

@@ -14,6 +14,7 @@ use crate::kernel::dir::Dir;
 use crate::kernel::process::{self, Stat};
 use crate::kernel::walk::Walk;
 use crate::kernel::{self, limits, task};
+use crate::scheduler::is_daemon;
 use crate::scheduler::roll::Roll;
 
 const MAX_TASKS: usize = 4096;
@@ -52,6 +53,12 @@ fn places(pid: Pid) -> Vec<Place> {
     process::cgroups(pid).unwrap_or_default().into_iter().map(|line| line.place).collect()
 }
 
+fn common_affinity(pid: Pid) -> Option<Vec<usize>> {
+    let cpus = task::affinity(pid).ok()?;
+    let same = |thread| task::affinity(thread).is_ok_and(|own| own == cpus);
+    process::threads(pid).ok()?.into_iter().all(same).then_some(cpus)
+}
+
 impl Examiner<'_> {
     fn examine(&self, case: &Case) -> io::Result<Option<Examination>> {
         let supervisors = self.supervisors.all_of(&case.job);
@@ -68,7 +75,7 @@ impl Examiner<'_> {
             limits: BTreeMap::new(),
             oom_kills: 0,
         };
-        let mut queue = self.read_trees(case, &mut seen)?;
+        let (mut queue, leftovers) = self.read_trees(case, &mut seen)?;
         let same = |process: &&ProcessId| {
             self.table.get(&process.pid).is_some_and(|stat| stat.id == **process)
         };
@@ -90,12 +97,15 @@ impl Examiner<'_> {
             else {
                 continue;
             };
-            let supervises = self.trusted.contains(&process.uid)
-                && process.comm.starts_with(case.job.scheduler().supervisor());
+            let is_schedulers = self.trusted.contains(&process.uid)
+                && (process.comm.starts_with(case.job.scheduler().supervisor())
+                    || is_daemon(process.comm.as_bytes()));
             let known = self.table.get(&pid).is_some_and(|stat| stat.id == process.id);
-            if known && !supervises && pid != Pid(1) && self.supervisors.find(process.id).is_none()
-            {
-                let cpus = task::affinity(pid).unwrap_or_default();
+            let foreign = pid == Pid(1)
+                || pid == Pid(std::process::id())
+                || self.descends_from(pid, &leftovers);
+            if known && !is_schedulers && !foreign && self.supervisors.find(process.id).is_none() {
+                let cpus = common_affinity(pid).unwrap_or_default();
                 tasks.insert(
                     pid,
                     Resident { process, places: places(pid), family_home: None, cpus },
@@ -114,9 +124,21 @@ impl Examiner<'_> {
         Ok(Some(seen))
     }
 
-    /// Returns the members.
-    fn read_trees(&self, case: &Case, seen: &mut Examination) -> io::Result<Vec<Pid>> {
-        let mut members = Vec::new();
+    /// The process itself counts, and so does the leader of any session on the way up.
+    fn descends_from(&self, pid: Pid, elders: &BTreeSet<Pid>) -> bool {
+        let line = std::iter::successors(self.table.get(&pid), |stat| self.table.get(&stat.parent));
+        line.take(MAX_TASKS)
+            .any(|stat| elders.contains(&stat.id.pid) || elders.contains(&stat.session))
+    }
+
+    /// Returns the members, and those of them that an earlier job left in the slot. A tree that
+    /// holds no task of this job may be that earlier job's too, and so may its limits.
+    fn read_trees(
+        &self,
+        case: &Case,
+        seen: &mut Examination,
+    ) -> io::Result<(Vec<Pid>, BTreeSet<Pid>)> {
+        let (mut members, mut trees) = (Vec::new(), Vec::new());
         for (tree, root) in
             case.trees.iter().filter_map(|tree| Some((tree, self.roots.of(&tree.place)?)))
         {
@@ -126,6 +148,7 @@ impl Examiner<'_> {
             };
             seen.oom_kills += top.read_key("memory.events", "oom_kill")?.unwrap_or(0);
             let (mut walk, mut visited) = (Walk::new(top), 0);
+            let (first, mut recorded) = (members.len(), Vec::new());
             while visited < MAX_CGROUPS && walk.enter_next()?.is_some() {
                 visited += 1;
                 members.extend(walk.dir().processes()?);
@@ -136,11 +159,23 @@ impl Examiner<'_> {
                 if walk.names().len() <= LIMITS_DEPTH
                     && let Some(limits) = limits::record(root, walk.dir())?
                 {
-                    seen.limits.insert(root.place(walk.path(&tree.place.path)), limits);
+                    recorded.push((root.place(walk.path(&tree.place.path)), limits));
                 }
             }
+            trees.push((first..members.len(), recorded));
         }
-        Ok(members)
+        let reused = case.job.scheduler() == Scheduler::Htcondor;
+        let started = seen.supervisor.start_ticks;
+        let older = |pid: &Pid| {
+            reused && self.table.get(pid).is_some_and(|stat| stat.id.start_ticks < started)
+        };
+        let leftovers = members.iter().copied().filter(older).collect();
+        for (held, recorded) in trees {
+            if !reused || members[held].iter().any(|&pid| !self.descends_from(pid, &leftovers)) {
+                seen.limits.extend(recorded);
+            }
+        }
+        Ok((members, leftovers))
     }
 
     fn family_home(

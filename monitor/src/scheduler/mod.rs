@@ -7,6 +7,14 @@ pub mod slurm;
 
 use crate::domain::job::JobKey;
 
+/// An administrator who restarts one of these from inside a job leaves it in that job's cgroups.
+const DAEMONS: [&str; 5] = ["slurmd", "slurmctld", "condor_master", "condor_startd", "munged"];
+
+/// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.
+pub fn is_daemon(name: &[u8]) -> bool {
+    DAEMONS.iter().any(|daemon| name.starts_with(daemon.as_bytes()))
+}
+
 /// What a process's arguments say that it is. Users can forge these, so they prove nothing alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Claim {

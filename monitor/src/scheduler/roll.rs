@@ -124,15 +124,14 @@ impl Candidate {
             Claim::Supervises(job) | Claim::Assists(job) => Some(job),
             Claim::Unreadable => None,
         };
-        let label = match named {
-            Some(JobKey::Slurm(id)) => Some(id.to_string()),
-            _ => None,
-        };
         for job in BTreeSet::from_iter(named.into_iter().chain(&self.seat)).into_iter().cloned() {
+            // A stepd can sit in another job's cgroup, whose number its title must not replace.
+            let label = match (&job, named) {
+                (JobKey::Sluid(_), Some(JobKey::Slurm(id))) => Some(id.to_string()),
+                _ => None,
+            };
             match &self.flaw {
-                None => {
-                    supervisors.add(job, Supervisor { process: self.process, label: label.clone() })
-                }
+                None => supervisors.add(job, Supervisor { process: self.process, label }),
                 Some(flaw) => {
                     let reason = format!("process {pid} looks like its {program}, but {flaw}");
                     supervisors.doubt(Reach::Job(job), reason);

@@ -214,7 +214,8 @@ impl Custody {
             Some(Move {
                 process: fault.process.clone(),
                 to,
-                cpus: self.cpus.get(&fault.process.id).cloned(),
+                cpus: self.cpus.get(&fault.process.id).filter(|cpus| !cpus.is_empty()).cloned(),
+                witnessed: self.escapes.contains_key(&name(fault)),
             })
         };
         // The young are forked by the old, and are as much astray.
@@ -235,6 +236,19 @@ impl Job {
         }
     }
 
+    /// A user can give a directory of their own a job's name, so a name proves nothing.
+    fn covers(&self, path: &CgroupPath) -> bool {
+        let known = self.trees.iter().map(|tree| &tree.place).chain(self.custody.limits.keys());
+        let escaped = self.custody.escapes.values().map(|escape| &escape.from);
+        known.map(|place| &place.path).chain(escaped).any(|top| path.is_within(top))
+    }
+
+    fn moves(&self) -> Vec<Move> {
+        let mut moves = self.custody.moves();
+        moves.retain(|task| self.covers(&task.to.path));
+        moves
+    }
+
     fn hierarchies(&self) -> BTreeSet<HierarchyId> {
         self.trees.iter().map(|tree| tree.place.hierarchy).collect()
     }
@@ -252,7 +266,7 @@ impl Model {
         let Some(job) = self
             .jobs
             .get_mut(&key)
-            .filter(|job| in_scope && job.custody.escapes.len() < MAX_ESCAPES)
+            .filter(|job| in_scope && job.covers(from) && job.custody.escapes.len() < MAX_ESCAPES)
         else {
             return;
         };
@@ -312,7 +326,7 @@ impl Model {
             );
             let custody = &job.custody;
             if policy.watch.is_some()
-                && !custody.moves().is_empty()
+                && !job.moves().is_empty()
                 && custody.not_before.is_none_or(|at| at <= now)
             {
                 examiner.reattachments.waiting.insert(key.clone());
@@ -330,7 +344,7 @@ impl Model {
     pub(super) fn plan_reattachment(&mut self, now: Time) -> Option<Task> {
         while let Some(key) = self.examiner.reattachments.next(now) {
             let Some(job) = self.jobs.get_mut(&key).filter(|job| !job.acting) else { continue };
-            let (custody, moves) = (&job.custody, job.custody.moves());
+            let (custody, moves) = (&job.custody, job.moves());
             let Some((examined, supervisor)) = custody.examined.filter(|_| !moves.is_empty())
             else {
                 continue;

@@ -9,7 +9,8 @@ use crate::domain::evidence::{Listing, Nodes};
 use crate::domain::ids::Time;
 use crate::domain::job::{JobKey, Scheduler};
 use crate::domain::layout::job_of;
-use crate::domain::roots::Roots;
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::{Root, Roots};
 
 /// A requeued job can come back to this node, so a proof is good for a short time only.
 const PROOF_LIFETIME: Duration = Duration::from_secs(10);
@@ -55,13 +56,25 @@ impl Job {
         let id = self.id(key).parse().map_err(|_| "its job id was lost with its slurmstepd")?;
         let nodes = self.trees.iter().map(|tree| {
             let (dir, root) = job_of(&tree.place.path).zip(roots.of(&tree.place))?;
-            // This host's Slurm locks a mount's root, or a scope in one of its slices.
-            let depth = dir.lock?.components().count();
-            (!root.is_copy && depth <= root.top.components().count() + 2).then_some(dir.node)
+            (!root.is_copy && is_this_hosts(&dir.lock?, root)).then_some(dir.node)
         });
         let foreign =
             "its tree belongs to a container or another node, whose controller we cannot ask";
         Ok((id, nodes.collect::<Option<_>>().ok_or(foreign)?))
+    }
+}
+
+/// This host's Slurm locks a hierarchy's root, or a scope in a slice. Anything between those, such
+/// as `/docker/ID`, is a container's. Whoever names a `--cgroup-root` vouches for the Slurm in it.
+fn is_this_hosts(lock: &CgroupPath, root: &Root) -> bool {
+    let names: Vec<_> = lock.components().collect();
+    match names.split_last() {
+        _ if root.top != CgroupPath::root() => names.len() <= root.top.components().count() + 2,
+        Some((last, above)) => {
+            last.ends_with(b"slurmstepd.scope")
+                && above.iter().all(|name| name.ends_with(b".slice"))
+        }
+        None => true,
     }
 }
 

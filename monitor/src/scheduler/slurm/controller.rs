@@ -61,10 +61,19 @@ pub fn version(config: &SlurmConfig) -> Result<Version> {
 
 /// The names under which Slurm knows this host, with commas between them.
 pub fn own_names(config: &SlurmConfig) -> Result<String> {
+    let names = run(config, "scontrol", &["show", "aliases"]);
     if let Some(name) = &config.node_name {
+        // A config that was cloned from another node would prove every job here absent.
+        let known = names.unwrap_or_default();
+        let known: Vec<_> = known.split_whitespace().collect();
+        ensure!(
+            known.is_empty() || known.contains(&name.as_str()),
+            "`node_name` is {name:?}, but Slurm calls this host {:?}",
+            known.join(",")
+        );
         return Ok(name.clone());
     }
-    let names = run(config, "scontrol", &["show", "aliases"])?;
+    let names = names?;
     let names: Vec<_> = names.split_whitespace().collect();
     ensure!(!names.is_empty(), "Slurm has no node on this host: set `node_name` under [slurm]");
     Ok(names.join(","))

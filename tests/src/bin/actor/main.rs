@@ -14,6 +14,10 @@ fn main() -> Result<()> {
     let part = env::var("ACT").unwrap_or_else(|_| "idle".to_owned());
     match part.split(' ').collect::<Vec<_>>()[..] {
         ["idle"] => idle(),
+        ["thread"] => {
+            std::thread::spawn(idle);
+            idle()
+        }
         ["launch", count, first_job, lock, base] => {
             launcher::run(count.parse()?, first_job.parse()?, lock, base)
         }

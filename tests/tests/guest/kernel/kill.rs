@@ -74,7 +74,7 @@ fn frozen_forking_and_numerous_processes_all_die() {
 fn one_exempt_process_spares_its_job() {
     let tree = SlurmTree::new();
     let processes =
-        [fake::task(), fake::impostor("backup", "x", 0), fake::impostor("slurmd", "slurmd", 0)];
+        [fake::task(), fake::impostor("backup", "x", 0), fake::impostor("slurmd-wlm", "slurmd", 0)];
     let bystander = fake::impostor("task", "bystander", 0);
     (1..).zip(&processes).for_each(|(job, process)| drop(tree.plant_with(job, process.pid())));
     tree.plant_with(2, bystander.pid());
@@ -130,6 +130,35 @@ fn a_sluid_job_is_killed_only_under_an_id_that_was_seen() {
     wait_until("job 7 to die", || !is_alive(tasks[0].pid()));
     assert!(is_alive(tasks[1].pid()));
     destroy(scope.parent().unwrap());
+}
+
+#[test]
+fn no_other_nodes_listing_proves_anything() {
+    let (tree, tasks) = (SlurmTree::new(), [fake::task(), fake::task()]);
+    let docker = mount("freezer").join("docker");
+    attach(&make(docker.join("0abc/slurm/uid_1000/job_5/step_0")), tasks[0].pid());
+    let steward = with_squeue("true", "");
+    assert!(steward.text("clean --kill").contains("belongs to a container"));
+
+    tree.plant_with(6, tasks[1].pid());
+    sh("printf '#!/bin/sh\\necho n2' >/tmp/slurm/scontrol; chmod +x /tmp/slurm/scontrol");
+    let said = steward.text("clean --kill");
+    sh("rm /tmp/slurm/scontrol");
+    assert!(said.contains("but Slurm calls this host \"n2\""), "{said}");
+    assert!(tasks.iter().all(|task| is_alive(task.pid())));
+    destroy(&docker);
+}
+
+#[test]
+fn a_stepd_that_sat_in_another_jobs_cgroup_does_not_rename_that_job() {
+    let (tree, task, neighbour) = (SlurmTree::new(), fake::task(), fake::stepd(9));
+    tree.plant_with(8, task.pid());
+    tree.plant_with(8, neighbour.pid());
+    let steward = with_squeue("echo 8 RUNNING", "");
+    let daemon = steward.daemon("--no-ebpf --enforce kill");
+    drop(neighbour);
+    daemon.wait_for_finding("stray", 8, "lists it as RUNNING");
+    assert!(is_alive(task.pid()));
 }
 
 #[test]

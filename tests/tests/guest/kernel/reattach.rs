@@ -2,7 +2,9 @@
 
 use std::process::Stdio;
 
-use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, is_v1, members, mount, set_frozen};
+use cgsteward_tests::cgroup::{
+    SlurmTree, attach, destroy, is_v1, make, members, mount, set_frozen,
+};
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Daemon, Steward, json_lines, text};
 use cgsteward_tests::{is_alive, read, sh, wait_until, write};
@@ -36,7 +38,7 @@ fn an_escape_names_its_cause_is_undone_and_is_not_fought_over() {
         .start(&format!("events --json --findings --socket {}", steward.file("socket").display()));
     wait_until("the probes", || watcher.log().contains("watching"));
 
-    attach(&cgsteward_tests::cgroup::make(step.parent().unwrap().join("step_1")), mover.pid());
+    attach(&make(step.parent().unwrap().join("step_1")), mover.pid());
     attach(&mount("memory"), task.pid());
     daemon.wait_for_metric(DONE, 1);
     assert_eq!(members(&step), [task.pid()].into());
@@ -112,8 +114,30 @@ fn a_frozen_target_and_a_limit_that_is_too_small_are_refused() {
     assert!([&frozen, &small].iter().all(|dir| members(dir).is_empty()));
 }
 
+#[test]
+fn neither_a_namesake_of_the_job_nor_a_daemon_that_left_it_is_brought_in() {
+    let (tree, _stepd) = (SlurmTree::new(), fake::stepd(1));
+    let (task, intruder, slurmd) =
+        (fake::task(), fake::task(), fake::impostor("slurmd-wlm", "slurmd", 0));
+    let step = tree.plant_with(1, task.pid()).pop().unwrap();
+    tree.plant_with(1, slurmd.pid());
+    let home = make(mount("memory").join("user.slice"));
+    sh(&format!(
+        "chown alice {home:?} && su alice -c 'mkdir -p {}/slurm/uid_1/job_1/step_0'",
+        home.display()
+    ));
+    let steward = Steward::new("grace = '1s'");
+    let daemon = enforcing(&steward);
+
+    attach(&home.join("slurm/uid_1/job_1/step_0"), intruder.pid());
+    [&intruder, &slurmd, &task].iter().for_each(|process| attach(&mount("memory"), process.pid()));
+    daemon.wait_for_metric(DONE, 1);
+    assert_eq!(steward.audit()[0]["processes"].as_array().unwrap().len(), 1);
+    assert_eq!(members(&step), [task.pid()].into());
+    destroy(&home);
+}
+
 mod v1 {
-    use cgsteward_tests::cgroup::make;
 
     use super::*;
 
@@ -137,15 +161,67 @@ mod v1 {
     }
 
     #[test]
+    fn what_an_earlier_job_left_in_a_slot_is_not_taken_for_this_ones() {
+        let slots =
+            ["freezer", "memory"].map(|name| make(mount(name).join("htcondor/condor_x_slot1@n1")));
+        write(slots[1].join("memory.limit_in_bytes"), 64 << 20);
+        let survivor = fake::task();
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let (_starter, task) = (fake::starter("-f -a slot1 host"), fake::task());
+        [&survivor, &task].iter().for_each(|process| attach(&slots[0], process.pid()));
+        sh(
+            "mkdir -p /tmp/condor && cd /tmp/condor && printf '#!/bin/sh\\necho slot1@n1 512 1' >condor_who && printf '#!/bin/sh\\necho hard' >condor_config_val && chmod +x *",
+        );
+        let steward = Steward::new("grace = '1s'\nhtcondor.bin_dir = '/tmp/condor'");
+        let start = || steward.daemon("--no-ebpf --enforce reattach");
+        start().wait_for_finding("escaped", "slot1", "may be an earlier job's");
+        assert!(members(&slots[1]).is_empty());
+
+        write(slots[1].join("memory.limit_in_bytes"), 512 << 20);
+        start().wait_for_metric(DONE, 1);
+        assert_eq!(members(&slots[1]), [task.pid()].into());
+        slots.iter().for_each(|slot| destroy(slot.parent().unwrap()));
+    }
+
+    #[test]
+    fn threads_are_not_pinned_to_their_leaders_cpu() {
+        let (tree, _stepd, task) =
+            (SlurmTree::new(), fake::stepd(1), Running::start(&mut fake::actor("thread")));
+        let (base, threads) = (mount("cpuset").join("slurm"), format!("/proc/{}/task", task.pid()));
+        wait_until("its thread", || std::fs::read_dir(&threads).unwrap().count() == 2);
+        tree.plant_with(1, task.pid());
+        attach(&cpuset(&base), task.pid());
+        sh(&format!("taskset -p 2 {}", task.pid()));
+        let steward = Steward::new("grace = '1s'");
+        let daemon = enforcing(&steward);
+        cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::STOP);
+        attach(&mount("cpuset"), task.pid());
+        sh(&format!("taskset -p 3 {}", task.pid()));
+        cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::CONT);
+        daemon.wait_for_metric(DONE, 1);
+        assert_eq!(
+            sh(&format!("awk '/Cpus_allowed_list/ {{print $2}}' {threads}/*/status")),
+            "0-1\n0-1"
+        );
+        destroy(&base);
+    }
+
+    /// The step of job 1, with both CPUs.
+    fn cpuset(base: &std::path::Path) -> std::path::PathBuf {
+        let step = make(base.join("uid_1000/job_1/step_0"));
+        sh(&format!(
+            "for d in $(find {base:?} -type d); do echo 0-1 >$d/cpuset.cpus; echo 0 >$d/cpuset.mems; done"
+        ));
+        step
+    }
+
+    #[test]
     fn a_task_gets_its_cpus_back() {
         let tree = SlurmTree::new();
         let (_stepd, task) = (fake::stepd(1), fake::task());
         tree.plant_with(1, task.pid());
         let base = mount("cpuset").join("slurm");
-        let step = make(base.join("uid_1000/job_1/step_0"));
-        sh(&format!(
-            "for d in $(find {base:?} -type d); do echo 0-1 >$d/cpuset.cpus; echo 0 >$d/cpuset.mems; done"
-        ));
+        let step = cpuset(&base);
         attach(&step, task.pid());
         sh(&format!("taskset -p 2 {}", task.pid()));
         let steward = Steward::new("grace = '1s'");
