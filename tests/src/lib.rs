@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod fake;
 pub mod fault;
 pub mod htcondor;
+pub mod service;
 pub mod slurm;
 pub mod steward;
 pub mod tls;

@@ -85,6 +85,15 @@ impl Steward {
     }
 }
 
+/// The whole response, with its status line and headers.
+pub fn get(address: &str, path: &str) -> String {
+    let mut stream = TcpStream::connect(address).expect("the daemon listens");
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).expect("a request");
+    let mut response = String::new();
+    stream.read_to_string(&mut response).expect("a response");
+    response
+}
+
 /// The whole lines of a file that may still be growing.
 pub fn json_lines(text: &str) -> Vec<Value> {
     let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
@@ -99,11 +108,7 @@ pub struct Daemon<'a> {
 
 impl Daemon<'_> {
     pub fn get(&self, path: &str) -> String {
-        let mut stream = TcpStream::connect(&self.address).expect("the daemon listens");
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).expect("a request");
-        let mut response = String::new();
-        stream.read_to_string(&mut response).expect("a response");
-        response
+        get(&self.address, path)
     }
 
     /// Each series, without the prefix of its name.

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::setup::{EbpfToolchain, ebpf_toolchain};
-use crate::shell::{cache, cargo, executables, read, run, workspace};
+use crate::shell::{cache, cargo, cargo_build, executables, read, run, workspace};
 
 const OBJECT: &str = "monitor/src/kernel/ebpf/programs.o";
 
@@ -54,7 +54,8 @@ fn bpf_cargo(subcommand: &str, toolchain: &EbpfToolchain) -> Result<Command> {
     ];
     flags.extend(sources.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
 
-    let mut command = cargo(subcommand);
+    let mut command =
+        if subcommand == "build" { cargo_build(subcommand) } else { cargo(subcommand) };
     command
         .args(["--locked", "--package=cgsteward-ebpf", "--features=programs", "--profile=ebpf"])
         .args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])

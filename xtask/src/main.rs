@@ -3,6 +3,7 @@
 mod dashboards;
 mod ebpf;
 mod guest;
+mod package;
 mod setup;
 mod shell;
 mod suite;
@@ -39,6 +40,12 @@ enum Task {
         /// Run only the tests whose names contain one of these.
         filters: Vec<String>,
     },
+    /// Build the .deb, the .rpm and the tarball.
+    Package {
+        /// Where to put them [default: dist, in the cache]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
     /// Check the dashboards, and test the alert rules.
     Dashboards,
     /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
@@ -59,6 +66,11 @@ fn main() -> Result<()> {
             suite::in_guests(&guests, &filters, slow)?.conclude()
         }
         Task::Dashboards => dashboards::check(),
+        Task::Package { out } => {
+            let package::Packages { deb, rpm, tarball } = package::build(out)?;
+            [deb, rpm, tarball].iter().for_each(|file| println!("{}", file.display()));
+            Ok(())
+        }
         Task::Demo => suite::script(&[&guest::DEMO], "xtask/guest/demo.sh".as_ref()),
     }
 }

@@ -58,9 +58,16 @@ pub fn read(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
 }
 
-/// Runs a cargo build, and returns each executable that it made with the name of its target.
+/// A cargo command that builds, for [`executables`].
+pub fn cargo_build(arguments: &str) -> Command {
+    let mut command = cargo(arguments);
+    command.arg("--message-format=json-render-diagnostics");
+    command
+}
+
+/// Runs a [`cargo_build`], and returns each executable that it made with the name of its target.
 pub fn executables(build: &mut Command) -> Result<Vec<(String, PathBuf)>> {
-    let messages = read(build.arg("--message-format=json-render-diagnostics"))?;
+    let messages = read(build)?;
     let mut found = Vec::new();
     for line in messages.lines() {
         let message: serde_json::Value = serde_json::from_str(line)?;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::guest::{self, Cgroups, Guest, Payload, Verdict};
-use crate::shell::{cache, cargo, executables, run};
-use crate::{dashboards, ebpf, setup};
+use crate::shell::{cache, cargo, cargo_build, executables, read, run};
+use crate::{dashboards, ebpf, package, setup};
 
 /// Each guest has two CPUs, though it mostly waits on one of them.
 const GUESTS_AT_ONCE: usize = 2;
@@ -73,9 +73,10 @@ fn here() -> Result<Verdict> {
 /// With no `guests`, boots all of them.
 pub fn in_guests(guests: &[&'static Guest], filters: &[String], slow: bool) -> Result<Tally> {
     setup::guest_tools()?;
-    let mut programs = executables(&mut cargo("build --locked --package cgsteward"))?;
-    programs
-        .extend(executables(&mut cargo("build --locked --package cgsteward-tests --test guest"))?);
+    let mut programs = executables(&mut cargo_build("build --locked --package cgsteward"))?;
+    programs.extend(executables(&mut cargo_build(
+        "build --locked --package cgsteward-tests --test guest",
+    ))?);
 
     // Copies, so that a build made while the guests run does not change what they test.
     let snapshot = tempfile::tempdir_in(cache()?)?;
@@ -85,15 +86,25 @@ pub fn in_guests(guests: &[&'static Guest], filters: &[String], slow: bool) -> R
     }
 
     let guests = if guests.is_empty() { guest::ALL.iter().collect() } else { guests.to_vec() };
+    let (_, binary) =
+        programs.iter().find(|(name, _)| name == "guest").context("no test binary")?;
+    let listing = read(Command::new(binary).arg("--list"))?;
+    let chosen = |guest| (guest, choose(&listing, guest, filters, slow));
+    let guests: Vec<_> =
+        guests.into_iter().map(chosen).filter(|(_, names)| !names.is_empty()).collect();
+    let mut files = vec![PathBuf::from("dashboards")];
+    if guests.iter().flat_map(|(_, names)| names).any(|name| name.contains("::package::")) {
+        files.push(package::build(Some(snapshot.path().to_owned()))?.deb);
+    }
+
     let (queue, tally) = (Mutex::new(guests.into_iter()), Mutex::new(Tally::default()));
     let next = || queue.lock().expect("no worker panics").next();
     thread::scope(|scope| {
         for _ in 0..GUESTS_AT_ONCE {
             scope.spawn(|| {
-                while let Some(guest) = next() {
-                    if let Some(verdict) = test(guest, &programs, filters, slow).transpose() {
-                        tally.lock().expect("no worker panics").add(guest.name, verdict);
-                    }
+                while let Some((guest, names)) = next() {
+                    let verdict = test(guest, &programs, &files, &names, slow);
+                    tally.lock().expect("no worker panics").add(guest.name, verdict);
                 }
             });
         }
@@ -101,26 +112,24 @@ pub fn in_guests(guests: &[&'static Guest], filters: &[String], slow: bool) -> R
     Ok(tally.into_inner()?)
 }
 
-/// Runs the chosen tests in one boot. `None` if none of them belongs in this guest.
-fn test(
-    guest: &Guest,
-    programs: &[(String, PathBuf)],
-    filters: &[String],
-    slow: bool,
-) -> Result<Option<Verdict>> {
-    let (_, binary) =
-        programs.iter().find(|(name, _)| name == "guest").context("no test binary")?;
-    let listing = crate::shell::read(std::process::Command::new(binary).arg("--list"))?;
+/// The tests in libtest's listing that belong in this guest.
+fn choose<'a>(listing: &'a str, guest: &Guest, filters: &[String], slow: bool) -> Vec<&'a str> {
     let other_version = if guest.cgroups == Cgroups::V1 { "::v2::" } else { "::v1::" };
-    let names: Vec<_> = (listing.lines().filter_map(|line| line.strip_suffix(": test")))
+    (listing.lines().filter_map(|line| line.strip_suffix(": test")))
         .filter(|name| name.split("::").next() == Some(guest.tests))
         .filter(|name| !name.contains(other_version) && name.contains("::slow::") == slow)
         .filter(|name| filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
-        .collect();
-    if names.is_empty() {
-        return Ok(None);
-    }
+        .collect()
+}
 
+/// Runs the tests in one boot.
+fn test(
+    guest: &Guest,
+    programs: &[(String, PathBuf)],
+    files: &[PathBuf],
+    names: &[&str],
+    slow: bool,
+) -> Result<Verdict> {
     let mut programs = programs.to_vec();
     if guest.tests == "prometheus" {
         let dir = setup::prometheus()?;
@@ -128,19 +137,21 @@ fn test(
     }
     let payload = Payload {
         programs: &programs,
+        files,
         script: format!("guest --test-threads=1 --nocapture --exact {}", names.join(" ")),
         memory_mib: if slow { 6144 } else { 3072 },
         timeout: Duration::from_mins(if slow { 60 } else { 25 }),
     };
     let started = Instant::now();
     let show = |line: &str| println!("[{} {:>4}s] {line}", guest.name, started.elapsed().as_secs());
-    guest::boot(guest, &payload, show).map(Some)
+    guest::boot(guest, &payload, show)
 }
 
 pub fn script(guests: &[&Guest], script: &Path) -> Result<()> {
     setup::guest_tools()?;
     let payload = Payload {
-        programs: &executables(&mut cargo("build --locked --package cgsteward"))?,
+        programs: &executables(&mut cargo_build("build --locked --package cgsteward"))?,
+        files: &[],
         script: fs::read_to_string(script).with_context(|| format!("cannot read {script:?}"))?,
         memory_mib: 3072,
         timeout: Duration::from_mins(25),

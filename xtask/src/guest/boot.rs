@@ -15,6 +15,8 @@ use crate::shell::{cache, read, run};
 pub struct Payload<'a> {
     /// Programs to put on the guest's `PATH`, by name.
     pub programs: &'a [(String, PathBuf)],
+    /// Files and folders to put in `/guest`.
+    pub files: &'a [PathBuf],
     pub script: String,
     pub memory_mib: u32,
     pub timeout: Duration,
@@ -101,7 +103,9 @@ fn initramfs(work: &Path, payload: &Payload) -> Result<PathBuf> {
     for config in ["slurm.conf", "cgroup.conf", "condor_config"] {
         install(&recipes.join(config), &format!("guest/{config}"))?;
     }
-    run(Command::new("cp").args(["-r", "dashboards"]).arg(root.join("guest")))?;
+    for file in payload.files {
+        run(Command::new("cp").arg("-r").arg(file).arg(root.join("guest")))?;
+    }
     fs::write(root.join("guest/main"), &payload.script)?;
     for (name, program) in payload.programs {
         install(program, &format!("guest/bin/{name}"))?;

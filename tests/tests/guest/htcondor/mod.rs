@@ -2,4 +2,5 @@
 
 mod doctor;
 mod leak;
+mod package;
 mod reattach;

@@ -5,4 +5,5 @@ mod doctor;
 mod kill;
 mod leak;
 mod memory;
+mod package;
 mod reattach;

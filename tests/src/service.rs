@@ -1,0 +1,54 @@
+//! The packaged daemon, under its own unit.
+
+use crate::steward::{get, json_lines};
+use crate::{sh, try_sh, wait_until, write};
+
+/// Dropping this purges the package.
+pub struct Service;
+
+impl Service {
+    pub fn install() -> Self {
+        sh("dpkg -i /guest/cgsteward_*.deb && systemctl enable --now cgsteward");
+        Self
+    }
+
+    pub fn reload_with(&self, config: &str) {
+        let reloads = || self.log().matches(" config").count();
+        let before = reloads();
+        write("/etc/cgsteward/config.toml", config);
+        sh("systemctl reload cgsteward");
+        wait_until("the reload", || reloads() > before);
+    }
+
+    pub fn show(&self, property: &str) -> String {
+        sh(&format!("systemctl show -P {property} cgsteward"))
+    }
+
+    pub fn log(&self) -> String {
+        sh("journalctl -o cat -u cgsteward")
+    }
+
+    pub fn metrics(&self) -> String {
+        get("127.0.0.1:10906", "/metrics")
+    }
+
+    #[track_caller]
+    pub fn wait_until_done(&self, action: &str) {
+        wait_until(&format!("{action} to be done"), || {
+            let audit =
+                std::fs::read_to_string("/var/log/cgsteward/audit.jsonl").unwrap_or_default();
+            json_lines(&audit)
+                .iter()
+                .any(|record| record["action"] == action && record["result"] == "done")
+        });
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.log());
+        }
+        try_sh("dpkg --purge cgsteward; systemctl stop cgsteward-jobs.scope");
+    }
+}

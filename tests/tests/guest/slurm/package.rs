@@ -1,0 +1,92 @@
+//! The .deb's whole life beside real jobs, with every repair made inside the unit's sandbox.
+
+use std::path::Path;
+use std::process::Command;
+
+use cgsteward_tests::cgroup::{attach, destroy, is_v1, make, mount};
+use cgsteward_tests::fake::Running;
+use cgsteward_tests::service::Service;
+use cgsteward_tests::slurm::Slurm;
+use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until};
+
+const ENFORCING: &str = "grace = '2s'
+enforce = ['remove', 'kill', 'reattach', 'reclaim']
+slurm.ask_interval = '200ms'
+job_metrics = { enabled = true, interval = '1s', names = ['jobstats'] }
+memory = { interval = '1s', reclaim_above = 0, reclaim_subtrees = ['/spent'] }";
+
+#[test]
+fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
+    let slurm = Slurm::idle();
+    let (healthy, sleep) = slurm.sleeper("");
+    let place = |pid: u32| read(format!("/proc/{pid}/cgroup"));
+    let home = place(sleep);
+    let leaked = slurm.leak();
+
+    let service = Service::install();
+    let metrics = service.metrics();
+    assert!(metrics.contains("cgsteward_enforcing{action=\"remove\"} 0"));
+    assert_eq!(
+        metrics
+            .lines()
+            .filter(|line| line.starts_with("cgsteward_probe_attached") && line.ends_with(" 1"))
+            .count(),
+        7
+    );
+    assert!(!leaked.cgroups().is_empty() && place(sleep) == home);
+    sh(
+        "cd /usr/share && test -s man/man1/cgsteward-daemon.1.gz -a -s cgsteward/dashboards/scrape.yml && bash -n bash-completion/completions/cgsteward",
+    );
+
+    let pid = service.show("MainPID");
+    service.reload_with(ENFORCING);
+    service.wait_until_done("remove");
+    let limit = format!("cgroup_memory_total_bytes{{jobid=\"{healthy}\"}} {}", 200 << 20);
+    wait_until("the job's series", || service.metrics().contains(&limit));
+
+    let (lost, stray) = slurm.sleeper("");
+    lost.lose_stepds();
+    sh(&format!("scancel {lost}"));
+    service.wait_until_done("kill");
+    wait_until("the stray to die", || !is_alive(stray));
+
+    attach(&mount("memory").join(if is_v1() { "" } else { "init.scope" }), sleep);
+    service.wait_until_done("reattach");
+    assert_eq!(place(sleep), home);
+
+    let spent = make(mount("memory").join("spent"));
+    sh(&format!(
+        "cd {spent:?}; echo +memory >cgroup.subtree_control; mkdir job && ACT='write job /var/tmp/spent 400000' actor && sync && rmdir job"
+    ));
+    wait_until("the reclaim", || service.log().contains("reclaimed in /spent"));
+    destroy(&spent);
+
+    let start = "run --job own --cpus 1 --mem 64M -- sleep 27182".split(' ');
+    let _client = Running::start(Command::new("/usr/bin/cgsteward").args(start));
+    let own = wait_for("our own job", || pids_of("sleep 27182").pop());
+    assert_eq!(
+        sh("/usr/bin/cgsteward run --mem 64M -- sh -c 'sleep 1000 >/dev/null 2>&1 & echo ran'"),
+        "ran"
+    );
+    let (own_home, watchdog) = (place(own), service.show("WatchdogTimestampMonotonic"));
+    wait_until("a sign of life", || service.show("WatchdogTimestampMonotonic") != watchdog);
+    assert_eq!(service.show("MainPID"), pid);
+
+    sh(
+        "cd /tmp && dpkg-deb -R /guest/cgsteward_*.deb next && sed -i '/^Version/s/$/+1/' next/DEBIAN/control && dpkg-deb -Znone -b next && dpkg -i next.deb",
+    );
+    assert_ne!(service.show("MainPID"), pid);
+    let metrics = service.metrics();
+    assert!(
+        metrics.contains("enforcing{action=\"kill\"} 1")
+            && metrics.contains("allocator_cpus{state=\"allocated\"} 1")
+    );
+    sh("dpkg --remove cgsteward");
+    assert_eq!(service.show("ActiveState"), "inactive");
+    assert!(
+        !Path::new("/usr/bin/cgsteward").exists()
+            && Path::new("/var/log/cgsteward/audit.jsonl").exists()
+    );
+    assert_eq!((place(sleep), place(own), healthy.state()), (home, own_home, "RUNNING".to_owned()));
+    assert!(is_alive(own));
+}

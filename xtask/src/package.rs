@@ -1,0 +1,185 @@
+//! Builds the .deb, the .rpm and the tarball, and inspects them with their own tools.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::setup;
+use crate::shell::{cache, cargo_build, executables, read, run};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// RHEL 8's. A static glibc would not do, since accounts come through its NSS modules.
+const GLIBC_MINOR: u32 = 28;
+const SOURCES: &str = "monitor/packaging";
+
+/// Where each file or folder of the checkout is installed.
+const FILES: [(&str, &str); 7] = [
+    ("monitor/packaging/cgsteward.service", "usr/lib/systemd/system/cgsteward.service"),
+    ("monitor/packaging/logrotate", "etc/logrotate.d/cgsteward"),
+    ("monitor/health-checks", "usr/share/cgsteward/health-checks"),
+    ("dashboards", "usr/share/cgsteward/dashboards"),
+    ("docs", "usr/share/doc/cgsteward"),
+    ("LICENSE-MIT", "usr/share/doc/cgsteward/LICENSE-MIT"),
+    ("LICENSE-APACHE", "usr/share/doc/cgsteward/LICENSE-APACHE"),
+];
+
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "usr/share/bash-completion/completions/cgsteward"),
+    ("fish", "usr/share/fish/vendor_completions.d/cgsteward.fish"),
+    ("zsh", "usr/share/zsh/site-functions/_cgsteward"),
+];
+
+pub struct Packages {
+    pub deb: PathBuf,
+    pub rpm: PathBuf,
+    pub tarball: PathBuf,
+}
+
+/// The optimised binary, linked against an old glibc.
+pub fn binary() -> Result<PathBuf> {
+    let sysroot = setup::conda_forge(&format!("sysroot_linux-64=2.{GLIBC_MINOR}"))?;
+    let sysroot = sysroot.join("x86_64-conda-linux-gnu/sysroot");
+    let link = |argument: String| format!("-Clink-arg={argument}");
+    let flags = [
+        link(format!("--sysroot={}", sysroot.display())),
+        link(format!("-B{}", sysroot.join("usr/lib64").display())),
+        // The compiler's own libgcc_s wants a later glibc. Each node has one that fits its own.
+        link("-Wl,--allow-shlib-undefined".to_owned()),
+    ];
+    let mut build = cargo_build("rustc --locked --release --package cgsteward --bin cgsteward");
+    build.arg("--").args(flags);
+    Ok(executables(&mut build)?.pop().context("cargo built no binary")?.1)
+}
+
+pub fn build(out: Option<PathBuf>) -> Result<Packages> {
+    setup::install(&[("rpmbuild", "rpm"), ("dpkg-deb", "dpkg")])?;
+    let out = std::path::absolute(out.map_or_else(|| cache().map(|dir| dir.join("dist")), Ok)?)?;
+    fs::create_dir_all(&out)?;
+    let (work, name) =
+        (tempfile::tempdir_in(cache()?)?, format!("cgsteward-{VERSION}-linux-x86_64"));
+    let stage = work.path().join(&name);
+    fill(&stage, &binary()?)?;
+
+    let packages = Packages {
+        deb: out.join(format!("cgsteward_{VERSION}_amd64.deb")),
+        rpm: out.join(format!("cgsteward-{VERSION}-1.x86_64.rpm")),
+        tarball: out.join(format!("{name}.tar.gz")),
+    };
+    run(Command::new("tar")
+        .args(["--owner=0", "--group=0", "--sort=name", "-czf"])
+        .arg(&packages.tarball)
+        .arg(name)
+        .current_dir(&work))?;
+    rpm(&stage, work.path(), &packages.rpm)?;
+    inspect(&packages.rpm, &stage)?;
+    deb(&stage, &packages.deb)?;
+    Ok(packages)
+}
+
+fn put(stage: &Path, name: &str) -> Result<PathBuf> {
+    let path = stage.join(name);
+    fs::create_dir_all(path.parent().context("no parent")?)?;
+    Ok(path)
+}
+
+fn fill(stage: &Path, binary: &Path) -> Result<()> {
+    fs::copy(binary, put(stage, "usr/bin/cgsteward")?)?;
+    for (from, to) in FILES {
+        run(Command::new("cp").args(["-rT", from]).arg(put(stage, to)?))?;
+    }
+    let config = commented_config(&fs::read_to_string("docs/configuration.md")?)?;
+    fs::write(put(stage, "etc/cgsteward/config.toml")?, config)?;
+    for (shell, to) in COMPLETIONS {
+        let script = read(Command::new(binary).args(["generate", "completions", shell]))?;
+        fs::write(put(stage, to)?, script + "\n")?;
+    }
+    let pages = stage.join("usr/share/man/man1");
+    fs::create_dir_all(&pages)?;
+    run(Command::new(binary).args(["generate", "man"]).arg(&pages))?;
+    run(Command::new("gzip").arg("-9nr").arg(&pages))?;
+    run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(stage))
+}
+
+/// The manual's defaults, each commented out so that a later release can change it.
+fn commented_config(manual: &str) -> Result<String> {
+    let defaults = manual.split("```").nth(1).and_then(|block| block.strip_prefix("toml\n"));
+    let comment = |line: &str| match line.starts_with(char::is_alphabetic) {
+        true => format!("# {line}\n"),
+        false => format!("{line}\n"),
+    };
+    let lines: String =
+        defaults.context("the manual has no defaults")?.lines().map(comment).collect();
+    Ok(format!(
+        "# See /usr/share/doc/cgsteward/configuration.md. Apply a change with `systemctl reload cgsteward`.\n\n{lines}"
+    ))
+}
+
+fn expand(template: &str, to: &Path) -> Result<()> {
+    let text = fs::read_to_string(Path::new(SOURCES).join(template))?;
+    Ok(fs::write(
+        to,
+        text.replace("@VERSION@", VERSION).replace("@GLIBC@", &format!("2.{GLIBC_MINOR}")),
+    )?)
+}
+
+fn rpm(stage: &Path, work: &Path, to: &Path) -> Result<()> {
+    let spec = work.join("cgsteward.spec");
+    expand("cgsteward.spec", &spec)?;
+    let mut build = Command::new("rpmbuild");
+    for (name, dir) in [("stage", stage), ("_topdir", work), ("_rpmdir", work)] {
+        build.args(["--define", &format!("{name} {}", dir.display())]);
+    }
+    run(build
+        .args([
+            "--define",
+            "_rpmfilename built.rpm",
+            "--define",
+            "_buildhost localhost",
+            "--quiet",
+            "-bb",
+        ])
+        .arg(spec))?;
+    Ok(fs::copy(work.join("built.rpm"), to).map(drop)?)
+}
+
+fn deb(stage: &Path, to: &Path) -> Result<()> {
+    let (zsh, control) = (stage.join("usr/share/zsh"), stage.join("DEBIAN"));
+    fs::rename(zsh.join("site-functions"), zsh.join("vendor-completions"))?;
+    run(Command::new("cp").arg("-rT").arg(Path::new(SOURCES).join("deb")).arg(&control))?;
+    expand("deb/control", &control.join("control"))?;
+    let sums =
+        "find usr -type f | sort | xargs md5sum >DEBIAN/md5sums && chmod -R u=rwX,go=rX DEBIAN";
+    run(Command::new("sh").args(["-c", sums]).current_dir(stage))?;
+    read(
+        Command::new("dpkg-deb")
+            .args(["--root-owner-group", "-Zgzip", "--build"])
+            .args([stage, to]),
+    )
+    .map(drop)
+}
+
+/// rpm works out what the binary needs from the binary itself.
+fn inspect(rpm: &Path, stage: &Path) -> Result<()> {
+    let query = |what: &[&str]| read(Command::new("rpm").args(what).arg(rpm));
+    query(&["--checksig", "--nosignature"])?;
+    let needs = query(&["-qp", "--requires"])?;
+    let minor =
+        |line: &str| line.split_once("(GLIBC_2.")?.1.split([')', '.']).next()?.parse::<u32>().ok();
+    let newest = needs.lines().filter_map(minor).max().context("the binary needs no glibc")?;
+    ensure!(newest <= GLIBC_MINOR, "the binary needs glibc 2.{newest}");
+
+    let kept = query(&["-qp", "--qf", "[%{FILEFLAGS:fflags} %{FILENAMES}\n]"])?;
+    ensure!(
+        kept.lines().any(|line| line == "cn /etc/cgsteward/config.toml"),
+        "an upgrade would replace the config"
+    );
+    let listed = query(&["-qp", "--list"])?;
+    let listed: BTreeSet<_> = listed.lines().collect();
+    let staged = read(Command::new("find").arg(stage).args(["-type", "f", "-printf", "/%P\n"]))?;
+    let missing: Vec<_> = staged.lines().filter(|file| !listed.contains(file)).collect();
+    ensure!(missing.is_empty(), "the .rpm lacks {missing:?}");
+    Ok(())
+}
