@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use super::shield::Recorded;
 use crate::execute::Top;
+use crate::kernel::dir::value_of;
 use crate::kernel::{is_errno, now};
 
 const SMALLEST_STEP: u64 = 1 << 20;
@@ -25,6 +26,13 @@ pub type Objection<'a> = dyn FnMut() -> io::Result<Option<&'static str>> + 'a;
 pub fn charged(top: &Top) -> io::Result<u64> {
     let file = if top.root.is_unified() { "memory.current" } else { "memory.usage_in_bytes" };
     top.dir.read(file)?.parse().map_err(io::Error::other)
+}
+
+/// The kernel's counts can lag by 2 s.
+pub fn has_unwritten_pages(top: &Top) -> io::Result<bool> {
+    let stat = top.dir.read("memory.stat")?;
+    let keys = ["file_dirty", "file_writeback", "total_dirty", "total_writeback"];
+    Ok(keys.into_iter().any(|key| value_of(&stat, key) > Some(0)))
 }
 
 /// Returns why it stopped before the kernel had nothing more to give.

@@ -17,12 +17,15 @@ use crate::domain::job::JobKey;
 use crate::domain::layout::{Role, classify};
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Supervision;
+use crate::kernel::now;
 use crate::kernel::walk::Walk;
 use crate::scheduler::roll::Roll;
 
 /// How long one reclaim on a parent may take, and one on a leaked job before its rmdir.
 const PARENT_TURN: Duration = Duration::from_secs(20);
 const JOB_TURN: Duration = Duration::from_secs(2);
+/// Milliseconds to wait after each pass over a job that has pages still to be written.
+const WRITEBACK_PAUSES: [u64; 5] = [10, 20, 40, 80, 0];
 
 /// Reclaims on the nearest living ancestor of dying cgroups.
 pub struct Reclaimer<'a> {
@@ -93,10 +96,20 @@ impl<'a> Reclaimer<'a> {
 
 /// Reclaims what a leaked job has left, so that its rmdir leaves nothing dying. Call it unlocked.
 pub fn before_removal(top: &Top, job: &JobKey, roll: &mut Roll) -> io::Result<()> {
-    if drain::charged(top).is_ok_and(|bytes| bytes > 0) {
-        let mut objection =
-            || Ok((roll.update().of(job) != Supervision::Absent).then_some("it is back"));
-        drain::drain(top, None, JOB_TURN, &mut objection)?;
+    let deadline = now() + JOB_TURN;
+    let mut objection =
+        || Ok((roll.update().of(job) != Supervision::Absent).then_some("it is back"));
+    // The kernel answers a dirty page by starting to write it, so only a later pass can free it.
+    for pause in WRITEBACK_PAUSES {
+        if !drain::charged(top).is_ok_and(|bytes| bytes > 0) {
+            break;
+        }
+        let unwritten = drain::has_unwritten_pages(top)?;
+        let stopped = drain::drain(top, None, deadline.since(now()), &mut objection)?;
+        if stopped.is_some() || !unwritten {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(pause));
     }
     Ok(())
 }

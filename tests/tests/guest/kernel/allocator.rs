@@ -221,20 +221,57 @@ fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
     }
 }
 
-#[test]
-fn concurrent_jobs_leave_no_directory_and_an_empty_ledger() {
-    let steward = Steward::new("");
-    let daemon = steward.daemon("--no-ebpf");
+/// Jobs that each write a file, from four clients at once.
+fn run_writers(steward: &Steward, jobs: usize) {
     std::thread::scope(|scope| {
         for client in 0..4 {
-            let steward = &steward;
             let run = move |job| {
-                let write = format!("echo x >/var/tmp/own.{client}.{job}");
+                let write = format!("echo x >/var/tmp/own.{job}");
                 assert_says(&mut script(steward, "--wait --cpus 1 --mem 64M", &write), 0, "");
             };
-            scope.spawn(move || (0..4).for_each(run));
+            scope.spawn(move || (client..jobs).step_by(4).for_each(run));
         }
     });
+}
+
+fn dying(steward: &Steward, owner: &str) -> usize {
+    steward.json("dying").list("cgroups").iter().filter(|entry| entry["owner"] == owner).count()
+}
+
+/// With no eBPF there is no census, so only the reclaim at each release is at work.
+#[test]
+fn concurrent_jobs_leave_no_directory_an_empty_ledger_and_few_dying_cgroups() {
+    let steward = Steward::new("");
+    let (daemon, before) = (steward.daemon("--no-ebpf"), dying(&steward, "cgsteward"));
+    run_writers(&steward, 32);
     assert_nothing_is_left(&daemon);
+    let left = wait_for("most to be freed", || {
+        Some(dying(&steward, "cgsteward").saturating_sub(before)).filter(|&left| left <= 16)
+    });
+    println!("32 jobs left {left} dying");
     sh("rm /var/tmp/own.*");
+}
+
+mod slow {
+    use cgsteward_tests::cgroup::{destroy, make, mount};
+
+    use super::*;
+
+    #[test]
+    fn two_thousand_jobs_leave_a_tenth_of_the_dying_that_a_plain_rmdir_does() {
+        let (steward, plain) = (Steward::new(""), make(mount("memory").join("plain")));
+        sh(&format!(
+            "cd {plain:?}; echo +memory >cgroup.subtree_control; for i in $(seq 2000); do mkdir $i; (echo 0 >$i/cgroup.procs; echo x >/var/tmp/plain.$i); rmdir $i; done"
+        ));
+        let daemon = steward.daemon("");
+        run_writers(&steward, 2000);
+        assert_nothing_is_left(&daemon);
+        let baseline = dying(&steward, "plain");
+        let left = wait_for("a tenth", || {
+            Some(dying(&steward, "cgsteward")).filter(|left| left * 10 <= baseline)
+        });
+        println!("a plain rmdir left {baseline} dying, and we left {left}");
+        sh("rm /var/tmp/plain.* /var/tmp/own.*");
+        destroy(&plain);
+    }
 }
