@@ -161,6 +161,17 @@ impl Daemon<'_> {
         assert_eq!(log.lines().filter(|line| !expected(line)).collect::<Vec<_>>(), [""; 0]);
     }
 
+    #[track_caller]
+    pub fn assert_in_the_manual(&self) {
+        for series in self.metrics().keys() {
+            let row = format!("| `{}` |", series.split('{').next().unwrap_or_default());
+            assert!(
+                include_str!("../../docs/outputs.md").contains(&row),
+                "{series} is not in the manual"
+            );
+        }
+    }
+
     pub fn stop(mut self) -> ExitStatus {
         signal(self.process.pid(), Signal::TERM);
         self.process.0.wait().expect("a child")

@@ -1,5 +1,6 @@
 //! Builds and tests cgsteward. Run it as `cargo xtask`.
 
+mod bench;
 mod dashboards;
 mod ebpf;
 mod guest;
@@ -46,6 +47,13 @@ enum Task {
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
     },
+    /// Measure cgsteward beside its peers, in a scratch cgroup2 subtree and in guests.
+    Bench {
+        /// Measure only these.
+        rows: Vec<bench::Row>,
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+        rounds: u8,
+    },
     /// Check the dashboards, and test the alert rules.
     Dashboards,
     /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
@@ -71,6 +79,7 @@ fn main() -> Result<()> {
             [deb, rpm, tarball].iter().for_each(|file| println!("{}", file.display()));
             Ok(())
         }
+        Task::Bench { rows, rounds } => bench::run(&rows, rounds.into()),
         Task::Demo => suite::script(&[&guest::DEMO], "xtask/guest/demo.sh".as_ref()),
     }
 }

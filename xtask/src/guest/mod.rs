@@ -43,6 +43,8 @@ const fn guest(
 
 pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
 
+pub const BARE: Guest = guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None);
+
 /// The slowest come first, so that two at a time end at about the same time.
 pub static ALL: [Guest; 9] = [
     guest("slurm22-v1", "slurm", Cgroups::V1, "6.1", Some("bookworm")),
@@ -50,7 +52,7 @@ pub static ALL: [Guest; 9] = [
     DEMO,
     guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
     guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None),
-    guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None),
+    BARE,
     guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
     guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
     guest("prometheus", "prometheus", Cgroups::V2, "6.12", None),

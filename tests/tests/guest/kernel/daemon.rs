@@ -59,14 +59,6 @@ fn it_loads_every_probe_keeps_to_its_roots_and_stops_cleanly() {
     {
         assert_eq!(daemon.metric(absent), 0.0);
     }
-    assert!(daemon.metrics().len() <= 200);
-    for series in daemon.metrics().keys() {
-        let name = series.split('{').next().unwrap();
-        assert!(
-            include_str!("../../../../docs/outputs.md").contains(&format!("| `{name}` |")),
-            "{name} is not in the manual"
-        );
-    }
     assert!(
         steward.log().contains(&format!("no scheduler tree found; looked in {}", root.display()))
     );

@@ -10,6 +10,7 @@ mod memory;
 mod race;
 mod reattach;
 mod removal;
+mod usage;
 
 use std::fs::File;
 use std::io::{Read, Write};

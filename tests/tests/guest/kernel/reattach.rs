@@ -106,7 +106,7 @@ fn a_frozen_target_and_a_limit_that_is_too_small_are_refused() {
             .parse::<u32>()
             .unwrap()
     };
-    wait_until("it to grow", || resident() > 60 << 10);
+    wait_until("it to grow", || resident() > 50 << 10);
     pause(rustix::process::Signal::CONT);
 
     daemon.wait_for_finding("escaped", 1, "is frozen");

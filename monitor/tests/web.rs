@@ -1,0 +1,192 @@
+//! The web server and reloading, with a daemon whose only root is a plain directory.
+#![cfg(test)]
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use cgsteward_tests::{read, tls, wait_for, wait_until, write};
+use rustix::process::{Pid, Signal, kill_process};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use tempfile::TempDir;
+
+const CONFIG: &str = "slurm.bin_dir = 'none'\nhtcondor.bin_dir = 'none'\n";
+const TLS: &str = "tls_server_config:\n  cert_file: server.crt\n  key_file: server.key\n";
+const CLIENTS: &str = "  client_auth_type: RequireAndVerifyClientCert\n  client_ca_file: ca.crt\n";
+
+struct Daemon {
+    dir: TempDir,
+    process: Child,
+}
+
+impl Daemon {
+    fn start(web: &str) -> Self {
+        let dir = TempDir::new().unwrap();
+        ["tree", "web"].iter().for_each(|name| fs::create_dir(dir.path().join(name)).unwrap());
+        tls::make(&dir.path().join("web"));
+        write(dir.path().join("config"), CONFIG);
+        write(dir.path().join("web/web.yml"), web);
+        let flags = "daemon --no-ebpf --config config --cgroup-root tree --socket socket --audit-log audit \
+                     --web.listen-address 127.0.0.1:0 --web.config.file web/web.yml";
+        let mut command = Command::new(env!("CARGO_BIN_EXE_cgsteward"));
+        command
+            .args(flags.split(' '))
+            .current_dir(&dir)
+            .stderr(File::create(dir.path().join("log")).unwrap());
+        Self { process: command.spawn().unwrap(), dir }
+    }
+
+    fn log(&self) -> String {
+        read(self.dir.path().join("log"))
+    }
+
+    fn connect(&self) -> TcpStream {
+        let address = || Some(self.log().split_once("://")?.1.lines().next()?.to_owned());
+        TcpStream::connect(wait_for("the daemon to listen", address)).unwrap()
+    }
+
+    /// Returns what it logged.
+    fn reload(&self, file: &str, text: &str) -> String {
+        let before = self.log().len();
+        write(self.dir.path().join(file), text);
+        kill_process(Pid::from_child(&self.process), Signal::HUP).unwrap();
+        wait_for("the reload", || {
+            Some(self.log().split_off(before)).filter(|new| new.contains(" config"))
+        })
+    }
+
+    fn get(&self, path: &str) -> String {
+        ask(self.connect(), path, "").unwrap_or_default()
+    }
+
+    /// `identity` names the certificate to show, if any.
+    fn get_securely(&self, identity: Option<&str>, login: &str) -> io::Result<String> {
+        let file = |name: String| self.dir.path().join("web").join(name);
+        let certificate =
+            |name| CertificateDer::from_pem_file(file(format!("{name}.crt"))).unwrap();
+        let mut trusted = RootCertStore::empty();
+        trusted.add(certificate("ca")).unwrap();
+        #[expect(deprecated, reason = "it takes the provider that the daemon has")]
+        let builder = ClientConfig::builder().with_root_certificates(trusted);
+        let config = match identity {
+            Some(name) => {
+                let key = PrivateKeyDer::from_pem_file(file(format!("{name}.key"))).unwrap();
+                builder.with_client_auth_cert(vec![certificate(name)], key).unwrap()
+            }
+            None => builder.with_no_client_auth(),
+        };
+        let session = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap());
+        let header = format!("Authorization: Basic {}\r\n", BASE64_STANDARD.encode(login));
+        ask(StreamOwned::new(session.unwrap(), self.connect()), "/metrics", &header)
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+}
+
+fn ask(mut stream: impl Read + Write, path: &str, headers: &str) -> io::Result<String> {
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes())?;
+    io::read_to_string(stream)
+}
+
+#[test]
+fn a_client_needs_an_allowed_certificate_and_the_password() {
+    let hash = bcrypt::hash("s:cret", 4).unwrap();
+    let daemon = Daemon::start(&format!(
+        "{TLS}{CLIENTS}  client_allowed_sans: [client.test]\nbasic_auth_users:\n  prom: {hash}\n\
+         http_server_config:\n  headers:\n    X-Frame-Options: deny\n"
+    ));
+    for (login, status) in [
+        ("prom:s:cret", "200"),
+        ("prom:wrong", "401"),
+        ("other:s:cret", "401"),
+        ("", "401"),
+        ("prom:s:cret", "200"),
+    ] {
+        let response = daemon.get_securely(Some("client"), login).unwrap();
+        assert!(
+            response.starts_with(&format!("HTTP/1.0 {status}"))
+                && response.contains("x-frame-options: deny")
+        );
+        assert_eq!(response.contains("cgsteward_build_info"), status == "200");
+    }
+    assert!(daemon.get_securely(None, "prom:s:cret").is_err());
+    assert!(daemon.get_securely(Some("server"), "prom:s:cret").is_err());
+    assert!(!daemon.get("/metrics").contains("HTTP"));
+
+    tls::make(&daemon.dir.path().join("web"));
+    assert!(daemon.get_securely(Some("client"), "prom:s:cret").is_err());
+    daemon.reload(
+        "web/web.yml",
+        &format!("{TLS}basic_auth_users: {{prom: '{}'}}", bcrypt::hash("new", 4).unwrap()),
+    );
+    assert!(daemon.get_securely(None, "prom:s:cret").unwrap().starts_with("HTTP/1.0 401"));
+    assert!(daemon.get_securely(None, "prom:new").unwrap().starts_with("HTTP/1.0 200"));
+}
+
+#[test]
+fn a_web_config_that_would_not_do_what_it_says_is_refused_with_its_cause() {
+    for (web, cause) in [
+        ("tls_server_confg: {}".to_owned(), "unknown field `tls_server_confg`"),
+        ("basic_auth_users: {prom: secret}".to_owned(), "bcrypt hash"),
+        ("tls_server_config: {cert_file: server.crt}".to_owned(), "give either key or key_file"),
+        (TLS.replace("server.key", "client.key"), "cert and key"),
+        (TLS.replace("server.crt", "gone.crt"), "cannot read cert_file"),
+        (format!("{TLS}  client_ca_file: ca.crt"), "clients are checked only with"),
+        (format!("{TLS}  client_auth_type: RequireAnyClientCert"), "expected one of"),
+        (format!("{TLS}  max_version: TLS11"), "leave nothing of TLS"),
+    ] {
+        let mut daemon = Daemon::start(&web);
+        assert_eq!(wait_for("it to exit", || daemon.process.try_wait().unwrap()).code(), Some(2));
+        assert!(daemon.log().contains(cause), "{}", daemon.log());
+    }
+}
+
+#[test]
+fn a_reload_takes_a_good_config_whole_and_a_bad_one_not_at_all() {
+    let daemon = Daemon::start("# nothing yet\n");
+    assert!(daemon.get("/").contains("href=\"./metrics\""));
+    let log = daemon
+        .reload("config", &format!("{CONFIG}web.telemetry_path = '/m'\nallocator.capacity = '1G'"));
+    assert!(log.contains("`allocator.capacity` needs a restart"), "{log}");
+    assert!(daemon.get("/metrics").starts_with("HTTP/1.0 404"));
+
+    for (bad, cause) in [("grace = 'soon'", "line 1"), ("enforce = ['remove']", "not changed")] {
+        assert!(daemon.reload("config", bad).contains(cause));
+        wait_until("the metric", || {
+            daemon.get("/m").contains("cgsteward_config_last_reload_successful 0")
+        });
+    }
+    daemon.reload("config", CONFIG);
+    wait_until("the metric", || {
+        daemon.get("/metrics").contains("cgsteward_config_last_reload_successful 1")
+    });
+}
+
+#[test]
+fn a_thousand_idle_or_slow_clients_and_a_huge_header_do_not_keep_a_scrape_out() {
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        rustix::process::Rlimit { current: limit.maximum, ..limit }
+    })
+    .unwrap();
+    let daemon = Daemon::start("");
+    let client = |number: usize| {
+        let mut stream = daemon.connect();
+        stream.write_all(&b"GET /metrics HTTP/1.1\r\nSlow: "[..number % 2 * 28]).unwrap();
+        stream
+    };
+    let _crowd: Vec<_> = (0..1000).map(client).collect();
+    let huge = ask(daemon.connect(), "/", &format!("Huge: {}\r\n", "x".repeat(20 << 10)));
+    assert!(!huge.unwrap_or_default().contains("200 OK"));
+    assert!(daemon.get("/metrics").starts_with("HTTP/1.0 200"));
+    assert!(fs::read_dir(format!("/proc/{}/fd", daemon.process.id())).unwrap().count() < 200);
+}

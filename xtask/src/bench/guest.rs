@@ -1,0 +1,54 @@
+//! What can be measured only in a guest. Emulation stretches all of it, so only ratios count.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::{Bench, print_ratio};
+use crate::guest::{self, Guest, Payload};
+use crate::setup;
+
+impl Bench {
+    /// The numbers on each line that starts with `=`.
+    fn in_guest(&self, guest: &Guest, script: &str) -> Result<Vec<Vec<f64>>> {
+        setup::guest_tools()?;
+        let payload = Payload {
+            programs: &[("cgsteward".to_owned(), self.binary.clone())],
+            files: &[],
+            script: format!("ROUNDS={}\n{script}", self.rounds),
+            memory_mib: 6144,
+            timeout: Duration::from_mins(30),
+        };
+        let verdict = guest::boot(guest, &payload, |_| ())?;
+        ensure!(verdict.status == 0, "the script failed in {}: {}", guest.name, verdict.output);
+        let lines = verdict.output.lines().filter_map(|line| line.strip_prefix('='));
+        lines.map(|line| line.split_whitespace().map(|word| Ok(word.parse()?)).collect()).collect()
+    }
+
+    pub(super) fn launch(&self) -> Result<()> {
+        let rounds = self.in_guest(&guest::DEMO, include_str!("../../guest/bench-run.sh"))?;
+        let pairs: Vec<_> = rounds.iter().map(|round| (round[0], round[1])).collect();
+        print_ratio("ms for `run -- true` with limits, beside systemd-run --scope", 0.5, &pairs);
+        Ok(())
+    }
+
+    pub(super) fn census(&self) -> Result<()> {
+        let lines = self.in_guest(&guest::BARE, include_str!("../../guest/bench-census.sh"))?;
+        let sizes: Vec<_> = lines.chunk_by(|a, b| a[0] == b[0]).collect();
+        for (column, what, scale) in [(1, "CPU µs", 1e6), (2, "KiB", 1.0)] {
+            let each = |line: &Vec<f64>| line[column] * scale / line[0];
+            for [small, large] in sizes.array_windows() {
+                let pairs: Vec<_> = large.iter().map(each).zip(small.iter().map(each)).collect();
+                print_ratio(
+                    &format!(
+                        "{what} of the census per cgroup at {}, beside {}",
+                        large[0][0], small[0][0]
+                    ),
+                    1.5,
+                    &pairs,
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! A cgroup2 subtree of the benchmark's own. Nothing outside it is written.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::shell::{read, run};
+
+/// What Slurm leaves of a job with one step, on v2.
+const JOB: [&str; 5] = ["", "step_0", "step_0/slurm", "step_0/user", "step_0/user/task_0"];
+
+/// Dropping this removes the subtree.
+pub struct Scratch {
+    top: PathBuf,
+    /// What cgsteward is confined to.
+    pub root: PathBuf,
+    pub scope: PathBuf,
+    files: TempDir,
+}
+
+impl Scratch {
+    pub fn new() -> Result<Self> {
+        let mount = read(Command::new("findmnt").args(["-fnt", "cgroup2", "-o", "TARGET"]))?;
+        let top = Path::new(&mount).join(format!("cgsteward-bench-{}", std::process::id()));
+        fs::create_dir(&top).with_context(|| format!("cannot make {top:?}"))?;
+        let (root, scope) = (top.join("root"), top.join("root/system.slice/slurmstepd.scope"));
+        let scratch = Self { top, root, scope, files: TempDir::new()? };
+        fs::create_dir_all(&scratch.scope)?;
+        fs::create_dir(scratch.top.join("meter"))?;
+        Ok(scratch)
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.files.path().join(name)
+    }
+
+    pub fn job(&self, id: usize) -> PathBuf {
+        self.scope.join(format!("job_{id}"))
+    }
+
+    pub fn plant(&self, id: usize) -> Result<()> {
+        Ok(JOB.iter().try_for_each(|below| fs::create_dir(self.job(id).join(below)))?)
+    }
+
+    /// Leaked jobs, for each five of these cgroups.
+    pub fn leak(&self, cgroups: Range<usize>) -> Result<()> {
+        cgroups.step_by(JOB.len()).try_for_each(|id| self.plant(id))
+    }
+
+    /// A command that runs in the cgroup whose CPU time [`Self::cpu`] reads.
+    pub fn metered(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", r#"echo 0 >"$0/meter/cgroup.procs" && exec "$@""#])
+            .arg(&self.top)
+            .arg(program);
+        command.stdout(Stdio::null());
+        command
+    }
+
+    /// The arguments that keep cgsteward to this subtree and to files of our own.
+    pub fn confinement(&self) -> Vec<PathBuf> {
+        let files = [
+            ("--config", "/dev/null".into()),
+            ("--cgroup-root", self.root.clone()),
+            ("--socket", self.file("socket")),
+            ("--audit-log", self.file("audit")),
+        ];
+        files.into_iter().flat_map(|(flag, file)| [flag.into(), file]).collect()
+    }
+
+    pub fn cpu(&self) -> Result<Duration> {
+        let stat = fs::read_to_string(self.top.join("meter/cpu.stat"))?;
+        Ok(Duration::from_micros(number_after(&stat, "usage_usec")?))
+    }
+
+    pub fn cpu_of(&self, command: &mut Command) -> Result<Duration> {
+        let before = self.cpu()?;
+        run(command)?;
+        Ok(self.cpu()? - before)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(error) =
+            run(Command::new("find").arg(&self.top).args(["-depth", "-type", "d", "-delete"]))
+        {
+            eprintln!("xtask: {error:#}");
+        }
+    }
+}
+
+/// The first word after a line's key.
+pub fn number_after<T: std::str::FromStr>(text: &str, key: &str) -> Result<T> {
+    let number = |line: &str| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok();
+    text.lines().find_map(number).with_context(|| format!("there is no {key}"))
+}
+
+/// Dropping this kills the process.
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // It may have ended by itself.
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
