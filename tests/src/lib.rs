@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod fake;
 pub mod fault;
 pub mod htcondor;
+pub mod prometheus;
 pub mod service;
 pub mod slurm;
 pub mod steward;
