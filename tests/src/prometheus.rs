@@ -35,7 +35,9 @@ pub fn named(key: &str, file: &str) -> BTreeSet<String> {
 /// The same file with seconds where it waits for minutes. No expression changes.
 fn hurried(file: &str) -> String {
     let hurry = |line: &str| match line.split_once(": ") {
-        Some((key, _)) if key.ends_with("interval") || key.trim() == "for" => format!("{key}: 3s\n"),
+        Some((key, _)) if key.ends_with("interval") || key.trim() == "for" => {
+            format!("{key}: 3s\n")
+        }
         _ => format!("{line}\n"),
     };
     shipped(file).lines().map(hurry).collect()

@@ -172,6 +172,12 @@ impl Daemon<'_> {
         }
     }
 
+    pub fn resident_kibibytes(&self) -> u32 {
+        let status = read(format!("/proc/{}/status", self.process.pid()));
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        line.and_then(|number| number.trim().parse().ok()).expect("a live daemon")
+    }
+
     pub fn stop(mut self) -> ExitStatus {
         signal(self.process.pid(), Signal::TERM);
         self.process.0.wait().expect("a child")

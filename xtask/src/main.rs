@@ -3,6 +3,7 @@
 mod bench;
 mod dashboards;
 mod ebpf;
+mod fuzz;
 mod guest;
 mod package;
 mod setup;
@@ -54,6 +55,14 @@ enum Task {
         #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
         rounds: u8,
     },
+    /// Fuzz each parser.
+    Fuzz {
+        /// For each parser.
+        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+        minutes: u16,
+    },
+    /// Run real Slurm for 20 minutes on v1 and on v2, with faults at random.
+    Soak,
     /// Check the dashboards, and test the alert rules.
     Dashboards,
     /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
@@ -72,6 +81,11 @@ fn main() -> Result<()> {
         Task::Guest { guests, script: Some(script), .. } => suite::script(&guests, &script),
         Task::Guest { guests, slow, filters, script: None } => {
             suite::in_guests(&guests, &filters, slow)?.conclude()
+        }
+        Task::Fuzz { minutes } => fuzz::run_each(minutes.into()),
+        Task::Soak => {
+            suite::in_guests(&[&guest::SLURM_V1, &guest::SLURM_V2], &["::soak::".into()], true)?
+                .conclude()
         }
         Task::Dashboards => dashboards::check(),
         Task::Package { out } => {

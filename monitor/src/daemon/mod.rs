@@ -79,6 +79,7 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
     );
     let (reports, mut questions) = mpsc::channel(16);
     let (troubled, mut troubles) = mpsc::channel(16);
+    let mut remounts = watch_mounts(config);
     let services = || {
         let allocator = Allocator::start(nodes.clone(), metrics.clone(), troubled)
             .map_err(|error| format!("{error:#}"));
@@ -104,6 +105,7 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
             // The client may have left.
             Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report()))),
             Some(job) = troubles.recv() => daemon.apply(Input::Touched(JobKey::Own(job))),
+            Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Ok(()) = nodes.changed() => {
                 daemon.node = nodes.borrow().clone();
                 daemon.model.reconfigure(policy(&daemon.node.config, probes.is_ok()));
@@ -144,6 +146,15 @@ fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -
     metrics.set_probes(|probe| attached.missing.iter().all(|(missing, _)| *missing != probe));
     thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
     Ok(())
+}
+
+fn watch_mounts(config: &Config) -> mpsc::Receiver<()> {
+    let ((sender, remounts), roots) = (mpsc::channel(1), config.cgroup_roots.clone());
+    thread::spawn(move || {
+        kernel::mounts::watch(&roots, || sender.blocking_send(()).is_ok())
+            .unwrap_or_else(|error| warn!("only the slow scan will notice new mounts: {error}"));
+    });
+    remounts
 }
 
 impl Daemon {

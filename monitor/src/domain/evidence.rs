@@ -75,6 +75,8 @@ pub struct Sighting {
     pub began: Time,
     pub ended: Time,
     pub trees: Vec<Tree>,
+    /// Some of it could not be read, so a tree that is missing here may still exist.
+    pub partial: bool,
     pub members: Members,
     pub supervision: Supervision,
 }

@@ -29,13 +29,14 @@ pub struct Dir {
 }
 
 impl Dir {
-    /// Opens a cgroup beneath the root's mount point.
+    /// Opens a cgroup beneath the root's mount point. If the hierarchy has been unmounted, that is
+    /// EXDEV: the cgroup is out of sight, and may well exist.
     pub fn open(root: &Root, path: &CgroupPath) -> io::Result<Self> {
-        let mount = Self::new(fs::open(&root.mount_point, DIRECTORY, Mode::empty())?, None)?;
+        let mount = fs::open(&root.mount_point, DIRECTORY, Mode::empty())?;
+        let mount = Self::new(mount, Some(root.device).filter(|_| !root.is_copy))?;
         match path.below(&root.mount_root) {
             None => Err(io::Error::other(format!("{path} is outside the mount"))),
-            Some([]) if mount.device == root.device => Ok(mount),
-            Some([]) => Err(Errno::XDEV.into()),
+            Some([]) => Ok(mount),
             Some(rest) => {
                 Self::new(fs::openat(&mount.fd, rest, DIRECTORY, Mode::empty())?, Some(root.device))
             }

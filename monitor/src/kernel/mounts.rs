@@ -2,20 +2,26 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 
 use super::process::{self, Membership};
 use crate::domain::ids::{HierarchyId, Pid};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{Root, Roots};
 
+const TABLE: &str = "/proc/self/mountinfo";
+
 /// The roots that `--cgroup-root` names, or with none of those, every cgroup mount.
 pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
-    let table = fs::read("/proc/self/mountinfo").context("cannot read /proc/self/mountinfo")?;
+    let table = fs::read(TABLE).with_context(|| format!("cannot read {TABLE}"))?;
     let own = process::cgroups(Pid(std::process::id())).context("cannot read /proc/self/cgroup")?;
     let mut mounts = parse(&table, &own);
     // One that lies under a later mount cannot be reached.
@@ -29,6 +35,22 @@ pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
         roots.extend(confine(dir, &mounts).with_context(|| format!("cgroup root {dir:?}"))?);
     }
     Ok(Roots::new(roots))
+}
+
+/// Calls `changed` whenever the roots are no longer what they were, until it returns false.
+pub fn watch(confined_to: &[PathBuf], mut changed: impl FnMut() -> bool) -> io::Result<()> {
+    /// An automounter can change the table many times a second.
+    const PAUSE: Duration = Duration::from_secs(1);
+    let table = fs::File::open(TABLE)?;
+    let mut known = discover(confined_to).ok();
+    loop {
+        retry_on_intr(|| poll(&mut [PollFd::new(&table, PollFlags::PRI)], None))?;
+        let before = std::mem::replace(&mut known, discover(confined_to).ok());
+        if known != before && !changed() {
+            return Ok(());
+        }
+        std::thread::sleep(PAUSE);
+    }
 }
 
 fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {

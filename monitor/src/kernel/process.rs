@@ -82,8 +82,12 @@ fn numbered(dir: &str) -> io::Result<Vec<(Pid, u64)>> {
 /// Why this /proc may not show every process as it is, if that is so.
 pub fn blindness() -> Option<String> {
     // kthreadd is pid 2 in the first PID namespace, and hidepid hides it.
-    if !stat(Pid(2)).is_ok_and(|stat| stat.is_kernel_thread()) {
-        return Some("/proc hides processes (hidepid, or a PID namespace)".to_owned());
+    match stat(Pid(2)).or_gone() {
+        Ok(Some(stat)) if stat.is_kernel_thread() => {}
+        Err(error) if error.kind() != io::ErrorKind::PermissionDenied => {
+            return Some(format!("cannot read /proc: {error}"));
+        }
+        _ => return Some("/proc hides processes (hidepid, or a PID namespace)".to_owned()),
     }
     let namespace = fs::metadata("/proc/self/ns/cgroup");
     (namespace.is_ok_and(|namespace| namespace.ino() != INITIAL_CGROUP_NAMESPACE))
@@ -201,11 +205,12 @@ pub fn describe(pid: Pid) -> io::Result<Process> {
     })
 }
 
-/// The process's parent, that one's parent, and so on, as far as they can be read.
-pub fn ancestors(pid: Pid) -> impl Iterator<Item = Stat> {
+/// The process's parent, that one's parent, and so on. An error ends them.
+pub fn ancestors(pid: Pid) -> impl Iterator<Item = io::Result<Stat>> {
     /// Ends a loop that pid reuse could make.
     const MAX_GENERATIONS: usize = 4096;
-    std::iter::successors(stat(pid).ok(), |child| stat(child.parent).ok())
-        .skip(1)
+    let read = |pid| stat(pid).or_gone().transpose();
+    let line = std::iter::successors(read(pid), move |child| read(child.as_ref().ok()?.parent));
+    line.filter(move |found| !found.as_ref().is_ok_and(|stat| stat.id.pid == pid))
         .take(MAX_GENERATIONS)
 }

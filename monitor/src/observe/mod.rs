@@ -144,7 +144,7 @@ impl Reading {
         } else {
             supervisors.of(&job)
         };
-        let mut members = Members::default();
+        let (mut members, partial) = (Members::default(), self.gap.is_some());
         // The pids in a copy are another node's.
         let local =
             self.trees.iter().all(|tree| roots.of(&tree.place).is_some_and(|root| !root.is_copy));
@@ -175,12 +175,24 @@ impl Reading {
                 })
             });
         }
-        Sighting { job, began, ended: kernel::now(), trees: self.trees, members, supervision }
+        Sighting {
+            job,
+            began,
+            ended: kernel::now(),
+            trees: self.trees,
+            partial,
+            members,
+            supervision,
+        }
     }
 }
 
-/// Says so if a process descends from a live supervisor, whichever job that one claims.
+/// Says so if a process may descend from a live supervisor, whichever job that one claims.
 pub fn supervisors_child(pid: Pid, supervisors: &Supervisors) -> Option<String> {
-    let elder = process::ancestors(pid).find(|elder| supervisors.find(elder.id).is_some())?;
-    Some(format!("its process {pid} descends from {} {}", elder.comm, elder.id.pid))
+    process::ancestors(pid).find_map(|elder| match elder {
+        Ok(elder) => supervisors
+            .find(elder.id)
+            .map(|_| format!("its process {pid} descends from {} {}", elder.comm, elder.id.pid)),
+        Err(error) => Some(format!("cannot read the ancestors of its process {pid}: {error}")),
+    })
 }

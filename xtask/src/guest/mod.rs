@@ -41,14 +41,15 @@ const fn guest(
     Guest { name, tests, cgroups, kernel, suite }
 }
 
+pub const SLURM_V1: Guest = guest("slurm22-v1", "slurm", Cgroups::V1, "6.1", Some("bookworm"));
+pub const SLURM_V2: Guest = guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", Some("trixie"));
 pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
-
 pub const BARE: Guest = guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None);
 
 /// The slowest come first, so that two at a time end at about the same time.
 pub static ALL: [Guest; 9] = [
-    guest("slurm22-v1", "slurm", Cgroups::V1, "6.1", Some("bookworm")),
-    guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", Some("trixie")),
+    SLURM_V1,
+    SLURM_V2,
     DEMO,
     guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
     guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None),

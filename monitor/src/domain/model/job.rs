@@ -14,6 +14,10 @@ use crate::domain::supervisors::Supervision;
 
 /// One path for each slurmd that shares the machine, which is seldom more than one.
 const MAX_PATHS: usize = 64;
+/// In directories. Fewer can come and go all the time, in a tree that its user churns.
+const MUCH_PROGRESS: usize = 100;
+/// About fifty times what it costs to look at one.
+const REST_PER_DIRECTORY: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -34,6 +38,8 @@ pub struct Job {
     /// Where its top directories may be, and when an event last said so.
     paths: BTreeMap<CgroupPath, Option<Time>>,
     pub trees: Vec<Tree>,
+    /// The latest look could not read all of it.
+    pub partial: bool,
     pub members: Members,
     label: Option<String>,
     /// When the latest look began, and what it found.
@@ -104,7 +110,7 @@ impl Job {
     }
 
     pub fn absorb(&mut self, sighting: Sighting) {
-        let Sighting { job, began, ended, trees, members, supervision } = sighting;
+        let Sighting { job, began, ended, trees, partial, members, supervision } = sighting;
         // Looks overlap, so a supervisor counts even when a later look has already come in.
         if matches!(supervision, Supervision::Present(_) | Supervision::Held(_)) {
             self.note_life(began);
@@ -121,6 +127,10 @@ impl Job {
         if trees.iter().any(|tree| known(tree).is_none_or(|old| newest(tree) > newest(old))) {
             self.restart_grace();
         }
+        // A huge tree takes many turns to remove, and those are progress.
+        if size(&trees) + MUCH_PROGRESS < size(&self.trees) {
+            self.progress.setbacks = 0;
+        }
         match &supervision {
             Supervision::Present(supervisor) => {
                 self.label.clone_from(&supervisor.label);
@@ -134,7 +144,11 @@ impl Job {
         self.progress.killed = members.killed.map(|time| (time, time)).or(self.progress.killed);
 
         // The mkdir tracepoint fires just before the directory becomes visible.
-        self.paths.retain(|_, announced| announced.is_some_and(|time| time + SETTLE > began));
+        self.paths.retain(|_, announced| {
+            announced.take_if(|time| *time + SETTLE <= began);
+            partial || announced.is_some()
+        });
+        self.partial = partial;
         for tree in &trees {
             self.paths.entry(tree.place.path.clone()).or_default();
         }
@@ -143,8 +157,14 @@ impl Job {
 
     /// Whether the latest look may have missed what an event has told us.
     pub fn is_stale(&self) -> bool {
+        let unseen = |path: &CgroupPath| self.trees.iter().all(|tree| tree.place.path != *path);
         self.look.as_ref().is_none_or(|(began, _)| self.last_event >= Some(*began))
-            || self.paths.keys().any(|path| self.trees.iter().all(|tree| tree.place.path != *path))
+            || self.paths.iter().any(|(path, announced)| announced.is_some() && unseen(path))
+    }
+
+    /// The least time between looks that events cause. A user can make a tree huge and churn it.
+    pub fn rest(&self) -> Duration {
+        REST_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX)
     }
 
     pub fn is_gone(&self) -> bool {
@@ -164,6 +184,10 @@ impl Job {
     pub fn subject(&self, key: &JobKey) -> Subject {
         Subject::Job { key: key.clone(), id: self.id(key), trees: self.trees.clone() }
     }
+}
+
+fn size(trees: &[Tree]) -> usize {
+    trees.iter().filter_map(|tree| Some(tree.contents?.directories)).sum()
 }
 
 fn same_cgroup(a: &Tree, b: &Tree) -> bool {

@@ -97,6 +97,8 @@ pub enum Input {
     Event(Event),
     /// Comes after every event that preceded the loss.
     EventsLost,
+    /// A hierarchy has been mounted or unmounted.
+    Remounted,
     Scanned(Result<Scan, String>),
     Inspected(Vec<Sighting>),
     RollCalled(Supervisors),
@@ -180,7 +182,7 @@ impl Model {
     pub fn apply(&mut self, input: Input, now: Time) {
         match input {
             Input::Event(event) => self.on_event(&event, now),
-            Input::EventsLost => self.agenda.want_scan(),
+            Input::EventsLost | Input::Remounted => self.agenda.want_scan(),
             Input::Scanned(result) => {
                 self.agenda.scan_ended(&self.policy, result.is_ok(), now);
                 match result {
@@ -261,7 +263,7 @@ impl Model {
         // What a running job does below its own directory changes no judgement.
         if at_top || job.standing(self.policy.grace) != Standing::Running {
             job.note_change(event.time);
-            self.agenda.look_at(&dir.key, job, now + SETTLE);
+            self.agenda.look_soon(&dir.key, job, now);
         }
     }
 

@@ -120,6 +120,11 @@ impl Agenda {
         }
     }
 
+    /// Asks for a look once the burst of events that this one may belong to is over.
+    pub fn look_soon(&mut self, key: &JobKey, job: &mut Job, now: Time) {
+        self.look_at(key, job, now + SETTLE.max(job.rest()));
+    }
+
     pub fn forget(&mut self, key: &JobKey, job: &mut Job) {
         if let Some(due) = job.due.take() {
             self.looks.remove(&(due, key.clone()));
@@ -190,9 +195,10 @@ impl Model {
         let Self { jobs, agenda, policy, .. } = self;
         let Some(job) = jobs.get_mut(key) else { return };
         if job.is_stale() {
-            agenda.look_at(key, job, now + SETTLE);
+            agenda.look_soon(key, job, now);
         }
         match (job.standing(policy.grace), job.quiet_since) {
+            (Standing::Running, _) if job.partial => agenda.retry(policy, key, job, now),
             (Standing::Running, _) => {}
             // The allocator ends its own jobs. We only report on them.
             _ if key.scheduler() == Scheduler::Cgsteward => agenda.retry(policy, key, job, now),

@@ -396,6 +396,7 @@ impl World {
             began: self.now,
             ended: self.now,
             trees: HIERARCHIES.into_iter().zip(truth.cgroups).filter_map(tree).collect(),
+            partial: false,
             members: Members::default(),
             supervision: self.supervisors().of(&key(job)),
         }

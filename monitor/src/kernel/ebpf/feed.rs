@@ -98,7 +98,7 @@ impl Feed {
     }
 }
 
-fn decode(header: &Header, text: &[u8]) -> Option<Event> {
+pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
     let (path, rest) = text.split_at_checked(header.path_length as usize)?;
     let origin = rest.get(..header.origin_length as usize)?;
     let task = ProcessId {

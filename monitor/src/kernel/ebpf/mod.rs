@@ -2,7 +2,7 @@
 
 mod btf;
 mod census;
-mod feed;
+pub mod feed;
 
 use anyhow::{Context, Result, ensure};
 use aya::programs::{FEntry, FExit, Program, RawTracePoint};

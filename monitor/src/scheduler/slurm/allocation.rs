@@ -38,7 +38,7 @@ impl Booking {
         )
     }
 
-    fn parse(account: &str, listing: &str) -> Result<Self> {
+    pub fn parse(account: &str, listing: &str) -> Result<Self> {
         let number = |name: &str| {
             let value = account
                 .split_whitespace()

@@ -96,7 +96,7 @@ pub fn run(config: &SlurmConfig, program: &str, arguments: &[&str]) -> Result<St
 }
 
 /// A line that we cannot read could be the job in question, so it voids the listing.
-fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
+pub fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
     let mut unfinished = BTreeMap::new();
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let is_state =

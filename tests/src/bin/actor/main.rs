@@ -4,11 +4,17 @@
 mod launcher;
 
 use std::env;
+use std::ffi::OsString;
 use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+
+const HOSTILE: &[u8] = b"\x1b[2J\r\xff\"}$(reboot) ";
 
 fn main() -> Result<()> {
     let part = env::var("ACT").unwrap_or_else(|_| "idle".to_owned());
@@ -44,6 +50,22 @@ fn main() -> Result<()> {
             cue()?;
             let _meal = std::hint::black_box(vec![1_u8; mebibytes.parse::<usize>()? << 20]);
             idle()
+        }
+        // It fills a cgroup with children, and then makes and removes one more without pause.
+        ["hoard", cgroup, count] => {
+            env::set_current_dir(cgroup)?;
+            let name = |id: u32| OsString::from_vec([HOSTILE, id.to_string().as_bytes()].concat());
+            (1..=count.parse()?).try_for_each(|id| std::fs::create_dir(name(id)))?;
+            println!("full");
+            loop {
+                std::fs::create_dir(name(0)).and_then(|()| std::fs::remove_dir(name(0))).ok();
+            }
+        }
+        // It runs a command in a cgroup namespace of its own.
+        ["unshare", program, ref arguments @ ..] => {
+            // SAFETY: this namespace has no bearing on memory or on open files.
+            unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?;
+            Err(Command::new(program).args(arguments).exec().into())
         }
         _ => bail!("no such part: {part}"),
     }

@@ -1,5 +1,6 @@
 //! Tests that need a real kernel, and no real scheduler.
 
+mod abuse;
 mod allocator;
 mod daemon;
 mod doctor;

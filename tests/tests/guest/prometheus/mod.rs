@@ -47,7 +47,10 @@ fn it_is_scraped_over_plain_http_and_promtool_finds_nothing_wrong() {
     prometheus.scrape(&[&daemon.address]);
     prometheus.wait_for_data("cgsteward_job_memory_bytes and on() cgsteward_memcg_live");
     let url = format!("http://{}/metrics", daemon.address);
-    assert_eq!(sh(&format!("wget -qO /tmp/page {url} && promtool check metrics </tmp/page 2>&1")), "");
+    assert_eq!(
+        sh(&format!("wget -qO /tmp/page {url} && promtool check metrics </tmp/page 2>&1")),
+        ""
+    );
 }
 
 #[test]
@@ -160,7 +163,10 @@ fn serve(steward: &Steward, address: &str, flags: &str) -> Running {
         let hash = bcrypt::hash("secret", 4).unwrap();
         let tls = "cert_file: server.crt, key_file: server.key, client_ca_file: ca.crt, \
                    client_auth_type: RequireAndVerifyClientCert";
-        write(&web, format!("tls_server_config: {{{tls}}}\nbasic_auth_users: {{prometheus: '{hash}'}}"));
+        write(
+            &web,
+            format!("tls_server_config: {{{tls}}}\nbasic_auth_users: {{prometheus: '{hash}'}}"),
+        );
     }
     let web = web.display();
     steward.start(&format!("daemon --web.listen-address {address} --web.config.file {web} {flags}"))
@@ -168,7 +174,10 @@ fn serve(steward: &Steward, address: &str, flags: &str) -> Running {
 
 fn book_cpus(cpus: u32) {
     let account = format!("CPUAlloc={cpus} AllocMem=100 ThreadsPerCore=1");
-    write("/tmp/slurm/new", format!("#!/bin/sh\ncase $2 in aliases) echo n1 ;; *) echo {account} ;; esac"));
+    write(
+        "/tmp/slurm/new",
+        format!("#!/bin/sh\ncase $2 in aliases) echo n1 ;; *) echo {account} ;; esac"),
+    );
     sh("chmod +x /tmp/slurm/new && mv /tmp/slurm/new /tmp/slurm/scontrol");
 }
 
@@ -185,8 +194,11 @@ fn block_a_task(tree: &SlurmTree) -> Running {
 
 /// Job 7 is in two v1 hierarchies, and job 8 in only one of them.
 fn attach_in_part() -> [Running; 4] {
-    sh("for c in freezer devices; do mkdir -p /cgroup/$c; mount -t cgroup -o $c none /cgroup/$c; done");
-    let step = |hierarchy, job| make(format!("/cgroup/{hierarchy}/slurm/uid_1000/job_{job}/step_0"));
+    sh(
+        "for c in freezer devices; do mkdir -p /cgroup/$c; mount -t cgroup -o $c none /cgroup/$c; done",
+    );
+    let step =
+        |hierarchy, job| make(format!("/cgroup/{hierarchy}/slurm/uid_1000/job_{job}/step_0"));
     let [whole, half] = [fake::task(), fake::task()];
     attach(&step("freezer", 7), whole.pid());
     attach(&step("devices", 7), whole.pid());

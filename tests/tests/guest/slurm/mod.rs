@@ -7,3 +7,4 @@ mod leak;
 mod memory;
 mod package;
 mod reattach;
+mod soak;

@@ -1,0 +1,205 @@
+//! Hostile users, exhausted resources, and a machine that changes under the daemon.
+
+use std::io::{ErrorKind, Read};
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make};
+use cgsteward_tests::fake::{self, ALICE, Running};
+use cgsteward_tests::steward::{Steward, json_lines};
+use cgsteward_tests::{is_alive, read, sh, signal, wait_until};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+
+fn limit_files(pid: u32, files: u64) {
+    let limit = Rlimit { current: Some(files), maximum: Some(4096) };
+    prlimit(Pid::from_raw(pid.cast_signed()), Resource::Nofile, limit).unwrap();
+}
+
+/// The job's user fills it, and goes on churning it after the job has ended.
+fn a_hoard_delays_no_other_leak(children: u32) {
+    let (tree, stepd) = (SlurmTree::new(), fake::stepd(1));
+    let step = tree.plant(1).remove(0);
+    sh(&format!("chown alice {step:?}"));
+    let (steward, watcher) = (Steward::new("grace = '1s'"), Steward::new(""));
+    let daemon = steward.daemon("--enforce remove");
+    wait_until("the census", || daemon.metrics().contains_key("memcg_live"));
+    let (before, events) = (daemon.resident_kibibytes(), watcher.start("events"));
+    wait_until("the probes", || watcher.log().contains("watching"));
+
+    let mut hoard = fake::actor(&format!("hoard {} {children}", step.display()));
+    let mut hoarder = Running::start(hoard.stdout(std::process::Stdio::piped()));
+    wait_until("some events", || read(watcher.file("out")).contains("reboot"));
+    drop(events);
+    hoarder.0.stdout.as_mut().unwrap().read_exact(&mut [0; 4]).unwrap();
+    attach(&step, hoarder.pid());
+    drop(stepd);
+    daemon.wait_for_metric("findings{kind='stray'}", 1);
+
+    let began = Instant::now();
+    for job in 2..12 {
+        tree.plant(job);
+        wait_until("the other leak to go", || !tree.has(job));
+    }
+    let (took, grown) = (began.elapsed(), daemon.resident_kibibytes().saturating_sub(before));
+    println!("beside {children} cgroups: 10 leaks in {took:.0?}, and {grown} KiB more");
+    assert!(grown < 32 << 10 && is_alive(hoarder.pid()));
+    let page = daemon.get("/metrics").replace('\r', "");
+    for output in [read(watcher.file("out")), steward.log(), steward.text("scan"), page] {
+        assert!(!output.contains(|c: char| c.is_control() && c != '\n' || c == '\u{fffd}'));
+    }
+
+    drop(hoarder);
+    let mut left = f64::MAX;
+    while tree.has(1) {
+        wait_until("the hoard to shrink", || !tree.has(1) || daemon.metric("cgroups") < left);
+        left = daemon.metric("cgroups");
+    }
+}
+
+#[test]
+fn three_thousand_children_with_hostile_names_delay_no_other_leak() {
+    a_hoard_delays_no_other_leak(3000);
+}
+
+#[test]
+fn with_the_audit_logs_disk_full_nothing_is_done_and_a_metric_says_so() {
+    let (tree, task) = (SlurmTree::new(), fake::task());
+    sh("mkdir -p /tmp/small && mount -t tmpfs -o size=64k none /tmp/small");
+    let steward = Steward::new(&fake::squeue("true"));
+    let daemon = steward.daemon("--enforce remove,kill --grace 1s --audit-log /tmp/small/audit");
+    sh("! cat /dev/zero >/tmp/small/filler");
+    tree.plant(1);
+    tree.plant_with(2, task.pid());
+    daemon.wait_for_finding("leaked", 1, "cannot write the audit log");
+    daemon.wait_for_finding("stray", 2, "cannot write the audit log");
+    assert!(daemon.metric("audit_failures_total") >= 2.0 && tree.has(1) && is_alive(task.pid()));
+
+    sh("rm /tmp/small/filler");
+    daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 2);
+    let records = json_lines(&format!("{}\n", read("/tmp/small/audit")));
+    let phase = |phase: &str| records.iter().filter(|record| record["phase"] == phase).count();
+    assert!(phase("intent") >= 3 && phase("intent") == phase("result"));
+    sh("umount /tmp/small");
+}
+
+#[test]
+fn running_out_of_files_harms_no_job_and_loses_none() {
+    let (tree, task, _stepds) = (SlurmTree::new(), fake::task(), [1, 2].map(fake::stepd));
+    tree.plant(1);
+    tree.plant_with(2, task.pid());
+    let steward = Steward::new(&fake::squeue("true"));
+    let daemon = steward.daemon("--enforce remove,kill --grace 0s");
+    let pid = daemon.process.pid();
+    let open: u32 = sh(&format!("ls /proc/{pid}/fd | wc -l")).parse().unwrap();
+
+    // Each limit makes a look fail at another step. Job 3 comes while no file can be opened.
+    for (job, files) in (3..).zip([0].into_iter().chain(open - 1..open + 5)) {
+        limit_files(pid, files.into());
+        tree.plant(job);
+        sleep(Duration::from_millis(1500));
+        limit_files(pid, 4096);
+        wait_until("the leak to go", || !tree.has(job));
+    }
+    daemon.wait_for_metric("jobs{scheduler='slurm',state='running'}", 2);
+    assert!(tree.has(1) && is_alive(task.pid()));
+}
+
+#[test]
+fn a_jump_of_the_clock_neither_ends_a_grace_period_nor_extends_it() {
+    let (tree, steward) = (SlurmTree::new(), Steward::new(""));
+    let jump = |years: i32| sh(&format!("date -s @$(($(date +%s) + {years} * 31536000))"));
+    tree.plant(1);
+    let daemon = steward.daemon("--enforce remove --grace 15s");
+    let began = Instant::now();
+    jump(10);
+    sleep(Duration::from_secs(3));
+    assert!(tree.has(1) || began.elapsed() > Duration::from_secs(10));
+    jump(-20);
+    daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 1);
+    jump(10);
+}
+
+#[test]
+fn after_a_minutes_stop_it_acts_on_nothing_that_it_knew_before() {
+    let (tree, task) = (SlurmTree::new(), fake::task());
+    tree.plant(1);
+    tree.plant_with(2, task.pid());
+    let steward = Steward::new(&fake::squeue("true"));
+    let daemon = steward.daemon("--enforce remove,kill --grace 20s");
+    signal(daemon.process.pid(), Signal::STOP);
+    let _stepds = [1, 2].map(fake::stepd);
+    tree.plant(3);
+    sleep(Duration::from_mins(1));
+    signal(daemon.process.pid(), Signal::CONT);
+    daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 1);
+    assert_eq!([1, 2, 3].map(|job| tree.has(job)), [true, true, false]);
+    assert!(is_alive(task.pid()) && steward.audit().iter().all(|record| record["job"] == "3"));
+}
+
+#[test]
+fn a_hierarchy_is_followed_as_it_is_mounted_hidden_and_unmounted() {
+    const MOUNT: &str = "mkdir -p /tmp/extra && mount -t cgroup -o none,name=extra none /tmp/extra";
+    let job = |id: u32| make(format!("/tmp/extra/slurm/uid_1/job_{id}"));
+    let (steward, stepd) = (Steward::new("grace = '1s'"), fake::stepd(1));
+    let daemon = steward.daemon("--enforce remove");
+    sh(MOUNT);
+    let (live, leaked) = (job(1), job(2));
+    wait_until("the leak to go", || !leaked.exists());
+    daemon.wait_for_metric("jobs{scheduler='slurm',state='running'}", 1);
+
+    sh("umount -l /tmp/extra");
+    let lookalike = job(1);
+    drop(stepd);
+    daemon.wait_for_metric("jobs", 0);
+    assert!(lookalike.exists());
+
+    sh(&format!("rm -r /tmp/extra && {MOUNT}"));
+    assert!(live.exists());
+    wait_until("the job that ended meanwhile to go", || !live.exists());
+    destroy("/tmp/extra/slurm".as_ref());
+    sh("umount -l /tmp/extra");
+}
+
+#[test]
+fn a_thousand_idle_clients_of_each_kind_delay_neither_a_scrape_nor_an_allocation() {
+    limit_files(std::process::id(), 4096);
+    let steward = Steward::new("");
+    let daemon = steward.daemon("");
+    let _web: Vec<_> = (0..1000).map(|_| TcpStream::connect(&daemon.address).unwrap()).collect();
+    let connect = |_| UnixStream::connect(steward.file("socket")).unwrap();
+    let mut idlers: Vec<_> = (0..1000).map(connect).collect();
+
+    steward.text("run --mem 64M -- true");
+    assert!(daemon.get("/metrics").contains("cgsteward_build_info"));
+    // Had we waited for the idle ones, they would have timed out by now.
+    let last = idlers.last_mut().unwrap();
+    last.set_nonblocking(true).unwrap();
+    assert_eq!(last.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+#[test]
+fn without_privilege_or_in_a_cgroup_namespace_it_says_so_and_changes_nothing() {
+    let (tree, steward) = (SlurmTree::new(), Steward::new(""));
+    tree.plant(1);
+    for arguments in ["clean", "daemon --enforce remove"] {
+        let output =
+            Command::new("cgsteward").args(arguments.split(' ')).uid(ALICE).output().unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("only root can change cgroups"));
+    }
+    let config = steward.file("config");
+    let clean = format!("cgsteward clean --grace 0s --config {}", config.display());
+    assert!(sh(&format!("ACT='unshare {clean}' actor")).contains("a cgroup namespace hides"));
+    assert!(tree.has(1) && steward.audit().is_empty());
+}
+
+mod slow {
+    #[test]
+    fn fifty_thousand_children_delay_no_other_leak() {
+        super::a_hoard_delays_no_other_leak(50_000);
+    }
+}
