@@ -20,6 +20,7 @@ fn main() -> Result<()> {
     let part = env::var("ACT").unwrap_or_else(|_| "idle".to_owned());
     match part.split(' ').collect::<Vec<_>>()[..] {
         ["idle"] => idle(),
+        ["parent"] => Ok(Command::new("sleep").arg("3601").status().map(drop)?),
         ["thread"] => {
             std::thread::spawn(idle);
             idle()

@@ -97,7 +97,7 @@ fn running_out_of_files_harms_no_job_and_loses_none() {
     let open: u32 = sh(&format!("ls /proc/{pid}/fd | wc -l")).parse().unwrap();
 
     // Each limit makes a look fail at another step. Job 3 comes while no file can be opened.
-    for (job, files) in (3..).zip([0].into_iter().chain(open - 1..open + 5)) {
+    for (job, files) in (3..).zip([3].into_iter().chain(open - 1..open + 5)) {
         limit_files(pid, files.into());
         tree.plant(job);
         sleep(Duration::from_millis(1500));

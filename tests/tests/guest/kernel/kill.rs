@@ -7,7 +7,7 @@ use cgsteward_tests::cgroup::{
 };
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Steward, text};
-use cgsteward_tests::{is_alive, read, sh, wait_until};
+use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until};
 
 use super::Stall;
 
@@ -84,6 +84,22 @@ fn one_exempt_process_spares_its_job() {
     );
     assert_eq!(steward.json("clean --kill").findings(), ["stray 1", "stray 2", "stray 3"]);
     assert!(processes.iter().chain([&bystander]).all(|process| is_alive(process.pid())));
+}
+
+#[test]
+fn a_process_that_descends_from_any_starter_spares_its_slot() {
+    let mut starter = Command::new(fake::program("condor_starter"));
+    let starter = Running::start(starter.args(["-a", "slot1", "host"]).env("ACT", "parent"));
+    let child = wait_for("its child", || pids_of("sleep 3601").pop());
+    let slot = make(mount("freezer").join("condor_x_slot2@n1"));
+    attach(&slot, child);
+    let steward = Steward::new("grace = '0s'");
+    let report = steward.json("clean --kill");
+    assert!(text(&report.list("jobs")[0]["reason"]).contains("descends from") && is_alive(child));
+
+    drop(starter);
+    steward.text("clean --kill");
+    assert!(!is_alive(child) && !slot.exists());
 }
 
 #[test]

@@ -19,7 +19,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use cgsteward_tests::fake::Running;
 use cgsteward_tests::steward::{Steward, json_lines};
-use cgsteward_tests::{read, sh, wait_for, wait_until};
+use cgsteward_tests::{sh, wait_for, wait_until};
 use serde_json::Value;
 
 /// A command that has made its decisions, and waits to record them: its audit log is a full pipe.
@@ -41,7 +41,7 @@ impl Stall {
         while pipe.write(&[b' '; 4096]).is_ok() {}
         let command = steward.start(arguments);
         wait_until("the write to block", || {
-            read(format!("/proc/{}/wchan", command.pid())).contains("pipe_write")
+            sh(&format!("cat /proc/{}/task/*/wchan; true", command.pid())).contains("pipe_write")
         });
         Self { _command: command, pipe }
     }

@@ -1,5 +1,6 @@
 //! Tasks that have left a running job are reported and put back.
 
+use std::path::Path;
 use std::process::Stdio;
 
 use cgsteward_tests::cgroup::{
@@ -7,7 +8,7 @@ use cgsteward_tests::cgroup::{
 };
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Daemon, Steward, json_lines, text};
-use cgsteward_tests::{is_alive, read, sh, wait_until, write};
+use cgsteward_tests::{is_alive, kill, read, sh, wait_for, wait_until, write};
 
 const DONE: &str = "repairs_total{action='reattach',result='done'}";
 
@@ -135,6 +136,39 @@ fn neither_a_namesake_of_the_job_nor_a_daemon_that_left_it_is_brought_in() {
     assert_eq!(steward.audit()[0]["processes"].as_array().unwrap().len(), 1);
     assert_eq!(members(&step), [task.pid()].into());
     destroy(&home);
+}
+
+#[test]
+fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
+    for change in ["its stepd ends", "it joins another job", "its pid is reused"] {
+        let (tree, mut stepd) = (SlurmTree::new(), Some(fake::stepd(1)));
+        let (anchor, _other) = (fake::task(), fake::stepd(2));
+        tree.plant_with(1, anchor.pid());
+        let mut parent = Running::start(fake::actor("swarm 1").stdin(Stdio::piped()));
+        let step = tree.plant_with(1, parent.pid()).pop().unwrap();
+        let elders = members(&step);
+        drop(parent.0.stdin.take());
+        let child = wait_for("its child", || members(&step).difference(&elders).next().copied());
+        attach(&mount("memory"), child);
+        let steward = Steward::new("grace = '1s'\nweb.listen_address = '127.0.0.1:0'");
+        let stall = super::Stall::at_audit(&steward, "daemon --no-ebpf --enforce reattach");
+
+        let mut namesake = None;
+        match change {
+            "its stepd ends" => drop(stepd.take()),
+            "it joins another job" => drop(tree.plant_with(2, child)),
+            _ => {
+                drop(parent);
+                kill(child);
+                wait_until("the pid to be free", || !Path::new(&format!("/proc/{child}")).exists());
+                write("/proc/sys/kernel/ns_last_pid", child - 1);
+                assert_eq!(namesake.insert(fake::task()).pid(), child);
+            }
+        }
+        stall.release(1);
+        assert!(!members(&step).contains(&child), "{change}");
+        kill(child);
+    }
 }
 
 mod v1 {

@@ -1,7 +1,6 @@
 //! A real Prometheus scrapes real daemons, and evaluates every rule and every panel's query.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::process::Command;
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, make, mount};
@@ -55,6 +54,7 @@ fn it_is_scraped_over_plain_http_and_promtool_finds_nothing_wrong() {
 
 #[test]
 fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
+    make_credentials();
     let prometheus = Prometheus::start(true);
     let mut fleet = Fleet { prometheus: &prometheus, raised: BTreeSet::new() };
     fleet.expect(&["NotScraped"]);
@@ -73,6 +73,8 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     prometheus.wait_for_data("count_over_time(cgsteward_memcg_live[5m]) > 3");
     wait_until("a healthy node to raise nothing", || prometheus.firing().is_empty());
 
+    fleet.raise(&["Unlimited"], || write(scope.join("job_1/memory.max"), "max"));
+    write(scope.join("job_1/memory.max"), 50 << 20);
     let [stray, second] = [fake::task(), fake::task()];
     fleet.raise(&["StrayProcesses"], || tree.plant_with(2, stray.pid()));
     fleet.raise(&["TaskEscaped"], || {
@@ -81,8 +83,6 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     });
     let _blocked = fleet.raise(&["StuckProcesses"], || block_a_task(&tree));
     sh("fsfreeze --unfreeze /var/tmp");
-    fleet.raise(&["Unlimited"], || write(scope.join("job_1/memory.max"), "max"));
-    write(scope.join("job_1/memory.max"), 50 << 20);
     fleet.raise(&["PhantomAllocation"], || book_cpus(9));
     fleet.raise(&["RiskyConfig"], || sh("echo ConstrainKmemSpace=yes >>/guest/cgroup.conf"));
     fleet.raise(&["ControllerMissing"], || {
@@ -154,22 +154,23 @@ fn full(alerts: &[&str]) -> BTreeSet<String> {
     alerts.iter().map(|name| format!("Cgsteward{name}")).collect()
 }
 
-/// Starts a daemon that wants TLS, a client certificate and a password.
+/// The web config that demands TLS, a client certificate and a password, and those for Prometheus.
+fn make_credentials() {
+    sh(&format!("mkdir -p {FILES}"));
+    tls::make(FILES.as_ref());
+    write(format!("{FILES}/password"), "secret");
+    let tls = "cert_file: server.crt, key_file: server.key, client_ca_file: ca.crt, \
+               client_auth_type: RequireAndVerifyClientCert";
+    let users = format!("prometheus: '{}'", bcrypt::hash("secret", 4).unwrap());
+    write(
+        format!("{FILES}/web.yml"),
+        format!("tls_server_config: {{{tls}}}\nbasic_auth_users: {{{users}}}"),
+    );
+}
+
 fn serve(steward: &Steward, address: &str, flags: &str) -> Running {
-    let web = Path::new(FILES).join("web.yml");
-    if !web.exists() {
-        tls::make(FILES.as_ref());
-        write(web.with_file_name("password"), "secret");
-        let hash = bcrypt::hash("secret", 4).unwrap();
-        let tls = "cert_file: server.crt, key_file: server.key, client_ca_file: ca.crt, \
-                   client_auth_type: RequireAndVerifyClientCert";
-        write(
-            &web,
-            format!("tls_server_config: {{{tls}}}\nbasic_auth_users: {{prometheus: '{hash}'}}"),
-        );
-    }
-    let web = web.display();
-    steward.start(&format!("daemon --web.listen-address {address} --web.config.file {web} {flags}"))
+    let web = format!("--web.listen-address {address} --web.config.file {FILES}/web.yml");
+    steward.start(&format!("daemon {web} {flags}"))
 }
 
 fn book_cpus(cpus: u32) {
