@@ -86,7 +86,7 @@ impl Node {
                 Input::Inspected(observe::inspect(roots, &trusted, &mut roll(), &targets))
             }
             Task::Measure(jobs) => Input::Measured(observe::usage::measure(roots, &jobs)),
-            Task::RollCall => Input::RollCalled(roll().recall()),
+            Task::RollCall => Input::RollCalled(roll().update()),
             Task::AskController(nodes) => {
                 Input::Listed(controller::list(&self.config.slurm, nodes))
             }

@@ -18,15 +18,17 @@ const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
 pub struct Journal {
     findings: BTreeSet<(Kind, String)>,
     notes: Vec<String>,
-    /// Only the result of a task can bring a finding about.
+    /// Only the result of a task can bring a finding about, and the report is costly to make.
     unreviewed: bool,
     warned_of_loss: Option<Time>,
 }
 
 impl Journal {
     pub fn record(&mut self, input: &Input, now: Time) {
-        self.unreviewed |=
-            !matches!(input, Input::Event(_) | Input::EventsLost | Input::RollCalled(_));
+        self.unreviewed |= !matches!(
+            input,
+            Input::Event(_) | Input::EventsLost | Input::RollCalled(_) | Input::Measured(_)
+        );
         match input {
             Input::EventsLost
                 if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) =>

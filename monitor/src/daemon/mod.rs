@@ -50,6 +50,8 @@ struct Daemon {
 }
 
 pub fn run(config: Config, site: Site, load: Loader) -> Result<()> {
+    // Where they are on for everyone, the kernel would fill our sparse heap back up to 50 MiB.
+    rustix::thread::disable_transparent_huge_pages(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(config, site, load));
     runtime.shutdown_background();
@@ -193,7 +195,10 @@ impl Daemon {
         let now = now();
         self.metrics.count(&input, self.model.roots());
         self.journal.record(&input, now);
+        // A roll call changes nothing by itself: it asks for a look.
+        if !matches!(input, Input::RollCalled(_)) {
+            self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
+        }
         self.model.apply(input, now);
-        self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
     }
 }

@@ -130,6 +130,11 @@ impl<'a> Guard<'a> {
     fn take(&mut self, terms: &Terms) -> Attempt {
         self.leave();
         self.supervisors();
+        if !terms.locks.is_empty() {
+            // Listing /proc is slow on a crowded node. Done now, it is repeated inside the lock
+            // only if a process starts in between, or if it fails here.
+            self.roll.relist().ok();
+        }
         let mut tries = 0;
         let locks = loop {
             let taken = match self.try_all(&terms.locks)? {

@@ -12,6 +12,7 @@ use procfs::process::StatFlags;
 use rustix::io::Errno;
 use rustix::time::ClockId;
 
+use super::dir::value_of;
 use super::{OrGone, clock};
 use crate::domain::evidence::Process;
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Uid};
@@ -67,6 +68,13 @@ pub fn nanoseconds_per_tick() -> u64 {
 /// Every process, with an inode number that is not the same for a later process with that pid.
 pub fn list() -> io::Result<Vec<(Pid, u64)>> {
     numbered("/proc")
+}
+
+/// The processes and threads made since boot. A new one is counted after /proc lists it and before
+/// it runs, so while this stands still, a listing lacks no process that has done anything.
+pub fn forks() -> io::Result<u64> {
+    value_of(&fs::read_to_string("/proc/stat")?, "processes")
+        .ok_or_else(|| io::Error::other("/proc/stat does not count processes"))
 }
 
 fn numbered(dir: &str) -> io::Result<Vec<(Pid, u64)>> {

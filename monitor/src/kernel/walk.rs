@@ -1,4 +1,4 @@
-//! Walks a tree of cgroups of any depth, one step at a time, with one open file.
+//! Walks a tree of cgroups of any depth, one step at a time, with only a few open files.
 
 use std::io;
 
@@ -7,6 +7,8 @@ use super::dir::Dir;
 use crate::domain::ids::CgroupId;
 use crate::domain::layout::MAX_DEPTH;
 use crate::domain::path::CgroupPath;
+
+const KEPT_OPEN: usize = 8;
 
 pub enum Step {
     /// [`Walk::dir`] is a directory that is seen for the first time. The top comes first.
@@ -18,6 +20,8 @@ pub enum Step {
 struct Level {
     name: Vec<u8>,
     id: CgroupId,
+    /// Its parent, unless that lies too deep to be kept open.
+    above: Option<Dir>,
     /// `None` until it has been listed.
     unvisited: Option<Vec<Vec<u8>>>,
 }
@@ -31,7 +35,7 @@ pub struct Walk {
 
 impl Walk {
     pub fn new(top: Dir) -> Self {
-        let levels = vec![Level { name: Vec::new(), id: top.id, unvisited: None }];
+        let levels = vec![Level { name: Vec::new(), id: top.id, above: None, unvisited: None }];
         Self { dir: top, levels, started: false }
     }
 
@@ -61,8 +65,9 @@ impl Walk {
         }
         while let Some(name) = unvisited.pop() {
             if let Some(child) = self.dir.child(&name).or_gone()? {
-                self.levels.push(Level { name, id: child.id, unvisited: None });
-                self.dir = child;
+                let (id, parent) = (child.id, std::mem::replace(&mut self.dir, child));
+                let above = (self.levels.len() <= KEPT_OPEN).then_some(parent);
+                self.levels.push(Level { name, id, above, unvisited: None });
                 return Ok(Some(Step::Entered));
             }
         }
@@ -70,7 +75,8 @@ impl Walk {
         let left = self.levels.pop();
         let (Some(left), Some(above)) = (left, self.levels.last()) else { return Ok(None) };
         // A cgroup cannot change its parent, and `..` still works once it has been removed.
-        let parent = self.dir.parent().and_then(|parent| match parent.id == above.id {
+        let parent = left.above.map_or_else(|| self.dir.parent(), Ok);
+        let parent = parent.and_then(|parent| match parent.id == above.id {
             true => Ok(parent),
             false => Err(io::Error::other("a directory was moved during the walk")),
         });

@@ -19,6 +19,8 @@ const YOUNG: Duration = Duration::from_secs(5);
 pub struct Roll {
     trusted: BTreeSet<Uid>,
     known: HashMap<Pid, Entry>,
+    /// The kernel's count of forks just before `known` was listed.
+    forks: Option<u64>,
 }
 
 struct Entry {
@@ -40,24 +42,17 @@ struct Candidate {
 
 impl Roll {
     pub fn new(trusted: &BTreeSet<Uid>) -> Self {
-        Self { trusted: trusted.clone(), known: HashMap::new() }
+        Self { trusted: trusted.clone(), known: HashMap::new(), forks: None }
     }
 
     /// Reads every process afresh.
     pub fn call(&mut self) -> Supervisors {
         self.known.clear();
+        self.forks = None;
         self.update()
     }
 
-    /// Like [`Self::update`], but also notices a supervisor that has died and not been reaped.
-    pub fn recall(&mut self) -> Supervisors {
-        self.known.retain(|_, entry| {
-            entry.candidate.as_ref().is_none_or(|found| !process::has_ended(found.process))
-        });
-        self.update()
-    }
-
-    /// Reads only the processes that are new or unsettled.
+    /// Reads only the supervisors, and the processes that are new or unsettled.
     pub fn update(&mut self) -> Supervisors {
         let mut supervisors = Supervisors::default();
         let unreadable = |error| format!("cannot read /proc: {error}");
@@ -73,14 +68,31 @@ impl Roll {
         supervisors
     }
 
-    fn refresh(&mut self) -> io::Result<()> {
-        let mut before = std::mem::take(&mut self.known);
-        for (pid, inode) in process::list()? {
-            let entry = match before.remove(&pid) {
-                Some(entry) if entry.settled && entry.inode == inode => Some(entry),
-                _ => self.read(pid, inode).or_gone()?,
+    /// Lists the processes again, if any has started since the last time. It reads none of them.
+    pub fn relist(&mut self) -> io::Result<()> {
+        let forks = Some(process::forks()?);
+        if self.forks != forks {
+            let (listed, mut before) = (process::list()?, std::mem::take(&mut self.known));
+            let entry = |(pid, inode)| {
+                let old = before.remove(&pid).filter(|entry| entry.inode == inode);
+                (pid, old.unwrap_or(Entry { inode, settled: false, candidate: None }))
             };
-            self.known.extend(entry.map(|entry| (pid, entry)));
+            (self.known, self.forks) = (listed.into_iter().map(entry).collect(), forks);
+        }
+        Ok(())
+    }
+
+    fn refresh(&mut self) -> io::Result<()> {
+        self.relist()?;
+        let outdated = self.known.iter().filter(|(_, entry)| {
+            let has_ended = |found: &Candidate| process::has_ended(found.process);
+            !entry.settled || entry.candidate.as_ref().is_some_and(has_ended)
+        });
+        for (pid, inode) in Vec::from_iter(outdated.map(|(&pid, entry)| (pid, entry.inode))) {
+            match self.read(pid, inode).or_gone()? {
+                Some(entry) => self.known.insert(pid, entry),
+                None => self.known.remove(&pid),
+            };
         }
         Ok(())
     }

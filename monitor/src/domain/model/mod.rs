@@ -39,7 +39,7 @@ use super::roots::{Place, Roots};
 use super::supervisors::Supervisors;
 use super::usage::Measurement;
 
-/// The wait from an event to the look that it causes, so that one look covers a whole burst.
+/// Time enough for a burst of changes to end, so that one look covers all of it.
 const SETTLE: Duration = Duration::from_millis(250);
 /// Twice the number of memory cgroups that a kernel allows. Further jobs wait for a later scan.
 pub const MAX_JOBS: usize = 1 << 17;
@@ -191,7 +191,7 @@ impl Model {
                 }
             }
             Input::Inspected(sightings) => {
-                self.agenda.look_ended();
+                self.agenda.look_ended(now);
                 sightings.into_iter().for_each(|sighting| self.on_sighting(sighting, now));
             }
             Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
@@ -318,7 +318,7 @@ impl Model {
     }
 
     fn on_roll_call(&mut self, supervisors: &Supervisors, now: Time) {
-        self.agenda.look_ended();
+        self.agenda.look_ended(now);
         for (key, job) in &mut self.jobs {
             let present = supervisors.all_of(key);
             let changed = match job.supervisor() {

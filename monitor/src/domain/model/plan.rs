@@ -14,6 +14,7 @@ use crate::domain::budget::Budget;
 use crate::domain::ids::Time;
 use crate::domain::job::{JobKey, Scheduler};
 
+const MIN_SETTLE: Duration = Duration::from_millis(20);
 const LOOKS_PER_TASK: usize = 1024;
 const REMOVALS_PER_TASK: usize = 256;
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
@@ -26,7 +27,10 @@ pub struct Agenda {
     scan_due: Option<Time>,
     /// Keeps scans after lost events to a tenth of the time.
     scan_not_before: Time,
-    looking: bool,
+    /// When the look under way began.
+    looking: Option<Time>,
+    /// The wait from an event to its look. It keeps looks to about a tenth of the time.
+    settle: Duration,
     looks: BTreeSet<(Time, JobKey)>,
     roll_call_due: Time,
     parents_due: Option<Time>,
@@ -81,7 +85,8 @@ impl Agenda {
             scanning: None,
             scan_due: Some(now),
             scan_not_before: now,
-            looking: false,
+            looking: None,
+            settle: MIN_SETTLE,
             looks: BTreeSet::new(),
             roll_call_due: now,
             parents_due: None,
@@ -122,7 +127,7 @@ impl Agenda {
 
     /// Asks for a look once the burst of events that this one may belong to is over.
     pub fn look_soon(&mut self, key: &JobKey, job: &mut Job, now: Time) {
-        self.look_at(key, job, now + SETTLE.max(job.rest()));
+        self.look_at(key, job, now + self.settle.max(job.rest()));
     }
 
     pub fn forget(&mut self, key: &JobKey, job: &mut Job) {
@@ -140,8 +145,9 @@ impl Agenda {
         }
     }
 
-    pub fn look_ended(&mut self) {
-        self.looking = false;
+    pub fn look_ended(&mut self, now: Time) {
+        let cost = now.since(self.looking.take().unwrap_or(now));
+        self.settle = (cost * 10).clamp(MIN_SETTLE, SETTLE);
     }
 
     pub fn parents_due_by(&mut self, due: Time) {
@@ -175,8 +181,8 @@ impl Model {
         let parents = agenda.parents_due.zip(agenda.removals.free_at(now));
         let times = [
             agenda.scan_due.filter(|_| agenda.scanning.is_none()),
-            agenda.looks.first().map(|(due, _)| *due).filter(|_| !agenda.looking),
-            self.roll_call_due().filter(|_| !agenda.looking),
+            agenda.looks.first().map(|(due, _)| *due).filter(|_| agenda.looking.is_none()),
+            self.roll_call_due().filter(|_| agenda.looking.is_none()),
             parents.map(|(due, free)| due.max(free)),
             ready(&agenda.removals),
             ready(&agenda.kills),
@@ -238,7 +244,7 @@ impl Model {
     }
 
     fn plan_look(&mut self, now: Time) -> Option<Task> {
-        if self.agenda.looking {
+        if self.agenda.looking.is_some() {
             return None;
         }
         let task = if self.roll_call_due().is_some_and(|due| due <= now) {
@@ -256,7 +262,7 @@ impl Model {
             let targets: Vec<_> = keys.iter().filter_map(target).collect();
             (!targets.is_empty()).then_some(Task::Inspect(targets))?
         };
-        self.agenda.looking = true;
+        self.agenda.looking = Some(now);
         Some(task)
     }
 

@@ -150,7 +150,8 @@ fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
         drop(parent.0.stdin.take());
         let child = wait_for("its child", || members(&step).difference(&elders).next().copied());
         attach(&mount("memory"), child);
-        let steward = Steward::new("grace = '1s'\nweb.listen_address = '127.0.0.1:0'");
+        let steward =
+            Steward::new("grace = '1s'\nscan_interval = '1s'\nweb.listen_address = '127.0.0.1:0'");
         let stall = super::Stall::at_audit(&steward, "daemon --no-ebpf --enforce reattach");
 
         let mut namesake = None;
