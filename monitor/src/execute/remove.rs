@@ -17,9 +17,12 @@ const TURN: Duration = Duration::from_secs(2);
 pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Attempt {
     let terms = Terms::of(subject);
     let tops = Top::open_all(guard.roots, subject)?;
+    let began = now();
     for top in &tops {
         verify(guard, &terms, top, subject)?;
     }
+    // Each turn starts with that check, so a short one would be mostly checking.
+    let turn = TURN.max(now().since(began) * 4);
     if let Some(job) = subject.job().filter(|_| reclaim_first) {
         guard.leave();
         for top in &tops {
@@ -29,7 +32,7 @@ pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Atte
             }
         }
     }
-    let turn_ends = now() + TURN;
+    let turn_ends = now() + turn;
     for top in &tops {
         let roots = guard.roots;
         let cannot = |error: io::Error| failure("remove", roots, top.place, &error);

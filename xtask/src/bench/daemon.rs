@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::ops::Range;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::thread::{self, sleep};
@@ -183,10 +184,33 @@ impl Bench {
         )
     }
 
-    /// The grace period is counted from a job's last mkdir.
     pub(super) fn latency(&self, scratch: &Scratch) -> Result<()> {
-        const GRACE: Duration = Duration::from_secs(2);
         (0..10_000).try_for_each(|id| fs::create_dir(scratch.root.join(format!("other_{id}"))))?;
+        let delays = self.delays(scratch)?;
+        let met = verdict(delays.percentile(99) < 100.0);
+        println!("ms from the end of grace to removal: {delays}: {met}");
+        Ok(())
+    }
+
+    /// A job's user has made 50,000 cgroups, and makes and removes one more without pause.
+    pub(super) fn hoard(&self, scratch: &Scratch) -> Result<()> {
+        const NOBODY: u32 = 65534;
+        let job = scratch.job(1_000_000);
+        fs::create_dir(&job)?;
+        (0..50_000).try_for_each(|id| fs::create_dir(job.join(id.to_string())))?;
+        let step = job.join("0");
+        std::os::unix::fs::chown(&step, Some(NOBODY), None)?;
+        let mut churn = Command::new("perl");
+        churn.args(["-e", "mkdir 'x' and rmdir 'x' while 1"]).current_dir(&step).uid(NOBODY);
+        let churner = Running(churn.spawn()?);
+        fs::write(step.join("cgroup.procs"), churner.0.id().to_string())?;
+        println!("the same beside a churning job of 50,000 cgroups: {}", self.delays(scratch)?);
+        Ok(())
+    }
+
+    /// The grace period is counted from a job's last mkdir.
+    fn delays(&self, scratch: &Scratch) -> Result<Sample> {
+        const GRACE: Duration = Duration::from_secs(2);
         let _daemon = self.daemon(scratch, &["--enforce", "remove", "--grace", "2s"])?;
         let (began, mut planted) = (Instant::now(), 0);
         let (mut waiting, mut delays) = (Vec::new(), Vec::new());
@@ -201,12 +225,7 @@ impl Bench {
             delays.extend(gone.map(|(_, due)| milliseconds(due.elapsed())));
             sleep(Duration::from_millis(1));
         }
-        let delays = Sample::new(delays);
-        println!(
-            "ms from the end of grace to removal: {delays}: {}",
-            verdict(delays.percentile(99) < 100.0)
-        );
-        Ok(())
+        Ok(Sample::new(delays))
     }
 
     pub(super) fn exporter(&self, scratch: &Scratch) -> Result<()> {

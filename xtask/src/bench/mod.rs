@@ -24,6 +24,8 @@ pub enum Row {
     Idle,
     /// From the end of a grace period to the removal
     Latency,
+    /// The same, beside a huge job that its user churns
+    Hoard,
     /// CPU of `clean`
     Clean,
     /// Slurm's lock, and `clean` beside 5,000 processes
@@ -54,6 +56,7 @@ pub fn run(rows: &[Row], rounds: usize) -> Result<()> {
             Row::Probes => bench.probes(&Scratch::new()?),
             Row::Idle => bench.idle(&Scratch::new()?),
             Row::Latency => bench.latency(&Scratch::new()?),
+            Row::Hoard => bench.hoard(&Scratch::new()?),
             Row::Clean => bench.clean(&Scratch::new()?),
             Row::Lock => bench.lock(&Scratch::new()?),
             Row::Exporter => bench.exporter(&Scratch::new()?),

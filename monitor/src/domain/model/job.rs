@@ -162,7 +162,7 @@ impl Job {
             || self.paths.iter().any(|(path, announced)| announced.is_some() && unseen(path))
     }
 
-    /// The least time between looks that events cause. A user can make a tree huge and churn it.
+    /// The least time between looks that events or setbacks cause. A user can make a tree huge and churn it.
     pub fn rest(&self) -> Duration {
         REST_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX)
     }

@@ -141,7 +141,8 @@ impl Agenda {
         let setbacks = job.progress.setbacks;
         job.progress.setbacks = setbacks.saturating_add(1);
         if policy.watch.is_some() || setbacks < PATIENCE {
-            self.look_at(key, job, now + (SETTLE * (1 << setbacks.min(16))).min(MAX_RETRY_DELAY));
+            let delay = (SETTLE * (1 << setbacks.min(16))).min(MAX_RETRY_DELAY);
+            self.look_at(key, job, now + delay.max(job.rest()));
         }
     }
 
