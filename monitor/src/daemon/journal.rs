@@ -18,7 +18,7 @@ const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
 pub struct Journal {
     findings: BTreeSet<(Kind, String)>,
     notes: Vec<String>,
-    /// Only the result of a task can bring a finding about, and the report is costly to make.
+    /// An input has come that can change the findings about jobs. The report is costly to make.
     unreviewed: bool,
     warned_of_loss: Option<Time>,
 }
@@ -27,7 +27,11 @@ impl Journal {
     pub fn record(&mut self, input: &Input, now: Time) {
         self.unreviewed |= !matches!(
             input,
-            Input::Event(_) | Input::EventsLost | Input::RollCalled(_) | Input::Measured(_)
+            Input::Event(_)
+                | Input::EventsLost
+                | Input::RollCalled(_)
+                | Input::Measured(_)
+                | Input::Memory(_)
         );
         match input {
             Input::EventsLost
@@ -59,7 +63,9 @@ impl Journal {
     }
 
     pub fn review(&mut self, model: &Model) {
-        if !std::mem::take(&mut self.unreviewed) {
+        let had_pressure = self.findings.iter().any(|(kind, _)| *kind == Kind::KmemPressure);
+        let has_pressure = model.memory_pressure().is_some();
+        if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure {
             return;
         }
         let report = model.report();

@@ -13,7 +13,7 @@ use crate::domain::layout::{Role, classify, job_of};
 use crate::domain::roots::{Place, Roots};
 use crate::domain::supervisors::{Supervision, Supervisors};
 use crate::kernel::dir::{Dir, Lock};
-use crate::kernel::now;
+use crate::kernel::{now, process};
 use crate::scheduler::roll::Roll;
 
 const HOLD: Duration = Duration::from_millis(2);
@@ -78,6 +78,10 @@ impl<'a> Guard<'a> {
     /// Call this before each step. On success the locks are held, and the terms were met at a
     /// moment since they were taken. A supervisor that starts later has to wait for them.
     pub fn enter(&mut self, terms: &Terms) -> Attempt {
+        // A job of our own has no lock and no supervisor: the allocator knows that it has ended.
+        if let Some(JobKey::Own(_)) = terms.job {
+            return process::blindness().map_or(Ok(()), |reason| Err(Outcome::Refused(reason)));
+        }
         if self.is_due() || self.hold.as_ref().is_some_and(|hold| hold.places != terms.locks) {
             self.take(terms)?;
         }

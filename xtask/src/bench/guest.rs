@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Bench, print_ratio};
+use super::{Bench, Sample, print_ratio};
 use crate::guest::{self, Guest, Payload};
 use crate::setup;
 
@@ -29,6 +29,9 @@ impl Bench {
         let rounds = self.in_guest(&guest::DEMO, include_str!("../../guest/bench-run.sh"))?;
         let pairs: Vec<_> = rounds.iter().map(|round| (round[0], round[1])).collect();
         print_ratio("ms for `run -- true` with limits, beside systemd-run --scope", 0.5, &pairs);
+        let [bare, start, allocate] = [2, 3, 4]
+            .map(|part| Sample::new(rounds.iter().map(|round| round[part])).percentile(50));
+        println!("  `true` {bare} ms, `--version` {start} ms, `alloc` and `release` {allocate} ms");
         Ok(())
     }
 

@@ -16,8 +16,8 @@ use crate::domain::roots::Place;
 use crate::domain::text::{bytes, count, list};
 
 /// Readings may take one part in this many of one core, after a first allowance.
-const COST_RATIO: u32 = 1000;
-const ALLOWANCE: Duration = Duration::from_secs(2);
+const COST_RATIO: u32 = 5000;
+const ALLOWANCE: Duration = Duration::from_secs(5);
 /// A failed mkdir stays a finding for this long.
 const FAILURE_MEMORY: Duration = Duration::from_mins(5);
 /// Where reclaim has been tried, it is tried again after this, or once enough more have died.
@@ -199,7 +199,7 @@ impl Model {
         None
     }
 
-    pub(super) fn memory_pressure(&self) -> Option<Finding> {
+    pub fn memory_pressure(&self) -> Option<Finding> {
         let (mut facts, mut advice) = (Vec::new(), BTreeSet::new());
         let free_ids = "`cgsteward clean` frees the ids that leaked jobs hold";
         let drain =

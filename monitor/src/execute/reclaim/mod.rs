@@ -97,8 +97,9 @@ impl<'a> Reclaimer<'a> {
 /// Reclaims what a leaked job has left, so that its rmdir leaves nothing dying. Call it unlocked.
 pub fn before_removal(top: &Top, job: &JobKey, roll: &mut Roll) -> io::Result<()> {
     let deadline = now() + JOB_TURN;
+    let can_return = !matches!(job, JobKey::Own(_));
     let mut objection =
-        || Ok((roll.update().of(job) != Supervision::Absent).then_some("it is back"));
+        || Ok((can_return && roll.update().of(job) != Supervision::Absent).then_some("it is back"));
     // The kernel answers a dirty page by starting to write it, so only a later pass can free it.
     for pause in WRITEBACK_PAUSES {
         if !drain::charged(top).is_ok_and(|bytes| bytes > 0) {
