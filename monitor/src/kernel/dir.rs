@@ -170,3 +170,18 @@ impl Drop for Lock {
         let _ = fs::flock(&self.0.fd, FlockOperation::Unlock);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_with_another_id_is_not_removed() {
+        let scratch = tempfile::tempdir().unwrap();
+        let parent = Dir::new(File::open(&scratch).unwrap().into(), None).unwrap();
+        let child = parent.make_child(b"job").unwrap();
+        assert!(parent.remove_child(b"job", parent.id).or_gone().unwrap().is_none());
+        assert_eq!(parent.children().unwrap(), [b"job"]);
+        parent.remove_child(b"job", child.id).unwrap();
+    }
+}

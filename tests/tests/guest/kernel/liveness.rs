@@ -96,6 +96,20 @@ fn a_proc_that_hides_processes_permits_nothing() {
 }
 
 #[test]
+fn a_job_that_cannot_be_read_whole_is_unknown() {
+    let tree = SlurmTree::new();
+    let hidden = make(tree.plant(1)[0].join("hidden"));
+    sh(&format!("mount -t tmpfs none {hidden:?}"));
+    let (before, report) = (picture(&tree.bases), Steward::new("").json("clean --grace 0s"));
+    let after = picture(&tree.bases);
+    sh(&format!("umount {hidden:?}"));
+    assert_eq!(
+        (report.states(), report.findings(), after),
+        (vec!["1 unknown".into()], vec![], before)
+    );
+}
+
+#[test]
 fn a_starter_with_no_slot_makes_every_free_slot_unknown() {
     let base = make(mount("freezer").join("htcondor"));
     make(base.join("condor_x_slot1_1@n1"));
