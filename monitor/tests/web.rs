@@ -138,6 +138,10 @@ fn a_web_config_that_would_not_do_what_it_says_is_refused_with_its_cause() {
         ("tls_server_confg: {}".to_owned(), "unknown field `tls_server_confg`"),
         ("basic_auth_users: {prom: secret}".to_owned(), "bcrypt hash"),
         ("tls_server_config: {cert_file: server.crt}".to_owned(), "give either key or key_file"),
+        (
+            "http_server_config: {headers: {X-Frame-Options: \"\\n\"}}".to_owned(),
+            "x-frame-options is",
+        ),
         (TLS.replace("server.key", "client.key"), "cert and key"),
         (TLS.replace("server.crt", "gone.crt"), "cannot read cert_file"),
         (format!("{TLS}  client_ca_file: ca.crt"), "clients are checked only with"),

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -107,7 +107,13 @@ impl Settings {
 
     fn refresh_site(&self) -> Result<()> {
         let node = self.node.borrow().clone();
-        self.site.send_replace(Arc::new(Site::load(&node.config.web)?));
+        let site = Site::load(&node.config.web)?;
+        // We may have caught the file half written.
+        ensure!(
+            !site.is_more_open_than(&self.site.borrow()),
+            "the web config file now lacks its TLS or its passwords; reload to confirm that"
+        );
+        self.site.send_replace(Arc::new(site));
         Ok(())
     }
 }

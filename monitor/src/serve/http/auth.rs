@@ -15,6 +15,12 @@ const MAX_REMEMBERED: usize = 256;
 #[derive(Default, Deserialize)]
 pub struct Users(BTreeMap<String, Hash>);
 
+impl Users {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 #[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "String")]
 struct Hash(String);

@@ -63,7 +63,8 @@ impl Site {
         let header = |(name, value): (String, String)| {
             let name: HeaderName = name.parse().map_err(|_| anyhow!("{name:?} is not a header"))?;
             ensure!(HEADERS.contains(&name.as_str()), "the header {name} cannot be set");
-            Ok((name, value.parse()?))
+            let value = value.parse().with_context(|| format!("the header {name} is {value:?}"))?;
+            Ok((name, value))
         };
         let headers = file.http_server_config.headers.into_iter();
         let tls = file.tls_server_config.map(|tls| Tls::new(&tls, dir)).transpose();
@@ -78,7 +79,30 @@ impl Site {
         })
     }
 
+    /// Whether this lacks the TLS or the passwords that the other has.
+    pub fn is_more_open_than(&self, other: &Self) -> bool {
+        self.tls.is_none() && other.tls.is_some()
+            || self.users.is_empty() && !other.users.is_empty()
+    }
+
     pub fn scheme(&self) -> &'static str {
         if self.tls.is_some() { "https" } else { "http" }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_was_cut_short_is_more_open() {
+        let site = |text: &str| {
+            let file = serde_yaml_ng::from_str(text).unwrap();
+            Site::new(&WebConfig::default(), file, Path::new("")).unwrap()
+        };
+        let guarded =
+            site(&format!("basic_auth_users: {{a: '{}'}}", bcrypt::hash("b", 4).unwrap()));
+        assert!(site("").is_more_open_than(&guarded));
+        assert!(!guarded.is_more_open_than(&site("")) && !guarded.is_more_open_than(&guarded));
     }
 }
