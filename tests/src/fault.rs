@@ -1,4 +1,4 @@
-//! Stops a program at each change that it makes to a cgroup, through seccomp's notifications.
+//! Stops a program just before a system call, through seccomp's notifications.
 #![allow(unsafe_code, reason = "seccomp has no safe wrapper")]
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -10,23 +10,47 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_fil
 /// Runs while the call waits. True makes the call fail with EIO.
 type Strike = Box<dyn FnOnce() -> bool + Send>;
 
-#[derive(Clone, Default)]
-pub struct Trap(Arc<Mutex<Option<(usize, Strike)>>>);
+#[derive(Clone, Copy)]
+pub enum Calls {
+    /// mkdirat, fsetxattr, and an openat for writing that is relative to an open directory.
+    Changes,
+    /// An flock that does not block, which is how Slurm's lock is taken.
+    TryLock,
+    PidfdOpen,
+}
+
+#[derive(Clone)]
+pub struct Trap(Arc<Mutex<Option<(usize, Strike)>>>, Calls);
 
 impl Trap {
+    pub fn new(calls: Calls) -> Self {
+        Self(Arc::default(), calls)
+    }
+
+    /// Runs `start`, and `meanwhile` just before the first such call of the program that it starts.
+    pub fn interrupt<T: Send, U: Send + 'static>(
+        calls: Calls,
+        start: impl FnOnce() -> T + Send,
+        meanwhile: impl FnOnce() -> U + Send + 'static,
+    ) -> (T, U) {
+        let (trap, (sender, receiver)) = (Self::new(calls), std::sync::mpsc::channel());
+        trap.arm(0, move || sender.send(meanwhile()).is_err());
+        (trap.around(start), receiver.try_recv().expect("the program made the call"))
+    }
+
     /// Traps the programs that `start` starts.
     pub fn around<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
         // A filter belongs to one thread and its children.
         let filtered = || {
             let (trap, (sender, receiver)) = (self.clone(), std::sync::mpsc::channel());
             thread::spawn(move || receiver.recv().map(|listener| trap.serve(&listener)));
-            sender.send(install()).expect("the server waits");
+            sender.send(install(self.1)).expect("the server waits");
             start()
         };
         thread::scope(|scope| scope.spawn(filtered).join().expect("it starts"))
     }
 
-    /// Lets `skip` changes pass, and strikes at the next.
+    /// Lets `skip` calls pass, and strikes at the next.
     pub fn arm(&self, skip: usize, strike: impl FnOnce() -> bool + Send + 'static) {
         *self.0.lock().expect("no panic") = Some((skip, Box::new(strike)));
     }
@@ -67,27 +91,36 @@ impl Trap {
     }
 }
 
-/// Catches mkdirat, fsetxattr, and an openat for writing that is relative to an open directory.
 #[expect(
     clippy::cast_possible_truncation,
     clippy::cast_sign_loss,
     reason = "these are small constants"
 )]
-fn install() -> OwnedFd {
+fn install(calls: Calls) -> OwnedFd {
     let op = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset| op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
-    let mut filter = [
-        load(0),
-        op(BPF_JMP | BPF_JEQ, libc::SYS_mkdirat as u32, 6, 0),
-        op(BPF_JMP | BPF_JEQ, libc::SYS_fsetxattr as u32, 5, 0),
-        op(BPF_JMP | BPF_JEQ, libc::SYS_openat as u32, 0, 5),
-        load(16),
-        op(BPF_JMP | BPF_JEQ, libc::AT_FDCWD as u32, 3, 0),
-        load(32),
-        op(BPF_JMP | BPF_JSET, libc::O_WRONLY as u32, 0, 1),
-        op(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
-        op(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
-    ];
+    let equals = |k, jt, jf| op(BPF_JMP | BPF_JEQ, k, jt, jf);
+    let mut filter = match calls {
+        Calls::Changes => vec![
+            load(0),
+            equals(libc::SYS_mkdirat as u32, 6, 0),
+            equals(libc::SYS_fsetxattr as u32, 5, 0),
+            equals(libc::SYS_openat as u32, 0, 5),
+            load(16),
+            equals(libc::AT_FDCWD as u32, 3, 0),
+            load(32),
+            op(BPF_JMP | BPF_JSET, libc::O_WRONLY as u32, 0, 1),
+        ],
+        Calls::TryLock => vec![
+            load(0),
+            equals(libc::SYS_flock as u32, 0, 3),
+            load(24),
+            equals((libc::LOCK_EX | libc::LOCK_NB) as u32, 0, 1),
+        ],
+        Calls::PidfdOpen => vec![load(0), equals(libc::SYS_pidfd_open as u32, 0, 1)],
+    };
+    let verdicts = [libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_RET_ALLOW];
+    filter.extend(verdicts.map(|verdict| op(BPF_RET, verdict, 0, 0)));
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the program is valid for the length of the call, which returns a new descriptor.
     unsafe {

@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 
 use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1};
 use cgsteward_tests::fake::{self, ALICE, Running};
-use cgsteward_tests::fault::Trap;
+use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::steward::{Daemon, Steward};
 use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, wait_for, wait_until};
 
@@ -173,7 +173,7 @@ fn callers_without_the_right_and_bad_requests_are_refused() {
 /// Each mkdir, record and write of a whole `run`, its release included, is a step.
 #[test]
 fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
-    let (steward, trap) = (Steward::new(""), Trap::default());
+    let (steward, trap) = (Steward::new(""), Trap::new(Calls::Changes));
     let start = || trap.around(|| steward.daemon("--no-ebpf"));
     let mut daemon = start();
     let flags = "--cpus 1 --mem 64M --pids 9";

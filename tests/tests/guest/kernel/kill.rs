@@ -86,11 +86,37 @@ fn one_exempt_process_spares_its_job() {
     assert!(processes.iter().chain([&bystander]).all(|process| is_alive(process.pid())));
 }
 
+/// An administrator's shell can be adopted into a job.
 #[test]
-fn a_process_that_descends_from_any_starter_spares_its_slot() {
+fn a_job_that_holds_cgsteward_itself_is_spared() {
+    let (tree, task, steward) = (SlurmTree::new(), fake::task(), with_squeue("true", ""));
+    let (step, config) = (tree.plant_with(1, task.pid()).remove(0), steward.file("config"));
+    let said =
+        sh(&format!("echo $$ >{step:?}/cgroup.procs; cgsteward --config {config:?} clean --kill"));
+    assert!(said.contains("is not the job's") && is_alive(task.pid()), "{said}");
+}
+
+fn starter_with_a_child() -> (Running, u32) {
     let mut starter = Command::new(fake::program("condor_starter"));
     let starter = Running::start(starter.args(["-a", "slot1", "host"]).env("ACT", "parent"));
-    let child = wait_for("its child", || pids_of("sleep 3601").pop());
+    (starter, wait_for("its child", || pids_of("sleep 3601").pop()))
+}
+
+#[test]
+fn a_starters_child_that_arrives_after_the_decision_spares_the_slot() {
+    let (slot, old) = (make(mount("freezer").join("condor_x_slot2@n1")), fake::task());
+    attach(&slot, old.pid());
+    let ((_starter, child), steward) = (starter_with_a_child(), Steward::new("grace = '0s'"));
+    let stall = Stall::at_audit(&steward, "clean --kill");
+    attach(&slot, child);
+    assert!(text(&stall.release(1)[0]["reason"]).contains("descends from"));
+    assert!(is_alive(old.pid()) && is_alive(child));
+    destroy(&slot);
+}
+
+#[test]
+fn a_process_that_descends_from_any_starter_spares_its_slot() {
+    let (starter, child) = starter_with_a_child();
     let slot = make(mount("freezer").join("condor_x_slot2@n1"));
     attach(&slot, child);
     let steward = Steward::new("grace = '0s'");
@@ -166,6 +192,21 @@ fn no_other_nodes_listing_proves_anything() {
 }
 
 #[test]
+fn a_listing_that_was_under_way_proves_nothing_about_a_node_that_it_left_out() {
+    let (tree, tasks) = (SlurmTree::new(), [fake::task(), fake::task()]);
+    let squeue = fake::squeue("case $* in *n2*) echo 8 RUNNING ;; *) sleep 2 ;; esac");
+    let steward = Steward::new(&format!("grace = '3s'\n{squeue}"));
+    let daemon = steward.daemon("--enforce kill");
+    tree.plant_with(6, tasks[0].pid());
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let base = mount("freezer").join("slurm_n2");
+    attach(&make(base.join("uid_1000/job_8/step_0")), tasks[1].pid());
+    daemon.wait_for_finding("stray", 8, "lists it as RUNNING");
+    assert!(is_alive(tasks[1].pid()));
+    destroy(&base);
+}
+
+#[test]
 fn a_stepd_that_sat_in_another_jobs_cgroup_does_not_rename_that_job() {
     let (tree, task, neighbour) = (SlurmTree::new(), fake::task(), fake::stepd(9));
     tree.plant_with(8, task.pid());
@@ -201,7 +242,36 @@ fn a_blocked_process_is_stuck_and_delays_no_other_job() {
 }
 
 mod v1 {
+    use cgsteward_tests::fault::{Calls, Trap};
+    use cgsteward_tests::write;
+
     use super::*;
+
+    #[test]
+    fn a_pid_that_is_reused_just_before_its_signal_is_spared() {
+        let (tree, task, steward) = (SlurmTree::new(), fake::task(), with_squeue("true", ""));
+        let pid = task.pid();
+        tree.plant_with(1, pid);
+        let reuse = move || {
+            drop(task);
+            write("/proc/sys/kernel/ns_last_pid", pid - 1);
+            fake::task()
+        };
+        let (_, namesake) =
+            Trap::interrupt(Calls::PidfdOpen, || steward.text("clean --kill"), reuse);
+        assert_eq!(namesake.pid(), pid);
+        assert!(is_alive(pid) && !tree.has(1));
+    }
+
+    #[test]
+    fn a_slot_that_gets_a_starter_just_before_the_signal_is_spared() {
+        let (slot, task) = (make(mount("freezer").join("condor_x_slot1@n1")), fake::task());
+        attach(&slot, task.pid());
+        let (steward, start) = (Steward::new("grace = '0s'"), || fake::starter("-a slot1 host"));
+        let _starter = Trap::interrupt(Calls::PidfdOpen, || steward.text("clean --kill"), start);
+        assert!(text(&steward.audit()[1]["reason"]).contains("is alive") && is_alive(task.pid()));
+        destroy(&slot);
+    }
 
     #[test]
     fn a_process_that_is_also_in_another_job_is_spared() {

@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use cgsteward_tests::cgroup::{SlurmTree, directories, make, picture};
+use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{fake, sh, wait_until};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
@@ -66,9 +67,19 @@ fn a_held_lock_is_not_waited_on_and_the_job_is_checked_again_inside_it() {
 }
 
 #[test]
+fn a_stepd_that_starts_just_before_the_lock_is_seen_inside_it() {
+    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
+    tree.plant(1);
+    let before = picture(&tree.bases);
+    let _stepd = Trap::interrupt(Calls::TryLock, || steward.text("clean"), || fake::stepd(1));
+    assert!(text(&steward.audit()[1]["reason"]).contains("is alive"));
+    assert_eq!(picture(&tree.bases), before);
+}
+
+#[test]
 fn a_job_that_changes_after_the_decision_is_spared() {
     let tree = SlurmTree::new();
-    (1..=5).for_each(|job| drop(tree.plant(job)));
+    (1..=6).for_each(|job| drop(tree.plant(job)));
     make(tree.job(2)[0].join("step_1"));
     let steward = Steward::new("");
     let stall = super::Stall::at_audit(&steward, "clean --grace 0s");
@@ -78,8 +89,10 @@ fn a_job_that_changes_after_the_decision_is_spared() {
     make(tree.job(3)[0].join("step_1"));
     tree.job(4).iter().for_each(|job| cgsteward_tests::cgroup::destroy(job));
     tree.plant(4);
-    let results = stall.release(5);
-    let reasons = ["is alive", "has a process", "has a new cgroup", "was made anew", ""];
+    let _doubtful = fake::impostor("task", "slurmstepd: [5.0]", 0);
+    let results = stall.release(6);
+    let reasons =
+        ["is alive", "has a process", "has a new cgroup", "was made anew", "looks like its", ""];
     for (result, reason) in results.iter().zip(reasons) {
         assert!(text(&result["reason"]).contains(reason), "{result}");
         assert_eq!(result["result"], if reason.is_empty() { "done" } else { "refused" });
