@@ -8,6 +8,7 @@ pub mod process;
 pub mod record;
 pub mod system;
 pub mod task;
+pub mod title;
 pub mod tree;
 pub mod walk;
 

@@ -160,8 +160,8 @@ pub fn threads(pid: Pid) -> io::Result<Vec<Pid>> {
     Ok(numbered(&format!("/proc/{pid}/task"))?.into_iter().map(|(thread, _)| thread).collect())
 }
 
-/// Reading these waits for the process's memory lock, which a stuck job can hold for ever.
-pub fn arguments(pid: Pid) -> io::Result<Vec<Vec<u8>>> {
+/// This can block for ever: see [`super::title`].
+pub(super) fn arguments(pid: Pid) -> io::Result<Vec<Vec<u8>>> {
     Ok(read(pid, "cmdline")?.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect())
 }
 

@@ -10,7 +10,8 @@ use crate::domain::job::{JobKey, Scheduler};
 use crate::domain::layout::job_of;
 use crate::domain::supervisors::{Reach, Supervisor, Supervisors};
 use crate::domain::text::Escaped;
-use crate::kernel::{OrGone, process};
+use crate::kernel::process::Stat;
+use crate::kernel::{OrGone, process, title};
 
 /// A process this young may still be on its way through wrappers to a supervisor's program.
 const YOUNG: Duration = Duration::from_secs(5);
@@ -102,7 +103,9 @@ impl Roll {
         if stat.is_kernel_thread() || !self.trusted.contains(&process::real_uid(pid)?) {
             return Ok(Entry { inode, settled: true, candidate: None });
         }
-        let arguments = process::arguments(pid)?;
+        let Some(arguments) = title::read(stat.id)? else {
+            return Ok(Entry { inode, settled: false, candidate: Candidate::stuck(&stat) });
+        };
         let claim = (slurm::claim(&arguments).map(|claim| (Scheduler::Slurm, claim)))
             .or_else(|| htcondor::claim(&arguments).map(|claim| (Scheduler::Htcondor, claim)));
         let Some((scheduler, claim)) = claim else {
@@ -130,6 +133,17 @@ impl Roll {
 }
 
 impl Candidate {
+    /// With no title to go by, a process with a supervisor's name or program may be any job's.
+    fn stuck(stat: &Stat) -> Option<Self> {
+        let program = process::executable(stat.id.pid).unwrap_or_default();
+        let names =
+            [stat.comm.as_bytes(), program.file_name().unwrap_or_default().as_encoded_bytes()];
+        let scheduler = [Scheduler::Slurm, Scheduler::Htcondor].into_iter().find(|scheduler| {
+            names.iter().any(|name| name.starts_with(scheduler.supervisor().as_bytes()))
+        })?;
+        Some(Self { process: stat.id, scheduler, claim: Claim::Unreadable, flaw: None, seat: None })
+    }
+
     fn testify(&self, supervisors: &mut Supervisors) {
         let (pid, program) = (self.process.pid, self.scheduler.supervisor());
         let named = match &self.claim {

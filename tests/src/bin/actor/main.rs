@@ -6,6 +6,7 @@ mod launcher;
 use std::env;
 use std::ffi::OsString;
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -68,8 +69,36 @@ fn main() -> Result<()> {
             unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?;
             Err(Command::new(program).args(arguments).exec().into())
         }
+        ["wedge", file] => wedge(file),
+        // It runs a command without CAP_SYS_ADMIN.
+        ["humble", program, ref arguments @ ..] => {
+            let capability = rustix::thread::CapabilitySet::SYS_ADMIN;
+            rustix::thread::remove_capability_from_bounding_set(capability)?;
+            Err(Command::new(program).args(arguments).exec().into())
+        }
         _ => bail!("no such part: {part}"),
     }
+}
+
+/// Holds its own memory lock for as long as the file's filesystem is frozen: one thread blocks in
+/// a write fault, and the other waits to unmap the page.
+fn wedge(file: &str) -> Result<()> {
+    let file = std::fs::File::options().read(true).write(true).open(file)?;
+    let (fd, access) = (file.as_raw_fd(), libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: this maps a new page, which the file backs.
+    let page = unsafe { libc::mmap(std::ptr::null_mut(), 1, access, libc::MAP_SHARED, fd, 0) };
+    let address = page.expose_provenance();
+    // SAFETY: it is mapped. Read now, it needs no I/O later, which would let go of the lock.
+    unsafe { page.cast::<u8>().read_volatile() };
+    cue()?;
+    // SAFETY: nothing else uses the page. At worst the program dies of SIGSEGV after the thaw.
+    std::thread::spawn(move || unsafe {
+        std::ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(1);
+    });
+    sleep(Duration::from_secs(1));
+    // SAFETY: as above.
+    unsafe { libc::munmap(page, 1) };
+    idle()
 }
 
 /// Waits for a line or the end of the input, so that the test can first put us in a cgroup.

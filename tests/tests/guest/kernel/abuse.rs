@@ -109,6 +109,34 @@ fn running_out_of_files_harms_no_job_and_loses_none() {
 }
 
 #[test]
+fn a_root_process_whose_title_cannot_be_read_stalls_nothing() {
+    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
+    let [mut backup, mut stepd] = ["backup", "slurmstepd"].map(|name| {
+        sh(&format!("echo >/var/tmp/{name}"));
+        let mut command = Command::new(fake::program(name));
+        let part = format!("wedge /var/tmp/{name}");
+        let actor = Running::start(command.env("ACT", part).stdin(std::process::Stdio::piped()));
+        wait_until("its mapping", || read(format!("/proc/{}/maps", actor.pid())).contains("/var/"));
+        actor
+    });
+    sh("fsfreeze --freeze /var/tmp");
+    let wedge = |actor: &mut Running| {
+        drop(actor.0.stdin.take());
+        wait_until("it to block", || read(format!("/proc/{}/stat", actor.pid())).contains(") D "));
+    };
+    wedge(&mut backup);
+    tree.plant(1);
+    let _daemon = steward.daemon("--enforce remove");
+    wait_until("the leak to go", || !tree.has(1));
+
+    wedge(&mut stepd);
+    tree.plant(2);
+    assert_eq!(steward.json("clean").states(), ["2 unknown"]);
+    sh("fsfreeze --unfreeze /var/tmp");
+    wait_until("the doubt to end", || !tree.has(2));
+}
+
+#[test]
 fn a_jump_of_the_clock_neither_ends_a_grace_period_nor_extends_it() {
     let (tree, steward) = (SlurmTree::new(), Steward::new(""));
     let jump = |years: i32| sh(&format!("date -s @$(($(date +%s) + {years} * 31536000))"));
