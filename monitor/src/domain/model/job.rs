@@ -113,7 +113,10 @@ impl Job {
         let Sighting { job, began, ended, trees, partial, members, supervision } = sighting;
         // Looks overlap, so a supervisor counts even when a later look has already come in.
         if matches!(supervision, Supervision::Present(_) | Supervision::Held(_)) {
+            let setbacks = self.progress.setbacks;
             self.note_life(began);
+            // A fault in reading it has nothing to do with its life, and may last as long.
+            self.progress.setbacks = if partial { setbacks } else { 0 };
         }
         if self.look.as_ref().is_some_and(|(latest, _)| *latest > began) {
             return;

@@ -347,7 +347,17 @@ impl Model {
         job.acting = false;
         job.progress.obstacle = outcome.reason().map(str::to_owned);
         match (outcome, &action.deed) {
-            (Outcome::DryRun, _) => job.progress.reported = Some(job.standing(self.policy.grace)),
+            (Outcome::DryRun, deed) => {
+                let reported = match deed {
+                    Deed::Kill { .. } => Standing::Stray { confirmed: true },
+                    _ => Standing::Leaked { confirmed: true },
+                };
+                if job.standing(self.policy.grace) == reported {
+                    job.progress.reported = Some(reported);
+                } else {
+                    self.follow_up(key, now);
+                }
+            }
             (Outcome::Done, Deed::Kill { .. }) => {
                 let first = job.progress.killed.map_or(now, |(first, _)| first);
                 job.progress.killed = Some((first, now));

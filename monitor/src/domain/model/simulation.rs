@@ -441,6 +441,11 @@ impl World {
         }
     }
 
+    fn perform_and_tell(&mut self, task: Task) {
+        let input = self.perform(task);
+        self.tell(input);
+    }
+
     /// Makes the executor's own checks.
     fn act(&mut self, action: Action) -> (Action, Outcome) {
         let job = index_of(action.subject.job().unwrap());
@@ -569,4 +574,58 @@ fn the_controller_is_asked_only_about_strays_and_ever_less_often() {
     }
     assert!((10..=20).contains(&answers.len()), "{} questions in an hour", answers.len());
     assert!(world.jobs[0].populated);
+}
+
+#[test]
+fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
+    let mut world = World::new();
+    let story = [
+        Happening::Launch(1),
+        Happening::MakeCgroup(1, 0),
+        Happening::Attach(1),
+        Happening::Calm(1),
+        Happening::LoseSupervisor(1),
+    ];
+    story.into_iter().for_each(|happening| world.happen(happening));
+    let kill = (0..1000).find_map(|_| {
+        world.now = world.now + Duration::from_millis(200);
+        let mut kill = None;
+        for task in world.model.plan(world.now) {
+            match task {
+                Task::Kill(action) => kill = Some(action),
+                task => world.perform_and_tell(task),
+            }
+        }
+        kill
+    });
+    world.happen(Happening::ProcessesExit(1));
+    world.calm(Duration::from_secs(5));
+    world.tell(Input::Acted(vec![(kill.unwrap(), Outcome::DryRun)]));
+    world.calm(Duration::from_secs(5));
+    assert_eq!(world.jobs[1].cgroups, [None; 2]);
+}
+
+#[test]
+fn a_running_job_that_cannot_be_read_is_tried_ever_less_often() {
+    let mut world = World::new();
+    world.happen(Happening::Launch(0));
+    world.happen(Happening::MakeCgroup(0, 0));
+    world.calm(Duration::from_secs(1));
+    let unreadable =
+        |world: &World| Input::Inspected(vec![Sighting { partial: true, ..world.sight(0) }]);
+    world.tell(unreadable(&world));
+    let mut looks = 0;
+    for _ in 0..600 {
+        world.now = world.now + Duration::from_millis(100);
+        for task in world.model.plan(world.now) {
+            match task {
+                Task::Inspect(_) => {
+                    looks += 1;
+                    world.tell(unreadable(&world));
+                }
+                task => world.perform_and_tell(task),
+            }
+        }
+    }
+    assert!((3..=10).contains(&looks), "{looks} looks in a minute");
 }
