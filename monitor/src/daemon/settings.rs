@@ -111,7 +111,7 @@ impl Settings {
         // We may have caught the file half written.
         ensure!(
             !site.is_more_open_than(&self.site.borrow()),
-            "the web config file now lacks its TLS or its passwords; reload to confirm that"
+            "the web config file now lets in clients that it kept out; reload to confirm that"
         );
         self.site.send_replace(Arc::new(site));
         Ok(())

@@ -79,10 +79,10 @@ impl Site {
         })
     }
 
-    /// Whether this lacks the TLS or the passwords that the other has.
+    /// Whether this lacks the TLS, the check of clients or the passwords that the other has.
     pub fn is_more_open_than(&self, other: &Self) -> bool {
-        self.tls.is_none() && other.tls.is_some()
-            || self.users.is_empty() && !other.users.is_empty()
+        let weaker = |other| self.tls.as_ref().is_none_or(|tls| tls.asks_less_than(other));
+        other.tls.as_ref().is_some_and(weaker) || self.users.is_empty() && !other.users.is_empty()
     }
 
     pub fn scheme(&self) -> &'static str {
@@ -95,14 +95,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_that_was_cut_short_is_more_open() {
-        let site = |text: &str| {
-            let file = serde_yaml_ng::from_str(text).unwrap();
-            Site::new(&WebConfig::default(), file, Path::new("")).unwrap()
+    fn a_file_that_was_cut_short_at_any_line_is_refused_or_more_open() {
+        let dir = tempfile::tempdir().unwrap();
+        cgsteward_tests::tls::make(dir.path());
+        let site = |lines: &[&str]| {
+            let file = serde_yaml_ng::from_str(&lines.join("\n"))?;
+            Site::new(&WebConfig::default(), file, dir.path())
         };
-        let guarded =
-            site(&format!("basic_auth_users: {{a: '{}'}}", bcrypt::hash("b", 4).unwrap()));
-        assert!(site("").is_more_open_than(&guarded));
-        assert!(!guarded.is_more_open_than(&site("")) && !guarded.is_more_open_than(&guarded));
+        let users = format!("basic_auth_users: {{a: '{}'}}", bcrypt::hash("b", 4).unwrap());
+        let tls = [
+            "tls_server_config:",
+            "  cert_file: server.crt",
+            "  key_file: server.key",
+            "  client_auth_type: RequireAndVerifyClientCert",
+            "  client_ca_file: ca.crt",
+            "  client_allowed_sans: [client.test]",
+        ];
+        for lines in [&[users.as_str()][..], &tls[..3], &tls[..5], &tls] {
+            let whole = site(lines).unwrap();
+            assert!(!whole.is_more_open_than(&whole));
+            for cut in (0..lines.len()).filter_map(|end| site(&lines[..end]).ok()) {
+                assert!(cut.is_more_open_than(&whole) && !whole.is_more_open_than(&cut));
+            }
+        }
     }
 }

@@ -37,7 +37,7 @@ pub struct TlsFile {
 }
 
 /// The toolkit's other two take any certificate, and so authenticate no one.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 enum ClientAuth {
     #[default]
     #[serde(rename = "NoClientCert")]
@@ -70,6 +70,7 @@ enum Curve {
 
 pub struct Tls {
     acceptor: TlsAcceptor,
+    clients: ClientAuth,
     /// If there are any, a client's certificate must have one of them.
     allowed: Vec<ServerName<'static>>,
 }
@@ -138,7 +139,11 @@ impl Tls {
             })
         };
         let allowed = file.client_allowed_sans.iter().map(name).collect::<Result<_>>()?;
-        Ok(Self { acceptor: Arc::new(server).into(), allowed })
+        Ok(Self { acceptor: Arc::new(server).into(), clients: file.client_auth_type, allowed })
+    }
+
+    pub fn asks_less_than(&self, other: &Self) -> bool {
+        self.clients < other.clients || self.allowed.is_empty() && !other.allowed.is_empty()
     }
 
     pub async fn accept(&self, stream: TcpStream) -> Result<TlsStream<TcpStream>> {
