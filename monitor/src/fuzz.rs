@@ -117,8 +117,9 @@ fn event_record(bytes: &[u8]) {
 
 fn frame(bytes: &[u8]) {
     drop(serde_json::from_slice::<Response>(bytes));
-    if let Ok(Request::Alloc { job, .. } | Request::Attach { job, .. } | Request::Release { job }) =
-        serde_json::from_slice(bytes)
+    if let Ok(
+        Request::Alloc { job, .. } | Request::Attach { job, .. } | Request::Release { job, .. },
+    ) = serde_json::from_slice(bytes)
     {
         assert_text(&job);
         assert_eq!(CgroupPath::new(job.directory()).name(), job.directory().as_bytes());

@@ -120,7 +120,7 @@ pub fn attach(config: &Config, flags: AttachFlags) -> ExitCode {
 }
 
 pub fn release(config: &Config, JobFlag { id }: &JobFlag, json: bool) -> Result<()> {
-    match end(config, id)? {
+    match end(config, id, None)? {
         usage if json => output::json(
             &json!({"schema": SCHEMA, "job": id, "released": usage.is_some(), "usage": usage}),
         ),
@@ -129,8 +129,8 @@ pub fn release(config: &Config, JobFlag { id }: &JobFlag, json: bool) -> Result<
     }
 }
 
-pub fn end(config: &Config, job: &JobId) -> Result<Option<Usage>> {
-    match call(&config.socket, &Request::Release { job: job.clone() })? {
+pub fn end(config: &Config, job: &JobId, owner: Option<Pid>) -> Result<Option<Usage>> {
+    match call(&config.socket, &Request::Release { job: job.clone(), owner })? {
         Response::Released(usage) => Ok(usage),
         _ => bail!("the daemon answered another question"),
     }

@@ -57,7 +57,7 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
         .arg(&config.socket);
     let status = wait_for(attach.arg("--").args(&flags.command))?;
 
-    match alloc::end(config, &job) {
+    match alloc::end(config, &job, Some(own.pid)) {
         Ok(Some(usage)) => {
             if usage.oom_kills > 0 {
                 let victims = count(usize::try_from(usage.oom_kills)?, "process", "processes");

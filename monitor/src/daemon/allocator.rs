@@ -20,7 +20,7 @@ use crate::domain::allocation::{
 use crate::domain::ids::{Pid, ProcessId, Uid};
 use crate::execute::own::Home;
 use crate::kernel::task::Handle;
-use crate::kernel::{self, mounts, process, system};
+use crate::kernel::{self, mounts, process, record, system};
 use crate::node::Node;
 use crate::serve::metrics::Metrics;
 
@@ -40,6 +40,8 @@ pub struct Allocator {
 struct Books {
     ledger: Ledger,
     jobs: BTreeMap<JobId, Arc<Job>>,
+    /// The allocations under way: who asked for each, and a channel that calls it off.
+    pending: BTreeMap<JobId, (Uid, mpsc::Sender<()>)>,
     /// Taken with the first job, so that a daemon that never allocates keeps no other from it.
     claim: Option<File>,
 }
@@ -49,6 +51,7 @@ struct Job {
     /// Held for the length of each operation on the job. `None` once it has been released.
     record: Turn<Option<Record>>,
     uid: Uid,
+    owner: Option<ProcessId>,
     released: Notify,
 }
 
@@ -69,6 +72,9 @@ impl Allocator {
         troubled: mpsc::Sender<JobId>,
     ) -> Result<Arc<Self>> {
         ensure!(kernel::is_root(), "the daemon is not root");
+        ensure!(record::is_visible()?, "the daemon lacks CAP_SYS_ADMIN, which jobs' records need");
+        // Every owner would look dead.
+        process::blindness().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
         let config = node.borrow().config.clone();
         let home =
             Home::find(mounts::discover(&config.cgroup_roots)?, !config.cgroup_roots.is_empty())?;
@@ -80,7 +86,8 @@ impl Allocator {
             cores,
             config.allocator.capacity.map_or_else(installed, |size| Ok(size.0))?,
         );
-        let books = Mutex::new(Books { ledger, jobs: BTreeMap::new(), claim: None });
+        let (jobs, pending, claim) = Default::default();
+        let books = Mutex::new(Books { ledger, jobs, pending, claim });
         let allocator = Arc::new(Self {
             node,
             home,
@@ -115,14 +122,6 @@ impl Allocator {
         }
         let claim = territory::claim_allocation(&self.home)?;
         for (id, record) in self.home.jobs()? {
-            let unrecorded = Record {
-                format: FORMAT,
-                phase: Phase::Preparing,
-                uid: Uid::ROOT,
-                owner: None,
-                grant: Grant::default(),
-            };
-            let record = record.unwrap_or(unrecorded);
             self.books().ledger.restore(id.clone(), record.grant.clone());
             self.admit(id, record);
         }
@@ -136,8 +135,10 @@ impl Allocator {
             id: id.clone(),
             record: Turn::new(Some(record)),
             uid,
+            owner,
             released: Notify::new(),
         });
+        self.books().pending.remove(&id);
         self.books().jobs.insert(id, job.clone());
         let allocator = self.clone();
         tokio::spawn(async move {
@@ -161,6 +162,7 @@ impl Allocator {
         let mut books = self.books();
         books.ledger.release(job);
         books.jobs.remove(job);
+        books.pending.remove(job);
         drop(books);
         self.publish();
         self.freed.notify_waiters();
@@ -176,10 +178,13 @@ impl Allocator {
         let owner = owner.map(|pid| identify(pid, caller)).transpose()?;
         self.take_charge()?;
         ensure!(!self.books().ledger.knows(job), "there is already a job {job}");
+        let (call_off, mut called_off) = mpsc::channel(1);
+        self.books().pending.insert(job.clone(), (caller, call_off));
         let mut booking = Booking(self, Some(job));
         let grant = tokio::select! {
             grant = self.book(job, demand, wait) => grant?,
             () = hang_up => bail!("the caller left"),
+            _ = called_off.recv() => bail!("job {job} was released while it waited"),
         };
         self.publish();
         self.freed.notify_waiters();
@@ -239,10 +244,7 @@ impl Allocator {
     fn job(self: &Arc<Self>, id: &JobId, caller: Uid) -> Result<Option<Arc<Job>>> {
         self.take_charge()?;
         let job = self.books().jobs.get(id).cloned();
-        ensure!(
-            job.iter().all(|job| caller == Uid::ROOT || caller == job.uid),
-            "job {id} is another user's"
-        );
+        job.iter().try_for_each(|job| authorise(id, job.uid, caller))?;
         Ok(job)
     }
 
@@ -259,8 +261,21 @@ impl Allocator {
     }
 
     /// `None` if there is no such job, which makes a second release harmless.
-    pub async fn release(self: &Arc<Self>, id: &JobId, caller: Uid) -> Result<Option<Usage>> {
-        let Some(job) = self.job(id, caller)? else { return Ok(None) };
+    /// With an `owner`, a later job of the same name does not count.
+    pub async fn release(
+        self: &Arc<Self>,
+        id: &JobId,
+        (caller, owner): (Uid, Option<Pid>),
+    ) -> Result<Option<Usage>> {
+        let pending = self.books().pending.get(id).filter(|_| owner.is_none()).cloned();
+        if let Some((uid, call_off)) = pending {
+            authorise(id, uid, caller)?;
+            // If that comes too late, there is a job once the allocation is over.
+            call_off.try_send(()).ok();
+            call_off.closed().await;
+        }
+        let is_meant = |job: &Arc<Job>| owner.is_none() || owner == job.owner.map(|own| own.pid);
+        let Some(job) = self.job(id, caller)?.filter(is_meant) else { return Ok(None) };
         let result = self.end(&job, "it was released").await;
         // Its watcher leaves, or goes on trying.
         job.released.notify_one();
@@ -293,6 +308,11 @@ impl Allocator {
         self.forget(&job.id);
         Ok(Some(usage))
     }
+}
+
+fn authorise(job: &JobId, user: Uid, caller: Uid) -> Result<()> {
+    ensure!(caller == Uid::ROOT || caller == user, "job {job} is another user's");
+    Ok(())
 }
 
 /// A caller who is not root may name only their own processes.

@@ -2,11 +2,17 @@
 
 use std::io;
 
+use rustix::thread::{CapabilitySet, capabilities};
+
 use super::dir::Dir;
 use crate::domain::allocation::{FORMAT, Record};
 
-/// Only root can read or write the `trusted` namespace.
 const NAME: &str = "trusted.cgsteward.allocation";
+
+/// Without CAP_SYS_ADMIN, the kernel says of every `trusted` attribute that it is not there.
+pub fn is_visible() -> io::Result<bool> {
+    Ok(capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN))
+}
 
 pub fn read(dir: &Dir) -> io::Result<Option<Record>> {
     let Some(bytes) = dir.attribute(NAME)? else { return Ok(None) };

@@ -1,6 +1,6 @@
 //! Where our own jobs live: outside the daemon's own cgroup, so that they outlive it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,11 +10,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{about, write};
-use crate::domain::allocation::{JobId, PLAIN_BASE, Record, SCOPE};
-use crate::domain::ids::Pid;
+use crate::domain::allocation::{FORMAT, Grant, JobId, PLAIN_BASE, Phase, Record, SCOPE};
+use crate::domain::ids::{Pid, Uid};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{Root, Roots};
 use crate::kernel::dir::Dir;
+use crate::kernel::tree::Survey;
 use crate::kernel::{OrGone, limits, process, record};
 
 /// The first that is there holds the record, and so is made first and removed last.
@@ -55,8 +56,8 @@ impl Home {
         self.bases.iter().map(move |(root, base)| (root, base.join(name.as_bytes())))
     }
 
-    /// Each job that has a directory, with its record if it got as far as having one.
-    pub fn jobs(&self) -> Result<BTreeMap<JobId, Option<Record>>> {
+    /// Each job that has a directory, with its record.
+    pub fn jobs(&self) -> Result<BTreeMap<JobId, Record>> {
         let mut jobs = BTreeMap::<_, Option<Record>>::new();
         for (root, base) in &self.bases {
             let names = about(
@@ -79,7 +80,26 @@ impl Home {
                 *known = known.take().or(found.flatten());
             }
         }
-        Ok(jobs)
+        let complete = |(job, record): (JobId, Option<Record>)| {
+            let record = record.map_or_else(|| self.stand_in(&job), Ok)?;
+            Ok((job, record))
+        };
+        jobs.into_iter().map(complete).collect()
+    }
+
+    /// For a directory with no record. An allocation that was cut short so early holds no process,
+    /// so one that does is someone's work, and is held.
+    fn stand_in(&self, job: &JobId) -> Result<Record> {
+        let mut phase = Phase::Preparing;
+        for (root, path) in self.places(job) {
+            let populated = Dir::open(root, &path).and_then(|top| {
+                Ok(Survey::new(top, &BTreeSet::new())?.finish()?.contents.populated)
+            });
+            if about(populated.or_gone(), "read", root, &path)? == Some(true) {
+                phase = Phase::Held;
+            }
+        }
+        Ok(Record { format: FORMAT, phase, uid: Uid::ROOT, owner: None, grant: Grant::default() })
     }
 
     pub fn store(&self, job: &JobId, record: &Record) -> Result<()> {

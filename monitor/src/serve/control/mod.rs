@@ -27,7 +27,7 @@ pub enum Request {
     Status,
     Alloc { job: JobId, demand: Demand, owner: Option<Pid>, wait: bool },
     Attach { job: JobId, pid: Pid },
-    Release { job: JobId },
+    Release { job: JobId, owner: Option<Pid> },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -113,7 +113,7 @@ async fn converse(
     if let (false, Response::Granted(_), Some(job), Ok(allocator)) =
         (delivered, response, allocated, &services.allocator)
     {
-        allocator.release(&job, caller).await?;
+        allocator.release(&job, (caller, None)).await?;
     }
     Ok(())
 }
@@ -146,8 +146,8 @@ impl Services {
             Request::Attach { job, pid } => {
                 allocator()?.attach(&job, pid, caller).await.map(|()| Response::Attached)?
             }
-            Request::Release { job } => {
-                Response::Released(allocator()?.release(&job, caller).await?)
+            Request::Release { job, owner } => {
+                Response::Released(allocator()?.release(&job, (caller, owner)).await?)
             }
         })
     }

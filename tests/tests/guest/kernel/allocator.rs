@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1};
+use cgsteward_tests::cgroup::{SlurmTree, attach, directories, is_v1, make, mount};
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::steward::{Daemon, Steward};
@@ -105,6 +105,56 @@ fn a_hooks_job_outlives_the_daemon_and_is_held_until_it_is_released() {
     assert!(steward.text("release --job a.1").starts_with("released job a.1"));
     assert!(steward.text("release --job a.1").starts_with("there is no job"));
     assert!(!is_alive(task.pid()));
+    assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn a_daemon_that_cannot_tell_whether_a_job_is_held_leaves_it_alone() {
+    let (steward, task, squatter) = (Steward::new(""), fake::task(), fake::task());
+    let daemon = steward.daemon("--no-ebpf");
+    steward.text(&format!("alloc --job a --owner {}", task.pid()));
+    steward.text(&format!("attach --job a --pid {}", task.pid()));
+    drop(daemon);
+    let config = steward.file("config");
+    let start = format!("cgsteward daemon --no-ebpf --config {}", config.display());
+    for (script, reason) in [
+        (format!("ACT='humble {start}' exec actor"), "lacks CAP_SYS_ADMIN"),
+        (format!("ACT='unshare {start}' exec actor"), "a cgroup namespace hides"),
+    ] {
+        let log = std::fs::File::create(steward.file("log")).unwrap();
+        let _daemon = Running::start(Command::new("sh").args(["-c", &script]).stderr(log));
+        wait_until("its refusal", || steward.log().contains("not allocating"));
+        assert_says(&mut steward.command("release --job a"), 1, reason);
+    }
+
+    attach(&make(mount("memory").join("cgsteward.jobs/job_unrecorded")), squatter.pid());
+    let daemon = steward.daemon("--no-ebpf");
+    steward.text("run -- sleep 1");
+    assert!(is_alive(task.pid()) && is_alive(squatter.pid()));
+    ["a", "unrecorded"].iter().for_each(|job| drop(steward.text(&format!("release --job {job}"))));
+    assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn a_release_ends_a_wait_and_a_late_one_from_run_spares_a_namesake() {
+    let steward = Steward::new("");
+    let daemon = steward.daemon("--no-ebpf");
+    let mut run = Running::start(&mut steward.command("run --job x -- sleep 9005"));
+    wait_for("the job", || pids_of("sleep 9005").pop());
+    signal(run.pid(), rustix::process::Signal::STOP);
+    steward.text("release --job x");
+    steward.text("alloc --job x --cpus 2");
+    signal(run.pid(), rustix::process::Signal::CONT);
+    assert_eq!(run.0.wait().unwrap().code(), Some(137));
+    assert_eq!(daemon.metric("allocator_cpus{state='allocated'}"), 2.0);
+
+    let mut waiting = Running::start(&mut steward.command("alloc --job y --cpus 1 --wait"));
+    wait_until("it to queue", || {
+        said(&steward.run("alloc --job z --cpus 1")).1.contains("earlier requests are waiting")
+    });
+    steward.text("release --job y");
+    steward.text("release --job x");
+    assert_eq!(waiting.0.wait().unwrap().code(), Some(1));
     assert_nothing_is_left(&daemon);
 }
 
