@@ -16,7 +16,8 @@ pub enum Calls {
     Changes,
     /// An flock that does not block, which is how Slurm's lock is taken.
     TryLock,
-    PidfdOpen,
+    /// Of this pid.
+    PidfdOpen(u32),
 }
 
 #[derive(Clone)]
@@ -117,7 +118,9 @@ fn install(calls: Calls) -> OwnedFd {
             load(24),
             equals((libc::LOCK_EX | libc::LOCK_NB) as u32, 0, 1),
         ],
-        Calls::PidfdOpen => vec![load(0), equals(libc::SYS_pidfd_open as u32, 0, 1)],
+        Calls::PidfdOpen(pid) => {
+            vec![load(0), equals(libc::SYS_pidfd_open as u32, 0, 3), load(16), equals(pid, 0, 1)]
+        }
     };
     let verdicts = [libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_RET_ALLOW];
     filter.extend(verdicts.map(|verdict| op(BPF_RET, verdict, 0, 0)));

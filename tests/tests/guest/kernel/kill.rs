@@ -207,6 +207,23 @@ fn a_listing_that_was_under_way_proves_nothing_about_a_node_that_it_left_out() {
 }
 
 #[test]
+fn a_listing_from_before_the_job_was_requeued_proves_nothing() {
+    let (tree, task) = (SlurmTree::new(), fake::task());
+    tree.plant_with(8, task.pid());
+    let steward = with_squeue("touch /tmp/asked; while [ -e /tmp/asked ]; do sleep 0.1; done", "");
+    let daemon = steward.daemon("--enforce kill");
+    wait_until("the question", || std::path::Path::new("/tmp/asked").exists());
+    fake::squeue("echo 8 RUNNING");
+    let stepd = fake::stepd(8);
+    make(tree.job(8)[0].join("step_1"));
+    drop(stepd);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    sh("rm /tmp/asked");
+    daemon.wait_for_finding("stray", 8, "lists it as RUNNING");
+    assert!(is_alive(task.pid()));
+}
+
+#[test]
 fn a_stepd_that_sat_in_another_jobs_cgroup_does_not_rename_that_job() {
     let (tree, task, neighbour) = (SlurmTree::new(), fake::task(), fake::stepd(9));
     tree.plant_with(8, task.pid());
@@ -258,7 +275,7 @@ mod v1 {
             fake::task()
         };
         let (_, namesake) =
-            Trap::interrupt(Calls::PidfdOpen, || steward.text("clean --kill"), reuse);
+            Trap::interrupt(Calls::PidfdOpen(pid), || steward.text("clean --kill"), reuse);
         assert_eq!(namesake.pid(), pid);
         assert!(is_alive(pid) && !tree.has(1));
     }
@@ -268,7 +285,8 @@ mod v1 {
         let (slot, task) = (make(mount("freezer").join("condor_x_slot1@n1")), fake::task());
         attach(&slot, task.pid());
         let (steward, start) = (Steward::new("grace = '0s'"), || fake::starter("-a slot1 host"));
-        let _starter = Trap::interrupt(Calls::PidfdOpen, || steward.text("clean --kill"), start);
+        let _starter =
+            Trap::interrupt(Calls::PidfdOpen(task.pid()), || steward.text("clean --kill"), start);
         assert!(text(&steward.audit()[1]["reason"]).contains("is alive") && is_alive(task.pid()));
         destroy(&slot);
     }
