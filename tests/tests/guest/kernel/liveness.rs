@@ -96,6 +96,14 @@ fn a_proc_that_hides_processes_permits_nothing() {
 }
 
 #[test]
+fn one_process_that_cannot_be_read_makes_every_job_unknown() {
+    let (tree, stepd) = (SlurmTree::new(), fake::stepd(1));
+    tree.plant(1);
+    sh(&format!("mount --bind /dev/null /proc/{}/status", stepd.pid()));
+    assert_eq!(Steward::new("").json("clean --grace 0s").states(), ["1 unknown"]);
+}
+
+#[test]
 fn a_job_that_cannot_be_read_whole_is_unknown() {
     let tree = SlurmTree::new();
     let hidden = make(tree.plant(1)[0].join("hidden"));
