@@ -136,13 +136,17 @@ impl Agenda {
         }
     }
 
-    /// Looks again later, and later still with each setback.
+    /// Looks again later, and later still with each setback. It is none while a look comes sooner.
     pub fn retry(&mut self, policy: &Policy, key: &JobKey, job: &mut Job, now: Time) {
         let setbacks = job.progress.setbacks;
+        let delay = (SETTLE * (1 << setbacks.min(16))).min(MAX_RETRY_DELAY);
+        let at = now + delay.max(job.rest());
+        if job.due.is_some_and(|due| due <= at) {
+            return;
+        }
         job.progress.setbacks = setbacks.saturating_add(1);
         if policy.watch.is_some() || setbacks < PATIENCE {
-            let delay = (SETTLE * (1 << setbacks.min(16))).min(MAX_RETRY_DELAY);
-            self.look_at(key, job, now + delay.max(job.rest()));
+            self.look_at(key, job, at);
         }
     }
 

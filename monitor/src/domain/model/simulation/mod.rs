@@ -1,5 +1,7 @@
 //! Runs the model against a simulated node, on which events and results come late, twice or never.
 
+mod stories;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -88,6 +90,9 @@ struct World {
     serial: u64,
     blind: bool,
     controller_down: bool,
+    /// No cgroup can be opened.
+    unreadable: bool,
+    looks: u32,
     events: Vec<Event>,
     tasks: Vec<Task>,
     results: Vec<Input>,
@@ -142,6 +147,8 @@ impl World {
             serial: 0,
             blind: false,
             controller_down: false,
+            unreadable: false,
+            looks: 0,
             events,
             tasks,
             results,
@@ -390,13 +397,14 @@ impl World {
             let populated = truth.populated && hierarchy == HIERARCHIES[0];
             let contents = Some(Contents { directories: 1, populated, newest: id? });
             Some(Tree { place: Place { hierarchy, path: path(job) }, id: id?, contents })
+                .filter(|_| !self.unreadable)
         };
         Sighting {
             job: key(job),
             began: self.now,
             ended: self.now,
             trees: HIERARCHIES.into_iter().zip(truth.cgroups).filter_map(tree).collect(),
-            partial: false,
+            partial: self.unreadable,
             members: Members::default(),
             supervision: self.supervisors().of(&key(job)),
         }
@@ -415,9 +423,12 @@ impl World {
                 }
                 Input::Scanned(Ok(scan))
             }
-            Task::Inspect(targets) => Input::Inspected(
-                targets.iter().map(|target| self.sight(index_of(&target.job))).collect(),
-            ),
+            Task::Inspect(targets) => {
+                self.looks += 1;
+                Input::Inspected(
+                    targets.iter().map(|target| self.sight(index_of(&target.job))).collect(),
+                )
+            }
             Task::Measure(_) => Input::Measured(Vec::new()),
             Task::CheckUp(_) => Input::CheckedUp(Vec::new()),
             Task::RollCall => Input::RollCalled(self.supervisors()),
@@ -439,11 +450,6 @@ impl World {
             }
             Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
         }
-    }
-
-    fn perform_and_tell(&mut self, task: Task) {
-        let input = self.perform(task);
-        self.tell(input);
     }
 
     /// Makes the executor's own checks.
@@ -535,97 +541,4 @@ proptest! {
         let believed: Vec<_> = world.model.report().jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();
         prop_assert_eq!(believed, left);
     }
-}
-
-#[test]
-fn a_users_mkdir_does_not_put_removal_off_and_the_schedulers_does() {
-    for (uid, removed) in [(Uid(1000), true), (Uid::ROOT, false)] {
-        let mut world = World::new();
-        let story = [
-            Happening::Launch(0),
-            Happening::MakeCgroup(0, 0),
-            Happening::LoseSupervisor(0),
-            Happening::Calm(40),
-        ];
-        story.into_iter().for_each(|happening| world.happen(happening));
-        world.emit(0, 0, Change::Mkdir, uid);
-        world.calm(Duration::from_secs(25));
-        assert_eq!(world.jobs[0].cgroups[0].is_none(), removed);
-    }
-}
-
-#[test]
-fn the_controller_is_asked_only_about_strays_and_ever_less_often() {
-    let mut world = World::new();
-    let story = [
-        Happening::Launch(0),
-        Happening::MakeCgroup(0, 0),
-        Happening::Attach(0),
-        Happening::Calm(600),
-    ];
-    story.into_iter().for_each(|happening| world.happen(happening));
-    assert!(world.jobs[2].told_ended.is_none());
-
-    world.happen(Happening::LoseSupervisor(0));
-    let mut answers = BTreeSet::new();
-    for _ in 0..3600 {
-        world.calm(Duration::from_secs(1));
-        answers.extend(world.jobs[2].told_ended);
-    }
-    assert!((10..=20).contains(&answers.len()), "{} questions in an hour", answers.len());
-    assert!(world.jobs[0].populated);
-}
-
-#[test]
-fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
-    let mut world = World::new();
-    let story = [
-        Happening::Launch(1),
-        Happening::MakeCgroup(1, 0),
-        Happening::Attach(1),
-        Happening::Calm(1),
-        Happening::LoseSupervisor(1),
-    ];
-    story.into_iter().for_each(|happening| world.happen(happening));
-    let kill = (0..1000).find_map(|_| {
-        world.now = world.now + Duration::from_millis(200);
-        let mut kill = None;
-        for task in world.model.plan(world.now) {
-            match task {
-                Task::Kill(action) => kill = Some(action),
-                task => world.perform_and_tell(task),
-            }
-        }
-        kill
-    });
-    world.happen(Happening::ProcessesExit(1));
-    world.calm(Duration::from_secs(5));
-    world.tell(Input::Acted(vec![(kill.unwrap(), Outcome::DryRun)]));
-    world.calm(Duration::from_secs(5));
-    assert_eq!(world.jobs[1].cgroups, [None; 2]);
-}
-
-#[test]
-fn a_running_job_that_cannot_be_read_is_tried_ever_less_often() {
-    let mut world = World::new();
-    world.happen(Happening::Launch(0));
-    world.happen(Happening::MakeCgroup(0, 0));
-    world.calm(Duration::from_secs(1));
-    let unreadable =
-        |world: &World| Input::Inspected(vec![Sighting { partial: true, ..world.sight(0) }]);
-    world.tell(unreadable(&world));
-    let mut looks = 0;
-    for _ in 0..600 {
-        world.now = world.now + Duration::from_millis(100);
-        for task in world.model.plan(world.now) {
-            match task {
-                Task::Inspect(_) => {
-                    looks += 1;
-                    world.tell(unreadable(&world));
-                }
-                task => world.perform_and_tell(task),
-            }
-        }
-    }
-    assert!((3..=10).contains(&looks), "{looks} looks in a minute");
 }
