@@ -1,5 +1,6 @@
 //! The packaged daemon, under its own unit.
 
+use crate::cgroup::{destroy, mount};
 use crate::steward::{get, json_lines};
 use crate::{sh, try_sh, wait_until, write};
 
@@ -50,5 +51,9 @@ impl Drop for Service {
             eprintln!("{}", self.log());
         }
         try_sh("dpkg --purge cgsteward; systemctl stop cgsteward-jobs.scope");
+        // On v1, systemd leaves the scope in each hierarchy that it does not manage.
+        for controller in ["memory", "freezer", "cpuset", "pids", "cpuacct"] {
+            destroy(&mount(controller).join("system.slice/cgsteward-jobs.scope"));
+        }
     }
 }
