@@ -4,7 +4,6 @@ set -eu
 /bin/busybox --install -s /bin
 mkdir -p /dev /proc /sys /run /tmp /var/tmp /disk
 mount -t devtmpfs dev /dev
-echo "guest: init started" >/dev/console
 until [ -e /dev/nvme0n1 ]; do sleep 0.1; done
 mount -t ext4 /dev/nvme0n1 /disk
 

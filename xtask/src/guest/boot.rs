@@ -33,31 +33,24 @@ pub fn boot(guest: &Guest, payload: &Payload, show: impl Fn(&str)) -> Result<Ver
     let initramfs = initramfs(work.path(), payload)?;
     let console = cache()?.join(format!("console-{}.log", guest.name));
 
-    // 6.12 sometimes panics early under multi-threaded emulation, before anything of ours has run.
-    for _ in 0..3 {
-        let mut qemu = qemu(guest, payload, &initramfs, &console)?.spawn()?;
-        let (mut output, mut status) = (String::new(), None);
-        for line in BufReader::new(qemu.stdout.take().context("no pipe")?).split(b'\n') {
-            let line = line?;
-            let line = String::from_utf8_lossy(&line);
-            match line.strip_prefix("guest: exit ") {
-                Some(code) => status = code.trim().parse().ok(),
-                None => {
-                    show(&line);
-                    output.extend([&line, "\n"]);
-                }
+    let mut qemu = qemu(guest, payload, &initramfs, &console)?.spawn()?;
+    let (mut output, mut status) = (String::new(), None);
+    for line in BufReader::new(qemu.stdout.take().context("no pipe")?).split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        match line.strip_prefix("guest: exit ") {
+            Some(code) => status = code.trim().parse().ok(),
+            None => {
+                show(&line);
+                output.extend([&line, "\n"]);
             }
         }
-        let ended = qemu.wait()?;
-        if let Some(status) = status {
-            return Ok(Verdict { status, output });
-        }
-        let log = String::from_utf8_lossy(&fs::read(&console)?).into_owned();
-        if log.contains("guest: init started") || !log.contains("Kernel panic") {
-            bail!("no verdict from {} ({ended}); its console is in {console:?}", guest.name);
-        }
     }
-    bail!("the kernel of {} does not boot; its console is in {console:?}", guest.name)
+    let ended = qemu.wait()?;
+    let Some(status) = status else {
+        bail!("no verdict from {} ({ended}); its console is in {console:?}", guest.name);
+    };
+    Ok(Verdict { status, output })
 }
 
 fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> Result<Command> {
@@ -69,14 +62,16 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
     let mut command = Command::new("timeout");
     command
         .args(["--foreground", &payload.timeout.as_secs().to_string(), "qemu-system-x86_64"])
-        .args(["-accel", "tcg,thread=multi", "-machine", "q35", "-cpu", "Nehalem", "-smp", "2"])
+        // With a thread for each CPU, QEMU can keep running the breakpoint that the kernel plants
+        // while it patches its own code, as it does for each probe. The guest then hangs or panics.
+        .args(["-accel", "tcg,thread=single", "-machine", "q35", "-cpu", "Nehalem", "-smp", "2"])
         .args(["-m", &payload.memory_mib.to_string()])
         .args(["-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"])
         .arg("-kernel")
         .arg(kernels()?.join(format!("vmlinuz-{}", guest.kernel)))
         .arg("-initrd")
         .arg(initramfs)
-        .args(["-append", &format!("console=ttyS0 loglevel=4 panic=-1 {emulation} {mode}")])
+        .args(["-append", &format!("console=ttyS0 loglevel=5 panic=-1 {emulation} {mode}")])
         .arg("-drive")
         .arg(format!("file={},format=raw,if=none,id=disk,snapshot=on", guest.disk()?.display()))
         .args(["-device", "nvme,drive=disk,serial=guest"])
