@@ -49,6 +49,9 @@ mod v1 {
 }
 
 mod v2 {
+    use cgsteward_tests::cgroup::{destroy, mount};
+    use rustix::process::{WaitOptions, wait};
+
     use super::*;
 
     #[test]
@@ -79,7 +82,10 @@ mod v2 {
         let controllers = || sh("cat /sys/fs/cgroup/cgroup.controllers");
         let all = controllers();
         let later = all.split_once("memory ").unwrap().1.replace(' ', ",");
-        sh("echo -pids >/sys/fs/cgroup/cgroup.subtree_control; mkdir -p /tmp/v1");
+        // A controller moves only if no cgroup uses it, even one that only a zombie keeps.
+        destroy(&mount("pids").join("cgsteward.jobs"));
+        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+        sh("echo -pids >/sys/fs/cgroup/cgroup.subtree_control && mkdir -p /tmp/v1");
         wait_until("the later ones to move", || {
             cgsteward_tests::try_sh(&format!("mount -t cgroup -o {later} none /tmp/v1"))
                 .status

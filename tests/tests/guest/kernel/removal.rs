@@ -132,7 +132,9 @@ mod v1 {
 
         let daemon = steward.daemon("--enforce remove");
         daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 400);
-        daemon.wait_for_metric("cgroups{hierarchy='freezer'}", 5);
+        wait_until("all but the live job's to go", || directories(base).len() == 4);
+        let all = u32::try_from(directories(&tree.lock()).len()).unwrap();
+        daemon.wait_for_metric("cgroups{hierarchy='freezer'}", all);
         daemon.wait_for_metric("leaked_cgroups", 0);
         assert_eq!(directories(base).last(), Some(&tree.job(999)[0].join("step_0")));
     }
