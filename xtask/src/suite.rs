@@ -13,8 +13,8 @@ use crate::guest::{self, Cgroups, Guest, Payload, Verdict};
 use crate::shell::{cache, cargo, cargo_build, executables, read, run};
 use crate::{dashboards, ebpf, package, setup};
 
-/// Each guest has two CPUs, though it mostly waits on one of them.
-const GUESTS_AT_ONCE: usize = 2;
+/// A guest takes about two thirds of a core, so these fill two.
+const GUESTS_AT_ONCE: usize = 3;
 
 #[derive(Default)]
 pub struct Tally {
@@ -140,7 +140,7 @@ fn test(
         files,
         script: format!("guest --test-threads=1 --nocapture --exact {}", names.join(" ")),
         memory_mib: if slow { 6144 } else { 3072 },
-        timeout: Duration::from_mins(if slow { 60 } else { 25 }),
+        timeout: Duration::from_mins(if slow { 60 } else { 40 }),
     };
     let started = Instant::now();
     let show = |line: &str| println!("[{} {:>4}s] {line}", guest.name, started.elapsed().as_secs());

@@ -46,14 +46,14 @@ pub const SLURM_V2: Guest = guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", So
 pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
 pub const BARE: Guest = guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None);
 
-/// The slowest come first, so that two at a time end at about the same time.
+/// The slowest come first, so that the last few end at about the same time.
 pub static ALL: [Guest; 9] = [
-    SLURM_V1,
-    SLURM_V2,
-    DEMO,
     guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
+    SLURM_V1,
     guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None),
+    SLURM_V2,
     BARE,
+    DEMO,
     guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
     guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
     guest("prometheus", "prometheus", Cgroups::V2, "6.12", None),
