@@ -16,7 +16,7 @@ mod v1 {
         destroy(&slot);
 
         let service = Service::install();
-        service.reload_with("grace = '2s'\nenforce = ['reattach']\njob_metrics = { enabled = true, interval = '1s' }");
+        service.reload_with("grace = '2s'\nhtcondor.timeout = '60s'\nenforce = ['reattach']\njob_metrics = { enabled = true, interval = '1s' }");
         service.wait_until_done("reattach");
         let series = format!(
             "job_memory_limit_bytes{{job_id=\"{}\",scheduler=\"htcondor\"}} {limit}",

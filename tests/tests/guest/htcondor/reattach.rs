@@ -5,6 +5,8 @@ use cgsteward_tests::htcondor::{Htcondor, Job};
 use cgsteward_tests::steward::Steward;
 use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until};
 
+/// Under emulation, `condor_who` can take longer than the default timeout.
+const CONFIG: &str = "grace = '2s'\nhtcondor.timeout = '60s'";
 const DONE: &str = "repairs_total{action='reattach',result='done'}";
 
 /// The starter's race cannot be provoked at will, so the child is put where that would leave it.
@@ -22,7 +24,7 @@ fn an_early_child_that_is_in_no_job_cgroup_is_caught() {
             attach(&mount(controllers).join(&path[1..]), child);
         }
     }
-    let steward = Steward::new("grace = '2s'");
+    let steward = Steward::new(CONFIG);
     wait_until("the finding", || {
         steward.json("scan").findings() == [format!("partial_attach {}", job.id)]
     });
@@ -53,7 +55,7 @@ mod v1 {
             }
         }
 
-        let steward = Steward::new("grace = '2s'\nbudget.reattach = 20");
+        let steward = Steward::new(&format!("{CONFIG}\nbudget.reattach = 20"));
         let mut expected: Vec<_> =
             jobs[3..].iter().map(|job| format!("partial_attach {}", job.id)).collect();
         expected.sort();

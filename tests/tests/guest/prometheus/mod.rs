@@ -67,6 +67,8 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     write(scope.join("job_1/memory.max"), 50 << 20);
     fake::squeue(SQUEUE);
     book_cpus(2);
+    // Early, since censuses are minutes apart once they have spent their allowance of CPU time.
+    leave_one_dying(&tree);
     let steward = Steward::new(&format!("{SETTINGS}{SLURM}"));
     let daemon = serve(&steward, NODE, "--enforce kill --cgroup-root /sys/fs/cgroup");
     prometheus.scrape(&[NODE]);
@@ -102,10 +104,7 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     fleet.raise(&["ProbeDetached", "PartialAttach"], || prometheus.scrape(&[NODE, OLD_NODE]));
     fleet.raise(&["Down"], || prometheus.scrape(&[NODE, OLD_NODE, DEAD_NODE]));
 
-    fleet.raise(&["LeakGrowing"], || {
-        leave_one_dying(&tree);
-        (100..160).for_each(|job| drop(tree.plant(job)));
-    });
+    fleet.raise(&["LeakGrowing"], || (100..160).for_each(|job| drop(tree.plant(job))));
     fleet.raise(&["EventsLost", "KernelMemoryPressure", "IdsRunningOut"], || {
         let many = make(mount("memory").join("many"));
         write(many.join("cgroup.subtree_control"), "+memory");

@@ -44,6 +44,14 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
     let limit = format!("cgroup_memory_total_bytes{{jobid=\"{healthy}\"}} {}", 200 << 20);
     wait_until("the job's series", || service.metrics().contains(&limit));
 
+    // Early, while censuses are still frequent.
+    let spent = make(mount("memory").join("spent"));
+    sh(&format!(
+        "cd {spent:?}; echo +memory >cgroup.subtree_control; mkdir job && ACT='write job /var/tmp/spent 400000' actor && sync && rmdir job"
+    ));
+    wait_until("the reclaim", || service.log().contains("reclaimed in /spent"));
+    destroy(&spent);
+
     let (lost, stray) = slurm.sleeper("");
     lost.lose_stepds();
     sh(&format!("scancel {lost}"));
@@ -53,13 +61,6 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
     attach(&mount("memory").join(if is_v1() { "" } else { "init.scope" }), sleep);
     service.wait_until_done("reattach");
     assert_eq!(place(sleep), home);
-
-    let spent = make(mount("memory").join("spent"));
-    sh(&format!(
-        "cd {spent:?}; echo +memory >cgroup.subtree_control; mkdir job && ACT='write job /var/tmp/spent 400000' actor && sync && rmdir job"
-    ));
-    wait_until("the reclaim", || service.log().contains("reclaimed in /spent"));
-    destroy(&spent);
 
     let start = "run --job own --cpus 1 --mem 64M -- sleep 27182".split(' ');
     let _client = Running::start(Command::new("/usr/bin/cgsteward").args(start));
