@@ -40,12 +40,12 @@ fn a_hoard_delays_no_other_leak(children: u32) {
     daemon.wait_for_metric("findings{kind='stray'}", 1);
 
     let began = Instant::now();
-    for job in 2..5 {
+    for job in 2..12 {
         tree.plant(job);
         wait_until("the other leak to go", || !tree.has(job));
     }
     let (took, grown) = (began.elapsed(), daemon.resident_kibibytes().saturating_sub(before));
-    println!("beside {children} cgroups: 3 leaks in {took:.0?}, and {grown} KiB more");
+    println!("beside {children} cgroups: 10 leaks in {took:.0?}, and {grown} KiB more");
     assert!(grown < 32 << 10 && is_alive(hoarder.pid()));
     let page = daemon.get("/metrics").replace('\r', "");
     for output in [read(watcher.file("out")), steward.log(), steward.text("scan"), page] {
