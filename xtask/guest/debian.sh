@@ -4,8 +4,8 @@ set -euo pipefail
 
 packages=systemd,systemd-sysv,dbus,procps,iproute2,munge
 packages+=,slurmd,slurmctld,slurm-client,slurm-wlm-basic-plugins,slurm-wlm-plugins
-if [ "$SUITE" = trixie ]; then # what HTCondor links against
-  packages+=,libgssapi-krb5-2,libscitokens0t64,libvomsapi1t64,libgomp1,libpcre2-8-0,libsqlite3-0,libexpat1
+if [ "$SUITE" = trixie ]; then # what HTCondor links against, and sudo for its health check
+  packages+=,libgssapi-krb5-2,libscitokens0t64,libvomsapi1t64,libgomp1,libpcre2-8-0,libsqlite3-0,libexpat1,sudo
 fi
 
 apt-get update -qq

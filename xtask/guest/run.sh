@@ -5,6 +5,6 @@ stty -F /dev/ttyS1 115200 raw -echo clocal
 cd /guest || exit
 HOME=/root PATH=/guest/bin:/usr/sbin:/usr/bin:/sbin:/bin sh ./main
 printf '\nguest: exit %s\n' $?
-sleep 1
+stty -F /dev/ttyS1 115200 # waits until the output has been sent
 echo o >/proc/sysrq-trigger
 sleep 30

@@ -15,6 +15,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Parser;
 
+use crate::package::Profile;
+use crate::suite::Selection;
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -26,8 +29,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt, clippy and the tests, here and in every guest.
-    Test,
+    /// Run rustfmt, clippy and the tests, here and in guests.
+    Test {
+        /// Boot every pair of kernel and scheduler, and package the release build.
+        #[arg(long)]
+        full: bool,
+    },
     /// Run tests in QEMU guests.
     Guest {
         /// Boot only this guest. May be repeated.
@@ -36,8 +43,11 @@ enum Task {
         /// Run the slow tests, which take many minutes each, instead of the others.
         #[arg(long)]
         slow: bool,
+        /// Test this cgsteward, such as an earlier release's, instead of the checkout's.
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
         /// Run this shell script instead of tests.
-        #[arg(long, value_name = "FILE", requires = "guests", conflicts_with_all = ["slow", "filters"])]
+        #[arg(long, value_name = "FILE", requires = "guests", conflicts_with_all = ["slow", "binary", "filters"])]
         script: Option<PathBuf>,
         /// Run only the tests whose names contain one of these.
         filters: Vec<String>,
@@ -77,19 +87,22 @@ fn main() -> Result<()> {
             setup::ebpf_toolchain().map(drop)
         }
         Task::BuildEbpf { check } => ebpf::build(check),
-        Task::Test => suite::everything(),
+        Task::Test { full } => suite::everything(full),
         Task::Guest { guests, script: Some(script), .. } => suite::script(&guests, &script),
-        Task::Guest { guests, slow, filters, script: None } => {
-            suite::in_guests(&guests, &filters, slow)?.conclude()
+        Task::Guest { guests, slow, binary, filters, script: None } => {
+            suite::in_guests(Selection { guests, filters, slow, binary, profile: Profile::Dev })
         }
         Task::Fuzz { minutes } => fuzz::run_each(minutes.into()),
-        Task::Soak => {
-            suite::in_guests(&[&guest::SLURM_V1, &guest::SLURM_V2], &["::soak::".into()], true)?
-                .conclude()
-        }
+        Task::Soak => suite::in_guests(Selection {
+            guests: vec![&guest::SLURM_V1, &guest::SLURM_V2],
+            filters: vec!["::soak::".into()],
+            slow: true,
+            ..Selection::default()
+        }),
         Task::Dashboards => dashboards::check(),
         Task::Package { out } => {
-            let package::Packages { deb, rpm, tarball } = package::build(out)?;
+            let package::Packages { deb, rpm, tarball } =
+                package::build(&package::binary(Profile::Release)?, out)?;
             [deb, rpm, tarball].iter().for_each(|file| println!("{}", file.display()));
             Ok(())
         }

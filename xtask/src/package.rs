@@ -38,8 +38,16 @@ pub struct Packages {
     pub tarball: PathBuf,
 }
 
-/// The optimised binary, linked against an old glibc.
-pub fn binary() -> Result<PathBuf> {
+#[derive(Clone, Copy, Default)]
+pub enum Profile {
+    /// Shares all but the last step with the build that the tests need anyway.
+    #[default]
+    Dev,
+    Release,
+}
+
+/// The binary, linked against an old glibc.
+pub fn binary(profile: Profile) -> Result<PathBuf> {
     let sysroot = setup::conda_forge(&format!("sysroot_linux-64=2.{GLIBC_MINOR}"))?;
     let sysroot = sysroot.join("x86_64-conda-linux-gnu/sysroot");
     let link = |argument: String| format!("-Clink-arg={argument}");
@@ -49,19 +57,19 @@ pub fn binary() -> Result<PathBuf> {
         // The compiler's own libgcc_s wants a later glibc. Each node has one that fits its own.
         link("-Wl,--allow-shlib-undefined".to_owned()),
     ];
-    let mut build = cargo_build("rustc --locked --release --package cgsteward --bin cgsteward");
-    build.arg("--").args(flags);
+    let mut build = cargo_build("rustc --locked --package cgsteward --bin cgsteward");
+    build.args(matches!(profile, Profile::Release).then_some("--release")).arg("--").args(flags);
     Ok(executables(&mut build)?.pop().context("cargo built no binary")?.1)
 }
 
-pub fn build(out: Option<PathBuf>) -> Result<Packages> {
+pub fn build(binary: &Path, out: Option<PathBuf>) -> Result<Packages> {
     setup::install(&[("rpmbuild", "rpm"), ("dpkg-deb", "dpkg")])?;
     let out = std::path::absolute(out.map_or_else(|| cache().map(|dir| dir.join("dist")), Ok)?)?;
     fs::create_dir_all(&out)?;
     let (work, name) =
         (tempfile::tempdir_in(cache()?)?, format!("cgsteward-{VERSION}-linux-x86_64"));
     let stage = work.path().join(&name);
-    fill(&stage, &binary()?)?;
+    fill(&stage, binary)?;
 
     let packages = Packages {
         deb: out.join(format!("cgsteward_{VERSION}_amd64.deb")),

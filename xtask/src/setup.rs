@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
 
@@ -31,11 +32,18 @@ pub fn install(tools: &[(&str, &str)]) -> Result<()> {
         return Ok(());
     }
     require_debian_root(&format!("installing {packages:?}"))?;
+    let _turn = apt_turn();
     run(Command::new("apt-get").args(["update", "-qq"]))?;
     run(Command::new("apt-get")
         .args(["install", "-y", "-qq", "--no-install-recommends"])
         .args(packages)
         .env("DEBIAN_FRONTEND", "noninteractive"))
+}
+
+/// apt fails rather than waits while another one runs.
+fn apt_turn() -> MutexGuard<'static, ()> {
+    static APT: Mutex<()> = Mutex::new(());
+    APT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The directory with Debian's `prometheus` and `promtool`.
@@ -47,6 +55,7 @@ pub fn prometheus() -> Result<PathBuf> {
 pub fn unpacked(package: &str) -> Result<PathBuf> {
     let dir = cached(package, |dir| {
         require_debian_root(&format!("fetching {package}"))?;
+        let _turn = apt_turn();
         let fetch = r#"apt-get update -qq && apt-get download -qq -o APT::Sandbox::User=root "$0" && dpkg -x ./*.deb ."#;
         run(Command::new("sh").args(["-c", fetch, package]).current_dir(dir))
     })?;

@@ -49,7 +49,7 @@ struct Bench {
 pub fn run(rows: &[Row], rounds: usize) -> Result<()> {
     setup::require_debian_root("the benchmark")?;
     setup::install(&[("time", "time")])?;
-    let bench = Bench { binary: package::binary()?, rounds };
+    let bench = Bench { binary: package::binary(package::Profile::Release)?, rounds };
     for row in if rows.is_empty() { Row::value_variants() } else { rows } {
         match row {
             Row::Events => bench.events(&Scratch::new()?),

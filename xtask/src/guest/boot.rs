@@ -58,7 +58,10 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
         Cgroups::V1 => "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
         Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1",
     };
-    let emulation = "mitigations=off tsc=reliable no_timer_check cryptomgr.notests";
+    // QEMU finds translated code by its virtual address, so with random addresses it would
+    // translate each program again every time that it starts.
+    let emulation =
+        "norandmaps init_on_alloc=0 mitigations=off tsc=reliable no_timer_check cryptomgr.notests";
     let mut command = Command::new("timeout");
     command
         .args(["--foreground", &payload.timeout.as_secs().to_string(), "qemu-system-x86_64"])
@@ -74,7 +77,14 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
         .args(["-append", &format!("console=ttyS0 loglevel=5 panic=-1 {emulation} {mode}")])
         .arg("-drive")
         .arg(format!("file={},format=raw,if=none,id=disk,snapshot=on", guest.disk()?.display()))
-        .args(["-device", "nvme,drive=disk,serial=guest"])
+        // A filesystem that a test can freeze, where the first is the root.
+        .arg("-drive")
+        .arg(format!(
+            "file={},format=raw,if=none,id=spare,snapshot=on",
+            kernels()?.join("disk.img").display()
+        ))
+        .args(["-device", "nvme,serial=guest"])
+        .args(["-device", "nvme-ns,drive=disk,nsid=1", "-device", "nvme-ns,drive=spare,nsid=2"])
         .args(["-serial", &format!("file:{}", console.display())])
         .args(["-chardev", "stdio,id=output,signal=off", "-serial", "chardev:output"])
         .stdin(Stdio::null())

@@ -46,35 +46,41 @@ pub const SLURM_V2: Guest = guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", So
 pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
 pub const BARE: Guest = guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None);
 
-/// The slowest come first, so that the last few end at about the same time.
-pub static ALL: [Guest; 9] = [
-    guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
+/// Each module of tests on each cgroup version that it concerns. The slowest come first, so that
+/// the last few end at about the same time.
+pub static USUAL: [Guest; 7] = [
     SLURM_V1,
-    guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None),
+    guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
     SLURM_V2,
     BARE,
-    DEMO,
     guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
     guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
     guest("prometheus", "prometheus", Cgroups::V2, "6.12", None),
 ];
 
+/// The other pairs of kernel and scheduler.
+static OTHERS: [Guest; 2] = [DEMO, guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None)];
+
+pub fn all() -> impl Iterator<Item = &'static Guest> {
+    OTHERS.iter().chain(&USUAL)
+}
+
 pub fn parser() -> impl TypedValueParser<Value = &'static Guest> {
-    PossibleValuesParser::new(ALL.iter().map(|guest| guest.name))
-        .try_map(|name| ALL.iter().find(|guest| guest.name == name).ok_or("no such guest"))
+    PossibleValuesParser::new(all().map(|guest| guest.name))
+        .try_map(|name| all().find(|guest| guest.name == name).ok_or("no such guest"))
 }
 
 pub fn build_images() -> Result<()> {
     setup::guest_tools()?;
-    ALL.iter().try_for_each(|guest| guest.disk().map(drop))
+    all().try_for_each(|guest| guest.disk().map(drop))
 }
 
 /// Builds the images while `work` runs. That mostly waits for downloads and for dpkg.
-pub fn build_images_during(work: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn build_images_during<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     thread::scope(|scope| {
         let images = scope.spawn(build_images);
-        work()?;
-        images.join().expect("building images does not panic")
+        let made = work()?;
+        images.join().expect("building images does not panic").map(|()| made)
     })
 }
 
