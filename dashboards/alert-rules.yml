@@ -98,10 +98,10 @@ groups:
           summary: '{{ $labels.instance }} is on course to run out of memory cgroup ids within a day'
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#ids-running-out'
 
-      # `other` is mostly EEXIST, which is routine. A job can cause EAGAIN with a limit of its own.
+      # `other` is mostly EEXIST, which is routine. A job can cause EAGAIN or ENOMEM with a limit of its own.
       - alert: CgstewardMkdirFailing
         expr: increase(cgsteward_mkdir_failures_total{errno!="other"}[15m]) > 0
-        labels: {severity: '{{ if eq $labels.errno "EAGAIN" }}warning{{ else }}critical{{ end }}'}
+        labels: {severity: '{{ if eq $labels.errno "ENOSPC" }}critical{{ else }}warning{{ end }}'}
         annotations:
           summary: A cgroup mkdir on {{ $labels.instance }} failed with {{ $labels.errno }}
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#failed-mkdirs'

@@ -190,6 +190,7 @@ tests:
     input_series:
       - {series: 'cgsteward_mkdir_failures_total{instance="n1", errno="ENOSPC"}', values: 0x9 1x40}
       - {series: 'cgsteward_mkdir_failures_total{instance="n1", errno="EAGAIN"}', values: 0x9 1x40}
+      - {series: 'cgsteward_mkdir_failures_total{instance="n1", errno="ENOMEM"}', values: 0x9 1x40}
       - {series: 'cgsteward_mkdir_failures_total{instance="n1", errno="other"}', values: 0+9x50}
     alert_rule_test:
       - {alertname: CgstewardMkdirFailing, eval_time: 8m, exp_alerts: []} # only routine failures
@@ -200,6 +201,10 @@ tests:
           - exp_labels: {instance: n1, errno: ENOSPC, severity: critical}
             exp_annotations:
               summary: A cgroup mkdir on n1 failed with ENOSPC
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#failed-mkdirs
+          - exp_labels: {instance: n1, errno: ENOMEM, severity: warning}
+            exp_annotations:
+              summary: A cgroup mkdir on n1 failed with ENOMEM
               runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#failed-mkdirs
           - exp_labels: {instance: n1, errno: EAGAIN, severity: warning}
             exp_annotations:

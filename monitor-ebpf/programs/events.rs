@@ -101,7 +101,7 @@ pub fn mkdir_failure(context: FExitContext) -> u32 {
 /// no use, since the scheduler removes the cgroup within milliseconds.
 #[fentry(function = "mem_cgroup_get_oom_group")]
 pub fn oom_kill(context: FEntryContext) -> u32 {
-    let victim = context.arg(0);
+    let (victim, oom_domain): (u64, u64) = (context.arg(0), context.arg(1));
     let described = OOM_SCRATCH.get_ptr_mut(0).and_then(|record| {
         // SAFETY: the slot is valid, and ours while the kernel holds `oom_lock`.
         let record = unsafe { &mut *record };
@@ -113,6 +113,10 @@ pub fn oom_kill(context: FEntryContext) -> u32 {
         let cgroup = member(css, Field::CssCgroup)?;
         describe_cgroup(record, event::OOM_KILL, cgroup)?;
         describe_task(record, victim)?;
+        string(victim + lookup(Field::TaskComm), &mut record.header.task_comm)?;
+        if oom_domain != 0 {
+            record.header.limit_pages = member(oom_domain, Field::MemcgMax)?;
+        }
         describe_origin(record, cgroup)?;
         submit_record(record);
         Some(())

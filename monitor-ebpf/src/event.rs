@@ -23,6 +23,10 @@ pub struct Header {
     pub cgroup_id: u64,
     /// When the attached process started, on `CLOCK_BOOTTIME`.
     pub task_start_ns: u64,
+    /// For an OOM kill, the limit that was reached. Zero if the whole node ran out of memory.
+    pub limit_pages: u64,
+    /// Only for an OOM kill.
+    pub task_comm: [u8; 16],
     pub task_pid: u32,
     pub kind: u32,
     pub hierarchy_id: u32,

@@ -59,7 +59,7 @@ fn path(bytes: &[u8]) {
 fn title(bytes: &[u8]) {
     let arguments: Vec<_> = bytes.split(|&byte| byte == b'\t').map(Vec::from).collect();
     for claim in [slurm::claim(&arguments), htcondor::claim(&arguments)] {
-        if let Some(Claim::Supervises(job) | Claim::Assists(job)) = claim {
+        if let Some(Claim::Supervises(job)) = claim {
             assert_text(job);
         }
     }

@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::config::Config;
+use crate::domain::action::ActionResult;
 use crate::domain::memory::Reading;
 use crate::domain::model::{Input, Model, Policy, Task};
 use crate::domain::roots::Roots;
 use crate::execute::Executor;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{self, mounts};
-use crate::observe;
+use crate::observe::{self, processes};
 use crate::scheduler::roll::Roll;
 use crate::scheduler::slurm::controller;
 
@@ -87,9 +88,18 @@ impl Node {
             }
             Task::Measure(jobs) => Input::Measured(observe::usage::measure(roots, &jobs)),
             Task::RollCall => Input::RollCalled(roll().update()),
-            Task::AskController(nodes) => {
-                Input::Listed(controller::list(&self.config.slurm, nodes))
+            Task::FindBlocked(jobs) if jobs.is_empty() => Input::Blocked(Vec::new()),
+            Task::FindBlocked(jobs) => {
+                let processes = roll().user_processes().unwrap_or_default();
+                Input::Blocked(processes::find_blocked(roots, &trusted, &processes, &jobs))
             }
+            Task::FindEscapees(tasks) => {
+                Input::Escapees(processes::find_escapees(&trusted, &tasks))
+            }
+            Task::AskController(question) => {
+                Input::Listed(controller::list(&self.config.slurm, &trusted, question))
+            }
+            Task::CountMemory => Input::MemoryCounted(observe::memory::kernel_count(roots).ok()),
             Task::Remove(actions) => Input::Acted(self.executor.remove(roots, actions)),
             Task::ReadMemory { census, bases } => {
                 // Loading is not part of what a reading costs.
@@ -101,31 +111,19 @@ impl Node {
                 Input::Memory(reading.map_err(|error| format!("{error:#}")))
             }
             Task::Examine(cases) => Input::Examined(observe::examine(roots, &trusted, &cases)),
-            Task::Reattach(action) => {
-                let outcome = self.executor.reattach(roots, &action);
-                Input::Acted(vec![(action, outcome)])
-            }
+            Task::Reattach(action) => Input::Acted(vec![self.executor.reattach(roots, action)]),
             Task::CheckUp(patient) => {
                 let ask = self.config.slurm.check_allocation;
                 if ask {
                     controller::jitter(self.config.scan_interval);
                 }
-                let checkup = observe::health::check(&self.config, roots, &patient, ask);
-                Input::CheckedUp(
-                    checkup
-                        .inspect_err(|error| tracing::warn!("{error:#}"))
-                        .unwrap_or_default()
-                        .findings,
-                )
+                Input::CheckedUp(observe::health::check(&self.config, roots, &patient, ask).0)
             }
             Task::Reclaim(action) => {
                 let outcome = self.executor.reclaim(roots, &action, &|_| ());
-                Input::Acted(vec![(action, outcome)])
+                Input::Acted(vec![ActionResult::unchanged(action, outcome)])
             }
-            Task::Kill(action) => {
-                let outcome = self.executor.kill(roots, &action);
-                Input::Acted(vec![(action, outcome)])
-            }
+            Task::Kill(action) => Input::Acted(vec![self.executor.kill(roots, action)]),
         }
     }
 

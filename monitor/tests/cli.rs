@@ -85,6 +85,7 @@ fn bad_usage_and_bad_config_exit_2_but_make_check_unknown() {
     let site = Site::new(&[("slurm.conf", "Include slurm.conf\n")]);
     for arguments in [
         "scan --grace soon",
+        "scan --grace 1M",
         "daemon --enforce all",
         "scan --cgroup-root gone",
         "doctor --slurm-conf gone",
@@ -104,8 +105,10 @@ fn the_advice_for_case_b_depends_on_the_release() {
     assert!(defaulted.findings("17.11")[0].contains("set `ConstrainKmemSpace=no`"));
     assert!(defaulted.findings("18.08").is_empty());
 
-    let set =
-        Site::new(&[SLURM_CONF, ("cgroup.conf", "ConstrainKmemSpace=no\nconstrainkmemspace=YES")]);
+    let set = Site::new(&[
+        SLURM_CONF,
+        ("cgroup.conf", "ConstrainKmemSpace=no\nconstrainkmemspace=YES\nConstrainRAMSpace=yes"),
+    ]);
     assert!(set.findings("22.05")[0].contains("cgroup.conf line 2"));
     let fatal = set.findings("23.11");
     assert!(
@@ -128,5 +131,60 @@ fn the_highest_level_that_lacks_a_controller_is_named() {
     let [finding] = &site.findings("24.11")[..] else { panic!("{:?}", site.findings("24.11")) };
     assert!(
         finding.starts_with("controller_missing") && finding.contains("tree/system.slice, whose")
+    );
+}
+
+#[test]
+fn configs_that_sites_publish_are_judged_as_slurm_would() {
+    const RAM: &str = "ConstrainRAMSpace=yes";
+    const CR_CORE: &str = "TaskPlugin=task/cgroup\nSelectTypeParameters=CR_Core";
+    for (version, slurm, cgroup, expected) in [
+        (
+            "24.11",
+            "ProctrackType=proctrack/linuxproc",
+            "",
+            Some(("config", "can outlive their job")),
+        ),
+        ("24.11", CR_CORE, RAM, Some(("unlimited", "not a consumable resource"))),
+        ("23.02", "TaskPlugin=task/cgroup", RAM, Some(("unlimited", "not a consumable resource"))),
+        ("24.11", "TaskPlugin=task/cgroup", RAM, None),
+        ("22.05", CR_CORE, RAM, None),
+        (
+            "24.11",
+            "TaskPlugin=task/cgroup\nJobAcctGatherParams=UsePss,OverMemoryKill",
+            RAM,
+            Some(("config", "will not start: OverMemoryKill")),
+        ),
+        ("24.11", "JobAcctGatherParams=OverMemoryKill", "", None),
+        (
+            "24.11",
+            "SelectType=select/cons_res",
+            "",
+            Some(("config", "will not start: select/cons_res")),
+        ),
+        ("23.02", "SelectType=select/cons_res", "", None),
+        ("24.11", "", "CgroupPlugin=disabled", Some(("config", "ProctrackType needs them"))),
+        ("17.11", "TaskPlugin=task/none", "", None),
+        ("24.11", "", "CgroupAutomount=yes", None),
+        ("26.05", "PowerAction=off Location=slurmd Program=/sbin/poweroff", "", None),
+    ] {
+        let found = Site::new(&[("slurm.conf", slurm), ("cgroup.conf", cgroup)]).findings(version);
+        let agrees = match (&found[..], expected) {
+            ([finding], Some((kind, words))) => {
+                finding.starts_with(kind) && finding.contains(words)
+            }
+            (found, expected) => found.is_empty() && expected.is_none(),
+        };
+        assert!(agrees, "{version} {slurm} {cgroup}: {found:?}");
+    }
+}
+
+#[test]
+fn a_key_that_slurm_ignores_is_a_note() {
+    let site = Site::new(&[SLURM_CONF, ("cgroup.conf", "CgroupAutomount=yes")]);
+    let (_, output) = site.run("doctor --slurm-conf slurm.conf --slurm-version 24.11");
+    assert!(
+        output.contains("note: cgroup.conf line 1: Slurm 24.11 ignores CgroupAutomount"),
+        "{output}"
     );
 }

@@ -133,6 +133,14 @@ fn a_client_needs_an_allowed_certificate_and_the_password() {
 }
 
 #[test]
+fn an_empty_list_of_allowed_names_admits_nobody() {
+    let daemon = Daemon::start(&format!("{TLS}{CLIENTS}  client_allowed_sans: []\n"));
+    assert!(daemon.get_securely(Some("client"), "").is_err());
+    daemon.reload("web/web.yml", &format!("{TLS}{CLIENTS}"));
+    assert!(daemon.get_securely(Some("client"), "").unwrap().starts_with("HTTP/1.0 200"));
+}
+
+#[test]
 fn a_web_config_that_would_not_do_what_it_says_is_refused_with_its_cause() {
     for (web, cause) in [
         ("tls_server_confg: {}".to_owned(), "unknown field `tls_server_confg`"),

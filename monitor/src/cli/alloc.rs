@@ -4,23 +4,25 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
 use serde_json::json;
 
-use super::{fail, output};
+use super::{fail, output, tell};
 use crate::config::Config;
 use crate::domain::allocation::{Demand, Grant, JobId, Usage, parse_mebibytes};
 use crate::domain::ids::Pid;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::bytes;
-use crate::serve::control::{Request, Response, call};
+use crate::serve::control::{Request, Response, Unanswered, call};
 
 /// The statuses that `env` and `timeout` use for their own failures.
 pub const OUR_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Resources {
@@ -33,9 +35,9 @@ pub struct Resources {
     /// The most processes and threads
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pids: Option<u64>,
-    /// Queue until it fits, instead of failing
+    /// Queue until it fits, instead of failing, also through a restart of the daemon
     #[arg(long)]
-    wait: bool,
+    pub wait: bool,
 }
 
 impl Resources {
@@ -45,10 +47,15 @@ impl Resources {
             mebibytes: self.mem.unwrap_or(0),
             pids: self.pids.unwrap_or(0),
         };
-        match call(
-            &config.socket,
-            &Request::Alloc { job: job.clone(), demand, owner, wait: self.wait },
-        )? {
+        let request =
+            |resumed| Request::Alloc { job: job.clone(), demand, owner, wait: self.wait, resumed };
+        let response = match call(&config.socket, &request(false)) {
+            Err(error) if self.wait && matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {
+                call_once_it_is_back(config, &request(true))
+            }
+            response => response,
+        };
+        match response? {
             Response::Granted(grant) => Ok(grant),
             _ => bail!("the daemon answered another question"),
         }
@@ -80,9 +87,24 @@ pub struct AttachFlags {
     /// The process to attach [default: the caller, such as a hook's shell]
     #[arg(long, value_name = "PID", conflicts_with = "command")]
     pid: Option<u32>,
+    /// If no daemon answers, wait for one
+    #[arg(long)]
+    wait: bool,
     /// A command to run inside the job instead
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
+}
+
+/// Callers come back at different times, so that they do not all arrive at once.
+fn call_once_it_is_back(config: &Config, request: &Request) -> Result<Response> {
+    tell("the daemon has gone; waiting for it to come back");
+    loop {
+        std::thread::sleep(RETRY_DELAY.mul_f64(1.0 + fastrand::f64()));
+        match call(&config.socket, request) {
+            Err(error) if error.is::<Unanswered>() => {}
+            response => return response,
+        }
+    }
 }
 
 pub fn alloc(config: &Config, flags: &AllocFlags, json: bool) -> Result<()> {
@@ -106,7 +128,15 @@ pub fn alloc(config: &Config, flags: &AllocFlags, json: bool) -> Result<()> {
 
 /// With a command, this process joins the job and only then becomes that command.
 pub fn attach(config: &Config, flags: AttachFlags) -> ExitCode {
-    let request = |pid| call(&config.socket, &Request::Attach { job: flags.job.id, pid: Pid(pid) });
+    let request = |pid| {
+        let request = Request::Attach { job: flags.job.id, pid: Pid(pid) };
+        match call(&config.socket, &request) {
+            Err(error) if flags.wait && error.is::<Unanswered>() => {
+                call_once_it_is_back(config, &request)
+            }
+            response => response,
+        }
+    };
     let Some((program, arguments)) = flags.command.split_first() else {
         let attached = request(flags.pid.unwrap_or_else(std::os::unix::process::parent_id));
         return attached.map_or_else(|error| fail(&error, super::FAILURE), |_| ExitCode::SUCCESS);

@@ -6,21 +6,29 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use clap::Args;
 use serde_json::json;
 
 use super::{doctor, output, scan};
-use crate::config::Config;
+use crate::config::{Config, parse_duration};
 use crate::domain::report::{Finding, Report, SCHEMA, State};
-use crate::domain::text::printable;
+use crate::domain::text::{list, printable, shorten};
 use crate::kernel;
 use crate::node::Node;
 use crate::observe::health;
 use crate::serve::control;
 
-/// NHC's `check_cmd_status` allows 5 s.
-const DEADLINE: Duration = Duration::from_secs(4);
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_DETAIL: usize = 160;
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Flags {
+    #[command(flatten)]
+    doctor: doctor::Flags,
+    /// Answer "unknown" if there is no result by then
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "4s")]
+    timeout: Duration,
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Health {
@@ -30,11 +38,11 @@ enum Health {
     Unknown = 3,
 }
 
-pub fn run(config: Result<Config>, flags: doctor::Flags, json: bool) -> ExitCode {
-    let (sender, receiver) = mpsc::channel();
+pub fn run(config: Result<Config>, flags: Flags, json: bool) -> ExitCode {
+    let ((sender, receiver), timeout) = (mpsc::channel(), flags.timeout);
     std::thread::spawn(move || sender.send(config.and_then(|config| examine(config, flags))).ok());
-    let report =
-        receiver.recv_timeout(DEADLINE).unwrap_or_else(|_| Err(anyhow!("no result in 4s")));
+    let late = |_| Err(anyhow!("no result in {}", humantime::format_duration(timeout)));
+    let report = receiver.recv_timeout(timeout).unwrap_or_else(late);
     let (health, summary) = report
         .and_then(|report| judge(&report))
         .unwrap_or_else(|error| (Health::Unknown, printable(&format!("{error:#}"))));
@@ -49,32 +57,32 @@ pub fn run(config: Result<Config>, flags: doctor::Flags, json: bool) -> ExitCode
     ExitCode::from(health as u8)
 }
 
-fn examine(mut config: Config, flags: doctor::Flags) -> Result<Report> {
+fn examine(mut config: Config, flags: Flags) -> Result<Report> {
     let usual = (config.slurm.conf.clone(), config.slurm.version);
-    flags.apply(&mut config);
+    flags.doctor.apply(&mut config);
     let as_the_daemon_sees_it = usual == (config.slurm.conf.clone(), config.slurm.version);
     let roots = kernel::mounts::discover(&config.cgroup_roots)?;
     let same_roots = |report: &Report| {
         roots.iter().map(|root| root.show(&root.top)).eq(report.roots.iter().cloned())
     };
     if as_the_daemon_sees_it
-        && let Some(report) = control::status(&config.socket).ok().filter(same_roots)
+        && let Some(mut report) =
+            control::status_within(&config.socket, flags.timeout / 2).ok().filter(same_roots)
     {
+        report.escalate(&config.check.critical);
         return Ok(report);
     }
     ensure!(kernel::is_root(), "only root can tell running jobs from ended ones");
-    config.slurm.timeout = config.slurm.timeout.min(COMMAND_TIMEOUT);
-    config.htcondor.timeout = config.htcondor.timeout.min(COMMAND_TIMEOUT);
+    config.slurm.timeout = config.slurm.timeout.min(flags.timeout / 4);
+    config.htcondor.timeout = config.htcondor.timeout.min(flags.timeout / 4);
     let node = Node::new(config);
     let (model, mut report) = scan::look_alone(&node)?;
-    let checkup = health::check(
-        &node.config,
-        model.roots(),
-        &model.patient(),
-        node.config.slurm.check_allocation,
-    )?;
-    report.findings.extend(checkup.findings);
-    Ok(report)
+    let ask = node.config.slurm.check_allocation;
+    let (checkup, read) = health::check(&node.config, model.roots(), &model.patient(), ask);
+    report.findings.extend(checkup.findings().cloned());
+    report.unchecked = checkup.unchecked();
+    report.escalate(&node.config.check.critical);
+    read.map(|()| report)
 }
 
 fn judge(report: &Report) -> Result<(Health, String)> {
@@ -86,14 +94,20 @@ fn judge(report: &Report) -> Result<(Health, String)> {
             bail!("{note}");
         }
         let running = report.jobs.iter().filter(|job| job.state == State::Running).count();
-        return Ok((Health::Ok, format!("no findings, {running} running")));
+        let unchecked = report.unchecked.first().map(|check| {
+            format!(
+                "; not checked: {}",
+                shorten(&list([check], report.unchecked.len()), MAX_DETAIL)
+            )
+        });
+        let summary = format!("no findings, {running} running{}", unchecked.unwrap_or_default());
+        return Ok((Health::Ok, summary));
     };
     let mut kinds = BTreeMap::<_, usize>::new();
     report.findings.iter().for_each(|finding| *kinds.entry(finding.kind).or_default() += 1);
     let kinds: Vec<_> =
         kinds.iter().map(|(kind, count)| format!("{count} {}", kind.name())).collect();
-    let detail: String =
-        format!("{}: {}", worst.subject(), worst.evidence).chars().take(MAX_DETAIL).collect();
+    let detail = shorten(&format!("{}: {}", worst.subject(), worst.evidence), MAX_DETAIL);
     let health = if weight(&worst).0 { Health::Critical } else { Health::Warning };
     Ok((health, format!("{} ({detail})", kinds.join(", "))))
 }

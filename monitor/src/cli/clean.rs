@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
+use signal_hook::low_level::emulate_default_handler;
 
-use super::{output, tell};
+use super::{output, signals, tell};
 use crate::config::Config;
-use crate::domain::action::{Action, Outcome, Repair};
+use crate::domain::action::{ActionResult, Outcome, Repair};
 use crate::domain::job::Scheduler;
 use crate::domain::model::{Input, Model};
 use crate::domain::report::{Kind, Report};
@@ -59,50 +60,50 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
     let node = Node::new(config);
     if !flags.dry_run {
         node.prepare_to_act(&mounts::discover(&node.config.cgroup_roots)?)?;
+        let die = |signal| drop(emulate_default_handler(signal));
+        signals::stop_actions(node.executor.shutdown.clone(), die)?;
     }
     let mut model = node.scan(node.config.policy(None, flags.kill))?;
     let waits = |kind| kind == Kind::Leaked || flags.kill && kind == Kind::Stray;
-    if model.report().findings.iter().any(|finding| finding.provisional && waits(finding.kind)) {
+    if model.report(now()).findings.iter().any(|finding| finding.provisional && waits(finding.kind))
+    {
         tell(&format!("looking again in {}, the grace period", span(node.config.grace)));
     }
 
     let results = work(&node, &mut model);
-    let undone = results
-        .iter()
-        .filter(|(_, outcome)| matches!(outcome, Outcome::Failed(_) | Outcome::Busy(_)));
-    let undone = undone.count();
-    let done = |(action, outcome): &(Action, Outcome)| Done {
+    let report = model.report(now());
+    let is_undone = |result: &&ActionResult| match result.outcome {
+        Outcome::Failed(_) | Outcome::Busy(_) | Outcome::Locked(..) => true,
+        Outcome::Signalled(_) => report.findings.iter().any(|finding| {
+            finding.kind != Kind::Leaked && finding.subject() == result.action.subject.to_string()
+        }),
+        Outcome::Done | Outcome::DryRun | Outcome::Refused(_) => false,
+    };
+    let undone = results.iter().filter(is_undone).count();
+    let done = |ActionResult { action, outcome, .. }: &ActionResult| Done {
         action: action.name(),
         scheduler: action.subject.scheduler(),
         job: action.subject.id().map(str::to_owned),
-        cgroups: action
-            .subject
-            .cgroups()
-            .iter()
-            .map(|(place, _)| model.roots().show(place))
-            .collect(),
+        cgroups: action.cgroups().iter().map(|(place, _)| model.roots().show(place)).collect(),
         result: outcome.name(),
         message: action.describe(outcome),
     };
-    let summary = Summary {
-        dry_run: flags.dry_run,
-        actions: results.iter().map(done).collect(),
-        report: model.report(),
-    };
+    let summary =
+        Summary { dry_run: flags.dry_run, actions: results.iter().map(done).collect(), report };
     if json { output::json(&summary) } else { print(summary) }?;
     ensure!(undone == 0, "{} could not be carried out", count(undone, "action", "actions"));
     Ok(())
 }
 
 /// Runs the model until it has nothing left to do. Returns the last attempt at each action.
-fn work(node: &Node, model: &mut Model) -> Vec<(Action, Outcome)> {
+fn work(node: &Node, model: &mut Model) -> Vec<ActionResult> {
     let (mut results, mut positions) = (Vec::new(), BTreeMap::new());
     while let Some(wake) = model.wake_at(now()) {
         std::thread::sleep(wake.since(now()));
         for task in model.plan(now()) {
             let input = node.perform(task, model.roots());
             if let Input::Acted(attempts) = &input {
-                for attempt @ (action, _) in attempts {
+                for attempt @ ActionResult { action, .. } in attempts {
                     let name = (action.name(), action.subject.to_string());
                     match *positions.entry(name).or_insert(results.len()) {
                         position if position < results.len() => results[position] = attempt.clone(),

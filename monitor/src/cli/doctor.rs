@@ -10,8 +10,10 @@ use super::{BadInput, output, scan};
 use crate::config::Config;
 use crate::domain::checkup::{Check, Checkup, Status};
 use crate::domain::memory::ID_LIMIT;
-use crate::domain::report::{Kind, Report};
-use crate::domain::text::count;
+use crate::domain::report::{Finding, Kind, Report};
+use crate::domain::roots::Roots;
+use crate::domain::text::{count, list};
+use crate::execute::left_raised;
 use crate::node::Node;
 use crate::observe::health;
 use crate::scheduler::slurm::keys::Version;
@@ -48,8 +50,8 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     config.ebpf.ring_buffer_bytes = 4096;
     let node = Node::new(config);
     let (model, mut report) = scan::look(&node)?;
-    let settings =
-        health::check(&node.config, model.roots(), &model.patient(), true).map_err(BadInput)?;
+    let (settings, read) = health::check(&node.config, model.roots(), &model.patient(), true);
+    read.map_err(BadInput)?;
 
     let mut checkup = Checkup::default();
     health::own::check(&mut checkup, node.programs().and_then(|mut programs| programs.attach()));
@@ -63,7 +65,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         ),
         None => checkup.note(
             "memory cgroups",
-            Status::Unchecked,
+            Status::Skipped,
             "no cgroup root has the memory controller",
         ),
     }
@@ -74,11 +76,31 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         count(troubled, "finding", "findings")
     );
     checkup.note("jobs", verdict(troubled > 0), jobs);
+    check_last_reclaim(&mut checkup, model.roots());
+    report.unchecked = settings.unchecked();
+    report.notes.extend(settings.notes);
     checkup.checks.extend(settings.checks);
-    report.findings.extend(settings.findings);
+    report.findings.extend(checkup.findings().cloned());
+    report.escalate(&node.config.check.critical);
 
     let diagnosis = Diagnosis { report, checks: checkup.checks };
     if json { output::json(&diagnosis) } else { print(diagnosis) }
+}
+
+fn check_last_reclaim(checkup: &mut Checkup, roots: &Roots) {
+    const NAME: &str = "last reclaim";
+    let raised = match left_raised(roots) {
+        Ok(raised) => raised,
+        Err(error) => return checkup.note(NAME, Status::Unchecked, error.to_string()),
+    };
+    let evidence = format!(
+        "a reclaim was cut short, and left memory.min at max in {}",
+        list(raised.iter().take(2), raised.len())
+    );
+    let advice = "run `cgsteward reclaim` or start the daemon, which restore the old values";
+    let found =
+        (!raised.is_empty()).then(|| Finding::of_node(Kind::Config, evidence, advice.into()));
+    checkup.expect_none(NAME, "none left a memory.min to restore", found);
 }
 
 fn print(Diagnosis { mut report, checks }: Diagnosis) -> Result<()> {
@@ -86,7 +108,7 @@ fn print(Diagnosis { mut report, checks }: Diagnosis) -> Result<()> {
         let status = match check.status {
             Status::Passed => "ok",
             Status::Failed => "PROBLEM",
-            Status::Unchecked => "not checked",
+            Status::Unchecked | Status::Skipped => "not checked",
         };
         [check.name.to_owned(), status.to_owned(), check.detail]
     });

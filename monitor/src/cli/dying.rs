@@ -104,9 +104,13 @@ fn print(reading: &Reading, dying: &[&Dying], named: &[CgroupPath]) -> Result<()
         output::table(["OWNER", "DYING", "PINNED", "CACHE", "TMPFS", "KERNEL"], rows)?;
         output::line("")?;
     }
-    remedies(dying.iter().copied(), named)
-        .iter()
-        .try_for_each(|(remedy, n)| output::line(&format!("{n} {remedy}")))?;
+    remedies(
+        dying.iter().copied(),
+        named,
+        |_| "`cgsteward reclaim` frees what is not dirty or in use",
+    )
+    .iter()
+    .try_for_each(|(remedy, n)| output::line(&format!("{n} {remedy}")))?;
     match &reading.census {
         Ok(census) if census.partial => {
             output::line("note: cgroups went during the walk, so some may be missing")?
@@ -133,19 +137,19 @@ fn row(name: String, group: &[&Dying]) -> [String; 6] {
     [name, group.len().to_string(), pinned, file, tmpfs, kernel]
 }
 
-/// What holds them and what would free them, with how many each applies to.
+/// What holds them and what would free them, with how many each applies to. `next_step` says that
+/// for those below a parent that we may reclaim in.
 pub fn remedies<'a>(
     dying: impl Iterator<Item = &'a Dying>,
     named: &[CgroupPath],
+    next_step: impl Fn(&CgroupPath) -> &'static str,
 ) -> BTreeMap<String, usize> {
     let mut remedies = BTreeMap::new();
     for dying in dying {
         let refuge = &dying.refuge.0;
         let reclaim = match job_of(refuge) {
             Some(_) => "their job's cgroup is still there, and has to go first".to_owned(),
-            None if dying.is_reclaimable(named) => {
-                "`cgsteward reclaim` frees what is not dirty or in use".to_owned()
-            }
+            None if dying.is_reclaimable(named) => next_step(refuge).to_owned(),
             None => format!(
                 "`cgsteward reclaim --subtree {}` frees what is not dirty or in use",
                 refuge.truncate(1)

@@ -117,7 +117,7 @@ impl<'a> Line<'a> {
         let job = deserted.clone().or_else(|| job_of(&event.path).map(|dir| dir.key));
         let (task, from) = match &event.change {
             Change::Attach { task, from } => (Some(task.pid), from.as_ref()),
-            Change::OomKill { task } => (Some(task.pid), None),
+            Change::OomKill { task, .. } => (Some(task.pid), None),
             _ => (None, None),
         };
         let root = [Some(&event.path), from]

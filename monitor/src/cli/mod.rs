@@ -12,6 +12,7 @@ mod output;
 mod reclaim;
 mod run;
 mod scan;
+mod signals;
 mod status;
 mod top;
 
@@ -71,7 +72,7 @@ enum Command {
     /// Check the kernel, mounts, controllers and scheduler config, and give the fix for each problem
     Doctor(doctor::Flags),
     /// Print one line for a health check; exit 0 healthy, 1 warning, 2 critical, 3 unknown
-    Check(doctor::Flags),
+    Check(check::Flags),
     /// Allocate a job, run a command in it, clean up, and exit with the command's status
     Run(run::Flags),
     /// Allocate a job, for a scheduler's hooks

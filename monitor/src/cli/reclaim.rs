@@ -9,11 +9,12 @@ use clap::Args;
 use serde::Serialize;
 
 use super::dying::remedies;
-use super::{output, tell};
+use super::{output, signals, tell};
 use crate::config::{Config, Subtree};
 use crate::domain::action::{Action, Outcome, Repair};
 use crate::domain::memory::Census;
 use crate::domain::model::Model;
+use crate::domain::path::CgroupPath;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
 use crate::kernel::now;
@@ -23,6 +24,7 @@ use crate::node::Node;
 const MAX_PASSES: usize = 5;
 /// The kernel releases a cgroup some time after its last page.
 const RELEASE_LAG: Duration = Duration::from_secs(1);
+const CENSUS_TRIES: usize = 3;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
@@ -59,7 +61,8 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     let mut model = node.scan(node.config.policy(None, false))?;
     if !flags.dry_run {
         node.prepare_to_act(model.roots())?;
-        node.executor.stop_on_signals()?;
+        // It goes on to say what it has achieved.
+        signals::stop_actions(node.executor.shutdown.clone(), drop)?;
     }
 
     let mut census = take_census(&node, &mut model)?;
@@ -76,30 +79,47 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         }
         std::thread::sleep(RELEASE_LAG);
         let earlier = Tally::of(&std::mem::replace(&mut census, take_census(&node, &mut model)?));
-        tell(&format!("{} left", Tally::of(&census)));
         if pass > 0 && Tally::of(&census) >= earlier {
             break;
         }
     }
 
     let failed = results.values().any(|(_, outcome)| matches!(outcome, Outcome::Failed(_)));
+    let next_step = |parent: &CgroupPath| match results.get(&parent.to_string()) {
+        Some((_, Outcome::Done)) => {
+            "the kernel could not free it, so it is dirty, mapped or open; it goes when that ends"
+        }
+        Some((_, Outcome::DryRun)) => "without --dry-run, what is not dirty or in use is freed",
+        _ => "try again once the reason above has gone",
+    };
+    let remaining = remedies(census.dying.iter(), &node.config.memory.subtrees(), next_step);
     let summary = Summary {
         schema: SCHEMA,
         dry_run: flags.dry_run,
         before,
         after: Tally::of(&census),
         actions: results.into_values().map(|(message, _)| message).collect(),
-        remaining: remedies(census.dying.iter(), &node.config.memory.subtrees()),
+        remaining,
     };
     if json { output::json(&summary) } else { print(&summary) }?;
     ensure!(!failed, "not everything could be reclaimed");
     Ok(())
 }
 
+/// One that raced with the kernel would count too few, so it is taken again.
 fn take_census(node: &Node, model: &mut Model) -> Result<Census> {
-    node.read_memory(model, true)?
-        .census
-        .map_err(|reason| anyhow!("cannot find the dying cgroups: {reason}"))
+    let mut tries = 1;
+    loop {
+        let census = node.read_memory(model, true)?.census;
+        let census = census.map_err(|reason| anyhow!("cannot find the dying cgroups: {reason}"))?;
+        if !census.partial {
+            return Ok(census);
+        } else if tries == CENSUS_TRIES {
+            tell("cgroups keep going during the census, so its counts may be low");
+            return Ok(census);
+        }
+        tries += 1;
+    }
 }
 
 fn reclaim(node: &Node, model: &Model, action: &Action) -> Outcome {
@@ -114,7 +134,10 @@ fn reclaim(node: &Node, model: &Model, action: &Action) -> Outcome {
 
 fn print(summary: &Summary) -> Result<()> {
     summary.actions.iter().try_for_each(|message| output::line(message))?;
-    output::line(&format!("before: {}\nafter:  {}", summary.before, summary.after))?;
+    output::line(&match summary.after == summary.before {
+        true => format!("unchanged: {}", summary.before),
+        false => format!("before: {}\nafter:  {}", summary.before, summary.after),
+    })?;
     summary.remaining.iter().try_for_each(|(reason, n)| output::line(&format!("  {n} {reason}")))
 }
 

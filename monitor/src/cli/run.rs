@@ -11,7 +11,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::alloc::{self, OUR_FAILURE, Resources};
-use super::{fail, tell};
+use super::{fail, signals, tell};
 use crate::config::Config;
 use crate::domain::allocation::JobId;
 use crate::domain::ids::Pid;
@@ -54,7 +54,8 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
     let mut attach = Command::new("/proc/self/exe");
     attach
         .args(["attach", "--config", "/dev/null", "--job", &job.to_string(), "--socket"])
-        .arg(&config.socket);
+        .arg(&config.socket)
+        .args(flags.resources.wait.then_some("--wait"));
     let status = wait_for(attach.arg("--").args(&flags.command))?;
 
     match alloc::end(config, &job, Some(own.pid)) {
@@ -79,8 +80,7 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
 /// Passes on the signals that are sent to us. The terminal's reach the command by themselves.
 fn wait_for(command: &mut Command) -> Result<ExitStatus> {
     // One that the caller ignores, as nohup does, has to stay ignored for the command.
-    let ignored = process::ignored_signals(Pid(std::process::id()))?;
-    let watched = FORWARDED.into_iter().filter(|signal| ignored & 1 << (signal - 1) == 0);
+    let watched = signals::unless_ignored(&FORWARDED)?.into_iter();
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(watched.chain([SIGCHLD]))?;
     let mut child = command.spawn().context("cannot start the command")?;
     let handle = Handle::open(Pid(child.id()))?;

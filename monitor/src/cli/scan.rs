@@ -28,6 +28,7 @@ pub fn look_alone(node: &Node) -> Result<(Model, Report)> {
     // A root without the memory controller has no pressure to report.
     node.read_memory(&mut model, false).ok();
     model.apply(node.perform(model.examine_all(), model.roots()), now());
-    let report = model.report();
+    model.apply(node.perform(model.find_blocked(), model.roots()), now());
+    let report = model.report(now());
     Ok((model, report))
 }

@@ -21,6 +21,7 @@ use crate::domain::allocation::MemoryRules;
 use crate::domain::ids::Uid;
 use crate::domain::model::{MemoryPolicy, Metering, Policy, Watch};
 use crate::domain::path::CgroupPath;
+use crate::domain::report::Kind;
 use crate::domain::text::printable;
 use crate::scheduler::slurm::keys::Version;
 
@@ -48,6 +49,13 @@ pub struct Config {
     pub memory: MemoryConfig,
     pub allocator: AllocatorConfig,
     pub job_metrics: JobMetricsConfig,
+    pub check: CheckConfig,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CheckConfig {
+    pub critical: BTreeSet<Kind>,
 }
 
 /// Jobs a minute.
@@ -134,13 +142,14 @@ pub struct MemoryConfig {
 #[serde(default, deny_unknown_fields)]
 pub struct HtcondorConfig {
     pub bin_dir: Option<PathBuf>,
+    pub conf: Option<PathBuf>,
     #[serde(deserialize_with = "interval")]
     pub timeout: Duration,
 }
 
 impl Default for HtcondorConfig {
     fn default() -> Self {
-        Self { bin_dir: None, timeout: Duration::from_secs(10) }
+        Self { bin_dir: None, conf: None, timeout: Duration::from_secs(10) }
     }
 }
 
@@ -193,6 +202,7 @@ impl Default for Config {
             memory: MemoryConfig::default(),
             allocator: AllocatorConfig::default(),
             job_metrics: JobMetricsConfig::default(),
+            check: CheckConfig::default(),
         }
     }
 }
@@ -319,6 +329,8 @@ impl Config {
             grace: self.grace,
             trusted: self.trusted(),
             watch,
+            enforce: self.enforce.clone(),
+            critical: self.check.critical.clone(),
             pursue_strays,
             stuck_after: self.kill.stuck_after,
             ask_interval: self.slurm.ask_interval,
@@ -352,6 +364,10 @@ mod tests {
                 .starts_with("line 4: unknown field `listen`")
         );
         assert!(error("\ngrace = 60").starts_with("line 2: time unit needed"));
+        for ambiguous in ["1M", "1h 5M", "2 M30s"] {
+            assert!(error(&format!("grace = '{ambiguous}'")).contains("is ambiguous"));
+        }
+        assert!(error("[check]\ncritical = ['leak']").contains("unknown variant `leak`"));
         assert!(error("scan_interval = '0s'").contains("at least 100ms"));
         assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));
         assert!(error("[kill]\nexempt_users = ['no one']").contains("line 2: there is no user"));

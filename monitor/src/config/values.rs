@@ -138,6 +138,10 @@ impl From<String> for Subtree {
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    // humantime reads it as months, where Slurm's users mean minutes.
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!("{text:?} is ambiguous; write \"m\" for minutes"));
+    }
     match humantime::parse_duration(text) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err(format!("{text:?} is longer than a year")),

@@ -171,12 +171,15 @@ impl Allocator {
     /// A caller that stops waiting, by `hang_up`, leaves nothing behind.
     pub async fn allocate(
         self: &Arc<Self>,
-        (job, demand, wait): (&JobId, Demand, bool),
+        (job, demand, wait, resumed): (&JobId, Demand, bool, bool),
         (caller, owner): (Uid, Option<Pid>),
         hang_up: impl Future<Output = ()>,
     ) -> Result<Grant> {
         let owner = owner.map(|pid| identify(pid, caller)).transpose()?;
         self.take_charge()?;
+        if resumed && let Some(grant) = self.earlier_grant(job, caller, owner).await {
+            return Ok(grant);
+        }
         ensure!(!self.books().ledger.knows(job), "there is already a job {job}");
         let (call_off, mut called_off) = mpsc::channel(1);
         self.books().pending.insert(job.clone(), (caller, call_off));
@@ -196,6 +199,25 @@ impl Allocator {
         booking.1 = None;
         self.admit(job.clone(), record);
         Ok(grant)
+    }
+
+    /// What an earlier daemon granted this caller and did not live to tell. If that daemon was
+    /// still making the job, this waits until its remains have gone.
+    async fn earlier_grant(
+        &self,
+        id: &JobId,
+        caller: Uid,
+        owner: Option<ProcessId>,
+    ) -> Option<Grant> {
+        loop {
+            let freed = self.freed.notified();
+            let is_callers = |job: &Arc<Job>| (job.uid, job.owner) == (caller, owner);
+            let job = self.books().jobs.get(id).cloned().filter(is_callers)?;
+            if let Some(Record { phase: Phase::Held, grant, .. }) = &*job.record.lock().await {
+                return Some(grant.clone());
+            }
+            freed.await;
+        }
     }
 
     async fn book(&self, job: &JobId, demand: Demand, wait: bool) -> Result<Grant> {

@@ -1,18 +1,21 @@
 //! Logs what the daemon does, and each finding when it first appears.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::{info, warn};
 
-use crate::domain::action::Outcome;
+use crate::domain::action::{ActionResult, Outcome};
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::Time;
 use crate::domain::layout::job_of;
 use crate::domain::model::{Input, Model};
 use crate::domain::report::Kind;
+use crate::domain::roots::Place;
+use crate::domain::text::{Escaped, bytes};
 
 const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
+const LOCK_WARNING_INTERVAL: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Journal {
@@ -21,18 +24,27 @@ pub struct Journal {
     /// An input has come that can change the findings about jobs. The report is costly to make.
     unreviewed: bool,
     warned_of_loss: Option<Time>,
+    /// What was last said of each lock that another process holds, and when.
+    locks: BTreeMap<Place, (String, Time)>,
+    /// The last poll found a blocked process.
+    blocked: bool,
 }
 
 impl Journal {
     pub fn record(&mut self, input: &Input, now: Time) {
-        self.unreviewed |= !matches!(
-            input,
+        self.unreviewed |= match input {
             Input::Event(_)
-                | Input::EventsLost
-                | Input::RollCalled(_)
-                | Input::Measured(_)
-                | Input::Memory(_)
-        );
+            | Input::EventsLost
+            | Input::RollCalled(_)
+            | Input::Measured(_)
+            | Input::Memory(_)
+            | Input::MemoryCounted(_)
+            | Input::MkdirFailed(_) => false,
+            Input::Blocked(found) => {
+                std::mem::replace(&mut self.blocked, !found.is_empty()) || self.blocked
+            }
+            _ => true,
+        };
         match input {
             Input::EventsLost
                 if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) =>
@@ -40,35 +52,52 @@ impl Journal {
                 warn!("the event buffer overflowed; scanning again");
                 self.warned_of_loss = Some(now);
             }
-            Input::Event(Event { change: Change::OomKill { task }, path, .. }) => {
-                if let Some(dir) = job_of(path) {
-                    info!(
-                        "{} job {}: process {} was killed for want of memory",
-                        dir.key.scheduler().name(),
-                        dir.key,
-                        task.pid
-                    );
-                }
+            Input::Event(Event {
+                change: Change::OomKill { task, comm, limit_bytes },
+                path,
+                ..
+            }) => {
+                let Some(dir) = job_of(path) else { return };
+                let cause = match limit_bytes {
+                    Some(limit) => format!("at the memory limit of {}", bytes(*limit)),
+                    None => "as the node ran out of memory".to_owned(),
+                };
+                let (scheduler, job) = (dir.key.scheduler().name(), dir.key);
+                info!(
+                    "OOM kill in {scheduler} job {job}: process {} ({}), {cause}",
+                    task.pid,
+                    Escaped(comm)
+                );
             }
-            Input::Acted(results) => {
-                for (action, outcome) in results {
-                    match outcome {
-                        Outcome::Failed(_) => warn!("{}", action.describe(outcome)),
-                        _ => info!("{}", action.describe(outcome)),
-                    }
-                }
-            }
+            Input::Acted(results) => results.iter().for_each(|result| self.log_result(result, now)),
             _ => {}
         }
     }
 
-    pub fn review(&mut self, model: &Model) {
+    fn log_result(&mut self, result: &ActionResult, now: Time) {
+        match &result.outcome {
+            Outcome::Locked(lock, holder) => {
+                let said = |(last, then): &(String, Time)| {
+                    last == holder && now < *then + LOCK_WARNING_INTERVAL
+                };
+                if !self.locks.get(lock).is_some_and(said) {
+                    warn!("repairs wait, since {holder}");
+                    self.locks.insert(lock.clone(), (holder.clone(), now));
+                }
+            }
+            Outcome::Failed(_) | Outcome::Signalled(_) => warn!("{}", result.describe()),
+            _ => info!("{}", result.describe()),
+        }
+    }
+
+    pub fn review(&mut self, model: &Model, now: Time) {
         let had_pressure = self.findings.iter().any(|(kind, _)| *kind == Kind::KmemPressure);
         let has_pressure = model.memory_pressure().is_some();
         if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure {
             return;
         }
-        let report = model.report();
+        let mut report = model.report(now);
+        report.notes.extend(report.unchecked.iter().map(|check| format!("not checked: {check}")));
         for note in report.notes.iter().filter(|note| !self.notes.contains(note)) {
             warn!("{note}");
         }

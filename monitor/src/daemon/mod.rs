@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tracing::{info, warn};
 
 use self::allocator::Allocator;
@@ -36,8 +36,10 @@ use crate::serve::metrics::Metrics;
 const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(30);
 /// Gauges are recounted at most this often.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a stop waits for the tasks under way, so that an action gets its result recorded.
-const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a stop waits for the tasks that have just ended, so that their results are logged.
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often to look for what a `reclaim` command that was killed has left.
+const RECOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 struct Daemon {
     node: Arc<Node>,
@@ -47,6 +49,8 @@ struct Daemon {
     tasks: JoinSet<Input>,
     publish_due: Option<Time>,
     supervisor: Supervisor,
+    recovery: Option<JoinHandle<()>>,
+    recovery_due: Time,
 }
 
 pub fn run(config: Config, site: Site, load: Loader) -> Result<()> {
@@ -97,7 +101,17 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
         .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"));
     let model = node.model(policy(config, probes.is_ok()))?;
     let (journal, tasks, supervisor) = (Journal::default(), JoinSet::new(), Supervisor::new(now()));
-    let mut daemon = Daemon { node, model, metrics, journal, tasks, publish_due: None, supervisor };
+    let mut daemon = Daemon {
+        node,
+        model,
+        metrics,
+        journal,
+        tasks,
+        publish_due: None,
+        supervisor,
+        recovery: None,
+        recovery_due: now(),
+    };
 
     loop {
         let pause = daemon.advance();
@@ -105,7 +119,7 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
             Some(batch) = batches.recv() => daemon.on_batch(batch.context("cannot read events")?),
             Some(done) = daemon.tasks.join_next() => daemon.apply(done?),
             // The client may have left.
-            Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report()))),
+            Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report(now())))),
             Some(job) = troubles.recv() => daemon.apply(Input::Touched(JobKey::Own(job))),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Ok(()) = nodes.changed() => {
@@ -118,7 +132,8 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
         }
     }
     info!("stopping");
-    daemon.node.executor.stop();
+    let shutdown = daemon.node.executor.shutdown.clone();
+    spawn_blocking(move || shutdown.request()).await?;
     let finish = async {
         while let Some(Ok(input)) = daemon.tasks.join_next().await {
             daemon.apply(input);
@@ -167,24 +182,31 @@ impl Daemon {
             let (node, roots) = (self.node.clone(), self.model.roots().clone());
             self.tasks.spawn_blocking(move || node.perform(task, &roots));
         }
+        if self.recovery_due <= now {
+            self.recover(now);
+        }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
             self.metrics.publish(&self.model, &self.node.config);
-            self.journal.review(&self.model);
+            self.journal.review(&self.model, now);
         }
         self.metrics.publish_audit_failures(self.node.executor.audit_failures());
         let sign_of_life = self.supervisor.report(self.metrics.is_ready(), now);
-        let wake =
-            [self.model.wake_at(now), self.publish_due, sign_of_life].into_iter().flatten().min();
-        wake.map_or(Duration::from_hours(1), |wake| wake.since(now))
+        let wakes = [self.model.wake_at(now), self.publish_due, sign_of_life];
+        wakes.into_iter().flatten().fold(self.recovery_due, Time::min).since(now)
+    }
+
+    /// A failure is logged at the start and at each reload, and `doctor` reports what it leaves.
+    fn recover(&mut self, now: Time) {
+        let (node, roots) = (self.node.clone(), self.model.roots().clone());
+        if self.recovery.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.recovery = Some(spawn_blocking(move || drop(node.executor.recover(&roots))));
+        }
+        self.recovery_due = now + RECOVERY_INTERVAL;
     }
 
     fn on_batch(&mut self, batch: Batch) {
-        for errno in batch.failed_mkdirs {
-            if let Some(name @ ("ENOSPC" | "ENOMEM")) = self.metrics.count_failed_mkdir(errno) {
-                self.apply(Input::MkdirFailed(name));
-            }
-        }
         batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
+        batch.failed_mkdirs.into_iter().for_each(|mkdir| self.apply(Input::MkdirFailed(mkdir)));
         if batch.lost > 0 {
             self.metrics.events_lost.inc_by(batch.lost);
             self.apply(Input::EventsLost);

@@ -65,10 +65,13 @@ pub enum Subject {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Deed {
-    /// The repair that it falls under: a kill or a reattachment includes the tidying up after it.
+    /// The repair that it falls under: a kill includes removing the cgroups that it emptied.
     Remove {
         under: Repair,
     },
+    /// Removes only these cgroups of an ended job, which a reattachment made. Parents come first.
+    RemoveRecreated(Vec<(Place, CgroupId)>),
+
     Reattach {
         supervisor: ProcessId,
         moves: Vec<Move>,
@@ -94,7 +97,7 @@ impl Action {
 
     pub fn name(&self) -> &'static str {
         match (&self.deed, &self.subject) {
-            (Deed::Remove { .. }, Subject::Job { .. }) => "remove",
+            (Deed::Remove { .. }, Subject::Job { .. }) | (Deed::RemoveRecreated(_), _) => "remove",
             (Deed::Remove { .. }, _) => "remove_parent",
             (Deed::Kill { .. }, _) => "kill",
             (Deed::Release, _) => "release",
@@ -103,10 +106,21 @@ impl Action {
         }
     }
 
+    /// The cgroups that it acts on.
+    pub fn cgroups(&self) -> Vec<(&Place, CgroupId)> {
+        match &self.deed {
+            Deed::RemoveRecreated(made) => made.iter().map(|(place, id)| (place, *id)).collect(),
+            _ => self.subject.cgroups(),
+        }
+    }
+
     /// One line that says what came of it.
     pub fn describe(&self, outcome: &Outcome) -> String {
         let (verb, past) = match self.deed {
             Deed::Remove { .. } => ("remove", "removed"),
+            Deed::RemoveRecreated(_) => {
+                ("remove the recreated cgroups of", "removed the recreated cgroups of")
+            }
             Deed::Kill { .. } => ("kill", "killed"),
             Deed::Release => ("release", "released"),
             Deed::Reattach { .. } => ("reattach", "reattached"),
@@ -114,6 +128,9 @@ impl Action {
         };
         let Self { subject, evidence, .. } = self;
         match outcome.reason() {
+            Some(reason) if matches!(outcome, Outcome::Signalled(_)) => {
+                format!("signalled {subject}, but {reason}")
+            }
             Some(reason) => format!("did not {verb} {subject}: {reason}"),
             None if *outcome == Outcome::DryRun => format!("would {verb} {subject}: {evidence}"),
             None => format!("{past} {subject}: {evidence}"),
@@ -128,7 +145,9 @@ impl Action {
                 enforce.contains(under) || enforce.contains(&Repair::Remove)
             }
             (Deed::Kill { .. }, _) => enforce.contains(&Repair::Kill),
-            (Deed::Reattach { .. }, _) => enforce.contains(&Repair::Reattach),
+            (Deed::Reattach { .. } | Deed::RemoveRecreated(_), _) => {
+                enforce.contains(&Repair::Reattach)
+            }
             (Deed::Reclaim { as_allocator: true, .. }, Subject::Refuge { place, .. })
                 if ours(place) =>
             {
@@ -189,22 +208,27 @@ pub enum Outcome {
     Done,
     /// The repair is not enforced, so nothing was changed.
     DryRun,
-    /// Not now: a lock is held, or the kernel said EBUSY.
+    /// A kill's signals were sent, and some of its processes are still there.
+    Signalled(String),
+    /// Not now: the kernel said EBUSY, the turn was over, or cgsteward is stopping.
     Busy(String),
+    /// Another process holds the scheduler's lock on this directory.
+    Locked(Place, String),
     /// The last check before acting did not bear the evidence out.
     Refused(String),
     Failed(String),
 }
 
 impl Outcome {
-    /// Every value of [`Self::name`].
+    /// The values of [`Self::name`] that any action can have.
     pub const NAMES: [&str; 5] = ["done", "dry_run", "busy", "refused", "failed"];
 
     pub fn name(&self) -> &'static str {
         match self {
             Self::Done => "done",
             Self::DryRun => "dry_run",
-            Self::Busy(_) => "busy",
+            Self::Signalled(_) => "signalled",
+            Self::Busy(_) | Self::Locked(..) => "busy",
             Self::Refused(_) => "refused",
             Self::Failed(_) => "failed",
         }
@@ -213,7 +237,41 @@ impl Outcome {
     pub fn reason(&self) -> Option<&str> {
         match self {
             Self::Done | Self::DryRun => None,
-            Self::Busy(reason) | Self::Refused(reason) | Self::Failed(reason) => Some(reason),
+            Self::Signalled(reason)
+            | Self::Busy(reason)
+            | Self::Locked(_, reason)
+            | Self::Refused(reason)
+            | Self::Failed(reason) => Some(reason),
         }
+    }
+}
+
+/// What an action changed, whatever its outcome: one can be refused when it is half done.
+#[derive(Clone, Debug, Default)]
+pub struct Effect {
+    pub changed: bool,
+    /// The cgroups that it made and left standing, parents first.
+    pub made: Vec<(Place, CgroupId)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ActionResult {
+    pub action: Action,
+    pub outcome: Outcome,
+    pub effect: Effect,
+}
+
+impl ActionResult {
+    pub fn unchanged(action: Action, outcome: Outcome) -> Self {
+        Self { action, outcome, effect: Effect::default() }
+    }
+
+    /// Whether it counts against its budget. A failure does, so that it cannot repeat without end.
+    pub fn is_charged(&self) -> bool {
+        self.effect.changed || matches!(self.outcome, Outcome::Done | Outcome::Failed(_))
+    }
+
+    pub fn describe(&self) -> String {
+        self.action.describe(&self.outcome)
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::ids::ProcessId;
 use super::job::{JobKey, Scheduler};
 use super::report::{Finding, Kind};
 use super::roots::Place;
@@ -18,7 +19,7 @@ pub struct Tenant {
     pub key: JobKey,
     pub id: String,
     pub tops: Vec<Place>,
-    pub running: bool,
+    pub supervisor: Option<ProcessId>,
     /// It has neither a supervisor nor a process.
     pub deserted: bool,
 }
@@ -26,7 +27,8 @@ pub struct Tenant {
 #[derive(Clone, Debug, Default)]
 pub struct Checkup {
     pub checks: Vec<Check>,
-    pub findings: Vec<Finding>,
+    /// What is worth knowing and needs no action.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -34,6 +36,8 @@ pub struct Check {
     pub name: &'static str,
     pub status: Status,
     pub detail: String,
+    #[serde(skip)]
+    pub findings: Vec<Finding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -41,12 +45,24 @@ pub struct Check {
 pub enum Status {
     Passed,
     Failed,
+    /// It applies to this node, and could not run.
     Unchecked,
+    /// It does not apply here, or is switched off.
+    #[serde(rename = "unchecked")]
+    Skipped,
+}
+
+impl Check {
+    /// It has something to say that no finding says.
+    fn is_inconclusive(&self) -> bool {
+        self.status == Status::Unchecked
+            || self.status == Status::Failed && self.findings.is_empty()
+    }
 }
 
 impl Checkup {
     pub fn note(&mut self, name: &'static str, status: Status, detail: impl Into<String>) {
-        self.checks.push(Check { name, status, detail: detail.into() });
+        self.checks.push(Check { name, status, detail: detail.into(), findings: Vec::new() });
     }
 
     /// Records a check that passes if it found nothing.
@@ -56,13 +72,43 @@ impl Checkup {
         passed: impl Into<String>,
         found: impl IntoIterator<Item = Finding>,
     ) {
-        let before = self.findings.len();
-        self.findings.extend(found);
-        match self.findings.get(before) {
-            Some(first) => {
-                self.note(name, Status::Failed, format!("see {} below", first.kind.name()))
+        let findings = Vec::from_iter(found);
+        let (status, detail) = match findings.first() {
+            Some(first) => (Status::Failed, format!("see {} below", first.kind.name())),
+            None => (Status::Passed, passed.into()),
+        };
+        self.checks.push(Check { name, status, detail, findings });
+    }
+
+    /// Records what a check found although it could not run in full.
+    pub fn incomplete(&mut self, name: &'static str, why: &str, findings: Vec<Finding>) {
+        self.checks.push(Check { name, status: Status::Unchecked, detail: why.into(), findings });
+    }
+
+    pub fn findings(&self) -> impl Iterator<Item = &Finding> {
+        self.checks.iter().flat_map(|check| &check.findings)
+    }
+
+    /// `NAME: why` for each check that gave no verdict.
+    pub fn unchecked(&self) -> Vec<String> {
+        let inconclusive = self.checks.iter().filter(|check| check.is_inconclusive());
+        inconclusive.map(|check| format!("{}: {}", check.name, check.detail)).collect()
+    }
+
+    /// Keeps the findings of each earlier check that could not run this time. All of a scheduler's
+    /// checks depend on the one that is named after it, which reads its config.
+    pub fn inherit(&mut self, earlier: Self) {
+        for old in earlier.checks.into_iter().filter(|old| old.status == Status::Failed) {
+            let Some(finding) = old.findings.first() else { continue };
+            let reads_its_config = |check: &Check| {
+                finding.scheduler.is_some_and(|owner| check.name.eq_ignore_ascii_case(owner.name()))
+            };
+            let again = self.checks.iter().position(|check| check.name == old.name);
+            let verdict = again.or_else(|| self.checks.iter().position(reads_its_config));
+            if verdict.is_some_and(|index| self.checks[index].is_inconclusive()) {
+                again.inspect(|&index| self.checks[index].findings.clear());
+                self.checks.push(old);
             }
-            None => self.note(name, Status::Passed, passed),
         }
     }
 }
@@ -75,5 +121,35 @@ impl Scheduler {
         advice: impl Into<String>,
     ) -> Finding {
         Finding { scheduler: Some(self), ..Finding::of_node(kind, evidence.into(), advice.into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(earlier: Checkup, name: &'static str, status: Status) -> Checkup {
+        let mut next = Checkup::default();
+        next.note(name, status, "no answer");
+        next.inherit(earlier);
+        next
+    }
+
+    #[test]
+    fn only_a_check_that_ran_clears_its_findings() {
+        let mut checkup = Checkup::default();
+        checkup.expect_none("Slurm keys", "", [Scheduler::Slurm.finding(Kind::Config, "a", "b")]);
+        for name in ["Slurm keys", "Slurm", "Slurm keys"] {
+            checkup = after(checkup, name, Status::Unchecked);
+            assert_eq!(checkup.findings().count(), 1);
+            assert_eq!(checkup.unchecked(), [format!("{name}: no answer")]);
+        }
+        for (name, status) in [
+            ("Slurm keys", Status::Passed),
+            ("Slurm", Status::Skipped),
+            ("HTCondor", Status::Unchecked),
+        ] {
+            assert_eq!(after(checkup.clone(), name, status).findings().count(), 0, "{name}");
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! What the kernel reports about one change to a cgroup.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use bytes::Bytes;
 
@@ -8,6 +9,7 @@ use super::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
 use super::layout::job_of;
 use super::path::CgroupPath;
+use super::text::Escaped;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -49,6 +51,9 @@ pub enum Change {
     /// The OOM killer chose a process in this memory cgroup.
     OomKill {
         task: ProcessId,
+        comm: Bytes,
+        /// The limit that was reached. `None` if the whole node ran out of memory.
+        limit_bytes: Option<u64>,
     },
 }
 
@@ -75,4 +80,41 @@ pub struct Actor {
     /// The real uid.
     pub uid: Uid,
     pub comm: Bytes,
+}
+
+impl fmt::Display for Actor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pid {} ({}, uid {})", self.pid, Escaped(&self.comm), self.uid.0)
+    }
+}
+
+/// A cgroup mkdir that the kernel refused, anywhere on the node.
+#[derive(Clone, Debug)]
+pub struct FailedMkdir {
+    pub errno: MkdirErrno,
+    pub actor: Actor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MkdirErrno {
+    /// The node has no memory cgroup id left.
+    NoSpace,
+    /// A new cgroup is charged to its parent, so any memory limit above it can cause this.
+    NoMemory,
+    /// `cgroup.max.descendants` or `cgroup.max.depth`.
+    Again,
+    Other,
+}
+
+impl MkdirErrno {
+    pub const ALL: [Self; 4] = [Self::NoSpace, Self::NoMemory, Self::Again, Self::Other];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoSpace => "ENOSPC",
+            Self::NoMemory => "ENOMEM",
+            Self::Again => "EAGAIN",
+            Self::Other => "other",
+        }
+    }
 }

@@ -61,6 +61,16 @@ pub struct Members {
     pub killed: Option<Time>,
 }
 
+/// A job's processes that are on their way out, and blocked in the kernel.
+#[derive(Clone, Debug)]
+pub struct Blocked {
+    pub job: JobKey,
+    /// Each with whether a signal is ending it. Otherwise it called `exit`.
+    pub processes: Vec<(Process, bool)>,
+    /// Other processes of the job's user still run.
+    pub job_goes_on: bool,
+}
+
 /// A job to look at. Each path is tried in every hierarchy.
 #[derive(Clone, Debug)]
 pub struct Target {
@@ -105,11 +115,18 @@ impl Scan {
 /// The nodes to ask Slurm's controller about. `None` stands for this host, whatever Slurm calls it.
 pub type Nodes = BTreeSet<Option<String>>;
 
-/// The controller's answer about some nodes.
+/// What the controller is asked: whether these jobs are alive on these nodes.
+#[derive(Clone, Debug, Default)]
+pub struct Question {
+    pub nodes: Nodes,
+    pub jobs: BTreeSet<u32>,
+}
+
+/// The controller's answer. It says nothing of a job or a node that the question left out.
 #[derive(Clone, Debug)]
 pub struct Listing {
     pub asked: Time,
-    pub nodes: Nodes,
+    pub question: Question,
     /// The state of each job there that is not in a final one, or why there is no answer.
     pub unfinished: Result<BTreeMap<u32, String>, String>,
 }

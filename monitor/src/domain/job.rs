@@ -59,11 +59,19 @@ impl JobKey {
         valid.then(|| Self::Sluid(String::from_utf8_lossy(text).into_owned()))
     }
 
-    /// Takes `slotN` or `slotN_M`.
+    /// Finds the slot at the end of a starter's argument, or of a directory's name up to its `@`.
+    ///
+    /// A slot is `PREFIXn` or `PREFIXn_m`, with a prefix that the site chooses. In a directory's
+    /// name an underscore also parts it from `EXECUTE`, so only the prefix's last word is kept.
+    /// The numbers alone are unique within a startd.
     pub fn slot(text: &[u8]) -> Option<Self> {
-        let mut numbers = text.strip_prefix(b"slot")?.splitn(2, |&byte| byte == b'_');
-        let valid = numbers.all(|number| decimal::<u32>(number).is_some());
-        valid.then(|| Self::Slot(String::from_utf8_lossy(text).into_owned()))
+        let numbers = text.iter().rposition(|byte| !byte.is_ascii_digit() && *byte != b'_')?;
+        let start = text[..numbers].iter().rposition(|&byte| byte == b'_').map_or(0, |at| at + 1);
+        let name = &text[start..];
+        let valid = name.iter().any(u8::is_ascii_alphabetic)
+            && name.last().is_some_and(u8::is_ascii_digit)
+            && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(byte));
+        valid.then(|| Self::Slot(String::from_utf8_lossy(name).into_owned()))
     }
 
     pub fn scheduler(&self) -> Scheduler {

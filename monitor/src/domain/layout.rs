@@ -102,17 +102,14 @@ fn slurm_job(name: &[u8]) -> Option<JobKey> {
     decimal(name.strip_prefix(b"job_")?).map(JobKey::Slurm)
 }
 
-/// `[condor]_EXECUTE_slotN[_M]@HOST[.slice]`. HTCondor 24.8.1 dropped the word and added the suffix.
+/// `[condor]_EXECUTE_SLOT@HOST[.slice]`. HTCondor 24.8.1 dropped the word and added the suffix.
 fn htcondor_slot(name: &[u8]) -> Option<JobKey> {
     let name = name.strip_suffix(b".slice").unwrap_or(name);
     let name = name.strip_prefix(b"condor").unwrap_or(name);
     if !name.starts_with(b"_") || is_systemd_unit(name) {
         return None;
     }
-    (1..name.len() - 1).filter(|&at| name[at] == b'@').find_map(|at| {
-        let start = name[..at].windows(5).rposition(|window| window == b"_slot")?;
-        JobKey::slot(&name[start + 1..at])
-    })
+    (1..name.len() - 1).filter(|&at| name[at] == b'@').find_map(|at| JobKey::slot(&name[..at]))
 }
 
 pub fn is_systemd_unit(name: &[u8]) -> bool {
@@ -138,6 +135,8 @@ mod tests {
             ("/htcondor/condor_var_lib_condor_execute_slot1_4@h.org|", "slot1_4", None),
             ("/system.slice/condor.service/condor_x_slot9_y_slot2@a@h|/sshd", "slot2", None),
             ("/a/htcondor/_var_x_slot1_4@h.slice|/_var_x_slot1_4@h.scope", "slot1_4", None),
+            ("/htcondor/condor_var_execute_gpu2_7@h|", "gpu2_7", None),
+            ("/htcondor/condor_var_execute_big_a100_1_12@h|", "a100_1_12", None),
             ("/slurmstepd.scope^/job_8|/slurmstepd.scope/job_9", "8", None),
             ("/cgsteward.jobs/job_a.1|/slurm/uid_1/job_2", "a.1", None),
             ("/htcondor/_x_slot1@h|/slurm/uid_1/job_2", "slot1", None),
@@ -172,6 +171,7 @@ mod tests {
             "/htcondor",
             "/htcondor/STARTER_slot1_1@h.slice",
             "/htcondor/condor_x_slot1@",
+            "/htcondor/condor_var_lib_condor_spool_local_univ_execute_4242",
             "/system.slice/condor_x_slot1@h.service",
         ] {
             assert_eq!(job_of(&CgroupPath::new(path)), None, "{path}");

@@ -21,9 +21,19 @@ pub struct Report {
     pub bases: Vec<String>,
     /// What could not be seen, and why.
     pub notes: Vec<String>,
+    /// The checks of settings that could not run, and why.
+    #[serde(default)]
+    pub unchecked: Vec<String>,
 }
 
 impl Report {
+    /// Applies `critical` under `[check]`.
+    pub fn escalate(&mut self, kinds: &BTreeSet<Kind>) {
+        for finding in &mut self.findings {
+            finding.critical |= kinds.contains(&finding.kind);
+        }
+    }
+
     /// Replaces what one look found with what longer watching found in the same cgroups.
     pub fn corroborate(&mut self, watched: &Self) {
         let mut agreed = BTreeMap::new();
@@ -36,7 +46,7 @@ impl Report {
             }
         }
         let watched_findings: BTreeMap<_, _> = (watched.findings.iter())
-            .filter(|finding| !finding.provisional)
+            .rev()
             .map(|finding| {
                 ((finding.scheduler, finding.job.as_ref(), finding.kind.at_first_sight()), finding)
             })
@@ -48,7 +58,8 @@ impl Report {
                 finding.scheduler,
                 Some(&other.id),
                 finding.kind.at_first_sight(),
-            )) {
+            )) && (finding.provisional || !better.provisional)
+            {
                 finding.clone_from(better);
                 job.clone_from(other);
             }
@@ -62,6 +73,15 @@ impl Report {
             self.findings.retain(|finding| finding.kind != Kind::KmemPressure);
             self.findings.push(pressure.clone());
         }
+        // Nor can one look tie a task to the job that it left, once that has ended.
+        let running: BTreeSet<_> = (watched.jobs.iter().filter(|job| job.state == State::Running))
+            .map(|job| (Some(job.scheduler), Some(&job.id)))
+            .collect();
+        let outlived = watched.findings.iter().filter(|finding| {
+            finding.kind == Kind::Escaped
+                && !running.contains(&(finding.scheduler, finding.job.as_ref()))
+        });
+        self.findings.extend(outlived.filter(|_| watched.roots == self.roots).cloned());
         let mut told = BTreeSet::new();
         self.findings.retain(|finding| {
             finding.job.is_none() || told.insert((finding.kind, finding.subject()))
@@ -199,4 +219,5 @@ pub struct Totals {
     pub leaked_cgroups: BTreeMap<(Scheduler, String), usize>,
     pub jobs: BTreeMap<(Scheduler, &'static str), usize>,
     pub findings: BTreeMap<Kind, usize>,
+    pub unchecked: usize,
 }

@@ -20,6 +20,13 @@ pub fn printable(message: &str) -> String {
     message.chars().map(spell).collect()
 }
 
+/// At most `limit` characters and `...`, cut between words where there are any.
+pub fn shorten(text: &str, limit: usize) -> String {
+    let Some((end, next)) = text.char_indices().nth(limit) else { return text.to_owned() };
+    let whole_words = text[..end + next.len_utf8()].rsplit_once(' ').map(|(words, _)| words);
+    format!("{}...", whole_words.unwrap_or(&text[..end]).trim_end_matches([',', ';', ':']))
+}
+
 /// `1 directory`, `2 directories`.
 pub fn count(n: usize, one: &str, many: &str) -> String {
     format!("{n} {}", if n == 1 { one } else { many })
@@ -54,6 +61,12 @@ pub fn span(duration: Duration) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_line_is_cut_between_words() {
+        let cuts = [13, 12, 8, 2].map(|limit| shorten("één two; more", limit));
+        assert_eq!(cuts, ["één two; more", "één two...", "één two...", "éé..."]);
+    }
 
     #[test]
     fn control_and_invalid_bytes_are_spelled_out() {

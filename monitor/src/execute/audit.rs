@@ -49,7 +49,7 @@ struct Cgroup {
 
 impl Record {
     pub fn intent(action: &Action, roots: &Roots) -> Self {
-        let cgroups = action.subject.cgroups().into_iter();
+        let cgroups = action.cgroups().into_iter();
         Self {
             schema: SCHEMA,
             time: timestamp(),

@@ -1,9 +1,11 @@
-//! Kills what an ended job left running. It does not wait: the model looks again.
+//! Kills what an ended job left running.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::time::Duration;
+
+use libc::{SIGKILL, SIGSTOP};
 
 use super::guard::{Guard, Terms};
 use super::{Attempt, Top, failure};
@@ -12,7 +14,7 @@ use crate::domain::action::{Action, Deed, Outcome, Subject};
 use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, Time};
 use crate::domain::layout::job_of;
-use crate::domain::text::Escaped;
+use crate::domain::text::{Escaped, count, list};
 use crate::kernel::dir::Dir;
 use crate::kernel::task::Handle;
 use crate::kernel::walk::Walk;
@@ -24,15 +26,19 @@ use crate::scheduler::is_daemon;
 const CGROUPS_PER_ROUND: usize = 256;
 const PIDFDS: usize = 64;
 const TURN: Duration = Duration::from_secs(5);
+/// How long processes that are all asleep get to act on their SIGKILL.
+const EXIT_TIME: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(5);
 
-pub struct Killer<'a> {
-    guard: Guard<'a>,
+pub struct Killer<'a, 'g> {
+    guard: &'a mut Guard<'g>,
     config: &'a KillConfig,
     subject: &'a Subject,
     proof_expires: Time,
     /// Each process that has been found fit to kill.
     vetted: BTreeMap<Pid, Process>,
-    signalled: BTreeSet<Pid>,
+    stopped: BTreeSet<Pid>,
+    killed: BTreeSet<Pid>,
 }
 
 /// What is left to do in one round.
@@ -44,17 +50,28 @@ struct Targets {
     frozen: Vec<Dir>,
 }
 
-impl<'a> Killer<'a> {
+impl<'a, 'g> Killer<'a, 'g> {
     /// Finds the victims, and changes nothing.
-    pub fn prepare(guard: Guard<'a>, config: &'a KillConfig, action: &'a Action) -> Attempt<Self> {
+    pub fn prepare(
+        guard: &'a mut Guard<'g>,
+        config: &'a KillConfig,
+        action: &'a Action,
+    ) -> Attempt<Self> {
         let Deed::Kill { proof_expires } = action.deed else {
             return Err(Outcome::Refused("there is no proof for a kill".to_owned()));
         };
-        let (vetted, signalled) = Default::default();
-        let mut killer =
-            Self { guard, config, subject: &action.subject, proof_expires, vetted, signalled };
+        let (vetted, stopped, killed) = Default::default();
+        let mut killer = Self {
+            guard,
+            config,
+            subject: &action.subject,
+            proof_expires,
+            vetted,
+            stopped,
+            killed,
+        };
         let tops = Top::open_all(killer.guard.roots, killer.subject)?;
-        for pid in killer.gather(&tops)?.processes {
+        for pid in killer.gather(&tops, |_| false)?.processes {
             killer.vet(pid)?;
         }
         Ok(killer)
@@ -65,22 +82,66 @@ impl<'a> Killer<'a> {
     }
 
     pub fn signalled(&self) -> Vec<Process> {
-        self.signalled.iter().filter_map(|pid| self.vetted.get(pid)).cloned().collect()
+        let signalled = self.killed.union(&self.stopped);
+        signalled.filter_map(|pid| self.vetted.get(pid)).cloned().collect()
     }
 
+    /// Sends the signals, and does not wait for them to work.
     pub fn kill(&mut self) -> Attempt {
-        let (terms, turn_ends) = (Terms::of(self.subject), now() + TURN);
+        let attempt = self.signal_all();
+        self.guard.leave();
+        self.guard.effect.changed |= !self.killed.is_empty() || !self.stopped.is_empty();
+        attempt
+    }
+
+    /// Succeeds once all that were killed have gone. One that runs is freeing its memory.
+    pub fn confirm(&self) -> Attempt {
+        if self.killed.is_empty() {
+            return Err(Outcome::Refused("it had no process left to signal".to_owned()));
+        }
+        let (began, mut left) = (now(), self.signalled());
+        loop {
+            left.retain(|victim| !process::has_ended(victim.id));
+            if left.is_empty() {
+                return Ok(());
+            }
+            let runs = |victim: &Process| {
+                let threads =
+                    process::stat(victim.id.pid).map(|stat| process::dying_threads(&stat));
+                threads.is_ok_and(|threads| threads.iter().any(|thread| thread.state == 'R'))
+            };
+            let waited = now().since(began);
+            let hopeful =
+                waited < EXIT_TIME || waited < self.config.stuck_after && left.iter().any(runs);
+            if !hopeful || self.guard.shutdown.check().is_err() {
+                return Err(Outcome::Signalled(format!(
+                    "{} still there: {}",
+                    count(left.len(), "process is", "processes are"),
+                    list(left.iter().take(2), left.len())
+                )));
+            }
+            std::thread::sleep(POLL.max(waited / 4));
+        }
+    }
+
+    fn signal_all(&mut self) -> Attempt {
+        let (terms, turn_ends, mut forking) = (Terms::of(self.subject), now() + TURN, false);
         loop {
             self.guard.leave();
             let tops = Top::open_all(self.guard.roots, self.subject)?;
-            let targets = self.gather(&tops)?;
+            let mut targets = self.gather(&tops, |pid| self.killed.contains(pid))?;
             if targets.processes.is_empty() && targets.frozen.is_empty() {
                 return Ok(());
             }
             if now() > turn_ends {
                 return Err(Outcome::Busy("it has too many processes for one turn".to_owned()));
             }
-            let forking = targets.processes.iter().any(|pid| !self.vetted.contains_key(pid));
+            // Processes that fork refill the room that each kill makes, so all are stopped first.
+            forking |= targets.processes.iter().any(|pid| !self.vetted.contains_key(pid));
+            let stop = forking && !targets.processes.is_subset(&self.stopped);
+            if stop {
+                targets = self.gather(&tops, |pid| self.has_sent(SIGSTOP, pid))?;
+            }
             for &pid in &targets.processes {
                 self.vet(pid)?;
             }
@@ -89,38 +150,41 @@ impl<'a> Killer<'a> {
             if now() > self.proof_expires {
                 return Err(Outcome::Refused("the proof that it has ended is too old".to_owned()));
             }
-            self.round(&terms, &tops, &targets, forking)?;
+            self.round(&terms, &tops, &targets, if stop { SIGSTOP } else { SIGKILL })?;
         }
     }
 
-    /// Runs inside the lock.
-    fn round(&mut self, terms: &Terms, tops: &[Top], targets: &Targets, forking: bool) -> Attempt {
+    fn has_sent(&self, signal: i32, pid: &Pid) -> bool {
+        self.killed.contains(pid) || signal == SIGSTOP && self.stopped.contains(pid)
+    }
+
+    /// Does as much as fits into one hold of the lock.
+    fn round(&mut self, terms: &Terms, tops: &[Top], targets: &Targets, signal: i32) -> Attempt {
         let cannot = |error: io::Error| Outcome::Failed(format!("cannot kill: {error}"));
         if let [top] = tops
             && top.root.is_unified()
             && top.dir.write("cgroup.kill", "1").or_gone().map_err(cannot)?.is_some()
         {
-            self.signalled.extend(&targets.processes);
+            self.killed.extend(targets.processes.iter().chain(&self.stopped));
             return Ok(());
         }
 
-        // Processes that fork can outrun any list of them, so those are held still, and signalled
-        // to the last one even if that makes this hold a long one.
+        // A process that forks and exits can outrun any list of pids, unless it is frozen.
         let freeze = |top| Frozen::new(top).or_gone().map(Option::flatten).transpose();
-        let _frozen = (tops.iter().filter(|_| forking).filter_map(freeze))
+        let _frozen = (tops.iter().filter(|_| signal == SIGSTOP).filter_map(freeze))
             .collect::<io::Result<Vec<_>>>()
             .map_err(cannot)?;
         for dir in &targets.occupied {
             let mut pids = dir.processes().map_err(cannot)?;
-            pids.retain(|pid| !self.signalled.contains(pid));
+            pids.retain(|pid| !self.has_sent(signal, pid));
             for pids in pids.chunks(PIDFDS) {
-                self.signal(terms, dir, pids)?;
-                if !forking && self.guard.is_due() {
+                self.signal(terms, dir, pids, signal)?;
+                if self.guard.is_due() {
                     return Ok(());
                 }
             }
         }
-        if targets.processes.is_empty() {
+        if targets.processes.is_empty() && signal == SIGKILL {
             for dir in &targets.frozen {
                 dir.write("freezer.state", "THAWED").or_gone().map_err(cannot)?;
             }
@@ -130,7 +194,7 @@ impl<'a> Killer<'a> {
 
     /// A pid that is still listed after its pidfd was opened is the process behind that pidfd,
     /// unless that one has died, and then the signal goes nowhere.
-    fn signal(&mut self, terms: &Terms, dir: &Dir, pids: &[Pid]) -> Attempt {
+    fn signal(&mut self, terms: &Terms, dir: &Dir, pids: &[Pid], signal: i32) -> Attempt {
         let cannot =
             |error: io::Error| Outcome::Failed(format!("cannot signal through a pidfd: {error}"));
         let open = |&pid| Handle::open(pid).map(|handle| (pid, handle)).or_gone().transpose();
@@ -140,20 +204,20 @@ impl<'a> Killer<'a> {
         self.guard.check_again_if_unlocked(terms)?;
         for (pid, handle) in handles.into_iter().filter(|(pid, _)| listed.contains(pid)) {
             self.vet(pid)?;
-            handle.kill().or_gone().map_err(cannot)?;
-            self.signalled.insert(pid);
+            handle.send(signal).or_gone().map_err(cannot)?;
+            if signal == SIGSTOP { &mut self.stopped } else { &mut self.killed }.insert(pid);
         }
         Ok(())
     }
 
-    fn gather(&self, tops: &[Top]) -> Attempt<Targets> {
+    fn gather(&self, tops: &[Top], is_done: impl Fn(&Pid) -> bool) -> Attempt<Targets> {
         let mut targets = Targets::default();
         for top in tops {
             let mut gather = || -> io::Result<()> {
                 let mut walk = Walk::new(top.dir.try_clone()?);
                 while let Some(dir) = walk.enter_next()? {
                     let mut pids = dir.processes()?;
-                    pids.retain(|pid| !self.signalled.contains(pid));
+                    pids.retain(|pid| !is_done(pid));
                     if !pids.is_empty() && targets.occupied.len() < CGROUPS_PER_ROUND {
                         targets.occupied.push(dir.try_clone()?);
                     }

@@ -1,15 +1,16 @@
 //! Puts a running job's tasks back, and first makes any cgroup that is missing, with its limits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::guard::{Guard, Terms};
+use super::migrate::migrate;
 use super::{Attempt, Top, failure, writable};
 use crate::config::HtcondorConfig;
 use crate::domain::action::{Outcome, Subject};
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::{JobKey, Scheduler};
-use crate::domain::layout::job_of;
+use crate::domain::layout::{Role, classify, job_of};
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::{Limits, Move};
 use crate::domain::roots::{Place, Root};
@@ -19,41 +20,50 @@ use crate::kernel::tree::Survey;
 use crate::kernel::{self, OrGone, limits, process};
 use crate::scheduler::htcondor;
 
-pub struct Reattacher<'a> {
-    pub guard: Guard<'a>,
+pub struct Reattacher<'a, 'g> {
+    pub guard: &'a mut Guard<'g>,
     pub htcondor: &'a HtcondorConfig,
     pub subject: &'a Subject,
     pub supervisor: ProcessId,
     /// What was recorded while the cgroups stood.
     pub recorded: &'a BTreeMap<Place, Limits>,
+    pub moved: BTreeSet<ProcessId>,
 }
 
 /// The cgroups from a root's top down to a destination.
 #[derive(Default)]
 struct Descent {
     dirs: Vec<Dir>,
-    /// The names of the last ones, which are ours.
-    made: Vec<Vec<u8>>,
+    /// The paths of the last ones, which are ours.
+    made: Vec<CgroupPath>,
 }
 
 impl Descent {
-    /// Call it inside the lock: a launch may be about to use a parent that we made.
-    fn undo(mut self) {
-        while let (Some(name), Some(dir)) = (self.made.pop(), self.dirs.pop()) {
-            // EBUSY, once a task is inside, is what keeps them.
-            let _ = self.dirs.last().map(|parent| parent.remove_child(&name, dir.id));
+    /// Call it inside the lock: a launch may be about to use a parent that we made. Call it only
+    /// if no task was moved in, since rmdir can wait for one that is exiting.
+    fn undo(&mut self) {
+        while let (Some(path), [.., parent, dir]) = (self.made.last(), &self.dirs[..])
+            && parent.remove_child(path.name(), dir.id).is_ok()
+        {
+            self.made.pop();
+            self.dirs.pop();
         }
     }
 }
 
-impl Reattacher<'_> {
+impl Reattacher<'_, '_> {
     /// A destination that is refused does not keep the tasks from the others.
     pub fn run(&mut self, moves: &[Move]) -> Attempt {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         moves.iter().for_each(|task| groups.entry(&task.to).or_default().push(task));
         let attempts: Vec<_> =
             groups.into_iter().map(|(to, tasks)| self.bring(to, &tasks, moves)).collect();
-        attempts.into_iter().collect()
+        self.guard.effect.changed = !self.moved.is_empty() || !self.guard.effect.made.is_empty();
+        attempts.into_iter().collect::<Attempt>()?;
+        match self.moved.is_empty() {
+            true => Err(Outcome::Refused("its tasks had ended or moved meanwhile".to_owned())),
+            false => Ok(()),
+        }
     }
 
     fn bring(&mut self, to: &Place, tasks: &[&Move], all: &[Move]) -> Attempt {
@@ -65,20 +75,25 @@ impl Reattacher<'_> {
         let asked = self.ask_scheduler(root, &dir.top, &dir.key, tasks)?;
 
         let (terms, mut descent) = (Terms::supervised(to, self.supervisor), Descent::default());
-        self.guard.enter(&terms)?;
-        let built = Top::open_all(roots, self.subject)
-            .and_then(|_| self.descend(&mut descent, root, to, &dir.top, asked));
-        if let Err(outcome) = built {
-            descent.undo();
-            return Err(outcome);
-        }
+        let built = self.guard.enter(&terms).and_then(|()| {
+            Top::open_all(roots, self.subject)?;
+            self.descend(&mut descent, root, to, &dir.top, asked).inspect_err(|_| descent.undo())
+        });
         self.guard.leave();
-        let attempt = self.admit(&descent, to, &dir.key, tasks, all);
+        let mut moved = Vec::new();
+        let attempt = built.and_then(|()| self.admit(&descent, to, tasks, all, &mut moved));
         // Without the lock they stay, whole, and go with the job.
-        if !descent.made.is_empty() && self.guard.enter(&terms).is_ok() {
+        if moved.is_empty() && !descent.made.is_empty() && self.guard.enter(&terms).is_ok() {
             descent.undo();
         }
         self.guard.leave();
+
+        self.moved.extend(moved);
+        let ours = descent.dirs.iter().skip(descent.dirs.len() - descent.made.len());
+        let made = descent.made.iter().zip(ours).filter(|(path, _)| {
+            matches!(classify(path), Some(Role::Job(_) | Role::UserParent { .. }))
+        });
+        self.guard.effect.made.extend(made.map(|(path, dir)| (root.place(path.clone()), dir.id)));
         attempt
     }
 
@@ -87,9 +102,9 @@ impl Reattacher<'_> {
         &self,
         descent: &Descent,
         to: &Place,
-        job: &JobKey,
         tasks: &[&Move],
         all: &[Move],
+        moved: &mut Vec<ProcessId>,
     ) -> Attempt {
         let roots = self.guard.roots;
         let (root, cannot) =
@@ -112,10 +127,13 @@ impl Reattacher<'_> {
             }
         }
         let Some(destination) = descent.dirs.last() else { return Ok(()) };
-        tasks
-            .iter()
-            .try_for_each(|task| move_task(root, destination, task, job).or_gone().map(drop))
-            .map_err(cannot)
+        let path = to.path.truncate(root.top.components().count() + descent.dirs.len() - 1);
+        for task in tasks {
+            if move_task(root, &path, destination, task).or_gone().map_err(cannot)? == Some(true) {
+                moved.push(task.process.id);
+            }
+        }
+        Ok(())
     }
 
     /// For a slot's top that is not known to be this job's: it is missing, or may be what the
@@ -146,7 +164,7 @@ impl Reattacher<'_> {
         let refusal = |reason: String| {
             Outcome::Refused(format!("the limits of {} are not known: {reason}", root.show(top)))
         };
-        let asked = htcondor::query::limits(self.htcondor, job, root)
+        let asked = htcondor::query::limits(self.htcondor, job, self.supervisor, root)
             .map_err(|error| refusal(format!("{error:#}")))?;
         let differs = |dir: &Dir| {
             let capped = asked.iter().any(|(file, _)| file.starts_with("memory."));
@@ -202,7 +220,7 @@ impl Reattacher<'_> {
             let dir = parent.make_child(name).map_err(cannot)?;
             let written = limits.iter().try_for_each(|(file, value)| dir.write(file, value));
             descent.dirs.push(dir);
-            descent.made.push(name.to_vec());
+            descent.made.push(path.clone());
             written.map_err(cannot)?;
         }
         if descent.dirs.len() + depth(&root.top) <= floor {
@@ -214,38 +232,32 @@ impl Reattacher<'_> {
     }
 }
 
-/// The kernel moves by pid alone, so the process is identified before the move and after it.
-fn move_task(root: &Root, destination: &Dir, task: &Move, job: &JobKey) -> io::Result<()> {
-    let pid = task.process.id.pid;
-    let is_same = || {
-        Ok::<_, io::Error>(
-            process::stat(pid)?.id == task.process.id
-                && process::real_uid(pid)? == task.process.uid,
-        )
-    };
+/// False if the task has ended, or is no longer what it was when the move was decided.
+fn move_task(root: &Root, path: &CgroupPath, destination: &Dir, task: &Move) -> io::Result<bool> {
+    let (pid, job) = (task.process.id.pid, job_of(path).map(|dir| dir.key));
     let homes = process::cgroups(pid)?;
     let mut jobs =
         homes.iter().filter_map(|home| Some((home.place.hierarchy, job_of(&home.place.path)?.key)));
-    let spoken_for = jobs.any(|(hierarchy, found)| hierarchy == root.hierarchy || found != *job);
+    let spoken_for =
+        jobs.any(|(hierarchy, found)| hierarchy == root.hierarchy || Some(found) != job);
     let masks = affinities(task)?;
-    if spoken_for || !is_same()? {
-        return Ok(());
+    let is_same_user = || io::Result::Ok(process::real_uid(pid)? == task.process.uid);
+    if spoken_for || !is_same_user()? || !migrate(task.process.id, root, path, destination)? {
+        return Ok(false);
     }
-
-    destination.write("cgroup.procs", &pid.to_string())?;
-    if !is_same()? {
+    if !is_same_user()? {
         if let Some(home) = homes.iter().find(|home| home.place.hierarchy == root.hierarchy) {
-            Dir::open(root, &home.place.path)?.write("cgroup.procs", &pid.to_string())?;
+            migrate(task.process.id, root, &home.place.path, &Dir::open(root, &home.place.path)?)?;
         }
         return Err(io::Error::other(format!(
-            "process {pid} changed as it was moved, and was taken out again"
+            "process {pid} changed its user as it was moved, and was taken out again"
         )));
     }
     // Joining a cpuset binds a thread to all of it. A mask that lies outside it is refused.
     if root.is_unified() || root.has_v1("cpuset") {
         masks.iter().for_each(|(thread, cpus)| _ = kernel::task::set_affinity(*thread, cpus));
     }
-    Ok(())
+    Ok(true)
 }
 
 /// Each thread's own CPUs, unless the escape has already reset those.

@@ -1,33 +1,33 @@
 //! Removes an ended job's cgroups, deepest first.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
 use super::guard::{Guard, Terms};
-use super::{Attempt, Top, failure};
+use super::{Attempt, Top, failure, writable};
 use crate::domain::action::{Outcome, Subject};
-use crate::domain::layout::{Role, classify};
+use crate::domain::ids::{CgroupId, Pid};
+use crate::domain::layout::{Role, classify, job_of};
+use crate::domain::roots::{Place, Root};
+use crate::kernel::dir::Dir;
 use crate::kernel::tree::Survey;
 use crate::kernel::walk::{Step, Walk};
-use crate::kernel::{OrGone, is_busy, now};
+use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
 const TURN: Duration = Duration::from_secs(2);
 
 pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Attempt {
-    let terms = Terms::of(subject);
-    let tops = Top::open_all(guard.roots, subject)?;
-    let began = now();
-    for top in &tops {
-        verify(guard, &terms, top, subject)?;
-    }
+    let (terms, began) = (Terms::of(subject), now());
+    let tops = open_verified(guard, &terms, subject)?;
     // Each turn starts with that check, so a short one would be mostly checking.
     let turn = TURN.max(now().since(began) * 4);
     if let Some(job) = subject.job().filter(|_| reclaim_first) {
         guard.leave();
         for top in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
-            if let Err(error) = super::reclaim::before_removal(top, job, &mut guard.roll) {
+            if let Err(error) = super::reclaim::before_removal(top, job, guard) {
                 tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.place));
             }
         }
@@ -41,6 +41,7 @@ pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Atte
             if let Step::Left { name, id } = step {
                 guard.enter(&terms)?;
                 walk.dir().remove_child(&name, id).or_gone().map_err(cannot)?;
+                guard.effect.changed = true;
                 if now() > turn_ends {
                     return Err(Outcome::Busy("it has too many cgroups for one turn".to_owned()));
                 }
@@ -48,8 +49,87 @@ pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Atte
         }
         guard.enter(&terms)?;
         remove_top(top).or_gone().map_err(cannot)?;
+        guard.effect.changed = true;
     }
     Ok(())
+}
+
+/// Removes those of the cgroups that a reattachment made in which no one else has made any.
+pub fn remove_recreated(
+    guard: &mut Guard,
+    subject: &Subject,
+    made: &[(Place, CgroupId)],
+) -> Attempt {
+    let (terms, roots) = (Terms::of(subject), guard.roots);
+    open_verified(guard, &terms, subject)?;
+    let mut occupied = None;
+    for (place, id) in made.iter().rev() {
+        let root = writable(roots, place)?;
+        let Some(above) = place.path.parent() else { continue };
+        guard.enter(&terms)?;
+        let removed =
+            Dir::open(root, &above).and_then(|parent| parent.remove_child(place.path.name(), *id));
+        match removed.or_gone() {
+            Err(error) if is_busy(&error) => {
+                occupied = occupied.or(job_of(&place.path).and(Some(place)))
+            }
+            Err(error) => return Err(failure("remove", roots, place, &error)),
+            Ok(removed) => guard.effect.changed |= removed.is_some(),
+        }
+    }
+    match occupied {
+        Some(place) => {
+            Err(Outcome::Refused(format!("{} holds a cgroup that is not ours", roots.show(place))))
+        }
+        None => Ok(()),
+    }
+}
+
+fn open_verified<'a: 's, 's>(
+    guard: &mut Guard<'a>,
+    terms: &Terms,
+    subject: &'s Subject,
+) -> Attempt<Vec<Top<'s>>> {
+    let tops = Top::open_all(guard.roots, subject)?;
+    for top in &tops {
+        verify(guard, terms, top, subject)?;
+    }
+    for top in tops.iter().filter(|top| !top.root.is_unified()) {
+        check_no_unlisted_task(guard, top.root)?;
+    }
+    Ok(tops)
+}
+
+/// Linux 7.0 leaves exiting tasks out of `cgroup.procs`, and makes rmdir wait for them, which would
+/// be inside the lock. On v2 `cgroup.events` still counts them. On v1 nothing says which cgroup
+/// such a task is in, so while there is one, nothing is removed.
+fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
+    let is_exiting =
+        |pid: &Pid| process::stat(*pid).is_ok_and(|stat| !process::dying_threads(&stat).is_empty());
+    let suspects = guard.roll.exiting().filter(|pid| !guard.listed.contains(pid));
+    let mut unlisted: BTreeSet<_> = suspects.filter(is_exiting).collect();
+    if unlisted.is_empty() {
+        return Ok(());
+    }
+    guard.leave();
+    let mut search = || -> io::Result<()> {
+        let mut walk = Walk::new(Dir::open(root, &root.mount_root)?);
+        while !unlisted.is_empty()
+            && let Some(dir) = walk.enter_next()?
+        {
+            guard.listed.extend(dir.processes()?.into_iter().filter(|pid| unlisted.remove(pid)));
+            unlisted.retain(is_exiting);
+        }
+        Ok(())
+    };
+    search()
+        .map_err(|error| failure("read", guard.roots, &root.place(root.top.clone()), &error))?;
+    match unlisted.first() {
+        Some(pid) => Err(Outcome::Busy(format!(
+            "process {pid} is exiting, the kernel does not say in which cgroup, and rmdir could wait for it"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// The kernel would refuse only the directories that hold a process, and let us take the others.

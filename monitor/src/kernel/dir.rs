@@ -147,6 +147,16 @@ impl Dir {
         Ok(fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR)?)
     }
 
+    /// The process that took the flock on it. A child of that one may have inherited the lock.
+    pub fn lock_holder(&self) -> Option<Pid> {
+        let locks = procfs::locks().ok()?;
+        let lock = locks.iter().find(|lock| {
+            lock.lock_type == procfs::LockType::FLock
+                && (fs::makedev(lock.devmaj, lock.devmin), lock.inode) == (self.device, self.id.0)
+        })?;
+        lock.pid?.try_into().ok().map(Pid)
+    }
+
     /// Takes the flock that Slurm takes, if it is free.
     pub fn try_lock(self) -> io::Result<Option<Lock>> {
         match fs::flock(&self.fd, FlockOperation::NonBlockingLockExclusive) {

@@ -31,6 +31,9 @@ pub struct Stat {
     pub session: Pid,
     pub comm: String,
     pub state: char,
+    pub threads: u64,
+    /// SIGKILL is pending, or a signal is why it is exiting. Any fatal signal shows as one of those.
+    pub killed: bool,
     flags: StatFlags,
 }
 
@@ -119,6 +122,10 @@ pub fn stat(pid: Pid) -> io::Result<Stat> {
         session: other(stat.session)?,
         comm: Escaped(stat.comm.as_bytes()).to_string(),
         state: stat.state,
+        threads: stat.num_threads.cast_unsigned(),
+        killed: stat.signal & 1 << (libc::SIGKILL - 1) != 0
+            || stat.flags & StatFlags::PF_EXITING.bits() != 0
+                && stat.exit_code.is_some_and(|status| libc::WTERMSIG(status) != 0),
         flags: StatFlags::from_bits_retain(stat.flags),
     })
 }
@@ -152,6 +159,18 @@ pub fn has_ended(process: ProcessId) -> bool {
         .is_ok_and(|found| found.is_none_or(|stat| stat.id != process || is_zombie(&stat)))
 }
 
+/// The threads that a process has left, if each is exiting or has been killed. Otherwise none.
+pub fn dying_threads(leader: &Stat) -> Vec<Stat> {
+    let is_dying = |stat: &Stat| stat.is_exiting() || stat.killed;
+    let is_dead = |stat: &Stat| matches!(stat.state, 'Z' | 'X');
+    if !is_dying(leader) || is_dead(leader) && leader.threads <= 1 {
+        return Vec::new();
+    }
+    let threads = threads(leader.id.pid).unwrap_or_default().into_iter();
+    let left: Vec<_> = threads.filter_map(|id| stat(id).ok()).filter(|one| !is_dead(one)).collect();
+    if left.iter().all(is_dying) { left } else { Vec::new() }
+}
+
 pub fn anonymous_memory(pid: Pid) -> io::Result<u64> {
     Ok((status::<u64>(pid, "RssAnon:")? + status::<u64>(pid, "RssShmem:")?) << 10)
 }
@@ -161,8 +180,8 @@ pub fn threads(pid: Pid) -> io::Result<Vec<Pid>> {
 }
 
 /// This can block for ever: see [`super::title`].
-pub(super) fn arguments(pid: Pid) -> io::Result<Vec<Vec<u8>>> {
-    Ok(read(pid, "cmdline")?.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect())
+pub(super) fn words(pid: Pid, file: &str) -> io::Result<Vec<Vec<u8>>> {
+    Ok(read(pid, file)?.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect())
 }
 
 /// Without the ` (deleted)` that the kernel adds after an upgrade.
@@ -172,8 +191,20 @@ pub fn executable(pid: Pid) -> io::Result<PathBuf> {
     Ok(kept.unwrap_or(path))
 }
 
+/// Whether a path means the same to the process as to us, which in a container it does not.
+pub fn shares_our_root(pid: Pid) -> io::Result<bool> {
+    let identity = |dir: &str| fs::metadata(dir).map(|found| (found.dev(), found.ino()));
+    Ok(identity(&format!("/proc/{pid}/root/"))? == identity("/")?)
+}
+
 pub fn cgroups(pid: Pid) -> io::Result<Vec<Membership>> {
     Ok(parse_cgroups(&read(pid, "cgroup")?))
+}
+
+/// Where the process is in one hierarchy.
+pub fn cgroup_in(pid: Pid, hierarchy: HierarchyId) -> io::Result<CgroupPath> {
+    let found = cgroups(pid)?.into_iter().find(|line| line.place.hierarchy == hierarchy);
+    Ok(found.ok_or(Errno::NOENT)?.place.path)
 }
 
 /// The kernel allows no newline in a cgroup's name.

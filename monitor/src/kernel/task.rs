@@ -2,8 +2,12 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
+};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::domain::ids::Pid;
@@ -23,10 +27,6 @@ impl Handle {
             Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?,
         )?)
     }
-
-    pub fn kill(&self) -> io::Result<()> {
-        Ok(pidfd_send_signal(&self.0, Signal::KILL)?)
-    }
 }
 
 /// It becomes readable when the process ends.
@@ -34,6 +34,13 @@ impl AsRawFd for Handle {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }
+}
+
+/// Has the kernel kill the command's process when the thread that starts it ends, however it does.
+#[allow(unsafe_code, reason = "the parent-death signal can be set only by the child")]
+pub fn die_with_us(command: &mut Command) -> &mut Command {
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) }
 }
 
 pub fn affinity(thread: Pid) -> io::Result<Vec<usize>> {

@@ -1,70 +1,122 @@
-//! Reads a process's arguments on a thread that can be left behind.
+//! Reads a process's arguments or environment on a thread that can be left behind.
 //!
 //! The read waits for the process's memory lock, which a stuck process holds for ever, and only
 //! SIGKILL ends that wait.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use super::process;
-use crate::domain::ids::{Pid, ProcessId};
+use super::{now, process};
+use crate::domain::ids::{Pid, ProcessId, Time};
 
+/// A process that has kept a reader waiting for this long is stuck.
 const PATIENCE: Duration = Duration::from_secs(1);
-const MAX_STUCK: usize = 256;
+const POLL: Duration = Duration::from_millis(1);
+const MAX_WAITING: usize = 256;
 
-type Arguments = Vec<Vec<u8>>;
+type Words = Vec<Vec<u8>>;
 
-static READERS: Mutex<Readers> = Mutex::new(Readers { idle: None, stuck: Vec::new() });
+/// Never held across a wait, so that one stuck process delays only those who ask about it.
+static READERS: Mutex<Readers> = Mutex::new(Readers { idle: None, waiting: Vec::new() });
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    UntilStuck,
+    /// Fail with `WouldBlock` instead. This is for a caller that holds a scheduler's lock.
+    Never,
+}
 
 struct Readers {
     idle: Option<Reader>,
-    /// Each waits for one process, which is not asked again meanwhile.
-    stuck: Vec<(ProcessId, Reader)>,
+    /// Each has waited for one process since that time. The process is not asked again meanwhile.
+    waiting: Vec<(ProcessId, Time, Reader)>,
 }
 
 /// Dropping this lets its thread end.
 struct Reader {
-    questions: Sender<Pid>,
-    answers: Receiver<io::Result<Arguments>>,
+    thread: Pid,
+    questions: Sender<(Pid, &'static str)>,
+    answers: Receiver<io::Result<Words>>,
 }
 
 impl Reader {
     fn start() -> io::Result<Self> {
         let ((questions, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
-        let serve = move || asked.iter().try_for_each(|pid| answer.send(process::arguments(pid)));
-        thread::Builder::new().spawn(serve)?;
-        Ok(Self { questions, answers })
+        let (introduce, introduced) = mpsc::channel();
+        thread::Builder::new().spawn(move || {
+            introduce.send(Pid(rustix::thread::gettid().as_raw_pid().cast_unsigned())).ok();
+            asked.iter().try_for_each(|(pid, file)| answer.send(process::words(pid, file)))
+        })?;
+        Ok(Self { thread: introduced.recv().map_err(io::Error::other)?, questions, answers })
     }
 
-    fn is_waiting(&self) -> bool {
-        matches!(self.answers.try_recv(), Err(TryRecvError::Empty))
+    fn has_answered(&self) -> bool {
+        !matches!(self.answers.try_recv(), Err(TryRecvError::Empty))
+    }
+
+    /// As opposed to merely waiting for a CPU.
+    fn is_blocked(&self) -> bool {
+        process::stat(self.thread).is_ok_and(|stat| stat.state == 'D')
     }
 }
 
+fn readers() -> MutexGuard<'static, Readers> {
+    READERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// `None` if the process is stuck.
-pub fn read(process: ProcessId) -> io::Result<Option<Arguments>> {
-    let mut readers = READERS.lock().unwrap_or_else(PoisonError::into_inner);
-    readers.stuck.retain(|(_, reader)| reader.is_waiting());
-    if readers.stuck.iter().any(|(stuck, _)| *stuck == process) {
-        return Ok(None);
-    }
-    if readers.stuck.len() == MAX_STUCK {
-        return Err(io::Error::other(format!("{MAX_STUCK} privileged processes are stuck")));
-    }
-    let reader = readers.idle.take().map_or_else(Reader::start, Ok)?;
-    reader.questions.send(process.pid).map_err(io::Error::other)?;
-    match reader.answers.recv_timeout(PATIENCE) {
-        Ok(answer) => {
-            readers.idle = Some(reader);
-            answer.map(Some)
+pub fn arguments(process: ProcessId, wait: Wait) -> io::Result<Option<Words>> {
+    read(process, "cmdline", wait)
+}
+
+/// As it was when the program started. `None` if the process is stuck.
+pub fn environment(process: ProcessId) -> io::Result<Option<Words>> {
+    read(process, "environ", Wait::UntilStuck)
+}
+
+fn read(process: ProcessId, file: &'static str, wait: Wait) -> io::Result<Option<Words>> {
+    loop {
+        match waiting_since(process)? {
+            Some(since) if now() >= since + PATIENCE => return Ok(None),
+            Some(_) if wait == Wait::Never => return Err(io::ErrorKind::WouldBlock.into()),
+            Some(_) => thread::sleep(POLL),
+            None => return ask(process, file, wait),
         }
-        Err(RecvTimeoutError::Timeout) => {
-            readers.stuck.push((process, reader));
-            Ok(None)
+    }
+}
+
+fn waiting_since(process: ProcessId) -> io::Result<Option<Time>> {
+    let mut readers = readers();
+    readers.waiting.retain(|(.., reader)| !reader.has_answered());
+    match readers.waiting.iter().find(|(asked, ..)| *asked == process) {
+        None if readers.waiting.len() >= MAX_WAITING => {
+            Err(io::Error::other(format!("{MAX_WAITING} privileged processes are stuck")))
         }
-        Err(error) => Err(io::Error::other(error)),
+        found => Ok(found.map(|(_, since, _)| *since)),
+    }
+}
+
+fn ask(process: ProcessId, file: &'static str, wait: Wait) -> io::Result<Option<Words>> {
+    let idle = readers().idle.take();
+    let (reader, asked) = (idle.map_or_else(Reader::start, Ok)?, now());
+    reader.questions.send((process.pid, file)).map_err(io::Error::other)?;
+    loop {
+        match reader.answers.recv_timeout(POLL) {
+            Ok(answer) => {
+                readers().idle = Some(reader);
+                return answer.map(Some);
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                let stuck = now() >= asked + PATIENCE;
+                if stuck || wait == Wait::Never && reader.is_blocked() {
+                    readers().waiting.push((process, asked, reader));
+                    return if stuck { Ok(None) } else { Err(io::ErrorKind::WouldBlock.into()) };
+                }
+            }
+            Err(error) => return Err(io::Error::other(error)),
+        }
     }
 }

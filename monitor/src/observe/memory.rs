@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 
-use crate::domain::memory::{Census, Memcg, Reading};
+use crate::domain::memory::{Census, ID_LIMIT, KernelCount, Memcg, Reading};
 use crate::domain::roots::{Place, Root, Roots};
 use crate::kernel::dir::Dir;
 use crate::kernel::walk::Walk;
@@ -17,35 +17,14 @@ pub fn read(
     census: impl FnOnce() -> Result<(Vec<Memcg>, bool)>,
 ) -> Result<Reading> {
     let started = kernel::thread_cpu_time();
-    let here = roots
-        .iter()
-        .find(|root| has_memory(root))
-        .context("no cgroup root has the memory controller")?;
+    let here = memory_root(roots)?;
     let mounts = mounts::discover(&[])?;
     let whole = mounts.iter().find(|root| root.hierarchy == here.hierarchy).unwrap_or(here);
     let top = Dir::open(whole, &whole.top)?;
 
     let tree = census();
-    let counted =
-        tree.as_ref().ok().map(|(tree, _)| tree.iter().filter(|memcg| !memcg.dying).count());
-    let (live, kernel_dying) = if whole.is_unified() {
-        let stat = |dir: &Dir, keys: [&str; 2]| -> io::Result<usize> {
-            let found =
-                dir.read_key("cgroup.stat", keys[0])?.or(dir.read_key("cgroup.stat", keys[1])?);
-            Ok(usize::try_from(found.unwrap_or(0)).unwrap_or(usize::MAX))
-        };
-        let mut dying = 0;
-        for root in roots.iter().filter(|root| root.is_unified()) {
-            dying += stat(
-                &Dir::open(root, &root.top)?,
-                ["nr_dying_subsys_memory", "nr_dying_descendants"],
-            )?;
-        }
-        (counted.map_or_else(|| stat(&top, ["nr_subsys_memory", "nr_descendants"]), Ok)?, dying)
-    } else {
-        let live = counted.map_or_else(|| count_directories(top), Ok)?;
-        (live, system::v1_cgroups("memory")?.saturating_sub(live))
-    };
+    let live = live_in_census(&tree).map_or_else(|| count_live(whole, top), Ok)?;
+    let kernel_dying = kernel_count(roots)?.dying(live);
 
     let jobs = bases
         .iter()
@@ -71,6 +50,33 @@ pub fn read(
     })
 }
 
+/// A partial census counts too few.
+fn live_in_census(census: &Result<(Vec<Memcg>, bool)>) -> Option<usize> {
+    let (tree, _) = census.as_ref().ok().filter(|(_, partial)| !partial)?;
+    Some(tree.iter().filter(|memcg| !memcg.dying).count())
+}
+
+pub fn kernel_count(roots: &Roots) -> Result<KernelCount> {
+    if !memory_root(roots)?.is_unified() {
+        return Ok(KernelCount::LiveAndDying(system::v1_cgroups("memory")?));
+    }
+    let mut dying = 0;
+    for root in roots.iter().filter(|root| root.is_unified()) {
+        let top = Dir::open(root, &root.top)?;
+        let exact = stat(&top, "nr_dying_subsys_memory")?;
+        dying += exact.or(stat(&top, "nr_dying_descendants")?).unwrap_or(0);
+    }
+    Ok(KernelCount::Dying(dying))
+}
+
+fn stat(dir: &Dir, key: &str) -> io::Result<Option<usize>> {
+    Ok(dir.read_key("cgroup.stat", key)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
+}
+
+fn memory_root(roots: &Roots) -> Result<&Root> {
+    roots.iter().find(|root| has_memory(root)).context("no cgroup root has the memory controller")
+}
+
 fn has_memory(root: &Root) -> bool {
     let controllers = || Dir::open(root, &root.mount_root)?.read("cgroup.controllers");
     root.has_v1("memory")
@@ -78,10 +84,23 @@ fn has_memory(root: &Root) -> bool {
             && controllers().is_ok_and(|names| names.split(' ').any(|name| name == "memory"))
 }
 
-fn count_directories(top: Dir) -> io::Result<usize> {
+/// Before Linux 6.12, v2 counts cgroups with and without the controller together. That will do
+/// while the sum is far from the limit.
+fn count_live(root: &Root, top: Dir) -> io::Result<usize> {
+    let roughly = stat(&top, "nr_descendants")?.filter(|&all| all < ID_LIMIT / 2);
+    if let Some(live) = stat(&top, "nr_subsys_memory")?.or(roughly) {
+        return Ok(live);
+    }
     let (mut walk, mut count) = (Walk::new(top), 0);
-    while walk.enter_next()?.is_some() {
+    while let Some(dir) = walk.enter_next()? {
         count += 1;
+        let lacks_memory = |names: String| names.split(' ').all(|name| name != "memory");
+        if root.is_unified()
+            && !dir.is_leaf
+            && dir.read("cgroup.subtree_control").is_ok_and(lacks_memory)
+        {
+            walk.skip_children();
+        }
     }
     Ok(count)
 }
@@ -96,5 +115,16 @@ fn kernel_bytes(roots: &Roots, base: &Place) -> Option<u64> {
             .ok()?
             .or_else(|| dir.read_key("memory.stat", "slab").ok()?),
         false => dir.read("memory.kmem.usage_in_bytes").ok()?.parse().ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_census_gives_the_live_count() {
+        let counts = [false, true].map(|partial| live_in_census(&Ok((Vec::new(), partial))));
+        assert_eq!(counts, [Some(0), None]);
     }
 }

@@ -3,6 +3,7 @@
 mod examine;
 pub mod health;
 pub mod memory;
+pub mod processes;
 mod scan;
 pub mod usage;
 

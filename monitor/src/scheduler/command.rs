@@ -1,5 +1,7 @@
 //! Runs a scheduler's own commands, any of which may hang or print without end.
 
+use std::env;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -10,6 +12,14 @@ use tokio::process::Command;
 use crate::domain::text::Escaped;
 
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
+
+/// A command with an environment of our own making. Many variables would filter its answer, change
+/// its form, fetch it from another cluster, or ask as another user, and each release adds more.
+pub fn new(bin_dir: Option<&Path>, program: &str) -> std::process::Command {
+    let mut command = std::process::Command::new(bin_dir.unwrap_or("".as_ref()).join(program));
+    command.env_clear().env("LC_ALL", "C").envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+}
 
 /// The standard output of a command that succeeded in time. Call it off the daemon's loop.
 pub fn output(command: std::process::Command, timeout: Duration) -> Result<String> {
@@ -44,9 +54,16 @@ mod tests {
     use super::*;
 
     fn sh(script: &str, timeout: Duration) -> String {
-        let mut command = std::process::Command::new("sh");
+        let mut command = new(None, "sh");
         command.args(["-c", script]);
         output(command, timeout).unwrap_or_else(|error| error.to_string())
+    }
+
+    #[test]
+    fn nothing_but_the_search_path_is_inherited() {
+        let variables = output(new(None, "env"), Duration::from_secs(60)).unwrap();
+        let names: Vec<_> = variables.lines().filter_map(|line| line.split('=').next()).collect();
+        assert_eq!(names, ["LC_ALL", "PATH"]);
     }
 
     #[test]

@@ -19,8 +19,8 @@ pub fn is_daemon(name: &[u8]) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Claim {
     Supervises(JobKey),
-    /// It serves a job without ever joining its cgroups.
-    Assists(JobKey),
+    /// It runs a supervisor's program, and supervises no job that has a cgroup of ours to judge.
+    Nothing,
     /// It is a supervisor, of a job that we cannot make out.
     Unreadable,
 }

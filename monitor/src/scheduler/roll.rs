@@ -11,7 +11,8 @@ use crate::domain::layout::job_of;
 use crate::domain::supervisors::{Reach, Supervisor, Supervisors};
 use crate::domain::text::Escaped;
 use crate::kernel::process::Stat;
-use crate::kernel::{OrGone, process, title};
+use crate::kernel::title::{self, Wait};
+use crate::kernel::{OrGone, process};
 
 /// A process this young may still be on its way through wrappers to a supervisor's program.
 const YOUNG: Duration = Duration::from_secs(5);
@@ -24,11 +25,14 @@ pub struct Roll {
     forks: Option<u64>,
 }
 
+#[derive(Default)]
 struct Entry {
     inode: u64,
     /// It will not become a supervisor, or another job's, in the ordinary course of things.
     settled: bool,
     candidate: Option<Candidate>,
+    kernel_thread: bool,
+    exiting: bool,
 }
 
 struct Candidate {
@@ -55,10 +59,38 @@ impl Roll {
 
     /// Reads only the supervisors, and the processes that are new or unsettled.
     pub fn update(&mut self) -> Supervisors {
+        let refreshed = self.refresh(Wait::UntilStuck);
+        self.conclude(refreshed)
+    }
+
+    /// For a caller that holds a scheduler's lock. `None` if a process would keep it waiting.
+    pub fn try_update(&mut self) -> Option<Supervisors> {
+        match self.refresh(Wait::Never) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
+            refreshed => Some(self.conclude(refreshed)),
+        }
+    }
+
+    /// Every process that is not known to be a kernel thread.
+    pub fn user_processes(&mut self) -> io::Result<Vec<Pid>> {
+        self.relist()?;
+        Ok(self
+            .known
+            .iter()
+            .filter(|(_, entry)| !entry.kernel_thread)
+            .map(|(pid, _)| *pid)
+            .collect())
+    }
+
+    /// The processes that had begun to exit when they were last read.
+    pub fn exiting(&self) -> impl Iterator<Item = Pid> {
+        self.known.iter().filter(|(_, entry)| entry.exiting).map(|(pid, _)| *pid)
+    }
+
+    fn conclude(&self, refreshed: io::Result<()>) -> Supervisors {
         let mut supervisors = Supervisors::default();
         let unreadable = |error| format!("cannot read /proc: {error}");
-        if let Some(reason) = process::blindness().or_else(|| self.refresh().err().map(unreadable))
-        {
+        if let Some(reason) = process::blindness().or_else(|| refreshed.err().map(unreadable)) {
             supervisors.doubt(Reach::All, reason);
             return supervisors;
         }
@@ -76,21 +108,21 @@ impl Roll {
             let (listed, mut before) = (process::list()?, std::mem::take(&mut self.known));
             let entry = |(pid, inode)| {
                 let old = before.remove(&pid).filter(|entry| entry.inode == inode);
-                (pid, old.unwrap_or(Entry { inode, settled: false, candidate: None }))
+                (pid, old.unwrap_or(Entry { inode, ..Entry::default() }))
             };
             (self.known, self.forks) = (listed.into_iter().map(entry).collect(), forks);
         }
         Ok(())
     }
 
-    fn refresh(&mut self) -> io::Result<()> {
+    fn refresh(&mut self, wait: Wait) -> io::Result<()> {
         self.relist()?;
         let outdated = self.known.iter().filter(|(_, entry)| {
             let has_ended = |found: &Candidate| process::has_ended(found.process);
             !entry.settled || entry.candidate.as_ref().is_some_and(has_ended)
         });
         for (pid, inode) in Vec::from_iter(outdated.map(|(&pid, entry)| (pid, entry.inode))) {
-            match self.read(pid, inode).or_gone()? {
+            match self.read(pid, inode, wait).or_gone()? {
                 Some(entry) => self.known.insert(pid, entry),
                 None => self.known.remove(&pid),
             };
@@ -98,21 +130,27 @@ impl Roll {
         Ok(())
     }
 
-    fn read(&self, pid: Pid, inode: u64) -> io::Result<Entry> {
+    fn read(&self, pid: Pid, inode: u64, wait: Wait) -> io::Result<Entry> {
         let stat = process::stat(pid)?;
-        if stat.is_kernel_thread() || !self.trusted.contains(&process::real_uid(pid)?) {
-            return Ok(Entry { inode, settled: true, candidate: None });
+        let (kernel_thread, exiting) = (stat.is_kernel_thread(), stat.is_exiting());
+        let entry =
+            |settled, candidate| Ok(Entry { inode, settled, candidate, kernel_thread, exiting });
+        if kernel_thread || !self.trusted.contains(&process::real_uid(pid)?) {
+            return entry(true, None);
         }
-        let Some(arguments) = title::read(stat.id)? else {
-            return Ok(Entry { inode, settled: false, candidate: Candidate::stuck(&stat) });
+        let Some(arguments) = title::arguments(stat.id, wait)? else {
+            return entry(false, Candidate::stuck(&stat));
         };
         let claim = (slurm::claim(&arguments).map(|claim| (Scheduler::Slurm, claim)))
             .or_else(|| htcondor::claim(&arguments).map(|claim| (Scheduler::Htcondor, claim)));
         let Some((scheduler, claim)) = claim else {
             let untitled = stat.comm.starts_with(Scheduler::Slurm.supervisor());
             let settled = stat.age() > YOUNG && !stat.has_not_executed() && !untitled;
-            return Ok(Entry { inode, settled, candidate: None });
+            return entry(settled, None);
         };
+        if claim == Claim::Nothing {
+            return entry(stat.age() > YOUNG, None);
+        }
 
         let flaw = match process::executable(pid).or_gone() {
             Ok(Some(path)) => {
@@ -128,7 +166,7 @@ impl Roll {
         let seat = seats.map(|dir| dir.key).find(|key| key.scheduler() == scheduler);
         let settled = flaw.is_none() && stat.age() > YOUNG;
         let candidate = Some(Candidate { process: stat.id, scheduler, claim, flaw, seat });
-        Ok(Entry { inode, settled, candidate })
+        entry(settled, candidate)
     }
 }
 
@@ -147,8 +185,8 @@ impl Candidate {
     fn testify(&self, supervisors: &mut Supervisors) {
         let (pid, program) = (self.process.pid, self.scheduler.supervisor());
         let named = match &self.claim {
-            Claim::Supervises(job) | Claim::Assists(job) => Some(job),
-            Claim::Unreadable => None,
+            Claim::Supervises(job) => Some(job),
+            Claim::Unreadable | Claim::Nothing => None,
         };
         for job in BTreeSet::from_iter(named.into_iter().chain(&self.seat)).into_iter().cloned() {
             // A stepd can sit in another job's cgroup, whose number its title must not replace.

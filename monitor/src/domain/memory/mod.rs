@@ -27,9 +27,27 @@ pub struct Reading {
     pub cost: Duration,
 }
 
+/// What the kernel counts by itself, which costs next to nothing to read.
+#[derive(Clone, Copy, Debug)]
+pub enum KernelCount {
+    Dying(usize),
+    /// All that v1 gives.
+    LiveAndDying(usize),
+}
+
+impl KernelCount {
+    pub fn dying(self, live: usize) -> usize {
+        match self {
+            Self::Dying(dying) => dying,
+            Self::LiveAndDying(all) => all.saturating_sub(live),
+        }
+    }
+}
+
 impl Reading {
     pub fn dying(&self) -> usize {
-        self.census.as_ref().map_or(self.kernel_dying, |census| census.dying.len())
+        let whole = self.census.as_ref().ok().filter(|census| !census.partial);
+        whole.map_or(self.kernel_dying, |census| census.dying.len())
     }
 
     pub fn ids_used(&self) -> usize {

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::escapees::Escapee;
 use super::job::{Job, Standing};
 use super::plan::Lane;
 use super::{Model, Policy, SETTLE, Task};
-use crate::domain::action::{Action, Deed, Outcome};
+use crate::domain::action::{Action, ActionResult, Deed, Outcome};
 use crate::domain::event::{Actor, Change, Event};
-use crate::domain::ids::{HierarchyId, ProcessId, Time};
+use crate::domain::ids::{CgroupId, HierarchyId, ProcessId, Time};
 use crate::domain::job::{JobKey, Scheduler};
 use crate::domain::layout::job_of;
 use crate::domain::path::CgroupPath;
@@ -16,7 +17,7 @@ use crate::domain::placement::{Case, Examination, Limits, Misplacement, Move};
 use crate::domain::report::{Finding, Kind};
 use crate::domain::roots::{Place, Roots};
 use crate::domain::supervisors::Supervision;
-use crate::domain::text::{Escaped, count, list};
+use crate::domain::text::{count, list};
 
 const MAX_ESCAPES: usize = 4096;
 const MAX_RECORDED_CGROUPS: usize = 256;
@@ -36,8 +37,10 @@ pub struct Custody {
     limits: BTreeMap<Place, Limits>,
     cpus: BTreeMap<ProcessId, Vec<usize>>,
     pub oom_kills: u64,
-    /// It has been worked on, and any cgroup that we made for it is ours to remove.
-    pub touched: bool,
+    /// A reattachment has been more than a dry run.
+    attempted: bool,
+    /// The cgroups that we made for it, which are ours to remove once it has ended.
+    pub made: Vec<(Place, CgroupId)>,
     reattached: u32,
     attempts: u32,
     not_before: Option<Time>,
@@ -96,9 +99,29 @@ impl Custody {
     }
 
     pub fn forget_dry_runs(&mut self) {
-        if !self.touched {
+        if !self.attempted {
             (self.attempts, self.not_before) = (0, None);
         }
+    }
+
+    pub fn has_faults(&self) -> bool {
+        !self.faults.is_empty()
+    }
+
+    /// Hands over the tasks that are known to be outside the job, which has ended.
+    pub fn take_escapees(&mut self, job: &JobKey, job_id: &str) -> BTreeMap<ProcessId, Escapee> {
+        let unseen =
+            || Escapee { job: job.clone(), job_id: job_id.into(), moved_by: None, process: None };
+        let mut tasks = BTreeMap::new();
+        for ((task, _), escape) in &self.escapes {
+            tasks.entry(*task).or_insert_with(unseen).moved_by = Some(escape.by.clone());
+        }
+        let sure = self.faults.iter().any(|(_, sure)| *sure);
+        for (Misplacement { process, .. }, _) in self.faults.drain(..).filter(|_| sure) {
+            let task = tasks.entry(process.id).or_insert_with(unseen);
+            task.process = Some(process);
+        }
+        tasks
     }
 
     /// Now, or before a reattachment.
@@ -151,19 +174,21 @@ impl Custody {
         self.examined = Some((seen.began, seen.supervisor));
     }
 
-    pub fn findings(&self, key: &JobKey, id: &str, roots: &Roots) -> impl Iterator<Item = Finding> {
-        [(Kind::Escaped, true), (Kind::PartialAttach, false)].into_iter().filter_map(move |(kind, moved)| {
-            let faults: Vec<_> = self.faults.iter().filter(|(fault, _)| fault.was_moved == moved).collect();
-            let advice = "run the daemon with `--enforce reattach`; `cgsteward doctor` looks for the cause";
-            (!faults.is_empty()).then(|| Finding {
-                kind,
-                scheduler: Some(key.scheduler()),
+    pub fn findings(&self, key: &JobKey, id: &str, roots: &Roots, advice: &str) -> Vec<Finding> {
+        let finding = |(kind, moved)| {
+            let faults = self.faults.iter().filter(|(fault, _)| fault.was_moved == moved);
+            faults.clone().next()?;
+            let evidence = self.evidence(faults.clone().map(|(fault, _)| fault), roots);
+            Some(Finding {
                 job: Some(id.to_owned()),
-                evidence: self.evidence(faults.iter().map(|(fault, _)| fault), roots),
-                advice: advice.to_owned(), critical: kind.is_critical(),
-                provisional: faults.iter().all(|(_, sure)| !sure),
+                provisional: faults.clone().all(|(_, sure)| !sure),
+                ..key.scheduler().finding(kind, evidence, advice)
             })
-        })
+        };
+        [(Kind::Escaped, true), (Kind::PartialAttach, false)]
+            .into_iter()
+            .filter_map(finding)
+            .collect()
     }
 
     fn evidence<'a>(
@@ -180,12 +205,7 @@ impl Custody {
             let (process, found) = (&fault.process, roots.show(&fault.found));
             match self.escapes.get(&name(fault)) {
                 Some(Escape { by, from, .. }) => {
-                    format!(
-                        "pid {} ({}, uid {}) moved {process} from {from} to {found}",
-                        by.pid,
-                        Escaped(&by.comm),
-                        by.uid.0
-                    )
+                    format!("{by} moved {process} from {from} to {found}")
                 }
                 None => format!("{process} is in {found}"),
             }
@@ -370,8 +390,9 @@ impl Model {
         None
     }
 
-    pub(super) fn on_reattachment(&mut self, action: &Action, outcome: &Outcome, now: Time) {
-        self.examiner.reattachments.finish(outcome);
+    pub(super) fn on_reattachment(&mut self, result: &ActionResult, now: Time) {
+        let ActionResult { action, outcome, effect } = result;
+        self.examiner.reattachments.finish(result);
         let Some((key, job)) =
             action.subject.job().and_then(|key| Some((key, self.jobs.get_mut(key)?)))
         else {
@@ -381,7 +402,10 @@ impl Model {
         job.acting = false;
         custody.not_before = Some(now + FIRST_BACK_OFF * (1 << custody.attempts.min(7)));
         custody.attempts += 1;
-        custody.touched |= *outcome != Outcome::DryRun;
+        custody.attempted |= *outcome != Outcome::DryRun;
+        custody.made.retain(|(old, _)| effect.made.iter().all(|(place, _)| place != old));
+        let room = MAX_RECORDED_CGROUPS - custody.made.len();
+        custody.made.extend(effect.made.iter().take(room).cloned());
         custody.obstacle = outcome.reason().map(str::to_owned);
         if *outcome == Outcome::Done {
             custody.reattached += 1;

@@ -6,18 +6,20 @@ use super::job::{Job, Standing};
 use super::{Model, Policy};
 use crate::domain::checkup::{Patient, Tenant};
 use crate::domain::evidence::Process;
-use crate::domain::job::{JobKey, Scheduler};
+use crate::domain::ids::Time;
+use crate::domain::job::JobKey;
 use crate::domain::report::{Finding, JobReport, Kind, Report, SCHEMA, State, Totals};
 use crate::domain::supervisors::Supervision;
 use crate::domain::text::{count, list, span};
 
 impl Model {
-    pub fn report(&self) -> Report {
+    pub fn report(&self, now: Time) -> Report {
         let mut report = Report {
             schema: SCHEMA,
             cgroups: self.totals().cgroups,
             bases: self.bases.keys().map(|place| self.roots.show(place)).collect(),
             notes: self.notes.clone(),
+            unchecked: self.checkup.unchecked(),
             roots: self.roots.iter().map(|root| root.show(&root.top)).collect(),
             ..Report::default()
         };
@@ -29,9 +31,12 @@ impl Model {
                     scheduler: Some(key.scheduler()),
                     job: Some(job.id(key)),
                     evidence: evidence.clone(),
-                    advice: self.advice(key, job, kind),
+                    advice: self.advice(key, job, kind, now),
                     provisional: !confirmed,
-                    critical: kind.is_critical(),
+                    // One stuck process of a job that goes on takes nothing from the next job.
+                    critical: kind.is_critical()
+                        && !(job.standing(self.policy.grace) == Standing::Running
+                            && job.blockage.job_goes_on),
                 });
             }
             report.findings.extend(self.custody_findings(key, job));
@@ -46,6 +51,7 @@ impl Model {
             });
         }
         report.findings.extend(self.node_findings());
+        report.escalate(&self.policy.critical);
         if report.bases.is_empty() && report.jobs.is_empty() {
             let places = report.roots.clone();
             report.notes.push(match places.as_slice() {
@@ -59,7 +65,7 @@ impl Model {
     }
 
     pub fn totals(&self) -> Totals {
-        let mut totals = Totals::default();
+        let mut totals = Totals { unchecked: self.checkup.unchecked().len(), ..Totals::default() };
         for root in self.roots.iter() {
             totals.cgroups.insert(root.label.clone(), self.inventory.count(root.hierarchy));
         }
@@ -90,7 +96,7 @@ impl Model {
             key: key.clone(),
             id: job.id(key),
             tops: job.trees.iter().map(|tree| tree.place.clone()).collect(),
-            running: job.supervisor().is_some(),
+            supervisor: job.supervisor(),
             deserted: matches!(job.standing(self.policy.grace), Standing::Leaked { .. }),
         };
         let bases = self.bases.iter().map(|(place, scheduler)| (place.clone(), *scheduler));
@@ -104,8 +110,8 @@ impl Model {
             self.jobs.iter().any(|(key, job)| job.id(key) == *id && !job.custody.has_lost_tasks())
         };
         let current =
-            self.checkup.iter().filter(move |finding| finding.job.as_ref().is_none_or(present));
-        current.cloned().chain(self.memory_pressure())
+            self.checkup.findings().filter(move |finding| finding.job.as_ref().is_none_or(present));
+        current.cloned().chain(self.escapee_findings()).chain(self.memory_pressure())
     }
 
     fn seen_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {
@@ -114,27 +120,8 @@ impl Model {
 
     fn custody_findings(&self, key: &JobKey, job: &Job) -> Vec<Finding> {
         job.supervisor()
-            .map(|_| job.custody.findings(key, &job.id(key), &self.roots).collect())
+            .map(|_| job.custody.findings(key, &job.id(key), &self.roots, self.reattach_advice()))
             .unwrap_or_default()
-    }
-
-    fn advice(&self, key: &JobKey, job: &Job, kind: Kind) -> String {
-        let kill = "run `cgsteward clean --kill`, or the daemon with `--enforce kill`";
-        match (kind, key.scheduler()) {
-            (Kind::Stray, Scheduler::Slurm) => match job.question(key, &self.roots) {
-                Ok((id, _)) => format!("if Slurm still lists the job, `scancel {id}`; then {kill}"),
-                Err(reason) => format!("end its processes by hand: {reason}"),
-            },
-            (Kind::Leaked | Kind::Stray, Scheduler::Cgsteward) => {
-                "start `cgsteward daemon`, which releases it".to_owned()
-            }
-            (Kind::Stray, _) => kill.to_owned(),
-            (Kind::Stuck, _) => {
-                "free what they wait for, often a filesystem or a device, or drain and reboot"
-                    .into()
-            }
-            _ => "run `cgsteward clean`, or the daemon with `--enforce remove`".to_owned(),
-        }
     }
 }
 
@@ -143,6 +130,8 @@ impl Job {
         match self.standing(policy.grace) {
             Standing::Running => State::Running,
             Standing::Leaked { confirmed: true } => State::Ended,
+            // Nothing has ended while its processes outlive their kill.
+            _ if self.progress.killed.is_some() || self.is_stuck(policy) => State::Unknown,
             _ if self.proof_expires(key, policy).is_some() => State::Ended,
             _ => State::Unknown,
         }
@@ -151,7 +140,10 @@ impl Job {
     /// What is wrong with the job, and whether that has lasted the grace period.
     fn finding(&self, policy: &Policy) -> Option<(Kind, bool)> {
         match self.standing(policy.grace) {
-            Standing::Running | Standing::Unknown => None,
+            Standing::Running => {
+                self.blocked(true).map(|(_, waited)| (Kind::Stuck, waited >= policy.stuck_after))
+            }
+            Standing::Unknown => None,
             Standing::Leaked { confirmed } => Some((Kind::Leaked, confirmed)),
             Standing::Stray { .. } if self.is_stuck(policy) => Some((Kind::Stuck, true)),
             Standing::Stray { confirmed } => Some((Kind::Stray, confirmed)),
@@ -163,11 +155,28 @@ impl Job {
     }
 
     fn is_stuck(&self, policy: &Policy) -> bool {
-        self.since_kill().is_some_and(|waited| waited >= policy.stuck_after)
-            && !self.members.sample.iter().all(is_freeing_memory)
+        let outlived_our_kill =
+            self.since_kill().is_some_and(|waited| waited >= policy.stuck_after)
+                && !self.members.sample.iter().all(is_freeing_memory);
+        outlived_our_kill
+            || self.blocked(false).is_some_and(|(_, waited)| waited >= policy.stuck_after)
     }
 
     pub fn evidence(&self, key: &JobKey, policy: &Policy) -> String {
+        let running = self.standing(policy.grace) == Standing::Running;
+        let told = self.progress.killed.is_some() && !self.members.sample.is_empty();
+        let blocked = self.blocked(running).filter(|_| !told).map(|(processes, waited)| {
+            format!(
+                "{} unable to exit for {}: {}; ",
+                count(processes.len(), "process", "processes"),
+                span(waited),
+                list(processes.iter().take(2).copied().map(fate), processes.len())
+            )
+        });
+        blocked.unwrap_or_default() + &self.signs_of_life(key, policy)
+    }
+
+    fn signs_of_life(&self, key: &JobKey, policy: &Policy) -> String {
         let supervisor = key.scheduler().supervisor();
         let quiet = match (&self.look, self.quiet_since) {
             (Some((_, Supervision::Present(found))), _) => {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::SETTLE;
 use super::custody::Custody;
+use super::stuck::Blockage;
 use crate::domain::action::Subject;
 use crate::domain::evidence::{Members, Sighting, Target, Tree};
 use crate::domain::ids::Time;
@@ -50,6 +51,7 @@ pub struct Job {
     last_event: Option<Time>,
     pub progress: Progress,
     pub custody: Custody,
+    pub blockage: Blockage,
     /// Its place in the queue of looks.
     pub due: Option<Time>,
     /// An action on it is under way.

@@ -7,9 +7,10 @@ use super::job::Standing;
 use super::{Model, Policy, Task};
 use crate::domain::action::{Action, Deed, Outcome, Subject};
 use crate::domain::budget::Budget;
+use crate::domain::event::{FailedMkdir, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Time};
 use crate::domain::job::JobKey;
-use crate::domain::memory::{ID_LIMIT, Reading};
+use crate::domain::memory::{ID_LIMIT, KernelCount, Reading};
 use crate::domain::path::CgroupPath;
 use crate::domain::report::{Finding, Kind};
 use crate::domain::roots::Place;
@@ -20,6 +21,8 @@ const COST_RATIO: u32 = 5000;
 const ALLOWANCE: Duration = Duration::from_secs(5);
 /// A failed mkdir stays a finding for this long.
 const FAILURE_MEMORY: Duration = Duration::from_mins(5);
+/// With fewer ids than this to spare, the next jobs may fail to start.
+const ID_MARGIN: usize = ID_LIMIT / 20;
 /// Where reclaim has been tried, it is tried again after this, or once enough more have died.
 const RECLAIM_REST: Duration = Duration::from_mins(10);
 
@@ -37,12 +40,24 @@ pub struct Memory {
     pub reading: Option<Reading>,
     /// The cgroups that we counted in its hierarchy when the reading was asked for.
     counted: BTreeMap<HierarchyId, usize>,
+    /// The kernel's count of dying cgroups, if it was taken again after the reading.
+    recounted: Option<usize>,
+    /// When the next reading or recount starts. `None` while one is under way.
     due: Option<Time>,
+    /// Until then a reading costs too much, and the kernel's count is taken instead.
+    reading_not_before: Time,
     /// When the readings so far will have been paid for.
     paid_until: Time,
-    /// Why mkdir last failed for want of resources, and when.
-    failure: Option<(&'static str, Time)>,
+    failure: Option<Failure>,
     reclaim: Reclaim,
+}
+
+/// The mkdir that last failed in a way that may be the node's fault.
+struct Failure {
+    mkdir: FailedMkdir,
+    time: Time,
+    /// The most live memory cgroups that we have counted since.
+    peak: usize,
 }
 
 struct Reclaim {
@@ -61,6 +76,8 @@ impl Memory {
             reading: None,
             counted: BTreeMap::new(),
             due: policy.watch.map(|_| now),
+            recounted: None,
+            reading_not_before: now,
             paid_until: now,
             failure: None,
             reclaim: Reclaim { reconsider: false, busy: false, budget, tried: BTreeMap::new() },
@@ -75,10 +92,6 @@ impl Memory {
     /// On v1 this may be the idle moment that reclaim has been waiting for.
     pub fn job_ended(&mut self) {
         self.reclaim.reconsider = true;
-    }
-
-    pub fn mkdir_failed(&mut self, errno: &'static str, now: Time) {
-        self.failure = Some((errno, now));
     }
 
     pub fn reclaim_ended(&mut self, action: &Action, outcome: &Outcome) {
@@ -103,6 +116,48 @@ impl Model {
         Some((reading.live + now).saturating_sub(*then).min(ID_LIMIT))
     }
 
+    /// The kernel's own count, as of the last time that it was taken.
+    pub fn kernel_dying_memcgs(&self) -> Option<usize> {
+        Some(self.memory.recounted.unwrap_or(self.memory()?.kernel_dying))
+    }
+
+    /// The reading's count, corrected by the kernel's. That may cover more cgroups than a census
+    /// does, so a fall in it gives only an upper bound.
+    pub fn dying_memcgs(&self) -> Option<usize> {
+        let (reading, now) = self.memory().zip(self.kernel_dying_memcgs())?;
+        Some(match now.checked_sub(reading.kernel_dying) {
+            Some(more) => reading.dying() + more,
+            None => reading.dying().min(now),
+        })
+    }
+
+    /// A user can run into ENOMEM at will, below a limit of their own.
+    pub(super) fn on_failed_mkdir(&mut self, mkdir: FailedMkdir, now: Time) {
+        let out_of_ids = self.is_out_of_ids();
+        let matters = match mkdir.errno {
+            MkdirErrno::NoSpace => true,
+            MkdirErrno::NoMemory => self.policy.trusted.contains(&mkdir.actor.uid) && !out_of_ids,
+            MkdirErrno::Again | MkdirErrno::Other => false,
+        };
+        if matters {
+            let peak = self.live_memcgs().unwrap_or(0);
+            self.memory.failure = Some(Failure { mkdir, time: now, peak });
+        }
+    }
+
+    fn is_out_of_ids(&self) -> bool {
+        self.memory.failure.as_ref().is_some_and(|last| last.mkdir.errno == MkdirErrno::NoSpace)
+    }
+
+    /// Forgets a failed mkdir once it is old, or once enough ids have been freed.
+    fn review_failure(&mut self, now: Time) {
+        let live = self.live_memcgs().unwrap_or(0);
+        self.memory.failure.take_if(|failure| {
+            failure.peak = failure.peak.max(live);
+            now > failure.time + FAILURE_MEMORY || live + ID_MARGIN < failure.peak
+        });
+    }
+
     /// The task that reads the memory cgroups. A census names the dying ones, and needs eBPF.
     pub fn read_memory(&self, census: bool) -> Task {
         Task::ReadMemory { census, bases: self.bases.keys().cloned().collect() }
@@ -117,23 +172,44 @@ impl Model {
 
     pub(super) fn plan_reading(&mut self, now: Time) -> Option<Task> {
         self.memory.due.take_if(|due| self.scanned && *due <= now)?;
-        Some(self.read_memory(true))
+        let wanted = now >= self.memory.reading_not_before || self.is_reading_outdated();
+        Some(if wanted { self.read_memory(true) } else { Task::CountMemory })
     }
 
+    /// Most of what it walked has gone, so that another is cheap. Or the mkdirs since suggest that
+    /// the ids are running out, which only a reading can confirm: not every cgroup takes one.
+    fn is_reading_outdated(&self) -> bool {
+        let (Some(reading), Some(live), Some(dying)) =
+            (self.memory(), self.live_memcgs(), self.dying_memcgs())
+        else {
+            return true;
+        };
+        2 * (live + dying) < reading.live + reading.dying()
+            || is_near_the_limit(live) && !is_near_the_limit(reading.live)
+    }
+
+    pub(super) fn on_count(&mut self, count: Option<KernelCount>, now: Time) {
+        let dying = count.zip(self.live_memcgs()).map(|(count, live)| count.dying(live));
+        self.memory.recounted = dying.or(self.memory.recounted);
+        self.memory.due = Some(now + self.policy.memory.interval);
+        self.review_failure(now);
+    }
+
+    /// A reading that failed leaves the last one in place.
     pub(super) fn on_reading(&mut self, reading: Result<Reading, String>, now: Time) {
         let memory = &mut self.memory;
-        let cost = reading.as_ref().map_or(Duration::ZERO, |reading| reading.cost);
-        memory.paid_until = memory.paid_until.max(now) + cost * COST_RATIO;
-        let debt = memory.paid_until.since(now).saturating_sub(ALLOWANCE * COST_RATIO);
-        memory.due = self.policy.watch.map(|_| now + self.policy.memory.interval.max(debt));
-        memory.failure.take_if(|(_, when)| now > *when + FAILURE_MEMORY);
-        memory.counted = self
-            .roots
-            .iter()
-            .map(|root| (root.hierarchy, self.inventory.count(root.hierarchy)))
-            .collect();
-        memory.reading = reading.ok();
-        memory.reclaim.reconsider = true;
+        memory.due = self.policy.watch.map(|_| now + self.policy.memory.interval);
+        if let Ok(reading) = reading {
+            memory.paid_until = memory.paid_until.max(now) + reading.cost * COST_RATIO;
+            let debt = memory.paid_until.since(now).saturating_sub(ALLOWANCE * COST_RATIO);
+            memory.reading_not_before = now + debt;
+            memory.counted = (self.roots.iter())
+                .map(|root| (root.hierarchy, self.inventory.count(root.hierarchy)))
+                .collect();
+            (memory.reading, memory.recounted) = (Some(reading), None);
+            memory.reclaim.reconsider = true;
+        }
+        self.review_failure(now);
     }
 
     /// An action for each refuge, with how many it could free.
@@ -204,8 +280,8 @@ impl Model {
         let free_ids = "`cgsteward clean` frees the ids that leaked jobs hold";
         let drain =
             "`cgsteward dying` shows what pins the dying, and `cgsteward reclaim` drains them";
-        if let Some((errno, _)) = self.memory.failure {
-            facts.push(format!("a cgroup mkdir has failed with {errno}"));
+        if let Some(Failure { mkdir: FailedMkdir { errno, actor }, .. }) = &self.memory.failure {
+            facts.push(format!("a cgroup mkdir by {actor} has failed with {}", errno.name()));
             advice.insert(free_ids);
         }
         if let Some((reading, live)) = self.memory().zip(self.live_memcgs()) {
@@ -215,9 +291,10 @@ impl Model {
                 advice
                     .extend([free_ids].into_iter().chain(reading.dying_hold_ids.then_some(drain)));
             }
-            if reading.dying() >= self.policy.memory.warn_dying {
-                let owners =
-                    reading.census.as_ref().map(|census| census.owners()).unwrap_or_default();
+            let dying = self.dying_memcgs().unwrap_or(0);
+            if dying >= self.policy.memory.warn_dying {
+                let census = reading.census.as_ref().ok().filter(|all| all.dying.len() <= dying);
+                let owners = census.map(|census| census.owners()).unwrap_or_default();
                 let shares = owners.iter().take(3).map(|(owner, (count, pinned))| {
                     format!("{owner} {count} ({})", bytes(*pinned))
                 });
@@ -226,16 +303,20 @@ impl Model {
                 } else {
                     format!(": {}", list(shares, owners.len()))
                 };
-                facts.push(format!("{} memory cgroups are dying{detail}", reading.dying()));
+                facts.push(format!("{dying} memory cgroups are dying{detail}"));
                 advice.insert(drain);
             }
         }
         let advice = Vec::from_iter(advice).join("; ");
-        let critical =
-            self.memory.failure.is_some() || self.live_memcgs() >= Some(ID_LIMIT - ID_LIMIT / 20);
+        let confirmed = self.memory().map(|reading| reading.live).min(self.live_memcgs());
+        let critical = self.is_out_of_ids() || confirmed.is_some_and(is_near_the_limit);
         (!facts.is_empty()).then(|| Finding {
             critical,
             ..Finding::of_node(Kind::KmemPressure, facts.join("; "), advice)
         })
     }
+}
+
+fn is_near_the_limit(live: usize) -> bool {
+    live + ID_MARGIN >= ID_LIMIT
 }

@@ -3,44 +3,52 @@
 //! Events are hints. They say which job to look at again, and can restart a grace period, but only
 //! a look can end a job. So no order, repetition or loss of events makes a live job seem ended.
 
+mod advice;
 mod custody;
 mod describe;
+mod escapees;
 mod job;
+mod locks;
 mod memory;
 mod meter;
 mod plan;
 mod proof;
 #[cfg(test)]
 mod simulation;
+mod stuck;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::custody::Examiner;
+use self::escapees::Escapees;
 use self::job::{Job, Standing};
 use self::memory::Memory;
 pub use self::memory::MemoryPolicy;
 use self::meter::Meter;
 pub use self::meter::Metering;
 use self::plan::Agenda;
-use super::action::{Action, Deed, Outcome, Subject};
-use super::checkup::Patient;
-use super::event::{Change, Event};
-use super::evidence::{Listing, Nodes, Scan, Sighting, Target};
-use super::ids::{CgroupId, Time, Uid};
+use self::stuck::StuckPoll;
+use super::action::{Action, ActionResult, Deed, Outcome, Repair, Subject};
+use super::checkup::{Checkup, Patient};
+use super::event::{Change, Event, FailedMkdir};
+use super::evidence::{Blocked, Listing, Process, Question, Scan, Sighting, Target};
+use super::ids::{CgroupId, ProcessId, Time, Uid};
 use super::inventory::Inventory;
 use super::job::{JobKey, Scheduler};
 use super::layout::{JobDir, Role, classify};
-use super::memory::Reading;
+use super::memory::{KernelCount, Reading};
 use super::placement::{Case, Examination};
-use super::report::Finding;
+use super::report::Kind;
 use super::roots::{Place, Roots};
-use super::supervisors::Supervisors;
+use super::supervisors::{Supervision, Supervisors};
 use super::usage::Measurement;
 
 /// Time enough for a burst of changes to end, so that one look covers all of it.
 const SETTLE: Duration = Duration::from_millis(250);
+/// A node that was drained for its settings should not stay so for long after they are mended.
+const CRITICAL_RECHECK: Duration = Duration::from_mins(1);
 /// Twice the number of memory cgroups that a kernel allows. Further jobs wait for a later scan.
 pub const MAX_JOBS: usize = 1 << 17;
 
@@ -51,6 +59,10 @@ pub struct Policy {
     pub trusted: BTreeSet<Uid>,
     /// `None` for a command that makes one pass, and soon gives up on what does not work.
     pub watch: Option<Watch>,
+    /// The repairs that the executor will carry out. It only reports the others.
+    pub enforce: BTreeSet<Repair>,
+    /// The kinds of finding that the site counts as critical, besides ours.
+    pub critical: BTreeSet<Kind>,
     /// Whether to seek the proof that killing needs.
     pub pursue_strays: bool,
     /// How long a killed process may take to go before it is reported as stuck.
@@ -77,7 +89,7 @@ pub enum Task {
     Inspect(Vec<Target>),
     /// Read the supervisors, since one can die without any cgroup event.
     RollCall,
-    AskController(Nodes),
+    AskController(Question),
     Remove(Vec<Action>),
     Kill(Action),
     /// Check the settings of the node and its schedulers.
@@ -88,8 +100,12 @@ pub enum Task {
         census: bool,
         bases: Vec<Place>,
     },
+    /// Take only the kernel's own count of them.
+    CountMemory,
     Reclaim(Action),
     Measure(Vec<Subject>),
+    FindBlocked(Vec<Subject>),
+    FindEscapees(Vec<ProcessId>),
 }
 
 #[derive(Debug)]
@@ -105,12 +121,14 @@ pub enum Input {
     Listed(Listing),
     /// Something has changed about a job that no cgroup event shows.
     Touched(JobKey),
-    CheckedUp(Vec<Finding>),
+    CheckedUp(Checkup),
     Examined(Vec<Examination>),
     Memory(Result<Reading, String>),
-    /// A mkdir failed somewhere on the node for want of resources, with this errno.
-    MkdirFailed(&'static str),
-    Acted(Vec<(Action, Outcome)>),
+    MemoryCounted(Option<KernelCount>),
+    MkdirFailed(FailedMkdir),
+    Acted(Vec<ActionResult>),
+    Blocked(Vec<Blocked>),
+    Escapees(Vec<(ProcessId, Option<Process>)>),
     Measured(Vec<Measurement>),
 }
 
@@ -123,12 +141,14 @@ pub struct Model {
     parents: BTreeMap<Place, Parent>,
     bases: BTreeMap<Place, Scheduler>,
     notes: Vec<String>,
-    checkup: Vec<Finding>,
+    checkup: Checkup,
     scanned: bool,
     agenda: Agenda,
     examiner: Examiner,
     memory: Memory,
     meter: Meter,
+    stuck_poll: StuckPoll,
+    escapees: Escapees,
 }
 
 struct Parent {
@@ -144,6 +164,8 @@ impl Model {
             examiner: Examiner::new(&policy, now),
             memory: Memory::new(&policy, now),
             meter: Meter::new(now),
+            stuck_poll: StuckPoll::new(policy.watch.is_some(), now),
+            escapees: Escapees::default(),
             policy,
             roots,
             inventory: Inventory::default(),
@@ -151,7 +173,7 @@ impl Model {
             parents: BTreeMap::new(),
             bases: BTreeMap::new(),
             notes: Vec::new(),
-            checkup: Vec::new(),
+            checkup: Checkup::default(),
             scanned: false,
         }
     }
@@ -196,10 +218,7 @@ impl Model {
             }
             Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
             Input::Examined(examinations) => self.on_examinations(examinations, now),
-            Input::CheckedUp(findings) => {
-                self.checkup = findings;
-                self.agenda.checkup_due = self.policy.watch.map(|watch| now + watch.scan_interval);
-            }
+            Input::CheckedUp(checkup) => self.on_checkup(checkup, now),
             Input::Touched(key) => {
                 if let Some(job) = self.jobs.get_mut(&key) {
                     self.agenda.look_at(&key, job, now);
@@ -208,13 +227,22 @@ impl Model {
             Input::Listed(listing) => self.on_listing(&listing, now),
             Input::Measured(measurements) => self.on_measurements(measurements, now),
             Input::Memory(reading) => self.on_reading(reading, now),
-            Input::MkdirFailed(errno) => self.memory.mkdir_failed(errno, now),
-            Input::Acted(results) => {
-                for (action, outcome) in results {
-                    self.on_outcome(&action, &outcome, now);
-                }
-            }
+            Input::MemoryCounted(count) => self.on_count(count, now),
+            Input::MkdirFailed(mkdir) => self.on_failed_mkdir(mkdir, now),
+            Input::Acted(results) => results.iter().for_each(|result| self.on_outcome(result, now)),
+            Input::Blocked(found) => self.on_blocked(found, now),
+            Input::Escapees(found) => self.escapees.update(found, now),
         }
+    }
+
+    fn on_checkup(&mut self, checkup: Checkup, now: Time) {
+        let earlier = std::mem::replace(&mut self.checkup, checkup);
+        self.checkup.inherit(earlier);
+        let drains = (self.checkup.findings())
+            .any(|finding| finding.critical || self.policy.critical.contains(&finding.kind));
+        let longest = if drains { CRITICAL_RECHECK } else { Duration::MAX };
+        self.agenda.checkup_due =
+            self.policy.watch.map(|watch| now + watch.scan_interval.min(longest));
     }
 
     fn on_event(&mut self, event: &Event, now: Time) {
@@ -307,6 +335,20 @@ impl Model {
     fn on_sighting(&mut self, sighting: Sighting, now: Time) {
         let key = sighting.job.clone();
         let Some(job) = self.jobs.get_mut(&key) else { return };
+        let ended = match &sighting.supervision {
+            // A slot has a new starter for each job.
+            Supervision::Present(found) => {
+                matches!(key, JobKey::Slot(_))
+                    && job.supervisor().is_some_and(|last| last != found.process)
+            }
+            Supervision::Absent => key.scheduler() != Scheduler::Cgsteward,
+            Supervision::Held(_) | Supervision::Doubtful(_) => false,
+        };
+        let latest = job.look.as_ref().is_none_or(|(began, _)| *began <= sighting.began);
+        if ended && latest && self.policy.watch.is_some() {
+            let id = job.id(&key);
+            self.escapees.follow(job.custody.take_escapees(&key, &id), now);
+        }
         job.absorb(sighting);
         if job.is_gone() {
             self.agenda.forget(&key, job);
@@ -334,12 +376,13 @@ impl Model {
         }
     }
 
-    fn on_outcome(&mut self, action: &Action, outcome: &Outcome, now: Time) {
+    fn on_outcome(&mut self, result: &ActionResult, now: Time) {
+        let ActionResult { action, outcome, .. } = result;
         match action.deed {
             Deed::Reclaim { .. } => return self.memory.reclaim_ended(action, outcome),
-            Deed::Reattach { .. } => return self.on_reattachment(action, outcome, now),
-            Deed::Remove { .. } => self.agenda.removals.finish(outcome),
-            Deed::Kill { .. } => self.agenda.kills.finish(outcome),
+            Deed::Reattach { .. } => return self.on_reattachment(result, now),
+            Deed::Remove { .. } | Deed::RemoveRecreated(_) => self.agenda.removals.finish(result),
+            Deed::Kill { .. } => self.agenda.kills.finish(result),
             Deed::Release => return,
         }
         let Subject::Job { key, .. } = &action.subject else { return };
@@ -347,6 +390,12 @@ impl Model {
         job.acting = false;
         job.progress.obstacle = outcome.reason().map(str::to_owned);
         match (outcome, &action.deed) {
+            (Outcome::Locked(lock, _), _) => self.agenda.locks.park(&self.policy, lock, key, now),
+            // What is left of the job is a leak like any other.
+            (Outcome::Done | Outcome::Refused(_) | Outcome::DryRun, Deed::RemoveRecreated(_)) => {
+                job.custody.made.clear();
+                self.agenda.look_at(key, job, now);
+            }
             (Outcome::DryRun, deed) => {
                 let reported = match deed {
                     Deed::Kill { .. } => Standing::Stray { confirmed: true },
@@ -358,7 +407,8 @@ impl Model {
                     self.follow_up(key, now);
                 }
             }
-            (Outcome::Done, Deed::Kill { .. }) => {
+            (Outcome::Done | Outcome::Signalled(_), Deed::Kill { .. }) => {
+                job.progress.obstacle = None;
                 let first = job.progress.killed.map_or(now, |(first, _)| first);
                 job.progress.killed = Some((first, now));
                 job.progress.setbacks = 0;

@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::job::{Job, Standing};
+use super::locks::Locks;
 use super::proof::Inquiry;
 use super::{Model, Policy, SETTLE, Task};
-use crate::domain::action::{Action, Deed, Outcome, Repair, Subject};
+use crate::domain::action::{Action, ActionResult, Deed, Repair, Subject};
 use crate::domain::budget::Budget;
 use crate::domain::ids::Time;
 use crate::domain::job::{JobKey, Scheduler};
@@ -19,7 +20,7 @@ const LOOKS_PER_TASK: usize = 1024;
 const REMOVALS_PER_TASK: usize = 256;
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
 /// A command that makes one pass gives up on a job after this many, about 8 s in all.
-const PATIENCE: u32 = 5;
+pub const PATIENCE: u32 = 5;
 
 pub struct Agenda {
     /// When the scan under way began.
@@ -38,6 +39,7 @@ pub struct Agenda {
     pub removals: Lane,
     pub kills: Lane,
     pub inquiry: Inquiry,
+    pub locks: Locks,
 }
 
 /// Jobs that wait for one kind of action.
@@ -66,9 +68,14 @@ impl Lane {
         self.busy
     }
 
-    pub fn finish(&mut self, outcome: &Outcome) {
+    /// When the budget next has room. `None` if it is zero.
+    pub fn budget_at(&self, now: Time) -> Option<Time> {
+        self.budget.available_at(now)
+    }
+
+    pub fn finish(&mut self, result: &ActionResult) {
         self.busy = false;
-        if matches!(outcome, Outcome::DryRun | Outcome::Refused(_)) {
+        if !result.is_charged() {
             self.budget.refund();
         }
     }
@@ -94,6 +101,7 @@ impl Agenda {
             removals: Lane::new(policy.watch.map(|watch| watch.removals_per_minute)),
             kills: Lane::new(policy.watch.map(|watch| watch.kills_per_minute)),
             inquiry: Inquiry::new(now),
+            locks: Locks::default(),
         }
     }
 
@@ -163,6 +171,9 @@ impl Agenda {
 impl Model {
     /// The tasks to start now. The caller must answer each with one input.
     pub fn plan(&mut self, now: Time) -> Vec<Task> {
+        for key in self.agenda.locks.release(now) {
+            self.follow_up(&key, now);
+        }
         let tasks = [
             self.plan_scan(now),
             self.plan_look(now),
@@ -175,6 +186,8 @@ impl Model {
             self.plan_reading(now),
             self.plan_reclaim(now),
             self.plan_measurement(now),
+            self.plan_stuck_poll(now),
+            self.escapees.plan(now),
         ];
         tasks.into_iter().flatten().collect()
     }
@@ -197,6 +210,9 @@ impl Model {
             agenda.checkup_due.filter(|_| self.scanned),
             self.memory_due(now),
             self.measurement_due(),
+            self.stuck_poll_due(),
+            self.escapees.due(),
+            agenda.locks.due(),
         ];
         times.into_iter().flatten().min()
     }
@@ -279,14 +295,17 @@ impl Model {
             let Some(job) = self.jobs.get_mut(&key).filter(|job| !job.acting) else { continue };
             if job.standing(self.policy.grace) == (Standing::Leaked { confirmed: true }) {
                 job.acting = self.agenda.removals.budget.spend(now);
-                let under = match (job.progress.killed, job.custody.touched) {
-                    (Some(_), _) => Repair::Kill,
-                    (None, true) => Repair::Reattach,
-                    (None, false) => Repair::Remove,
+                let made = &job.custody.made;
+                let deed = match job.progress.killed {
+                    Some(_) => Deed::Remove { under: Repair::Kill },
+                    None if !made.is_empty() && !self.policy.enforce.contains(&Repair::Remove) => {
+                        Deed::RemoveRecreated(made.clone())
+                    }
+                    None => Deed::Remove { under: Repair::Remove },
                 };
                 actions.push(Action {
                     subject: job.subject(&key),
-                    deed: Deed::Remove { under },
+                    deed,
                     evidence: job.evidence(&key, &self.policy),
                 });
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::job::{Job, Standing};
 use super::{Model, Policy, SETTLE, Task};
-use crate::domain::evidence::{Listing, Nodes};
+use crate::domain::evidence::{Listing, Nodes, Question};
 use crate::domain::ids::Time;
 use crate::domain::job::{JobKey, Scheduler};
 use crate::domain::layout::job_of;
@@ -30,6 +30,10 @@ pub struct Inquiry {
 impl Inquiry {
     pub fn new(now: Time) -> Self {
         Self { waiting: BTreeSet::new(), asking: false, not_before: now, fruitless: 0 }
+    }
+
+    pub fn not_before(&self) -> Time {
+        self.not_before
     }
 
     pub fn due(&self) -> Option<Time> {
@@ -120,16 +124,19 @@ impl Model {
     pub(super) fn plan_question(&mut self, now: Time) -> Option<Task> {
         let Self { jobs, agenda, policy, roots, .. } = self;
         agenda.inquiry.due().filter(|&due| due <= now)?;
-        let mut nodes = Nodes::new();
+        let mut asked = Question::default();
         agenda.inquiry.waiting.retain(|key| {
             let stray =
                 |job: &&Job| job.standing(policy.grace) == Standing::Stray { confirmed: true };
             let question =
                 jobs.get(key).filter(stray).and_then(|job| job.question(key, roots).ok());
-            question.map(|(_, more)| nodes.extend(more)).is_some()
+            let Some((id, nodes)) = question else { return false };
+            asked.jobs.insert(id);
+            asked.nodes.extend(nodes);
+            true
         });
-        agenda.inquiry.asking = !nodes.is_empty();
-        agenda.inquiry.asking.then_some(Task::AskController(nodes))
+        agenda.inquiry.asking = !asked.nodes.is_empty();
+        agenda.inquiry.asking.then_some(Task::AskController(asked))
     }
 
     pub(super) fn on_listing(&mut self, listing: &Listing, now: Time) {
@@ -139,7 +146,8 @@ impl Model {
             let Some(job) = jobs.get_mut(key) else { return false };
             let Ok((id, nodes)) = job.question(key, roots) else { return false };
             let after_loss = job.quiet_since.is_some_and(|since| since <= listing.asked);
-            if !after_loss || !nodes.is_subset(&listing.nodes) {
+            let asked = &listing.question;
+            if !after_loss || !asked.jobs.contains(&id) || !nodes.is_subset(&asked.nodes) {
                 return true;
             }
             let answer = match listing.unfinished.as_ref().map(|jobs| jobs.get(&id)) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use crate::domain::roots::{Root, Roots};
 use crate::kernel::dir::Dir;
 use crate::kernel::tree::Survey;
 use crate::kernel::{OrGone, limits, process, record};
+use crate::scheduler::command;
 
 /// The first that is there holds the record, and so is made first and removed last.
 const V1_CONTROLLERS: [&str; 6] =
@@ -215,7 +216,7 @@ impl Home {
 }
 
 fn start_holder() -> Result<()> {
-    let mut command = Command::new("systemd-run");
+    let mut command = command::new(None, "systemd-run");
     command.args([
         "--quiet",
         "--collect",

@@ -9,6 +9,7 @@ use std::io;
 use anyhow::{Context, Result, bail, ensure};
 
 pub use self::home::Home;
+use super::migrate::migrate;
 use crate::domain::allocation::JobId;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::JobKey;
@@ -38,27 +39,28 @@ impl Home {
         if let Some(other) = homes.find(|dir| dir.key != JobKey::Own(job.clone())) {
             bail!("process {pid} belongs to {} job {}", other.key.scheduler().name(), other.key);
         }
-        let is_same =
-            || process::stat(pid).is_ok_and(|stat| stat.id == task && !stat.is_kernel_thread());
+        let is_user_process =
+            process::stat(pid).is_ok_and(|stat| stat.id == task && !stat.is_kernel_thread());
         ensure!(
-            pid != Pid(1) && pid != Pid(std::process::id()) && is_same(),
+            pid != Pid(1) && pid != Pid(std::process::id()) && is_user_process,
             "process {pid} cannot join a job"
         );
 
-        let moved = self.places(job).try_for_each(|(root, path)| {
-            write(root, &path, "cgroup.procs", &pid.to_string())?;
-            ensure!(is_same(), "process {pid} ended while it was being attached");
+        let move_to = |root, path: &CgroupPath| {
+            let moved = Dir::open(root, path).and_then(|dir| migrate(task, root, path, &dir));
+            about(moved, &format!("write \"{pid}\" to"), root, &path.join(b"cgroup.procs"))
+        };
+        let mut joined = Vec::new();
+        let attached = self.places(job).try_for_each(|(root, path)| {
+            ensure!(move_to(root, &path)?, "process {pid} ended while it was being attached");
+            joined.push(root);
             Ok(())
         });
-        if moved.is_err() {
-            for (root, _) in self.places(job) {
-                let origin = origins.iter().find(|origin| origin.place.hierarchy == root.hierarchy);
-                // The first failure is the one to report.
-                origin.map(|origin| {
-                    write(root, &origin.place.path, "cgroup.procs", &pid.to_string())
-                });
-            }
+        for root in joined.into_iter().filter(|_| attached.is_err()) {
+            let origin = origins.iter().find(|origin| origin.place.hierarchy == root.hierarchy);
+            // The first failure is the one to report.
+            origin.map(|origin| move_to(root, &origin.place.path));
         }
-        moved
+        attached
     }
 }

@@ -10,7 +10,6 @@ use crate::domain::allocation::{JobId, Usage};
 use crate::domain::evidence::Tree;
 use crate::domain::job::JobKey;
 use crate::execute::audit::Record;
-use crate::execute::guard::Guard;
 use crate::execute::kill::Killer;
 use crate::execute::{Attempt, Executor, remove};
 use crate::kernel::dir::Dir;
@@ -36,15 +35,16 @@ impl Executor {
             Ok(trees) => action(trees),
             Err(outcome) => return (action(Vec::new()), Err(outcome)),
         };
-        let guard = || Guard::new(&home.roots, &self.trusted);
+        let guard = || self.guard(&home.roots);
         let no_exemptions = KillConfig::default();
         let attempt = || {
             let kill = Action {
                 deed: Deed::Kill { proof_expires: now() + Duration::from_hours(1) },
                 ..first.clone()
             };
+            let mut killer_guard = guard();
             let killer = is_populated(&first.subject)
-                .then(|| Killer::prepare(guard(), &no_exemptions, &kill))
+                .then(|| Killer::prepare(&mut killer_guard, &no_exemptions, &kill))
                 .transpose()?;
             let mut intent = Record::intent(&first, &home.roots);
             intent.processes = killer.iter().flat_map(Killer::victims).collect();
@@ -58,6 +58,7 @@ impl Executor {
                             "its processes outlive SIGKILL, so it keeps its resources".to_owned(),
                         ));
                     }
+                    self.shutdown.check()?;
                     std::thread::sleep(POLL.max(now().since(killed) / 4));
                     last = action(survey()?);
                 }

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::shield::Recorded;
 use crate::execute::Top;
 use crate::kernel::dir::value_of;
-use crate::kernel::{is_errno, now};
+use crate::kernel::{is_errno, now, task};
 
 const SMALLEST_STEP: u64 = 1 << 20;
 const LARGEST_STEP: u64 = 64 << 20;
@@ -87,7 +87,10 @@ fn in_a_child(top: &Top, objection: &mut Objection) -> io::Result<Option<&'stati
         return Ok(Some(reason));
     }
     let file = top.dir.writer("memory.force_empty")?;
-    let mut child = Command::new("echo").arg("0").stdout(file).stderr(Stdio::null()).spawn()?;
+    let mut echo = Command::new("echo");
+    // If we are killed, nothing would stop it when a job arrives.
+    let mut child =
+        task::die_with_us(&mut echo).arg("0").stdout(file).stderr(Stdio::null()).spawn()?;
     loop {
         sleep(POLL);
         if let Some(status) = child.try_wait()? {

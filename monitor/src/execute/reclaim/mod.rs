@@ -5,11 +5,12 @@ mod shield;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use self::shield::Shield;
-pub use self::shield::recover;
+pub use self::shield::{left_raised, recover};
+use super::guard::Guard;
+use super::shutdown::Shutdown;
 use super::{Attempt, Top, failure};
 use crate::domain::action::Outcome;
 use crate::domain::ids::{CgroupId, Uid};
@@ -68,7 +69,7 @@ impl<'a> Reclaimer<'a> {
     }
 
     /// Tells `progress` how many bytes are still charged, as it goes.
-    pub fn run(self, stopping: &AtomicBool, progress: &dyn Fn(u64)) -> Attempt {
+    pub fn run(self, shutdown: &Shutdown, progress: &dyn Fn(u64)) -> Attempt {
         let Self { top, roots, mut roll, ended, occupants, shield } = self;
         let cannot = |error: io::Error| failure("reclaim in", roots, top.place, &error);
         let turn = shield::take_turn().map_err(cannot)?;
@@ -82,7 +83,7 @@ impl<'a> Reclaimer<'a> {
                 || now.living.is_some() && recorded.is_none();
             // An rmdir of the parent itself would wait for us, with the kernel's cgroup lock held.
             let leaving = !top.root.is_unified() && now != occupants;
-            Ok(match stopping.load(Ordering::Relaxed) {
+            Ok(match shutdown.check().is_err() {
                 true => Some("cgsteward is stopping"),
                 false => (arrived || leaving).then_some("a job came or went below it"),
             })
@@ -95,11 +96,13 @@ impl<'a> Reclaimer<'a> {
 }
 
 /// Reclaims what a leaked job has left, so that its rmdir leaves nothing dying. Call it unlocked.
-pub fn before_removal(top: &Top, job: &JobKey, roll: &mut Roll) -> io::Result<()> {
+pub fn before_removal(top: &Top, job: &JobKey, guard: &mut Guard) -> io::Result<()> {
     let deadline = now() + JOB_TURN;
     let can_return = !matches!(job, JobKey::Own(_));
-    let mut objection =
-        || Ok((can_return && roll.update().of(job) != Supervision::Absent).then_some("it is back"));
+    let mut objection = || {
+        let is_back = can_return && guard.roll.update().of(job) != Supervision::Absent;
+        Ok((is_back || guard.shutdown.check().is_err()).then_some("it is back, or we are stopping"))
+    };
     // The kernel answers a dirty page by starting to write it, so only a later pass can free it.
     for pause in WRITEBACK_PAUSES {
         if !drain::charged(top).is_ok_and(|bytes| bytes > 0) {

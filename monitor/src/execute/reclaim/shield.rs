@@ -5,6 +5,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -49,24 +50,55 @@ pub fn take_turn() -> io::Result<Option<Turn>> {
     }
 }
 
-/// Takes down the shields that a crash left within the roots.
-pub fn recover(roots: &Roots) -> io::Result<()> {
-    let left = fs::read_dir(DIRECTORY).or_gone()?.is_some_and(|mut files| files.next().is_some());
-    if left && let Some(turn) = take_turn()? {
-        recover_in(&turn, roots)?;
+/// Takes down the shields that a crash left within the roots. Returns how many values it restored.
+pub fn recover(roots: &Roots) -> io::Result<usize> {
+    match left_by_a_crash(roots)? {
+        Some(turn) => recover_in(&turn, roots),
+        None => Ok(0),
     }
-    Ok(())
 }
 
-fn recover_in(_: &Turn, roots: &Roots) -> io::Result<()> {
-    for file in fs::read_dir(DIRECTORY)? {
+/// The cgroups whose `memory.min` a crash left at `max`.
+pub fn left_raised(roots: &Roots) -> io::Result<Vec<String>> {
+    let Some(_turn) = left_by_a_crash(roots)? else { return Ok(Vec::new()) };
+    let mut raised = Vec::new();
+    for cgroup in records()?.iter().flat_map(|(_, cgroups)| cgroups) {
+        if let Some(root) = cgroup.root(roots)
+            && cgroup.open_raised(root)?.is_some()
+        {
+            raised.push(root.show(&cgroup.path()));
+        }
+    }
+    Ok(raised)
+}
+
+/// Takes the turn if there is a record that concerns these roots, and no reclaim is under way.
+fn left_by_a_crash(roots: &Roots) -> io::Result<Option<Turn>> {
+    let concerns = |(_, cgroups): &(_, Vec<Shielded>)| {
+        cgroups.is_empty() || cgroups.iter().any(|cgroup| cgroup.root(roots).is_some())
+    };
+    if records()?.iter().any(concerns) { take_turn() } else { Ok(None) }
+}
+
+fn records() -> io::Result<Vec<(PathBuf, Vec<Shielded>)>> {
+    let mut records = Vec::new();
+    for file in fs::read_dir(DIRECTORY).or_gone()?.into_iter().flatten() {
         let file = file?.path();
+        let Some(bytes) = fs::read(&file).or_gone()? else { continue };
         // A record that was cut short was never acted on.
-        let shield: Option<Shield> = serde_json::from_slice(&fs::read(&file)?).ok();
+        let shield = serde_json::from_slice::<Shield>(&bytes);
+        records.push((file, shield.map(|shield| shield.cgroups).unwrap_or_default()));
+    }
+    Ok(records)
+}
+
+fn recover_in(_: &Turn, roots: &Roots) -> io::Result<usize> {
+    let mut restored = 0;
+    for (file, cgroups) in records()? {
         let mut whole = true;
-        for cgroup in shield.iter().flat_map(|shield| &shield.cgroups) {
-            match roots.holding(HierarchyId::UNIFIED, &CgroupPath::new(cgroup.path.clone())) {
-                Some(root) => cgroup.lower(root)?,
+        for cgroup in &cgroups {
+            match cgroup.root(roots) {
+                Some(root) => restored += usize::from(cgroup.lower(root)?),
                 None => whole = false,
             }
         }
@@ -74,7 +106,7 @@ fn recover_in(_: &Turn, roots: &Roots) -> io::Result<()> {
             fs::remove_file(file)?;
         }
     }
-    Ok(())
+    Ok(restored)
 }
 
 impl Shield {
@@ -142,18 +174,28 @@ fn is_limited(dir: &Dir) -> io::Result<bool> {
 }
 
 impl Shielded {
+    fn path(&self) -> CgroupPath {
+        CgroupPath::new(self.path.clone())
+    }
+
+    fn root<'a>(&self, roots: &'a Roots) -> Option<&'a Root> {
+        roots.holding(HierarchyId::UNIFIED, &self.path())
+    }
+
     fn open(&self, root: &Root) -> io::Result<Option<Dir>> {
-        Dir::reopen(root, &CgroupPath::new(self.path.clone()), CgroupId(self.id))
+        Dir::reopen(root, &self.path(), CgroupId(self.id))
     }
 
     /// A value that someone else has written since is theirs.
-    fn lower(&self, root: &Root) -> io::Result<()> {
-        if let Some(dir) = self.open(root)?
-            && dir.read("memory.min").or_gone()?.as_deref() == Some(FULL)
-        {
-            dir.write("memory.min", &self.memory_min).or_gone()?;
-        }
-        Ok(())
+    fn open_raised(&self, root: &Root) -> io::Result<Option<Dir>> {
+        let Some(dir) = self.open(root)? else { return Ok(None) };
+        Ok((dir.read("memory.min").or_gone()?.as_deref() == Some(FULL)).then_some(dir))
+    }
+
+    /// False if there was nothing to restore.
+    fn lower(&self, root: &Root) -> io::Result<bool> {
+        let Some(dir) = self.open_raised(root)? else { return Ok(false) };
+        Ok(dir.write("memory.min", &self.memory_min).or_gone()?.is_some())
     }
 }
 

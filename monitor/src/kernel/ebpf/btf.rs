@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow};
 use btfparse::{ErrorKind, Integer32Value, Offset, Readable, TypeInformation, TypeVariant};
 use cgsteward_ebpf::Field;
 
-const OFFSETS: [(Field, &str, &str); 24] = [
+const OFFSETS: [(Field, &str, &str); 26] = [
     (Field::CgroupKn, "cgroup", "kn"),
     (Field::CgroupRoot, "cgroup", "root"),
     (Field::CgroupLevel, "cgroup", "level"),
@@ -16,6 +16,7 @@ const OFFSETS: [(Field, &str, &str); 24] = [
     (Field::TaskLeader, "task_struct", "group_leader"),
     (Field::TaskTgid, "task_struct", "tgid"),
     (Field::TaskStartBoottime, "task_struct", "start_boottime"),
+    (Field::TaskComm, "task_struct", "comm"),
     (Field::TaskCgroups, "task_struct", "cgroups"),
     (Field::SetDefaultCgroup, "css_set", "dfl_cgrp"),
     (Field::SetSubsys, "css_set", "subsys"),
@@ -26,6 +27,7 @@ const OFFSETS: [(Field, &str, &str); 24] = [
     (Field::CssSerial, "cgroup_subsys_state", "serial_nr"),
     (Field::CssFlags, "cgroup_subsys_state", "flags"),
     (Field::MemcgUsage, "mem_cgroup", "memory.usage"),
+    (Field::MemcgMax, "mem_cgroup", "memory.max"),
     (Field::MemcgNodeinfo, "mem_cgroup", "nodeinfo"),
     (Field::NodeLruSizes, "mem_cgroup_per_node", "lru_zone_size"),
     (Field::NodeGenerationSizes, "mem_cgroup_per_node", "lruvec.lrugen.nr_pages"),

@@ -10,10 +10,10 @@ use aya_log::EbpfLogger;
 use bytes::Bytes;
 use cgsteward_ebpf::event::{self, Header};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::retry_on_intr;
 use zerocopy::FromBytes;
 
-use crate::domain::event::{Actor, Change, Event};
+use crate::domain::event::{Actor, Change, Event, FailedMkdir, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::path::CgroupPath;
 use crate::kernel::{self, process};
@@ -25,7 +25,7 @@ const GATHER: Duration = Duration::from_millis(10);
 #[derive(Debug, Default)]
 pub struct Batch {
     pub events: Vec<Event>,
-    pub failed_mkdirs: Vec<Errno>,
+    pub failed_mkdirs: Vec<FailedMkdir>,
     /// Events that did not fit in the buffer. All that came before them have been delivered.
     pub lost: u64,
 }
@@ -84,9 +84,7 @@ impl Feed {
                 Header::read_from_prefix(&record).ok().context("a record is cut short")?;
             caught_up |= Time(Duration::from_nanos(header.time_ns)) > counted;
             match header.kind {
-                event::MKDIR_FAILED => {
-                    batch.failed_mkdirs.push(Errno::from_raw_os_error(header.errno.cast_signed()))
-                }
+                event::MKDIR_FAILED => batch.failed_mkdirs.push(failed_mkdir(&header)),
                 _ => batch.events.push(decode(&header, text).context("a record is malformed")?),
             }
         }
@@ -114,20 +112,38 @@ pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
             task,
             from: (!origin.is_empty()).then(|| CgroupPath::new(origin.to_vec())),
         },
-        event::OOM_KILL => Change::OomKill { task },
+        event::OOM_KILL => Change::OomKill {
+            task,
+            comm: comm(&header.task_comm),
+            limit_bytes: (header.limit_pages > 0)
+                .then(|| header.limit_pages.saturating_mul(rustix::param::page_size() as u64)),
+        },
         _ => return None,
     };
-    let comm = header.actor_comm.split(|&byte| byte == 0).next()?;
     Some(Event {
         change,
         hierarchy: HierarchyId(header.hierarchy_id),
         id: CgroupId(header.cgroup_id),
         path: CgroupPath::new(if header.kind == event::OOM_KILL { origin } else { path }.to_vec()),
         time: Time(Duration::from_nanos(header.time_ns)),
-        actor: Actor {
-            pid: Pid(header.actor_pid),
-            uid: Uid(header.actor_uid),
-            comm: Bytes::copy_from_slice(comm),
-        },
+        actor: actor(header),
     })
+}
+
+fn failed_mkdir(header: &Header) -> FailedMkdir {
+    let errno = match header.errno.cast_signed() {
+        libc::ENOSPC => MkdirErrno::NoSpace,
+        libc::ENOMEM => MkdirErrno::NoMemory,
+        libc::EAGAIN => MkdirErrno::Again,
+        _ => MkdirErrno::Other,
+    };
+    FailedMkdir { errno, actor: actor(header) }
+}
+
+fn actor(header: &Header) -> Actor {
+    Actor { pid: Pid(header.actor_pid), uid: Uid(header.actor_uid), comm: comm(&header.actor_comm) }
+}
+
+fn comm(padded: &[u8]) -> Bytes {
+    Bytes::copy_from_slice(padded.split(|&byte| byte == 0).next().unwrap_or_default())
 }

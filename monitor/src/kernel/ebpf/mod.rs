@@ -77,7 +77,7 @@ impl Programs {
         let btf = Btf::from_sys_fs()?;
         let optional = [
             ("attach_origin", self.attach_entry("attach_origin", "cgroup_attach_task", &btf)),
-            ("oom_kill", self.attach_entry("oom_kill", "mem_cgroup_get_oom_group", &btf)),
+            ("oom_kill", self.attach_oom_kill(&btf)),
             ("mkdir_failure", self.attach_failure(&btf)),
         ];
         drop(btf);
@@ -92,6 +92,11 @@ impl Programs {
         let program: &mut FEntry = self.program(probe)?.try_into()?;
         program.load(function, btf)?;
         Ok(program.attach().map(drop)?)
+    }
+
+    fn attach_oom_kill(&mut self, btf: &Btf) -> Result<()> {
+        self.require(&[Field::TaskComm, Field::MemcgMax])?;
+        self.attach_entry("oom_kill", "mem_cgroup_get_oom_group", btf)
     }
 
     fn attach_failure(&mut self, btf: &Btf) -> Result<()> {

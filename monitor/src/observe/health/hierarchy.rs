@@ -14,7 +14,7 @@ use crate::domain::text::printable;
 use crate::kernel::dir::Dir;
 use crate::kernel::limits;
 
-/// A scheduler makes a job's cgroup first, and writes its limits just afterwards.
+/// A scheduler makes a cgroup first, and enables controllers and writes limits just afterwards.
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
 pub fn read(root: &Root, path: &CgroupPath, file: &str) -> Option<String> {
@@ -33,6 +33,11 @@ impl Clinic<'_> {
         self.roots
             .iter()
             .any(|root| ["memory", "cpuset", "freezer"].iter().any(|name| root.has_v1(name)))
+    }
+
+    pub(super) fn running_jobs(&self, scheduler: Scheduler) -> impl Iterator<Item = &Tenant> {
+        let jobs = self.patient.jobs.iter();
+        jobs.filter(move |job| job.supervisor.is_some() && job.key.scheduler() == scheduler)
     }
 
     /// Each base and each job's top, parents first.
@@ -88,8 +93,7 @@ impl Clinic<'_> {
         scheduler: Scheduler,
         needed: &[&str],
     ) -> Vec<Finding> {
-        let running =
-            self.patient.jobs.iter().filter(|job| job.running && job.key.scheduler() == scheduler);
+        let running = self.running_jobs(scheduler);
         let bases = self
             .patient
             .bases
@@ -128,15 +132,20 @@ impl Clinic<'_> {
             );
             Some(scheduler.finding(Kind::ControllerMissing, evidence, advice))
         };
-        needed
-            .iter()
-            .filter(|_| !self.is_v1())
-            .filter_map(|controller| lacking(controller))
-            .collect()
+        let mut suspects = Vec::from_iter(needed.iter().filter(|_| !self.is_v1()));
+        suspects.retain(|controller| lacking(controller).is_some());
+        if !suspects.is_empty() {
+            std::thread::sleep(SECOND_LOOK);
+        }
+        suspects.into_iter().filter_map(|controller| lacking(controller)).collect()
     }
 
-    /// The running jobs that no memory limit applies to, although `setting` asks for one.
-    pub(super) fn unlimited_jobs(&self, scheduler: Scheduler, setting: &str) -> Vec<Finding> {
+    /// Those of the running jobs that no memory limit applies to, although `setting` asks for one.
+    pub(super) fn unlimited_jobs<'j>(
+        &self,
+        running: impl Iterator<Item = &'j Tenant>,
+        setting: &str,
+    ) -> Vec<Finding> {
         let governs = |root: &Root| {
             !root.is_copy && if self.is_v1() { root.has_v1("memory") } else { root.is_unified() }
         };
@@ -157,8 +166,6 @@ impl Clinic<'_> {
             tops().any(|(root, path)| Dir::open(root, path).is_ok())
                 && !self.roots.iter().filter(|root| governs(root)).any(late)
         };
-        let running =
-            self.patient.jobs.iter().filter(|job| job.running && job.key.scheduler() == scheduler);
         let mut suspects: Vec<_> =
             running.filter(|_| self.roots.iter().any(governs)).filter(is_unlimited).collect();
         if !suspects.is_empty() {
@@ -171,7 +178,7 @@ impl Clinic<'_> {
         let advice = "look for a failed mkdir or write in the scheduler's log, fix that, and requeue the job";
         let finding = |job: &&Tenant| Finding {
             job: Some(job.id.clone()),
-            ..scheduler.finding(Kind::Unlimited, &evidence, advice)
+            ..job.key.scheduler().finding(Kind::Unlimited, &evidence, advice)
         };
         suspects.iter().map(finding).collect()
     }

@@ -5,12 +5,14 @@ mod htcondor;
 pub mod own;
 mod phantom;
 mod slurm;
+mod slurm_settings;
 mod systemd;
 
 use anyhow::Result;
 
 use crate::config::Config;
-use crate::domain::checkup::{Checkup, Patient};
+use crate::domain::checkup::{Checkup, Patient, Status};
+use crate::domain::job::Scheduler;
 use crate::domain::roots::Roots;
 
 /// What every check has to hand.
@@ -21,18 +23,25 @@ struct Clinic<'a> {
     result: Checkup,
 }
 
-/// Fails only where a config file that was named cannot be read.
+/// The error is that of a config file that was named and cannot be read. The other checks still run.
 pub fn check(
     config: &Config,
     roots: &Roots,
     patient: &Patient,
     ask_controller: bool,
-) -> Result<Checkup> {
+) -> (Checkup, Result<()>) {
     let mut clinic = Clinic { config, roots, patient, result: Checkup::default() };
     clinic.check_release_agents();
-    if clinic.check_slurm()? {
-        clinic.check_allocation(ask_controller);
-    }
+    let read = clinic.check_slurm(ask_controller);
     clinic.check_htcondor();
-    Ok(clinic.result)
+    (clinic.result, read)
+}
+
+impl Clinic<'_> {
+    /// What to say when a scheduler's config is not to be had: on a node without it, that is right.
+    fn status_without(&self, scheduler: Scheduler) -> Status {
+        let runs_here = self.patient.bases.iter().any(|(_, owner)| *owner == scheduler)
+            || self.patient.jobs.iter().any(|job| job.key.scheduler() == scheduler);
+        if runs_here { Status::Unchecked } else { Status::Skipped }
+    }
 }

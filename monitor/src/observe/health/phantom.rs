@@ -10,44 +10,64 @@ use crate::domain::job::Scheduler;
 use crate::domain::report::{Finding, Kind};
 use crate::kernel;
 use crate::scheduler::slurm::allocation::Booking;
-use crate::scheduler::slurm::controller;
+use crate::scheduler::slurm::cluster::Cluster;
+use crate::scheduler::slurm::keys::Version;
 
 const NAME: &str = "Slurm allocation";
 const BETWEEN_READINGS: Duration = Duration::from_secs(1);
 
 impl Clinic<'_> {
-    pub(super) fn check_allocation(&mut self, ask_controller: bool) {
-        match self.phantoms(ask_controller) {
-            Ok(found) => self.result.expect_none(
+    pub(super) fn check_allocation(
+        &mut self,
+        cluster: &Cluster,
+        version: Option<Version>,
+        ask: bool,
+    ) {
+        if !ask {
+            return self.result.note(
+                NAME,
+                Status::Skipped,
+                "`check_allocation` under [slurm] is off",
+            );
+        }
+        match self.phantoms(cluster, version) {
+            Ok(Some(found)) => self.result.expect_none(
                 NAME,
                 "the controller has booked only what jobs hold",
                 found,
+            ),
+            Ok(None) => self.result.note(
+                NAME,
+                Status::Skipped,
+                "a job here is exclusive, spans nodes, or is starting or ending",
             ),
             Err(error) => self.result.note(NAME, Status::Unchecked, format!("{error:#}")),
         }
     }
 
-    fn phantoms(&self, ask_controller: bool) -> Result<Vec<Finding>> {
-        ensure!(ask_controller, "`check_allocation` under [slurm] is off");
+    /// `None` if the listing does not say how much of this node each job holds.
+    fn phantoms(
+        &self,
+        cluster: &Cluster,
+        version: Option<Version>,
+    ) -> Result<Option<Vec<Finding>>> {
         ensure!(kernel::is_root(), "only root sees every job");
         let mut findings = Vec::new();
-        for node in controller::own_names(&self.config.slurm)?.split(',') {
-            let booking = Booking::ask(&self.config.slurm, node)?;
-            let found = self.compare(node, &booking);
-            ensure!(
-                booking.is_comparable() || !found.is_empty(),
-                "a job here is exclusive, spans nodes, or is starting or ending"
-            );
+        for node in cluster.own_names()? {
+            let booking = Booking::ask(cluster, version, &node)?;
+            let found = self.compare(&node, &booking);
             if !found.is_empty() {
                 std::thread::sleep(BETWEEN_READINGS);
                 ensure!(
-                    Booking::ask(&self.config.slurm, node)? == booking,
+                    Booking::ask(cluster, version, &node)? == booking,
                     "two readings differed, as jobs came and went"
                 );
                 findings.extend(found);
+            } else if !booking.is_comparable() {
+                return Ok(None);
             }
         }
-        Ok(findings)
+        Ok(Some(findings))
     }
 
     fn compare(&self, node: &str, booking: &Booking) -> Vec<Finding> {
@@ -71,11 +91,8 @@ impl Clinic<'_> {
                 format!("if it has no other steps to run, `scancel {}` frees its resources", job.id),
             )
         });
-        let unlisted = self.patient.jobs.iter().any(|job| {
-            job.running
-                && job.key.scheduler() == Scheduler::Slurm
-                && booking.jobs.iter().all(|listed| listed.id != job.id)
-        });
+        let unlisted = (self.running_jobs(Scheduler::Slurm))
+            .any(|job| booking.jobs.iter().all(|listed| listed.id != job.id));
         let surplus = booking.surplus().filter(|_| !unlisted).map(|surplus| {
             let advice =
                 "restart slurmctld, which recounts from its jobs and disturbs none of them";

@@ -1,67 +1,43 @@
-//! Checks `slurm.conf` and `cgroup.conf` against each other, this release of Slurm, and this node.
+//! Reads `slurm.conf` and `cgroup.conf`, and checks them against this node.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 
 use super::Clinic;
 use super::hierarchy::read;
+use super::slurm_settings::Settings;
 use crate::domain::checkup::Status;
 use crate::domain::job::Scheduler;
 use crate::domain::report::{Finding, Kind};
 use crate::domain::text::printable;
-use crate::scheduler::slurm::conf::{Conf, Entry};
+use crate::scheduler::slurm::cluster::{self, Cluster, USUAL_PLACES};
+use crate::scheduler::slurm::conf::Conf;
 use crate::scheduler::slurm::controller;
-use crate::scheduler::slurm::keys::{self, Verdict, Version};
+use crate::scheduler::slurm::keys::Version;
 
 const SLURM: Scheduler = Scheduler::Slurm;
-/// The last is where a configless slurmd keeps what it was sent.
-const USUAL_PLACES: [&str; 4] = [
-    "/etc/slurm/slurm.conf",
-    "/etc/slurm-llnl/slurm.conf",
-    "/usr/local/etc/slurm.conf",
-    "/run/slurm/conf/slurm.conf",
-];
-const CONSTRAINTS: [&str; 4] =
-    ["ConstrainCores", "ConstrainDevices", "ConstrainRAMSpace", "ConstrainSwapSpace"];
-const MAX_KEY_FINDINGS: usize = 20;
-
-struct Settings {
-    slurm: Conf,
-    cgroup: Conf,
-    version: Option<Version>,
-}
 
 impl Clinic<'_> {
-    /// False if there is no Slurm to check.
-    pub(super) fn check_slurm(&mut self) -> Result<bool> {
-        let named = self.config.slurm.conf.clone();
-        let usual = || USUAL_PLACES.iter().map(PathBuf::from).find(|file| file.exists());
-        let Some(file) = named
-            .clone()
-            .or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from))
-            .or_else(usual)
-        else {
-            self.result.note(
-                "Slurm",
-                Status::Unchecked,
-                format!("no slurm.conf; looked for {}", USUAL_PLACES.join(", ")),
-            );
-            return Ok(false);
+    pub(super) fn check_slurm(&mut self, ask_controller: bool) -> Result<()> {
+        let config = &self.config.slurm;
+        let Some(file) = cluster::conf_to_check(config, &self.config.trusted()) else {
+            let detail = format!("no slurm.conf; looked for {}", USUAL_PLACES.join(", "));
+            self.result.note("Slurm", self.status_without(SLURM), detail);
+            return Ok(());
         };
         let beside = file.with_file_name("cgroup.conf");
         let files = Conf::read(&file).and_then(|slurm| {
             Ok((slurm, if beside.exists() { Conf::read(&beside)? } else { Conf::default() }))
         });
         let (slurm, cgroup) = match files {
-            Err(error) if named.is_none() => {
+            Ok(files) => files,
+            Err(error) => {
                 self.result.note("Slurm", Status::Failed, printable(&format!("{error:#}")));
-                return Ok(false);
+                return if config.conf.is_some() { Err(error) } else { Ok(()) };
             }
-            files => files?,
         };
-        let version =
-            self.config.slurm.version.map_or_else(|| controller::version(&self.config.slurm), Ok);
+        let version = config.version.map_or_else(|| controller::version(config), Ok);
         match &version {
             Ok(version) => self.result.note(
                 "Slurm",
@@ -71,7 +47,7 @@ impl Clinic<'_> {
             Err(error) => self.result.note(
                 "Slurm version",
                 Status::Unchecked,
-                format!("{error:#}; give --slurm-version"),
+                format!("{error:#}; give --slurm-version, or set `version` under [slurm]"),
             ),
         }
         for line in slurm.marked.iter().chain(&cgroup.marked) {
@@ -82,21 +58,36 @@ impl Clinic<'_> {
         }
 
         let settings = Settings { slurm, cgroup, version: version.ok() };
-        self.result.expect_none("Slurm keys", "each is understood", settings.key_findings());
-        self.result.expect_none(
-            "Slurm kernel memory",
-            "ConstrainKmemSpace is off",
-            settings.kmem_finding(),
-        );
-        self.result.expect_none(
-            "Slurm plugins",
-            "each limit that is asked for has its plugin",
-            settings.plugin_finding(),
-        );
+        self.result.notes.extend(settings.ignored_keys());
+        for (name, passed, found) in [
+            ("Slurm keys", "slurmd takes each key of cgroup.conf", settings.key_findings()),
+            (
+                "Slurm kernel memory",
+                "no limit is set on it",
+                Vec::from_iter(settings.kmem_finding()),
+            ),
+            ("Slurm plugins", "they load, and enforce each limit", settings.plugin_findings()),
+        ] {
+            self.expect_none_for_version(&settings, name, passed, found);
+        }
         if settings.uses_cgroups() {
             self.check_slurm_on_node(&settings);
         }
-        Ok(true)
+        self.check_allocation(&Cluster::of(config, &file), settings.version, ask_controller);
+        Ok(())
+    }
+
+    fn expect_none_for_version(
+        &mut self,
+        settings: &Settings,
+        name: &'static str,
+        passed: &str,
+        found: Vec<Finding>,
+    ) {
+        match settings.version {
+            Some(_) => self.result.expect_none(name, passed, found),
+            None => self.result.incomplete(name, "part of it needs Slurm's version", found),
+        }
     }
 
     fn check_slurm_on_node(&mut self, settings: &Settings) {
@@ -108,19 +99,16 @@ impl Clinic<'_> {
                 found.into_iter().flatten(),
             );
         } else {
-            self.result.note("Slurm mounts", Status::Unchecked, "--cgroup-root hides some of them");
+            self.result.note("Slurm mounts", Status::Skipped, "--cgroup-root hides some of them");
         }
         let needed = settings.controllers();
         let mut found = self.missing_controllers(SLURM, &needed);
         found.extend(self.last_word_finding(settings, &needed));
-        self.result.expect_none("Slurm controllers", "those that it needs are enabled", found);
+        let passed = "those that it needs are enabled";
+        self.expect_none_for_version(settings, "Slurm controllers", passed, found);
 
-        // Where memory is not scheduled, recent releases set no limit.
-        let selection = settings.slurm.word("SelectTypeParameters");
-        if settings.constrains("ConstrainRAMSpace")
-            && (selection.is_empty() || selection.contains("memory"))
-        {
-            let unlimited = self.unlimited_jobs(SLURM, "ConstrainRAMSpace=yes");
+        if settings.constrains("ConstrainRAMSpace") && settings.schedules_memory() {
+            let unlimited = self.unlimited_jobs(self.running_jobs(SLURM), "ConstrainRAMSpace=yes");
             self.result.expect_none(
                 "Slurm limits",
                 "each running job has a memory limit",
@@ -129,7 +117,7 @@ impl Clinic<'_> {
         }
         // On v2 its jobs live in a scope of their own, which it has delegated.
         if self.is_v1() {
-            self.check_delegation(SLURM, "slurmd.service");
+            self.check_delegation(SLURM, "slurmd.service", self.config.slurm.timeout);
         }
         self.check_pam();
     }
@@ -172,8 +160,10 @@ impl Clinic<'_> {
             ("cgroup/v1", false) => ("v2", "0"),
             _ => return None,
         };
-        let evidence =
-            format!("{} asks for {}, but this node is in {mode} mode", entry.line, entry.value);
+        let evidence = format!(
+            "{} asks for {}, but this node is in {mode} mode, so slurmd will not start",
+            entry.line, entry.value
+        );
         let advice = format!(
             "set `CgroupPlugin=autodetect`, or boot with systemd.unified_cgroup_hierarchy={other_way}"
         );
@@ -199,116 +189,5 @@ impl Clinic<'_> {
         );
         let advice = "upgrade to Slurm 23.02.1 or later, or boot with a controller that is listed after it, such as pids";
         Some(SLURM.finding(Kind::Config, evidence, advice))
-    }
-}
-
-impl Settings {
-    fn is_before(&self, release: (u8, u8)) -> bool {
-        self.version.is_some_and(|version| version.release < release)
-    }
-
-    fn loads(&self, key: &str) -> bool {
-        self.slurm.word(key).split(',').any(|plugin| plugin.rsplit('/').next() == Some("cgroup"))
-    }
-
-    fn uses_cgroups(&self) -> bool {
-        ["ProctrackType", "TaskPlugin", "JobAcctGatherType"].iter().any(|key| self.loads(key))
-    }
-
-    fn constrains(&self, key: &str) -> bool {
-        self.loads("TaskPlugin") && self.cgroup.is_on(key)
-    }
-
-    fn controllers(&self) -> Vec<&'static str> {
-        let accounts = self.loads("JobAcctGatherType");
-        let memory = accounts
-            || self.constrains("ConstrainRAMSpace")
-            || self.constrains("ConstrainSwapSpace");
-        let needs =
-            [("cpuset", self.constrains("ConstrainCores")), ("cpu", accounts), ("memory", memory)];
-        needs.into_iter().filter_map(|(controller, needed)| needed.then_some(controller)).collect()
-    }
-
-    fn key_findings(&self) -> Vec<Finding> {
-        let slurm =
-            self.version.map_or_else(|| "Slurm".to_owned(), |version| format!("Slurm {version}"));
-        let syntax =
-            self.slurm.refusals.iter().chain(&self.cgroup.refusals).map(|(line, reason)| {
-                SLURM.finding(
-                    Kind::Config,
-                    format!("{line}: {slurm} will not start: {reason}"),
-                    format!("correct {line}"),
-                )
-            });
-        let keys = self.cgroup.entries.iter().filter_map(|entry @ Entry { key, value, line }| {
-            let (effect, advice) = match keys::judge(entry, self.version) {
-                Verdict::Fine => return None,
-                Verdict::Ignored => {
-                    (format!("{slurm} ignores {key}"), format!("remove {key} from {line}"))
-                }
-                Verdict::FatalKey => (
-                    format!("{slurm} will not start: it does not take {key}"),
-                    format!("remove {key} from {line}"),
-                ),
-                Verdict::FatalValue(form) => (
-                    format!("{slurm} will not start: {key} cannot be {value:?}"),
-                    format!("make {key} {form}"),
-                ),
-            };
-            Some(SLURM.finding(Kind::Config, format!("{line}: {effect}"), advice))
-        });
-        syntax.chain(keys).take(MAX_KEY_FINDINGS).collect()
-    }
-
-    /// From 23.11 on, the key itself is the finding.
-    fn kmem_finding(&self) -> Option<Finding> {
-        let by_default = self.is_before((18, 8)) && !self.is_before((17, 2));
-        let source = match self.cgroup.entry("ConstrainKmemSpace") {
-            Some(entry)
-                if self.cgroup.is_on(&entry.key)
-                    && keys::judge(entry, self.version) == Verdict::Fine =>
-            {
-                format!("set in {}", entry.line)
-            }
-            None if by_default => "this release's default".to_owned(),
-            _ => return None,
-        };
-        let advice = match self.version {
-            _ if self.is_before((18, 8)) => {
-                "set `ConstrainKmemSpace=no` in cgroup.conf; remove the line before upgrading to 23.11"
-            }
-            Some(_) => {
-                "remove ConstrainKmemSpace from cgroup.conf: it is off by default, and 23.11 will not start with the key"
-            }
-            None => {
-                "remove ConstrainKmemSpace from cgroup.conf; only on 17.02 and 17.11, set it to no instead"
-            }
-        };
-        let evidence = format!(
-            "ConstrainKmemSpace is on ({source}), which keeps removed memory cgroups alive until mkdir fails with ENOSPC"
-        );
-        Some(SLURM.finding(Kind::Config, evidence, advice))
-    }
-
-    fn plugin_finding(&self) -> Option<Finding> {
-        let asked: Vec<_> = CONSTRAINTS
-            .into_iter()
-            .filter(|key| self.cgroup.is_on(key) && !self.loads("TaskPlugin"))
-            .collect();
-        let plugins = match self.slurm.word("TaskPlugin").as_str() {
-            "" | "task/none" | "none" => "task/cgroup".to_owned(),
-            others => format!("task/cgroup,{others}"),
-        };
-        let evidence = format!(
-            "cgroup.conf turns on {}, but TaskPlugin in slurm.conf does not load task/cgroup",
-            asked.join(" and ")
-        );
-        (!asked.is_empty()).then(|| {
-            SLURM.finding(
-                Kind::Unlimited,
-                evidence,
-                format!("set `TaskPlugin={plugins}` in slurm.conf, and restart Slurm"),
-            )
-        })
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use super::Clinic;
@@ -15,21 +14,17 @@ const PAM: &str = "/etc/pam.d";
 const MAX_PAM_FILES: usize = 32;
 
 impl Clinic<'_> {
-    pub(super) fn check_delegation(&mut self, scheduler: Scheduler, unit: &str) {
-        let mut systemctl = Command::new("systemctl");
+    pub(super) fn check_delegation(&mut self, scheduler: Scheduler, unit: &str, timeout: Duration) {
+        const NAME: &str = "delegation";
+        if !Path::new("/run/systemd/system").exists() {
+            return self.result.note(NAME, Status::Skipped, "systemd is not running");
+        }
+        let mut systemctl = command::new(None, "systemctl");
         systemctl.args(["show", "--property=LoadState,Delegate", unit]);
-        let properties = match command::output(systemctl, Duration::from_secs(2)) {
+        let properties = match command::output(systemctl, timeout) {
             Ok(properties) if properties.contains("LoadState=loaded") => properties,
-            Ok(_) => {
-                return self.result.note(
-                    "delegation",
-                    Status::Unchecked,
-                    format!("there is no {unit}"),
-                );
-            }
-            Err(error) => {
-                return self.result.note("delegation", Status::Unchecked, error.to_string());
-            }
+            Ok(_) => return self.result.note(NAME, Status::Skipped, format!("there is no {unit}")),
+            Err(error) => return self.result.note(NAME, Status::Unchecked, error.to_string()),
         };
         let finding = scheduler.finding(
             Kind::Config,
@@ -37,7 +32,7 @@ impl Clinic<'_> {
             format!("put `Delegate=yes` under [Service] with `systemctl edit {unit}`, and restart it"),
         );
         let found = properties.contains("Delegate=no").then_some(finding);
-        self.result.expect_none("delegation", format!("{unit} has Delegate=yes"), found);
+        self.result.expect_none(NAME, format!("{unit} has Delegate=yes"), found);
     }
 
     pub(super) fn check_pam(&mut self) {

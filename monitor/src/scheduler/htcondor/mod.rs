@@ -2,10 +2,14 @@
 
 pub mod query;
 
+use anyhow::{Context, Result};
+
 use super::Claim;
-use crate::domain::ids::Pid;
+use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::{JobKey, decimal};
+use crate::domain::text::Escaped;
 use crate::kernel::process;
+use crate::kernel::title::{self, Wait};
 
 /// Finds the slot in `condor_starter [-a2 TEXT] [-a NAME] [-slot-name SLOT] HOST`.
 ///
@@ -19,16 +23,28 @@ pub fn claim(arguments: &[Vec<u8>]) -> Option<Claim> {
     let mut words = rest.iter();
     while let Some(word) = words.next() {
         match word.as_slice() {
-            b"-a2" | b"-local-name" => drop(words.next()),
+            b"-a2" | b"-local-name" | b"-header" => drop(words.next()),
             b"-a" => appended = words.next(),
             b"-slot-name" => named = words.next(),
             // The startd runs this to learn what the starter can do.
             b"-classad" => return None,
+            // The schedd runs this for a local-universe job, which has no slot.
+            b"-job-cluster" => return Some(Claim::Nothing),
             _ => {}
         }
     }
     let name = named.or(appended).and_then(|name| name.split(|&byte| byte == b'@').next());
     Some(name.and_then(JobKey::slot).map_or(Claim::Unreadable, Claim::Supervises))
+}
+
+/// The starter reads `NAME.KEY` before `KEY`, where this is NAME. Each slot type has its own.
+pub fn local_name(starter: ProcessId) -> Result<Option<String>> {
+    let arguments = title::arguments(starter, Wait::UntilStuck)?;
+    let arguments =
+        arguments.with_context(|| format!("condor_starter {} is stuck", starter.pid))?;
+    let mut ours = arguments.iter().take_while(|word| *word != b"-a2");
+    let name = ours.find(|word| *word == b"-local-name").and_then(|_| ours.next());
+    Ok(name.map(|name| Escaped(name).to_string()))
 }
 
 /// `Cluster.Proc`. The job's owner can rewrite the file that it comes from, so it is only a label.
@@ -55,6 +71,10 @@ mod tests {
         assert_eq!(claim("condor_starter|-a2|x -a slot1_4|host"), Some(Claim::Unreadable));
         assert_eq!(claim("condor_starter|-a|12.0|host"), Some(Claim::Unreadable));
         assert_eq!(claim("condor_starter|-classad"), None);
+        let renamed = Some(Claim::Supervises(JobKey::Slot("a100_1_4".into())));
+        assert_eq!(claim("condor_starter|-f|-a|big_a100_1_4|host"), renamed);
+        assert_eq!(claim("condor_starter|-f|-job-cluster|3|-job-proc|0"), Some(Claim::Nothing));
+        assert_eq!(claim("condor_starter|-a2|-job-cluster|-a|slot1_4|host"), slot);
         assert_eq!(claim("less|condor_starter|-a|slot1_4"), None);
     }
 }

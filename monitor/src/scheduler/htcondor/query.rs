@@ -1,59 +1,78 @@
 //! Asks HTCondor's own commands about its settings and its slots.
 
-use std::process::Command;
+use std::env;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::config::HtcondorConfig;
+use crate::domain::ids::ProcessId;
 use crate::domain::job::JobKey;
 use crate::domain::placement::Limits;
 use crate::domain::roots::Root;
 use crate::domain::text::printable;
 use crate::scheduler::command;
 
+pub const POLICY: &str = "CGROUP_MEMORY_LIMIT_POLICY";
+/// The kernel refuses a higher `cpu.weight`, and the starter then leaves the default.
+const MAX_WEIGHT: u64 = 10_000;
+
 fn run(config: &HtcondorConfig, program: &str, arguments: &[&str]) -> Result<String> {
-    let mut command = Command::new(config.bin_dir.clone().unwrap_or_default().join(program));
-    command.args(arguments);
+    let mut command = command::new(config.bin_dir.as_deref(), program);
+    let conf = config.conf.clone().map(Into::into).or_else(|| env::var_os("CONDOR_CONFIG"));
+    command.args(arguments).envs(conf.map(|file| ("CONDOR_CONFIG", file)));
     command::output(command, config.timeout)
 }
 
-/// The values of these settings. One that is not set comes back empty.
-pub fn settings<const N: usize>(config: &HtcondorConfig, names: [&str; N]) -> Result<[String; N]> {
-    let mut values = names.map(str::to_owned);
-    for value in &mut values {
-        *value = match run(config, "condor_config_val", &[value]) {
-            Err(error) if error.to_string().contains("Not defined") => String::new(),
-            answer => printable(answer?.trim()),
-        };
+/// A setting as a starter with this local name reads it. One that is not set comes back empty.
+pub fn setting(config: &HtcondorConfig, local_name: Option<&str>, key: &str) -> Result<String> {
+    let mut arguments = vec!["-subsystem", "STARTER"];
+    arguments.extend(local_name.into_iter().flat_map(|name| ["-local-name", name]));
+    arguments.push(key);
+    match run(config, "condor_config_val", &arguments) {
+        Err(error) if error.to_string().contains("Not defined") => Ok(String::new()),
+        answer => Ok(printable(answer?.trim())),
     }
-    Ok(values)
+}
+
+/// Whether the starter reads its memory policy as it has since 10.5: it compares it with `hard`
+/// in that letter case, and no longer knows `soft`.
+pub fn is_strict(config: &HtcondorConfig) -> Result<bool> {
+    let version = setting(config, None, "CONDOR_VERSION")?;
+    let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
+    let release = numbers.next().flatten().zip(numbers.next().flatten());
+    Ok(release.with_context(|| format!("its CONDOR_VERSION is {version:?}"))? >= (10, 5))
 }
 
 /// The limits that the starter gives a slot's cgroup, from the startd's own account of the slot.
-pub fn limits(config: &HtcondorConfig, slot: &JobKey, root: &Root) -> Result<Limits> {
+pub fn limits(
+    config: &HtcondorConfig,
+    slot: &JobKey,
+    starter: ProcessId,
+    root: &Root,
+) -> Result<Limits> {
     let slots = run(config, "condor_who", &["-af", "Name", "Memory", "Cpus"])?;
     let row = |line: &str| {
         let [name, memory, cpus] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             return None;
         };
-        (name.split('@').next()? == slot.to_string())
+        (JobKey::slot(name.split('@').next()?.as_bytes())? == *slot)
             .then_some((memory.parse::<u32>().ok()?, cpus.parse::<u32>().ok()?))
     };
     let rows: Vec<_> = slots.lines().filter_map(row).collect();
     let [(mebibytes, cpus)] = rows[..] else { bail!("condor_who does not list {slot} just once") };
-    let (bytes, weight) =
-        ((u64::from(mebibytes) << 20).to_string(), (u64::from(cpus) * 100).to_string());
+    let (bytes, weight) = ((u64::from(mebibytes) << 20).to_string(), u64::from(cpus) * 100);
 
-    let [policy, no_swap] =
-        settings(config, ["CGROUP_MEMORY_LIMIT_POLICY", "DISABLE_SWAP_FOR_JOB"])?;
-    let (hard, no_swap) = match policy.to_lowercase().as_str() {
-        "hard" => (true, no_swap.eq_ignore_ascii_case("true")),
-        "" | "none" => (false, false),
-        _ => bail!("its memory policy is {policy}, whose limit only the starter can work out"),
+    let local_name = super::local_name(starter)?;
+    let read = |key| setting(config, local_name.as_deref(), key);
+    let (hard, no_swap) = match read(POLICY)?.as_str() {
+        "hard" => (true, read("DISABLE_SWAP_FOR_JOB")?.eq_ignore_ascii_case("true")),
+        other if other.is_empty() || other.eq_ignore_ascii_case("none") => (false, false),
+        other if other != "custom" && is_strict(config)? => (false, false),
+        other => bail!("its memory policy is {other}, whose limit only the starter can work out"),
     };
     let candidates = match root.label.as_str() {
         "unified" => vec![
-            (true, "cpu.weight", weight),
+            (weight <= MAX_WEIGHT, "cpu.weight", weight.to_string()),
             (hard, "memory.max", bytes),
             (hard, "memory.oom.group", "1".to_owned()),
             (no_swap, "memory.swap.max", "0".to_owned()),
@@ -62,7 +81,7 @@ pub fn limits(config: &HtcondorConfig, slot: &JobKey, root: &Root) -> Result<Lim
             (hard, "memory.limit_in_bytes", bytes.clone()),
             (no_swap, "memory.memsw.limit_in_bytes", bytes),
         ],
-        "cpu" | "cpu,cpuacct" => vec![(true, "cpu.shares", weight)],
+        "cpu" | "cpu,cpuacct" => vec![(true, "cpu.shares", weight.to_string())],
         "freezer" | "cpuacct" => vec![],
         other => bail!("HTCondor does not say what it sets in {other}"),
     };

@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::controller::{FINAL_STATES, run};
-use crate::config::SlurmConfig;
-
-const FIELDS: &str = "--Format=JobID:20 ,State:20 ,NumNodes:10 ,OverSubscribe:10 ,tres-alloc:400";
+use super::cluster::Cluster;
+use super::controller::{FINAL_STATES, squeue};
+use super::keys::Version;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Booking {
@@ -25,17 +24,19 @@ pub struct Job {
 }
 
 impl Booking {
-    pub fn ask(config: &SlurmConfig, node: &str) -> Result<Self> {
-        let account = run(config, "scontrol", &["--oneliner", "show", "node", node])?;
-        let nodes = format!("--nodelist={node}");
-        Self::parse(
-            &account,
-            &run(
-                config,
-                "squeue",
-                &["--noheader", "--all", "--local", "--states=all", FIELDS, &nodes],
-            )?,
-        )
+    pub fn ask(cluster: &Cluster, version: Option<Version>, node: &str) -> Result<Self> {
+        let account = cluster.run("scontrol", &["--oneliner", "show", "node", node])?;
+        let idle = Self::parse(&account, "")?;
+        if idle.surplus().is_none() {
+            return Ok(idle);
+        }
+        // From 26.05 `OverSubscribe` reads NO for any job that does not share its CPUs.
+        let sharing = match version.is_some_and(|version| version.release >= (26, 5)) {
+            true => "OverSubscribe:10 ,Exclusive:10 ",
+            false => "OverSubscribe:10 ",
+        };
+        let format = format!("--Format=JobID:20 ,State:20 ,NumNodes:10 ,{sharing},tres-alloc:400");
+        Self::parse(&account, &squeue(cluster, &format, &format!("--nodelist={node}"))?)
     }
 
     pub fn parse(account: &str, listing: &str) -> Result<Self> {
@@ -85,13 +86,14 @@ impl Booking {
 
 impl Job {
     fn parse(line: &str) -> Option<Self> {
-        let [id, state, nodes, sharing, resources] =
-            line.split_whitespace().collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
+        let (id, state, nodes, exclusive, resources) =
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                [id, state, nodes, sharing, tres] => (id, state, nodes, sharing == "NO", tres),
+                [id, state, nodes, _, whole, tres] => (id, state, nodes, whole != "NO", tres),
+                _ => return None,
+            };
         // An exclusive job is booked for the whole node, and a completing one is being unbooked.
-        let exact = nodes == "1" && sharing != "NO" && matches!(state, "RUNNING" | "SUSPENDED");
+        let exact = nodes == "1" && !exclusive && matches!(state, "RUNNING" | "SUSPENDED");
         let resource =
             |name| resources.split(',').find_map(|item| item.strip_prefix(name)).filter(|_| exact);
         Some(Self {
@@ -137,6 +139,8 @@ mod tests {
         assert_eq!(surplus(2, 1500, "5 RUNNING 1 OK cpu=1,mem=1.46G"), None);
         assert_eq!(surplus(0, 200, "5 SUSPENDED 1 OK cpu=1,mem=200M"), None);
         assert_eq!(surplus(64, 900, "5 RUNNING 1 NO cpu=1,mem=200M"), None);
+        assert_eq!(surplus(64, 900, "5 RUNNING 1 NO NODE cpu=1,mem=200M"), None);
+        assert!(surplus(64, 200, "5 RUNNING 1 NO NO cpu=1,mem=200M").is_some());
         assert_eq!(surplus(64, 900, "5 RUNNING 4 OK cpu=4,mem=200M"), None);
         assert!(
             surplus(2, 900, "5 RUNNING 1 OK cpu=1,mem=200M").unwrap().starts_with("AllocMem=900")

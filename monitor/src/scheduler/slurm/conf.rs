@@ -14,7 +14,8 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_FILES: usize = 256;
 const MAX_REFUSALS: usize = 20;
 /// The other pairs on a line that starts with one of these describe that thing, not the cluster.
-const RECORDS: [&str; 5] = ["nodename", "partitionname", "downnodes", "frontendname", "nodeset"];
+const RECORDS: [&str; 6] =
+    ["nodename", "partitionname", "downnodes", "frontendname", "nodeset", "poweraction"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Line {

@@ -1,18 +1,22 @@
 //! Asks Slurm's controller which jobs it counts as alive on this node.
 
-use std::collections::BTreeMap;
-use std::env;
-use std::process::Command;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::cluster::Cluster;
 use super::keys::Version;
 use crate::config::SlurmConfig;
-use crate::domain::evidence::{Listing, Nodes};
+use crate::domain::evidence::{Listing, Question};
+use crate::domain::ids::Uid;
 use crate::domain::text::Escaped;
 use crate::kernel;
 use crate::scheduler::command;
+
+/// For more jobs than this, one listing of the node is the cheaper question.
+const MAX_SINGLE_QUERIES: usize = 8;
+const EVERY_JOB: [&str; 4] = ["--noheader", "--all", "--local", "--states=all"];
 
 /// Any other state, COMPLETING and those of later releases among them, may still own processes.
 pub const FINAL_STATES: [&str; 9] = [
@@ -32,75 +36,84 @@ pub fn jitter(interval: Duration) {
     std::thread::sleep((interval / 4).min(Duration::from_secs(30)).mul_f64(fastrand::f64()));
 }
 
-pub fn list(config: &SlurmConfig, nodes: Nodes) -> Listing {
+pub fn list(config: &SlurmConfig, trusted: &BTreeSet<Uid>, question: Question) -> Listing {
     jitter(config.ask_interval);
     let asked = kernel::now();
-    let unfinished = unfinished_jobs(config, &nodes).map_err(|error| format!("{error:#}"));
-    Listing { asked, nodes, unfinished }
+    let ask_each = || {
+        ensure!(kernel::is_root(), "only root sees every job");
+        let mut unfinished = BTreeMap::new();
+        for cluster in Cluster::all(config, trusted)? {
+            unfinished.extend(unfinished_jobs(&cluster, &question)?);
+        }
+        Ok(unfinished)
+    };
+    Listing { asked, unfinished: ask_each().map_err(|error| format!("{error:#}")), question }
 }
 
-fn unfinished_jobs(config: &SlurmConfig, nodes: &Nodes) -> Result<BTreeMap<u32, String>> {
-    ensure!(kernel::is_root(), "only root sees every job");
-    let names = nodes.iter().map(|node| node.clone().map_or_else(|| own_names(config), Ok));
-    let nodes = format!("--nodelist={}", names.collect::<Result<Vec<_>>>()?.join(","));
-    // %A is the number that names the cgroup, for array tasks and heterogeneous components too.
-    let arguments = ["--noheader", "--all", "--local", "--states=all", "--format=%A %T", &nodes];
-    parse_jobs(&run(config, "squeue", &arguments)?)
+/// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each
+/// job's own record is tried first, which the controller looks up by its id.
+fn unfinished_jobs(cluster: &Cluster, question: &Question) -> Result<BTreeMap<u32, String>> {
+    let mut nodes = Vec::new();
+    for node in &question.nodes {
+        nodes.extend(node.clone().map_or_else(|| cluster.own_names(), |name| Ok(vec![name]))?);
+    }
+    if question.jobs.len() <= MAX_SINGLE_QUERIES {
+        let state = |&id: &u32| Ok(state_on(cluster, id, &nodes)?.map(|state| (id, state)));
+        let states: Option<BTreeMap<_, _>> =
+            question.jobs.iter().map(state).collect::<Result<_>>()?;
+        if let Some(mut states) = states {
+            states.retain(|_, state| !FINAL_STATES.contains(&state.as_str()));
+            return Ok(states);
+        }
+    }
+    parse_jobs(&squeue(cluster, "--format=%A %T", &format!("--nodelist={}", nodes.join(",")))?)
+}
+
+/// `None` unless the controller has one record of the job, which names one of these nodes.
+fn state_on(cluster: &Cluster, id: u32, nodes: &[String]) -> Result<Option<String>> {
+    let records = match squeue(cluster, "--format=%A %T %N", &format!("--jobs={id}")) {
+        Err(error) if error.to_string().contains("Invalid job id") => return Ok(None),
+        records => records?,
+    };
+    let prefix = format!("{id} ");
+    let records: Vec<_> = records.lines().filter_map(|line| line.strip_prefix(&prefix)).collect();
+    let [record] = records[..] else { return Ok(None) };
+    let Some((state, hostlist)) = record.split_once(' ').filter(|(state, _)| is_state(state))
+    else {
+        return Ok(None);
+    };
+    let hosts = match hostlist.contains('[') {
+        // This asks no controller.
+        true => cluster.run("scontrol", &["show", "hostnames", hostlist])?,
+        false => hostlist.to_owned(),
+    };
+    let is_here = hosts.split([',', '\n']).any(|host| nodes.iter().any(|node| node == host));
+    Ok(is_here.then(|| state.to_owned()))
+}
+
+/// `%A` is the number that names the cgroup, for array tasks and heterogeneous components too.
+pub fn squeue(cluster: &Cluster, format: &str, filter: &str) -> Result<String> {
+    cluster.run("squeue", &[&EVERY_JOB[..], &[format, filter]].concat())
 }
 
 /// slurmd answers this without reading its config, which may be the very thing that is broken.
 pub fn version(config: &SlurmConfig) -> Result<Version> {
-    let sbin = config
-        .bin_dir
-        .as_ref()
-        .map(|bin| bin.with_file_name("sbin"))
-        .filter(|sbin| sbin.join("slurmd").exists());
-    let banner = run(&SlurmConfig { bin_dir: sbin, ..config.clone() }, "slurmd", &["-V"])?;
+    let sbin = config.bin_dir.as_ref().map(|bin| bin.with_file_name("sbin"));
+    let sbin = sbin.filter(|sbin| sbin.join("slurmd").exists());
+    let mut slurmd = command::new(sbin.as_deref(), "slurmd");
+    slurmd.arg("-V");
+    let banner = command::output(slurmd, config.timeout)?;
     banner.split_whitespace().next_back().unwrap_or_default().parse().map_err(anyhow::Error::msg)
 }
 
-/// The names under which Slurm knows this host, with commas between them.
-pub fn own_names(config: &SlurmConfig) -> Result<String> {
-    let names = run(config, "scontrol", &["show", "aliases"]);
-    if let Some(name) = &config.node_name {
-        // A config that was cloned from another node would prove every job here absent.
-        let known = names.unwrap_or_default();
-        let known: Vec<_> = known.split_whitespace().collect();
-        ensure!(
-            known.is_empty() || known.contains(&name.as_str()),
-            "`node_name` is {name:?}, but Slurm calls this host {:?}",
-            known.join(",")
-        );
-        return Ok(name.clone());
-    }
-    let names = names?;
-    let names: Vec<_> = names.split_whitespace().collect();
-    ensure!(!names.is_empty(), "Slurm has no node on this host: set `node_name` under [slurm]");
-    Ok(names.join(","))
-}
-
-pub fn run(config: &SlurmConfig, program: &str, arguments: &[&str]) -> Result<String> {
-    let mut command = Command::new(config.bin_dir.clone().unwrap_or_default().join(program));
-    command.args(arguments);
-    // These would filter the answer, change its form, or fetch it from another cluster.
-    for (name, _) in env::vars_os() {
-        let starts = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-        if ["SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML"]
-            .into_iter()
-            .any(starts)
-        {
-            command.env_remove(name);
-        }
-    }
-    command::output(command, config.timeout)
+fn is_state(word: &str) -> bool {
+    word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
 }
 
 /// A line that we cannot read could be the job in question, so it voids the listing.
 pub fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
     let mut unfinished = BTreeMap::new();
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
-        let is_state =
-            |word: &str| word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
         let row = line.split_once(' ').filter(|(_, state)| is_state(state));
         let row = row.and_then(|(id, state)| Some((id.parse().ok()?, state)));
         let start = Escaped(&line.as_bytes()[..line.len().min(80)]);

@@ -2,7 +2,8 @@
 
 mod server;
 
-use std::path::Path;
+use std::fmt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -25,9 +26,23 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
     Status,
-    Alloc { job: JobId, demand: Demand, owner: Option<Pid>, wait: bool },
-    Attach { job: JobId, pid: Pid },
-    Release { job: JobId, owner: Option<Pid> },
+    Alloc {
+        job: JobId,
+        demand: Demand,
+        owner: Option<Pid>,
+        wait: bool,
+        /// An earlier daemon got the same request, and gave no answer.
+        #[serde(default)]
+        resumed: bool,
+    },
+    Attach {
+        job: JobId,
+        pid: Pid,
+    },
+    Release {
+        job: JobId,
+        owner: Option<Pid>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +56,24 @@ pub enum Response {
     Error(String),
 }
 
+/// A request had no answer, as opposed to a refusal.
+#[derive(Debug)]
+pub enum Unanswered {
+    NoDaemon(PathBuf),
+    HungUp,
+}
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoDaemon(path) => {
+                write!(f, "no daemon answers on {path:?}; start one with `sudo cgsteward daemon`")
+            }
+            Self::HungUp => f.write_str("the daemon gave no answer"),
+        }
+    }
+}
+
 /// Sends one request, and waits as long as it takes. A refusal is an error.
 pub fn call(path: &Path, request: &Request) -> Result<Response> {
     exchange(path, request, Duration::MAX)
@@ -48,7 +81,11 @@ pub fn call(path: &Path, request: &Request) -> Result<Response> {
 
 /// What the daemon behind this socket knows.
 pub fn status(path: &Path) -> Result<Report> {
-    match exchange(path, &Request::Status, STATUS_TIMEOUT)? {
+    status_within(path, STATUS_TIMEOUT)
+}
+
+pub fn status_within(path: &Path, timeout: Duration) -> Result<Report> {
+    match exchange(path, &Request::Status, timeout)? {
         Response::Status(report) => Ok(report),
         _ => bail!("the daemon answered another question"),
     }
@@ -57,13 +94,12 @@ pub fn status(path: &Path) -> Result<Report> {
 fn exchange(path: &Path, request: &Request, patience: Duration) -> Result<Response> {
     let ask = async {
         let stream = UnixStream::connect(path).await;
-        let stream = stream.with_context(|| {
-            format!("no daemon answers on {path:?}; start one with `sudo cgsteward daemon`")
-        })?;
+        let stream = stream.with_context(|| Unanswered::NoDaemon(path.to_owned()))?;
         let mut peer = Peer::new(stream, MAX_RESPONSE_BYTES);
         // A daemon that refuses us says why and hangs up, without reading.
         peer.send(request).await.ok();
-        match peer.receive().await.context("the daemon gave no answer")? {
+        let frame = peer.next_frame().await.context(Unanswered::HungUp)?;
+        match serde_json::from_slice(&frame).context("the daemon's answer is malformed")? {
             Response::Error(error) => bail!(error),
             response => Ok(response),
         }
@@ -87,6 +123,10 @@ impl Peer {
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        Ok(serde_json::from_slice(&self.0.next().await.context("the connection was closed")??)?)
+        Ok(serde_json::from_slice(&self.next_frame().await?)?)
+    }
+
+    async fn next_frame(&mut self) -> Result<bytes::BytesMut> {
+        Ok(self.0.next().await.context("the connection was closed")??)
     }
 }

@@ -137,10 +137,12 @@ impl Services {
                 self.reports.send(reply).await.context("the daemon is stopping")?;
                 Response::Status(report.await?.context("the first scan has not finished")?)
             }
-            Request::Alloc { job, demand, owner, wait } => {
+            Request::Alloc { job, demand, owner, wait, resumed } => {
                 let hang_up = async { drop(peer.0.next().await) };
                 Response::Granted(
-                    allocator()?.allocate((&job, demand, wait), (caller, owner), hang_up).await?,
+                    allocator()?
+                        .allocate((&job, demand, wait, resumed), (caller, owner), hang_up)
+                        .await?,
                 )
             }
             Request::Attach { job, pid } => {

@@ -28,7 +28,7 @@ pub struct TlsFile {
     client_ca: Option<String>,
     client_ca_file: Option<PathBuf>,
     client_auth_type: ClientAuth,
-    client_allowed_sans: Vec<String>,
+    client_allowed_sans: Option<Vec<String>>,
     min_version: Option<Version>,
     max_version: Option<Version>,
     cipher_suites: Vec<String>,
@@ -71,8 +71,8 @@ enum Curve {
 pub struct Tls {
     acceptor: TlsAcceptor,
     clients: ClientAuth,
-    /// If there are any, a client's certificate must have one of them.
-    allowed: Vec<ServerName<'static>>,
+    /// If there is a list, even an empty one, a client's certificate must have a name in it.
+    allowed: Option<Vec<ServerName<'static>>>,
 }
 
 impl Tls {
@@ -100,7 +100,7 @@ impl Tls {
         let verifier = if file.client_auth_type == ClientAuth::Never {
             let unused = file.client_ca.is_some()
                 || file.client_ca_file.is_some()
-                || !file.client_allowed_sans.is_empty();
+                || file.client_allowed_sans.is_some();
             ensure!(
                 !unused,
                 "clients are checked only with client_auth_type: RequireAndVerifyClientCert"
@@ -138,17 +138,19 @@ impl Tls {
                 format!("client_allowed_sans takes DNS names and IP addresses, not {name:?}")
             })
         };
-        let allowed = file.client_allowed_sans.iter().map(name).collect::<Result<_>>()?;
+        let allowed = file.client_allowed_sans.as_ref();
+        let allowed =
+            allowed.map(|names| names.iter().map(name).collect::<Result<_>>()).transpose()?;
         Ok(Self { acceptor: Arc::new(server).into(), clients: file.client_auth_type, allowed })
     }
 
     pub fn asks_less_than(&self, other: &Self) -> bool {
-        self.clients < other.clients || self.allowed.is_empty() && !other.allowed.is_empty()
+        self.clients < other.clients || self.allowed.is_none() && other.allowed.is_some()
     }
 
     pub async fn accept(&self, stream: TcpStream) -> Result<TlsStream<TcpStream>> {
         let stream = self.acceptor.accept(stream).await?;
-        if !self.allowed.is_empty() {
+        if let Some(allowed) = &self.allowed {
             let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
             let leaf = EndEntityCert::try_from(leaf.context("no client certificate")?)?;
             let has = |allowed: &ServerName| match allowed {
@@ -158,7 +160,7 @@ impl Tls {
                 }
                 address => leaf.verify_is_valid_for_subject_name(address).is_ok(),
             };
-            ensure!(self.allowed.iter().any(has), "the client's name is not allowed");
+            ensure!(allowed.iter().any(has), "the client's name is not allowed");
         }
         Ok(stream)
     }

@@ -11,13 +11,13 @@ use prometheus::process_collector::ProcessCollector;
 use prometheus::{
     Counter, GaugeVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
 };
-use rustix::io::Errno;
 
 use self::jobs::JobSeries;
 use crate::config::Config;
 use crate::domain::action::{Action, Outcome, Repair};
 use crate::domain::allocation::Ledger;
-use crate::domain::event::Change;
+use crate::domain::event::{Change, MkdirErrno};
+use crate::domain::ids::Time;
 use crate::domain::job::Scheduler;
 use crate::domain::layout::job_of;
 use crate::domain::memory::{ID_LIMIT, Reading};
@@ -25,9 +25,7 @@ use crate::domain::model::{Input, Model};
 use crate::domain::report::{Kind, State};
 use crate::domain::roots::Roots;
 use crate::kernel::ebpf::PROBES;
-
-const MKDIR_ERRORS: [(Errno, &str); 3] =
-    [(Errno::NOSPC, "ENOSPC"), (Errno::NOMEM, "ENOMEM"), (Errno::AGAIN, "EAGAIN")];
+use crate::kernel::now;
 
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
@@ -44,6 +42,7 @@ pub struct Metrics {
     findings: IntGaugeVec,
     repairs: IntCounterVec,
     scans: IntCounterVec,
+    placement_checks: IntCounter,
     failed_mkdirs: IntCounterVec,
     oom_kills: IntCounterVec,
     allocator_cpus: IntGaugeVec,
@@ -55,7 +54,10 @@ pub struct Metrics {
     kmem: IntGaugeVec,
     census_seconds: Counter,
     census_duration: GaugeVec,
+    census_age: GaugeVec,
+    census_taken: Mutex<Option<Time>>,
     scan_duration: GaugeVec,
+    unchecked: IntGaugeVec,
     audit_failures: IntCounter,
     enforcing: IntGaugeVec,
     reloaded: IntGaugeVec,
@@ -85,6 +87,9 @@ impl Metrics {
         let duration = |name, help| register(&registry, GaugeVec::new(Opts::new(name, help), &[])?);
         let metrics = Self {
             census_duration: duration("census_duration_seconds", "CPU time of the last census.")?,
+            census_age: duration("census_age_seconds", "Time since the last census.")?,
+            census_taken: Mutex::default(),
+            unchecked: gauge("checks_not_run", &[], "Checks of settings that could not run.")?,
             scan_duration: duration("scan_duration_seconds", "How long the last scan took.")?,
             audit_failures: register(
                 &registry,
@@ -151,6 +156,13 @@ impl Metrics {
                 "Actions, by what came of them.",
             )?,
             scans: counter("scans_total", &["result"], "Walks of every root.")?,
+            placement_checks: register(
+                &registry,
+                IntCounter::new(
+                    "placement_checks_total",
+                    "Checks of where a running job's tasks are.",
+                )?,
+            )?,
             failed_mkdirs: counter(
                 "mkdir_failures_total",
                 &["errno"],
@@ -161,13 +173,12 @@ impl Metrics {
 
         metrics.set_probes(|_| false);
         let schedulers = Scheduler::ALL.map(Scheduler::name);
-        let errors = MKDIR_ERRORS.map(|(_, name)| name);
-        let known: [(_, &[&str]); 5] = [
+        let errors = MkdirErrno::ALL.map(MkdirErrno::name);
+        let known: [(_, &[&str]); 4] = [
             (&metrics.oom_kills, &schedulers),
             (&metrics.events, &Change::NAMES),
             (&metrics.scans, &["done", "failed"]),
             (&metrics.failed_mkdirs, &errors),
-            (&metrics.failed_mkdirs, &["other"]),
         ];
         for (counter, values) in known {
             values.iter().for_each(|value| counter.with_label_values(&[value]).reset());
@@ -177,16 +188,24 @@ impl Metrics {
         {
             metrics.repairs.with_label_values(&[action, result]).reset();
         }
+        metrics.repairs.with_label_values(&["kill", "signalled"]).reset();
         Ok(metrics)
     }
 
     pub fn render(&self) -> Result<String> {
+        if let Some(taken) = *self.census_taken() {
+            self.census_age.with_label_values::<&str>(&[]).set(now().since(taken).as_secs_f64());
+        }
         let mut families = self.registry.gather();
         families.extend(self.process.collect());
         families.extend(
             self.job_series().as_ref().map(JobSeries::gather).transpose()?.into_iter().flatten(),
         );
         TextEncoder::new().encode_to_string(&families)
+    }
+
+    fn census_taken(&self) -> MutexGuard<'_, Option<Time>> {
+        self.census_taken.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn job_series(&self) -> MutexGuard<'_, Option<JobSeries>> {
@@ -213,17 +232,10 @@ impl Metrics {
         PROBES.iter().for_each(|probe| set(&self.probes, &[probe], attached(probe)));
     }
 
-    /// Returns the errno's name, if it has a label of its own.
-    pub fn count_failed_mkdir(&self, errno: Errno) -> Option<&'static str> {
-        let name = MKDIR_ERRORS.iter().find(|(known, _)| *known == errno).map(|(_, name)| *name);
-        self.failed_mkdirs.with_label_values(&[name.unwrap_or("other")]).inc();
-        name
-    }
-
     fn publish_memory(&self, model: &Model) {
         let Some((reading, live)) = model.memory().zip(model.live_memcgs()) else { return };
         set(&self.live, &[], live);
-        set(&self.kernel_dying, &[], reading.kernel_dying);
+        set(&self.kernel_dying, &[], model.kernel_dying_memcgs().unwrap_or(reading.kernel_dying));
         reading.kernel_memory.iter().for_each(|(kind, bytes)| set(&self.kmem, &[kind], *bytes));
     }
 
@@ -241,6 +253,9 @@ impl Metrics {
             let named = totals.contains_key(&owner) || totals.len() < MAX_OWNERS;
             let total = totals.entry(if named { owner } else { "other".to_owned() }).or_default();
             *total = (total.0 + count, total.1 + bytes);
+        }
+        if let Some(missed @ 1..) = reading.dying().checked_sub(census.dying.len()) {
+            totals.entry("unknown".to_owned()).or_default().0 += missed;
         }
         for (owner, (count, bytes)) in &totals {
             set(&self.dying, &[owner], *count);
@@ -278,12 +293,17 @@ impl Metrics {
             Input::Memory(Ok(reading)) => {
                 self.census_seconds.inc_by(reading.cost.as_secs_f64());
                 self.census_duration.with_label_values::<&str>(&[]).set(reading.cost.as_secs_f64());
+                *self.census_taken() = Some(now());
                 self.publish_owners(reading);
             }
+            Input::Examined(jobs) => self.placement_checks.inc_by(jobs.len() as u64),
+            Input::MkdirFailed(mkdir) => {
+                self.failed_mkdirs.with_label_values(&[mkdir.errno.name()]).inc();
+            }
             Input::Acted(results) => {
-                for (action, outcome) in results {
-                    self.count_action(action, outcome);
-                }
+                results
+                    .iter()
+                    .for_each(|result| self.count_action(&result.action, &result.outcome));
             }
             _ => {}
         }
@@ -316,6 +336,7 @@ impl Metrics {
         for kind in Kind::ALL {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
+        set(&self.unchecked, &[], totals.unchecked);
         self.publish_memory(model);
         let series = |(jobs, omitted)| JobSeries::new(&config.job_metrics.names, jobs, omitted);
         *self.job_series() = model.measurements().map(series);

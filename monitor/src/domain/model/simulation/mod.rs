@@ -1,10 +1,12 @@
 //! Runs the model against a simulated node, on which events and results come late, twice or never.
 
+mod memory;
 mod stories;
 
 use proptest::prelude::*;
 
 use super::*;
+use crate::domain::action::Effect;
 use crate::domain::event::Actor;
 use crate::domain::evidence::{Contents, Members, Process, Tree};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId};
@@ -430,14 +432,19 @@ impl World {
                 )
             }
             Task::Measure(_) => Input::Measured(Vec::new()),
-            Task::CheckUp(_) => Input::CheckedUp(Vec::new()),
+            Task::CheckUp(_) => Input::CheckedUp(Checkup::default()),
+            Task::FindBlocked(_) => Input::Blocked(Vec::new()),
+            Task::FindEscapees(tasks) => {
+                Input::Escapees(tasks.into_iter().map(|task| (task, None)).collect())
+            }
+            Task::CountMemory => Input::MemoryCounted(None),
             Task::RollCall => Input::RollCalled(self.supervisors()),
-            Task::AskController(nodes) => {
+            Task::AskController(question) => {
                 let listed = (0..).zip(&self.jobs).filter(|(_, truth)| truth.listed);
                 let jobs = listed.map(|(id, _)| (id, "RUNNING".to_owned())).collect();
                 let unfinished =
                     if self.controller_down { Err("down".to_owned()) } else { Ok(jobs) };
-                Input::Listed(Listing { asked: self.now, nodes, unfinished })
+                Input::Listed(Listing { asked: self.now, question, unfinished })
             }
             Task::Remove(actions) => {
                 Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
@@ -453,7 +460,7 @@ impl World {
     }
 
     /// Makes the executor's own checks.
-    fn act(&mut self, action: Action) -> (Action, Outcome) {
+    fn act(&mut self, action: Action) -> ActionResult {
         let job = index_of(action.subject.job().unwrap());
         let seen = self.sight(job);
         let same = |tree: &Tree| action.subject.cgroups().contains(&(&tree.place, tree.id));
@@ -469,9 +476,13 @@ impl World {
             Deed::Kill { proof_expires } if unchanged && self.now <= proof_expires => {
                 self.empty(job)
             }
-            _ => return (action, Outcome::Refused("changed".into())),
+            _ => return ActionResult::unchanged(action, Outcome::Refused("changed".into())),
         }
-        (action, Outcome::Done)
+        ActionResult {
+            action,
+            outcome: Outcome::Done,
+            effect: Effect { changed: true, made: Vec::new() },
+        }
     }
 
     fn tell(&mut self, input: Input) {
@@ -538,7 +549,7 @@ proptest! {
             left.push(key(job).to_string());
         }
         left.sort();
-        let believed: Vec<_> = world.model.report().jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();
+        let believed: Vec<_> = world.model.report(world.now).jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();
         prop_assert_eq!(believed, left);
     }
 }

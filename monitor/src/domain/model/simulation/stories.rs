@@ -61,7 +61,7 @@ fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
     let Some(Task::Kill(kill)) = kill else { panic!("no kill was planned") };
     world.happen(Happening::ProcessesExit(1));
     world.calm(Duration::from_secs(5));
-    world.tell(Input::Acted(vec![(kill, Outcome::DryRun)]));
+    world.tell(Input::Acted(vec![ActionResult::unchanged(kill, Outcome::DryRun)]));
     world.calm(Duration::from_secs(5));
     assert_eq!(world.jobs[1].cgroups, [None; 2]);
 }

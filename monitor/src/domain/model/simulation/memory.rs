@@ -1,0 +1,87 @@
+//! What the model makes of readings of the memory cgroups, and of the counts between them.
+
+use super::*;
+use crate::domain::event::MkdirErrno;
+use crate::domain::memory::{Census, ID_LIMIT};
+
+/// A model that has had one reading, which cost so much that the next is hours away.
+fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> World {
+    let mut world = World::new();
+    world.calm(Duration::from_secs(1));
+    world.tell(Input::Memory(Ok(Reading {
+        hierarchy: HIERARCHIES[0],
+        live,
+        kernel_dying: dying,
+        dying_hold_ids: false,
+        census,
+        kernel_memory: Vec::new(),
+        cost: Duration::from_secs(10),
+    })));
+    world
+}
+
+/// What the model asks for after one interval.
+fn next_reading(world: &mut World) -> Task {
+    world.happen(Happening::Pause(15_000));
+    let is_reading = |task: &mut Task| matches!(task, Task::CountMemory | Task::ReadMemory { .. });
+    world.tasks.extract_if(.., is_reading).next().unwrap()
+}
+
+fn emit(world: &mut World, change: Change, ids: std::ops::Range<usize>) {
+    for id in ids {
+        world.tell(Input::Event(Event {
+            change: change.clone(),
+            hierarchy: HIERARCHIES[0],
+            id: CgroupId(id as u64),
+            path: CgroupPath::new("/user.slice/own"),
+            time: world.now,
+            actor: Actor { pid: Pid(7), uid: Uid(1000), comm: "mkdir".into() },
+        }));
+    }
+}
+
+fn is_critical(world: &World) -> Option<bool> {
+    world.model.memory_pressure().map(|finding| finding.critical)
+}
+
+#[test]
+fn the_kernels_count_corrects_an_old_census_and_brings_the_next_one_forward() {
+    let mut world = after_reading(50, 12_000, Err(String::new()));
+    for (count, finding) in [(11_000, Some(false)), (40, None)] {
+        assert!(matches!(next_reading(&mut world), Task::CountMemory));
+        world.tell(Input::MemoryCounted(Some(KernelCount::LiveAndDying(50 + count))));
+        assert_eq!((world.model.dying_memcgs(), is_critical(&world)), (Some(count), finding));
+    }
+    assert!(matches!(next_reading(&mut world), Task::ReadMemory { .. }));
+}
+
+#[test]
+fn neither_a_partial_census_nor_a_failed_reading_lowers_the_count() {
+    let mut world = after_reading(50, 12_000, Ok(Census { dying: Vec::new(), partial: true }));
+    world.tell(Input::Memory(Err("too many open files".into())));
+    assert_eq!(world.model.dying_memcgs(), Some(12_000));
+}
+
+#[test]
+fn a_users_mkdirs_are_critical_only_once_a_reading_shows_that_they_took_ids() {
+    let mut world = after_reading(50, 0, Err(String::new()));
+    emit(&mut world, Change::Mkdir, 0..ID_LIMIT);
+    assert_eq!(is_critical(&world), Some(false));
+    assert!(matches!(next_reading(&mut world), Task::ReadMemory { .. }));
+    assert_eq!(is_critical(&after_reading(ID_LIMIT - 100, 0, Err(String::new()))), Some(true));
+}
+
+#[test]
+fn enospc_is_forgotten_once_ids_are_freed_or_after_five_minutes() {
+    for (freed, minutes) in [(5000, 0), (0, 5)] {
+        let mut world = after_reading(50, 0, Err(String::new()));
+        emit(&mut world, Change::Mkdir, 0..5000);
+        let actor = Actor { pid: Pid(7), uid: Uid(1000), comm: "mkdir".into() };
+        world.tell(Input::MkdirFailed(FailedMkdir { errno: MkdirErrno::NoSpace, actor }));
+        world.calm(Duration::from_mins(1));
+        assert_eq!(is_critical(&world), Some(true));
+        emit(&mut world, Change::Rmdir, 0..freed);
+        world.calm(Duration::from_mins(minutes) + Duration::from_secs(16));
+        assert_eq!(is_critical(&world), None);
+    }
+}

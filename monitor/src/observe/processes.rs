@@ -1,0 +1,86 @@
+//! Polls the processes whose fate no cgroup event tells: those that cannot exit, and those that
+//! have left their job.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use crate::domain::action::Subject;
+use crate::domain::evidence::{Blocked, Process};
+use crate::domain::ids::{Pid, ProcessId, Uid};
+use crate::domain::job::JobKey;
+use crate::domain::layout::job_of;
+use crate::domain::roots::Roots;
+use crate::kernel::dir::Dir;
+use crate::kernel::tree::Survey;
+use crate::kernel::{OrGone, process};
+use crate::scheduler::is_daemon;
+
+const MAX_PER_JOB: usize = 64;
+
+/// No cgroup is read unless one of `processes` is blocked on its way out.
+pub fn find_blocked(
+    roots: &Roots,
+    trusted: &BTreeSet<Uid>,
+    processes: &[Pid],
+    jobs: &[Subject],
+) -> Vec<Blocked> {
+    let blocked: Vec<_> = processes.iter().filter_map(|&pid| blocked_in_dying(pid)).collect();
+    let of_job = |job: &Subject| {
+        let (key, members) = (job.job()?, members(roots, trusted, job));
+        // v2 does not list a process that is exiting, and on v1 its own file says `/`.
+        let belongs = |pid| members.contains(&pid) || jobs_of(pid).any(|found| found == *key);
+        let own = blocked.iter().filter(|(process, _)| belongs(process.id.pid));
+        let processes: Vec<_> = own.take(MAX_PER_JOB).cloned().collect();
+        let runs_on = |&pid: &Pid| {
+            process::real_uid(pid).is_ok_and(|uid| !trusted.contains(&uid))
+                && process::stat(pid)
+                    .is_ok_and(|stat| stat.state != 'Z' && process::dying_threads(&stat).is_empty())
+        };
+        (!processes.is_empty()).then(|| Blocked {
+            job: key.clone(),
+            processes,
+            job_goes_on: members.iter().any(runs_on),
+        })
+    };
+    jobs.iter().filter(|_| !blocked.is_empty()).filter_map(of_job).collect()
+}
+
+/// The process with the state of its blocked thread, and whether a signal is ending it.
+fn blocked_in_dying(pid: Pid) -> Option<(Process, bool)> {
+    let leader = process::stat(pid).ok()?;
+    let threads = process::dying_threads(&leader);
+    let thread = process::describe(threads.iter().find(|one| one.state == 'D')?.id.pid).ok()?;
+    // On v1 a suspended job's processes die when it is resumed.
+    let frozen = thread.wait_channel.as_ref().is_some_and(|name| name.contains("refrigerator"));
+    let killed = threads.iter().any(|one| one.killed);
+    (!frozen).then_some((Process { id: leader.id, comm: leader.comm, ..thread }, killed))
+}
+
+fn members(roots: &Roots, trusted: &BTreeSet<Uid>, job: &Subject) -> BTreeSet<Pid> {
+    let of_tree = |(place, id)| {
+        let root = roots.of(place).filter(|root| !root.is_copy)?;
+        let top = Dir::reopen(root, &place.path, id).ok()??;
+        Some(Survey::new(top, trusted).and_then(Survey::finish).ok()?.processes)
+    };
+    job.cgroups().into_iter().filter_map(of_tree).flatten().collect()
+}
+
+fn jobs_of(pid: Pid) -> impl Iterator<Item = JobKey> {
+    let homes = process::cgroups(pid).unwrap_or_default().into_iter();
+    homes.filter_map(|home| Some(job_of(&home.place.path)?.key))
+}
+
+/// Describes each task that lives on in no job. One that cannot be read now is left out.
+pub fn find_escapees(
+    trusted: &BTreeSet<Uid>,
+    tasks: &[ProcessId],
+) -> Vec<(ProcessId, Option<Process>)> {
+    let describe = |task: ProcessId| -> io::Result<_> {
+        let found = process::describe(task.pid).or_gone()?;
+        Ok(found.filter(|found| {
+            let is_schedulers = trusted.contains(&found.uid) && is_daemon(found.comm.as_bytes());
+            !process::has_ended(task) && !is_schedulers && jobs_of(task.pid).next().is_none()
+        }))
+    };
+    tasks.iter().filter_map(|&task| Some((task, describe(task).ok()?))).collect()
+}
