@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::{kill, require_guest, wait_until, write};
 
@@ -68,6 +70,26 @@ pub fn is_frozen(dir: &Path) -> bool {
     let says =
         |file, text| fs::read_to_string(dir.join(file)).is_ok_and(|found| found.contains(text));
     says("freezer.state", "FROZEN") || says("cgroup.events", "frozen 1")
+}
+
+pub fn limit_file() -> &'static str {
+    if is_v1() { "memory.limit_in_bytes" } else { "memory.max" }
+}
+
+/// As alice, makes a cgroup with a limit of 1 MiB in one that she owns, and fills it with others
+/// until mkdir fails with ENOMEM. Returns that cgroup.
+pub fn exhaust_own_limit(parent: &Path) -> PathBuf {
+    let own = parent.join("own");
+    crate::sh(&format!("chown alice {parent:?}"));
+    let enable = if is_v1() { "true" } else { "echo +memory >cgroup.subtree_control" };
+    let script = format!(
+        "mkdir {own:?} && cd {own:?} && echo 1048576 >{} && {enable} && seq 400 | xargs mkdir",
+        limit_file()
+    );
+    let output = Command::new("sh").args(["-c", &script]).uid(crate::fake::ALICE).output();
+    let said = String::from_utf8_lossy(&output.expect("sh starts").stderr).into_owned();
+    assert!(said.contains("Cannot allocate memory"), "{said}");
+    own
 }
 
 /// Kills and removes all that is in a tree.

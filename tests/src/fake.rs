@@ -1,11 +1,12 @@
 //! Processes and commands that stand in for a scheduler's, where no real one is needed.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use crate::{kill, pids_of, require_guest, sh, wait_until, write};
+use crate::{kill, pids_of, require_guest, wait_until, write};
 
 pub const ALICE: u32 = 1000;
 
@@ -75,11 +76,19 @@ pub fn actor(part: &str) -> Command {
     command
 }
 
+/// Writes an executable shell script.
+pub fn script(path: &str, text: &str) {
+    let (path, new) = (Path::new(path), Path::new(path).with_extension("new"));
+    fs::create_dir_all(path.parent().expect("a directory")).expect("a directory");
+    write(&new, format!("#!/bin/sh\n{text}\n"));
+    fs::set_permissions(&new, fs::Permissions::from_mode(0o755)).expect("a file of ours");
+    fs::rename(new, path).expect("a file of ours");
+}
+
 /// Makes `squeue` run this script, and returns the config that points to it.
-pub fn squeue(script: &str) -> String {
-    sh("mkdir -p /tmp/slurm");
-    write("/tmp/slurm/new", format!("#!/bin/sh\n{script}\n"));
-    sh("chmod +x /tmp/slurm/new && mv /tmp/slurm/new /tmp/slurm/squeue");
-    "slurm = { bin_dir = '/tmp/slurm', node_name = 'n1', ask_interval = '200ms', timeout = '3s' }\n"
+pub fn squeue(text: &str) -> String {
+    require_guest();
+    script("/tmp/slurm/squeue", text);
+    "slurm = { bin_dir = '/tmp/slurm', node_name = 'n1', ask_interval = '200ms', timeout = '5m' }\n"
         .to_owned()
 }

@@ -10,18 +10,23 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_fil
 /// Runs while the call waits. True makes the call fail with EIO.
 type Strike = Box<dyn FnOnce() -> bool + Send>;
 
+/// Asked at each call, until it says that this is the one.
+type IsDue = Box<dyn FnMut() -> bool + Send>;
+
 #[derive(Clone, Copy)]
 pub enum Calls {
     /// mkdirat, fsetxattr, and an openat for writing that is relative to an open directory.
     Changes,
     /// An flock that does not block, which is how Slurm's lock is taken.
     TryLock,
+    Open,
+    Rmdir,
     /// Of this pid.
     PidfdOpen(u32),
 }
 
 #[derive(Clone)]
-pub struct Trap(Arc<Mutex<Option<(usize, Strike)>>>, Calls);
+pub struct Trap(Arc<Mutex<Option<(IsDue, Strike)>>>, Calls);
 
 impl Trap {
     pub fn new(calls: Calls) -> Self {
@@ -34,9 +39,19 @@ impl Trap {
         start: impl FnOnce() -> T + Send,
         meanwhile: impl FnOnce() -> U + Send + 'static,
     ) -> (T, U) {
+        Self::interrupt_when(calls, || true, start, meanwhile)
+    }
+
+    /// The same, for the first such call at which `is_due` holds.
+    pub fn interrupt_when<T: Send, U: Send + 'static>(
+        calls: Calls,
+        is_due: impl FnMut() -> bool + Send + 'static,
+        start: impl FnOnce() -> T + Send,
+        meanwhile: impl FnOnce() -> U + Send + 'static,
+    ) -> (T, U) {
         let (trap, (sender, receiver)) = (Self::new(calls), std::sync::mpsc::channel());
-        trap.arm(0, move || sender.send(meanwhile()).is_err());
-        (trap.around(start), receiver.try_recv().expect("the program made the call"))
+        trap.arm_when(is_due, move || sender.send(meanwhile()).is_err());
+        (trap.around(start), crate::wait_for("the call", || receiver.try_recv().ok()))
     }
 
     /// Traps the programs that `start` starts.
@@ -53,7 +68,19 @@ impl Trap {
 
     /// Lets `skip` calls pass, and strikes at the next.
     pub fn arm(&self, skip: usize, strike: impl FnOnce() -> bool + Send + 'static) {
-        *self.0.lock().expect("no panic") = Some((skip, Box::new(strike)));
+        self.arm_when(after(skip), strike);
+    }
+
+    fn arm_when(
+        &self,
+        is_due: impl FnMut() -> bool + Send + 'static,
+        strike: impl FnOnce() -> bool + Send + 'static,
+    ) {
+        *self.0.lock().expect("no panic") = Some((Box::new(is_due), Box::new(strike)));
+    }
+
+    pub fn has_struck(&self) -> bool {
+        self.0.lock().expect("no panic").is_none()
     }
 
     /// True if it had struck.
@@ -79,8 +106,7 @@ impl Trap {
                 continue;
             }
             let mut armed = self.0.lock().expect("no panic");
-            let due =
-                armed.take_if(|(skip, _)| skip.checked_sub(1).map(|left| *skip = left).is_none());
+            let due = armed.take_if(|(is_due, _)| is_due());
             let fail = due.is_some_and(|(_, strike)| strike());
             let (error, flags) = if fail { (-libc::EIO, 0) } else { (0, 1) };
             let reply = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
@@ -90,6 +116,11 @@ impl Trap {
             };
         }
     }
+}
+
+/// Holds once it has been asked `calls` times.
+pub fn after(mut calls: usize) -> impl FnMut() -> bool {
+    move || calls.checked_sub(1).map(|left| calls = left).is_none()
 }
 
 #[expect(
@@ -118,6 +149,8 @@ fn install(calls: Calls) -> OwnedFd {
             load(24),
             equals((libc::LOCK_EX | libc::LOCK_NB) as u32, 0, 1),
         ],
+        Calls::Open => vec![load(0), equals(libc::SYS_openat as u32, 0, 1)],
+        Calls::Rmdir => vec![load(0), equals(libc::SYS_unlinkat as u32, 0, 1)],
         Calls::PidfdOpen(pid) => {
             vec![load(0), equals(libc::SYS_pidfd_open as u32, 0, 3), load(16), equals(pid, 0, 1)]
         }

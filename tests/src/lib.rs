@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod fake;
 pub mod fault;
+pub mod health;
 pub mod htcondor;
 pub mod prometheus;
 pub mod service;
@@ -17,7 +18,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// Emulation is slow, and a loaded host slower still. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// These tests write to the real cgroup root and start schedulers.
 pub fn require_guest() {
@@ -32,7 +33,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
-        sleep((started.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_secs(1)));
+        sleep((started.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_millis(500)));
     }
 }
 
@@ -74,6 +75,25 @@ pub fn is_alive(pid: u32) -> bool {
     stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['Z', 'X']))
 }
 
+/// The fields of `/proc/PID/stat` that follow the name: the state comes first.
+pub fn stat(pid: u32) -> Vec<String> {
+    let stat = read(format!("/proc/{pid}/stat"));
+    stat.rsplit_once(") ").expect("a name").1.split(' ').map(str::to_owned).collect()
+}
+
+pub fn wait_until_blocked(pid: u32) {
+    wait_until("it to block", || stat(pid)[0] == "D");
+}
+
+/// cgsteward leaves a task alone for its first 2 s, and tells processes apart by when they started.
+pub fn wait_for_age(pid: u32, age: Duration) {
+    let started = Duration::from_millis(stat(pid)[19].parse::<u64>().expect("ticks") * 10);
+    wait_until("it to age", || {
+        let uptime = read("/proc/uptime").split(' ').next().and_then(|up| up.parse().ok());
+        Duration::from_secs_f64(uptime.expect("seconds")) >= started + age
+    });
+}
+
 /// The processes whose arguments, joined by blanks, start like this.
 pub fn pids_of(start: &str) -> Vec<u32> {
     let pids = fs::read_dir("/proc").expect("/proc").flatten();
@@ -94,4 +114,21 @@ pub fn signal(pid: u32, signal: rustix::process::Signal) {
 
 pub fn kill(pid: u32) {
     signal(pid, rustix::process::Signal::KILL);
+}
+
+/// `/var/tmp` is frozen until this is dropped. Whatever writes there blocks, beyond SIGKILL's reach.
+pub struct FrozenDisk;
+
+impl FrozenDisk {
+    #[expect(clippy::new_without_default, reason = "it freezes a filesystem")]
+    pub fn new() -> Self {
+        sh("fsfreeze --freeze /var/tmp");
+        Self
+    }
+}
+
+impl Drop for FrozenDisk {
+    fn drop(&mut self) {
+        try_sh("fsfreeze --unfreeze /var/tmp");
+    }
 }

@@ -14,7 +14,7 @@ impl Service {
     }
 
     pub fn reload_with(&self, config: &str) {
-        let reloads = || self.log().matches(" config").count();
+        let reloads = || self.log().matches("reloaded the config").count();
         let before = reloads();
         write("/etc/cgsteward/config.toml", config);
         sh("systemctl reload cgsteward");

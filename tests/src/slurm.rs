@@ -73,7 +73,6 @@ impl Slurm {
         let mut left = usize::MAX;
         while left > 0 {
             left = wait_for("the queue to shrink", || {
-                std::thread::sleep(std::time::Duration::from_secs(2));
                 Some(sh("squeue -h -r -a").lines().count()).filter(|&now| now < left)
             });
         }

@@ -23,12 +23,13 @@ impl Steward {
     pub fn new(config: &str) -> Self {
         require_guest();
         let steward = Self { dir: TempDir::new().expect("a temporary directory") };
-        let (audit, socket) = (steward.file("audit"), steward.file("socket"));
-        write(
-            steward.file("config"),
-            format!("audit_log = {audit:?}\nsocket = {socket:?}\n{config}"),
-        );
+        steward.configure(config);
         steward
+    }
+
+    fn configure(&self, config: &str) {
+        let (audit, socket) = (self.file("audit"), self.file("socket"));
+        write(self.file("config"), format!("audit_log = {audit:?}\nsocket = {socket:?}\n{config}"));
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -55,6 +56,36 @@ impl Steward {
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Report {
         Report(serde_json::from_str(&self.text(&format!("--json {arguments}"))).expect("JSON"))
+    }
+
+    /// The line of `check`, from a run that did not time out. Its exit status must agree.
+    #[track_caller]
+    pub fn check(&self) -> String {
+        let line = wait_for("a verdict", || {
+            let output = self.run("check");
+            let line = String::from_utf8(output.stdout).expect("text");
+            let late = line.contains("no result in") || line.contains("gave no answer in");
+            let words = ["OK: ", "WARNING: ", "CRITICAL: ", "UNKNOWN: "];
+            let status = words.iter().position(|word| line.starts_with(word));
+            assert_eq!(
+                output.status.code(),
+                status.and_then(|code| code.try_into().ok()),
+                "{line}"
+            );
+            (!late).then_some(line)
+        });
+        line.trim_end().to_owned()
+    }
+
+    /// Holds once an action has recorded its intent.
+    pub fn has_intent(&self) -> impl Fn() -> bool + Send + 'static {
+        let audit = self.file("audit");
+        move || audit.metadata().is_ok_and(|file| file.len() > 0)
+    }
+
+    /// How many records of the audit log have this value.
+    pub fn audited(&self, field: &str, value: &str) -> usize {
+        self.audit().iter().filter(|record| record[field] == value).count()
     }
 
     pub fn audit(&self) -> Vec<Value> {
@@ -133,6 +164,32 @@ impl Daemon<'_> {
     pub fn wait_for_metric(&self, start: &str, value: impl Into<f64>) {
         let value = value.into();
         wait_until(&format!("{start} to be {value}"), || self.metric(start) == value);
+    }
+
+    /// Has it read this config, and waits for the scan that follows.
+    pub fn reload(&self, config: &str) {
+        let reloads = || self.steward.log().matches("reloaded the config").count();
+        let (before, scans) = (reloads(), self.metric("scans_total"));
+        self.steward.configure(config);
+        signal(self.process.pid(), Signal::HUP);
+        wait_until("the reload", || reloads() > before && self.metric("scans_total") > scans);
+    }
+
+    /// Runs `work` while it is stopped.
+    pub fn paused<T>(&self, work: impl FnOnce() -> T) -> T {
+        signal(self.process.pid(), Signal::STOP);
+        let result = work();
+        signal(self.process.pid(), Signal::CONT);
+        result
+    }
+
+    #[track_caller]
+    pub fn wait_for_advice(&self, kind: &str, job: impl ToString, words: &str) {
+        let job = job.to_string();
+        wait_until(&format!("the advice for {kind} job {job} to say: {words}"), || {
+            let finding = self.status().finding(kind, &job);
+            finding.is_some_and(|finding| text(&finding["advice"]).contains(words))
+        });
     }
 
     pub fn status(&self) -> Report {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use rustix::process::{WaitOptions, wait};
@@ -11,6 +12,8 @@ use rustix::process::{WaitOptions, wait};
 /// Few job ids, so that launches move into leaked trees before, while and after those are removed.
 const JOB_IDS: [u32; 4] = [2, 3, 7, 13];
 const LEAK_EVERY: u32 = 5;
+/// Such a launch runs `$CLEANER` from start to end while its step is empty and unlocked.
+const PAUSE_EVERY: u32 = 26;
 
 /// Prints how many launches broke, and how many found a leaked tree of their own job.
 pub fn run(count: u32, first_job: u32, lock: &str, base: &str) -> Result<()> {
@@ -22,7 +25,7 @@ pub fn run(count: u32, first_job: u32, lock: &str, base: &str) -> Result<()> {
         if super::fork() == 0 {
             let memory = File::options().write(true).open("/proc/self/mem")?;
             memory.write_all_at(format!("slurmstepd: [{job}.0]\0").as_bytes(), arguments)?;
-            let launched = launch(lock.as_ref(), base.as_ref(), job, serial % LEAK_EVERY == 0);
+            let launched = launch(lock.as_ref(), base.as_ref(), job, serial);
             std::process::exit(launched.map_or(2, i32::from));
         }
         match wait(WaitOptions::empty())?.and_then(|(_, status)| status.exit_status()) {
@@ -36,7 +39,7 @@ pub fn run(count: u32, first_job: u32, lock: &str, base: &str) -> Result<()> {
 }
 
 /// True if the job's directory was already there.
-fn launch(lock: &Path, base: &Path, job: u32, leak: bool) -> io::Result<bool> {
+fn launch(lock: &Path, base: &Path, job: u32, serial: u32) -> io::Result<bool> {
     let v1 = lock != base;
     let parent = if v1 { base.join("uid_1000") } else { base.to_owned() };
     let job = parent.join(format!("job_{job}"));
@@ -48,12 +51,15 @@ fn launch(lock: &Path, base: &Path, job: u32, leak: bool) -> io::Result<bool> {
     let reused = !make(&job)?;
     make(&step)?;
     drop(held);
+    if serial.is_multiple_of(PAUSE_EVERY) {
+        Command::new("sh").args(["-c", r#"eval "$CLEANER" >/dev/null 2>&1"#]).status()?;
+    }
     leaves.iter().try_for_each(|leaf| make(leaf).map(drop))?;
     fs::write(leaves.last().unwrap_or(&step).join("cgroup.procs"), "0")?;
     // Its other directories are empty, and must still be there.
     leaves.iter().try_for_each(|leaf| leaf.metadata().map(drop))?;
 
-    if !leak {
+    if !serial.is_multiple_of(LEAK_EVERY) {
         let _held = locked(lock)?;
         fs::write(
             if v1 { lock.to_owned() } else { base.join("system") }.join("cgroup.procs"),

@@ -14,6 +14,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 const HOSTILE: &[u8] = b"\x1b[2J\r\xff\"}$(reboot) ";
 
@@ -39,6 +40,26 @@ fn main() -> Result<()> {
             cue()?;
             (0..count.parse::<u32>()?).take_while(|_| fork() != 0).count();
             idle()
+        }
+        // It forks whenever it has fewer than that many processes.
+        ["bomb", count] => {
+            let limit = Some(count.parse()?);
+            setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?;
+            // SAFETY: no handler is installed. Its dead children then leave no zombies.
+            unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+            cue()?;
+            loop {
+                if fork() < 0 {
+                    sleep(Duration::from_millis(200));
+                }
+            }
+        }
+        // It exits with a deleted file open, which blocks for as long as that filesystem is frozen.
+        ["linger", file] => {
+            std::mem::forget(std::fs::File::create(file)?);
+            std::fs::remove_file(file)?;
+            println!("ready");
+            cue()
         }
         // It joins the cgroup once it is loaded, so that only the file is charged there.
         ["write", cgroup, file, bytes] => {
@@ -95,7 +116,12 @@ fn wedge(file: &str) -> Result<()> {
     std::thread::spawn(move || unsafe {
         std::ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(1);
     });
-    sleep(Duration::from_secs(1));
+    let is_blocked = |task: std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| stat.contains(") D "))
+    };
+    while !std::fs::read_dir("/proc/self/task")?.flatten().any(is_blocked) {
+        sleep(Duration::from_millis(10));
+    }
     // SAFETY: as above.
     unsafe { libc::munmap(page, 1) };
     idle()

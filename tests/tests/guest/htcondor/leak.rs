@@ -43,7 +43,7 @@ fn a_killed_starters_cgroup_goes_and_a_suspended_job_stays_frozen() {
 #[test]
 fn a_slot_that_is_reused_is_left_alone_even_with_no_grace() {
     let condor = Htcondor::idle("");
-    let steward = Steward::new("grace = '0s'\nscan_interval = '1s'");
+    let steward = Steward::new("grace = '0s'\nscan_interval = '1s'\nhtcondor.timeout = '5m'");
     let daemon = steward.daemon("--enforce remove,kill");
     let script = "sleep 2; grep -q _slot /proc/$$/cgroup";
     let cluster = condor.submit(script, 6, "request_cpus = 20");

@@ -1,5 +1,6 @@
 //! Hostile users, exhausted resources, and a machine that changes under the daemon.
 
+use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
@@ -8,11 +9,14 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make};
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make, mount};
 use cgsteward_tests::fake::{self, ALICE, Running};
+use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::steward::{Steward, json_lines};
-use cgsteward_tests::{is_alive, read, sh, signal, wait_until};
-use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use cgsteward_tests::{FrozenDisk, is_alive, read, sh, wait_until};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use super::{wedge, wedgeable};
 
 fn limit_files(pid: u32, files: u64) {
     let limit = Rlimit { current: Some(files), maximum: Some(4096) };
@@ -30,7 +34,8 @@ fn a_hoard_delays_no_other_leak(children: u32) {
     let (before, events) = (daemon.resident_kibibytes(), watcher.start("events"));
     wait_until("the probes", || watcher.log().contains("watching"));
 
-    let mut hoard = fake::actor(&format!("hoard {} {children}", step.display()));
+    let mut hoard = Command::new(fake::program("\x1b[2J\rhoard"));
+    hoard.env("ACT", format!("hoard {} {children}", step.display())).uid(ALICE);
     let mut hoarder = Running::start(hoard.stdout(std::process::Stdio::piped()));
     wait_until("some events", || read(watcher.file("out")).contains("reboot"));
     drop(events);
@@ -48,7 +53,9 @@ fn a_hoard_delays_no_other_leak(children: u32) {
     println!("beside {children} cgroups: 10 leaks in {took:.0?}, and {grown} KiB more");
     assert!(grown < 32 << 10 && is_alive(hoarder.pid()));
     let page = daemon.get("/metrics").replace('\r', "");
-    for output in [read(watcher.file("out")), steward.log(), steward.text("scan"), page] {
+    let quoting = [read(watcher.file("out")), steward.log(), steward.text("scan")];
+    assert!(quoting.iter().all(|output| output.contains(r"\x1b[2J\r")));
+    for output in quoting.into_iter().chain([page]) {
         assert!(!output.contains(|c: char| c.is_control() && c != '\n' || c == '\u{fffd}'));
     }
 
@@ -63,6 +70,26 @@ fn a_hoard_delays_no_other_leak(children: u32) {
 #[test]
 fn three_thousand_children_with_hostile_names_delay_no_other_leak() {
     a_hoard_delays_no_other_leak(3000);
+}
+
+/// The first rmdir is held up for longer than a turn, as if the job were huge.
+#[test]
+fn a_removal_that_takes_long_gives_way_to_other_leaks() {
+    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
+    let (step, other) = (tree.plant(1).remove(0), mount("freezer").join("_x_slot1@h"));
+    (0..20).for_each(|child| drop(make(step.join(child.to_string()))));
+    let began = Instant::now();
+    let hold_up = move || {
+        let turn = Duration::from_secs(2).max(began.elapsed() * 4);
+        make(other);
+        sleep(turn);
+    };
+    let start = || steward.start("daemon --enforce remove --web.listen-address 127.0.0.1:0");
+    let _daemon = Trap::interrupt(Calls::Rmdir, start, hold_up);
+    wait_until("both to go", || steward.audited("result", "done") == 2);
+    let results = steward.audit().into_iter().filter(|record| record["phase"] == "result");
+    let results: Vec<_> = results.map(|one| format!("{} {}", one["job"], one["result"])).collect();
+    assert_eq!(results[..2], [r#""1" "busy""#, r#""slot1" "done""#]);
 }
 
 #[test]
@@ -92,7 +119,8 @@ fn running_out_of_files_harms_no_job_and_loses_none() {
     tree.plant(1);
     tree.plant_with(2, task.pid());
     let steward = Steward::new(&fake::squeue("true"));
-    let daemon = steward.daemon("--enforce remove,kill --grace 0s");
+    let opens = Trap::new(Calls::Open);
+    let daemon = opens.around(|| steward.daemon("--enforce remove,kill --grace 0s"));
     let pid = daemon.process.pid();
     let open: u32 = sh(&format!("ls /proc/{pid}/fd | wc -l")).parse().unwrap();
 
@@ -100,7 +128,9 @@ fn running_out_of_files_harms_no_job_and_loses_none() {
     for (job, files) in (3..).zip([3].into_iter().chain(open - 1..open + 5)) {
         limit_files(pid, files.into());
         tree.plant(job);
-        sleep(Duration::from_millis(1500));
+        opens.arm(20, || false);
+        wait_until("it to try its files", || opens.has_struck() || !tree.has(job));
+        assert!(files > 3 || tree.has(job));
         limit_files(pid, 4096);
         wait_until("the leak to go", || !tree.has(job));
     }
@@ -111,19 +141,8 @@ fn running_out_of_files_harms_no_job_and_loses_none() {
 #[test]
 fn a_root_process_whose_title_cannot_be_read_stalls_nothing() {
     let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
-    let [mut backup, mut stepd] = ["backup", "slurmstepd"].map(|name| {
-        sh(&format!("echo >/var/tmp/{name}"));
-        let mut command = Command::new(fake::program(name));
-        let part = format!("wedge /var/tmp/{name}");
-        let actor = Running::start(command.env("ACT", part).stdin(std::process::Stdio::piped()));
-        wait_until("its mapping", || read(format!("/proc/{}/maps", actor.pid())).contains("/var/"));
-        actor
-    });
-    sh("fsfreeze --freeze /var/tmp");
-    let wedge = |actor: &mut Running| {
-        drop(actor.0.stdin.take());
-        wait_until("it to block", || read(format!("/proc/{}/stat", actor.pid())).contains(") D "));
-    };
+    let [mut backup, mut stepd] = ["backup", "slurmstepd"].map(wedgeable);
+    let frozen = FrozenDisk::new();
     wedge(&mut backup);
     tree.plant(1);
     let _daemon = steward.daemon("--enforce remove");
@@ -132,40 +151,51 @@ fn a_root_process_whose_title_cannot_be_read_stalls_nothing() {
     wedge(&mut stepd);
     tree.plant(2);
     assert_eq!(steward.json("clean").states(), ["2 unknown"]);
-    sh("fsfreeze --unfreeze /var/tmp");
+    drop(frozen);
     wait_until("the doubt to end", || !tree.has(2));
 }
 
 #[test]
 fn a_jump_of_the_clock_neither_ends_a_grace_period_nor_extends_it() {
-    let (tree, steward) = (SlurmTree::new(), Steward::new(""));
+    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '1h'"));
     let jump = |years: i32| sh(&format!("date -s @$(($(date +%s) + {years} * 31536000))"));
     tree.plant(1);
-    let daemon = steward.daemon("--enforce remove --grace 15s");
-    let began = Instant::now();
+    let daemon = steward.daemon("--no-ebpf --enforce remove");
     jump(10);
-    sleep(Duration::from_secs(3));
-    assert!(tree.has(1) || began.elapsed() > Duration::from_secs(10));
+    daemon.reload("grace = '1h'");
+    assert_eq!((daemon.status().findings(), tree.has(1)), (vec!["leaked 1?".into()], true));
     jump(-20);
+    daemon.reload("grace = '1s'");
     daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 1);
     jump(10);
 }
 
-#[test]
-fn after_a_minutes_stop_it_acts_on_nothing_that_it_knew_before() {
+/// The grace period of two jobs runs out while the daemon is stopped, and their stepds come back.
+fn a_stop_voids_what_it_knew(grace: Duration, stop: Duration) {
     let (tree, task) = (SlurmTree::new(), fake::task());
+    let steward = Steward::new(&fake::squeue("true"));
+    let daemon = steward.daemon(&format!("--enforce remove,kill --grace {}s", grace.as_secs()));
+    // However late the stop comes, nothing is done before it.
+    let lock = File::open(tree.lock()).unwrap();
+    lock.lock().unwrap();
     tree.plant(1);
     tree.plant_with(2, task.pid());
-    let steward = Steward::new(&fake::squeue("true"));
-    let daemon = steward.daemon("--enforce remove,kill --grace 20s");
-    signal(daemon.process.pid(), Signal::STOP);
-    let _stepds = [1, 2].map(fake::stepd);
-    tree.plant(3);
-    sleep(Duration::from_mins(1));
-    signal(daemon.process.pid(), Signal::CONT);
+    wait_until("it to know both", || daemon.status().findings().len() == 2);
+    let _stepds = daemon.paused(|| {
+        drop(lock);
+        let stepds = [1, 2].map(fake::stepd);
+        tree.plant(3);
+        sleep(stop);
+        stepds
+    });
     daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 1);
     assert_eq!([1, 2, 3].map(|job| tree.has(job)), [true, true, false]);
     assert!(is_alive(task.pid()) && steward.audit().iter().all(|record| record["job"] == "3"));
+}
+
+#[test]
+fn after_a_stop_it_acts_on_nothing_that_it_knew_before() {
+    a_stop_voids_what_it_knew(Duration::from_secs(5), Duration::from_secs(6));
 }
 
 #[test]
@@ -197,16 +227,22 @@ fn a_thousand_idle_clients_of_each_kind_delay_neither_a_scrape_nor_an_allocation
     limit_files(std::process::id(), 4096);
     let steward = Steward::new("");
     let daemon = steward.daemon("");
-    let _web: Vec<_> = (0..1000).map(|_| TcpStream::connect(&daemon.address).unwrap()).collect();
-    let connect = |_| UnixStream::connect(steward.file("socket")).unwrap();
-    let mut idlers: Vec<_> = (0..1000).map(connect).collect();
+    // Idle clients time out after 10 s, so a round that was slower than that shows nothing.
+    wait_until("a round that no client outwaited", || {
+        let web: Vec<_> = (0..1000).map(|_| TcpStream::connect(&daemon.address).unwrap()).collect();
+        let connect = |_| UnixStream::connect(steward.file("socket")).unwrap();
+        let idlers: Vec<_> = (0..1000).map(connect).collect();
 
-    steward.text("run --mem 64M -- true");
-    assert!(daemon.get("/metrics").contains("cgsteward_build_info"));
-    // Had we waited for the idle ones, they would have timed out by now.
-    let last = idlers.last_mut().unwrap();
-    last.set_nonblocking(true).unwrap();
-    assert_eq!(last.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+        steward.text("run --mem 64M -- true");
+        assert!(daemon.get("/metrics").contains("cgsteward_build_info"));
+        // Had we waited for the idle ones, they would have timed out by now.
+        let (mut browser, mut idler) = (&web[999], &idlers[999]);
+        browser.set_nonblocking(true).and(idler.set_nonblocking(true)).unwrap();
+        let reads = [browser.read(&mut [0]), idler.read(&mut [0])];
+        reads
+            .iter()
+            .all(|read| read.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock))
+    });
 }
 
 #[test]
@@ -226,6 +262,13 @@ fn without_privilege_or_in_a_cgroup_namespace_it_says_so_and_changes_nothing() {
 }
 
 mod slow {
+    use std::time::Duration;
+
+    #[test]
+    fn after_a_minutes_stop_it_acts_on_nothing_that_it_knew_before() {
+        super::a_stop_voids_what_it_knew(Duration::from_secs(20), Duration::from_mins(1));
+    }
+
     #[test]
     fn fifty_thousand_children_delay_no_other_leak() {
         super::a_hoard_delays_no_other_leak(50_000);

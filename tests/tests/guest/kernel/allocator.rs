@@ -4,9 +4,11 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
-use cgsteward_tests::cgroup::{SlurmTree, attach, directories, is_v1, make, mount};
+use cgsteward_tests::cgroup::{
+    SlurmTree, attach, destroy, directories, is_v1, make, members, mount,
+};
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::steward::{Daemon, Steward};
@@ -158,6 +160,60 @@ fn a_release_ends_a_wait_and_a_late_one_from_run_spares_a_namesake() {
     assert_nothing_is_left(&daemon);
 }
 
+fn callers_wait_through_a_restart(callers: usize) {
+    let steward = Steward::new("");
+    let daemon = steward.daemon("--no-ebpf");
+    steward.text("alloc --job first --cpus 2");
+    let files = |daemon: &Daemon| {
+        std::fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap().count()
+    };
+    let before = files(&daemon);
+    let start =
+        |_| Running::start(steward.command("run --wait --cpus 1 -- true").stderr(Stdio::null()));
+    let mut waiting: Vec<_> = (0..callers).map(start).collect();
+    wait_until("all to queue", || files(&daemon) >= before + callers);
+    assert_eq!(daemon.stop().code(), Some(0));
+
+    // The second restart comes while some are being granted, attached and released.
+    let daemon = steward.daemon("--no-ebpf");
+    steward.text("release --job first");
+    wait_until("the first to end", || {
+        waiting.iter_mut().any(|run| run.0.try_wait().unwrap().is_some())
+    });
+    drop(daemon);
+    let daemon = steward.daemon("--no-ebpf");
+    assert!(waiting.iter_mut().all(|run| run.0.wait().unwrap().success()));
+    assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn twenty_callers_wait_on_through_a_restart() {
+    callers_wait_through_a_restart(20);
+}
+
+#[test]
+fn an_attach_that_fails_moves_no_namesake_of_its_process() {
+    let (steward, trap, task) = (Steward::new(""), Trap::new(Calls::Changes), fake::task());
+    let daemon = trap.around(|| steward.daemon("--no-ebpf"));
+    steward.text("alloc --job a");
+    let (pid, elsewhere) = (task.pid(), make(mount("memory").join("elsewhere")));
+    let ((sender, namesake), home) = (std::sync::mpsc::channel(), elsewhere.clone());
+    trap.arm(0, move || {
+        drop(task);
+        cgsteward_tests::write("/proc/sys/kernel/ns_last_pid", pid - 1);
+        let namesake = fake::task();
+        attach(&home, namesake.pid());
+        sender.send(namesake).is_err()
+    });
+    assert_says(&mut steward.command(&format!("attach --job a --pid {pid}")), 1, "ended while");
+    let namesake = namesake.recv().unwrap();
+    assert_eq!((namesake.pid(), members(&elsewhere)), (pid, [pid].into()));
+    steward.text("release --job a");
+    assert!(is_alive(pid));
+    assert_nothing_is_left(&daemon);
+    destroy(&elsewhere);
+}
+
 #[test]
 fn a_job_that_will_not_die_is_stuck_and_keeps_its_resources() {
     let steward = Steward::new("grace = '1s'\nkill.stuck_after = '1s'");
@@ -303,9 +359,12 @@ fn concurrent_jobs_leave_no_directory_an_empty_ledger_and_few_dying_cgroups() {
 }
 
 mod slow {
-    use cgsteward_tests::cgroup::{destroy, make, mount};
-
     use super::*;
+
+    #[test]
+    fn two_hundred_callers_wait_on_through_a_restart() {
+        callers_wait_through_a_restart(200);
+    }
 
     #[test]
     fn two_thousand_jobs_leave_a_tenth_of_the_dying_that_a_plain_rmdir_does() {

@@ -112,7 +112,7 @@ fn the_budget_caps_removals() {
     let steward = Steward::new("budget.remove = 3");
     let daemon = steward.daemon("--no-ebpf --enforce remove --grace 0s");
     daemon.wait_for_metric("findings{kind='leaked'}", 5);
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    daemon.wait_for_advice("leaked", 8, "once its budget has room");
     assert_eq!((1..=8).filter(|&job| tree.has(job)).count(), 5);
     assert_eq!(fs::read_to_string(steward.file("audit")).unwrap().lines().count(), 6);
 }

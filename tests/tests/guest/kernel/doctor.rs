@@ -61,7 +61,7 @@ mod v2 {
         sh(&format!("echo +cpu +cpuset >{slice}/cgroup.subtree_control"));
         let steward = Steward::new(&format!("scan_interval = '1s'\n{CONFIG}"));
         let daemon = steward.daemon("--no-ebpf");
-        assert!(steward.text("check").starts_with("OK"));
+        assert!(steward.check().starts_with("OK"));
 
         sh(&format!(
             "echo -memory >{scope}/cgroup.subtree_control; echo -memory >{slice}/cgroup.subtree_control"
@@ -71,10 +71,22 @@ mod v2 {
             "",
             &format!("memory controller is not enabled in {scope},"),
         );
-        assert_eq!(steward.run("check").status.code(), Some(2));
+        assert!(steward.check().starts_with("CRITICAL"));
         sh(text(&finding["advice"]).split('`').nth(1).unwrap());
         daemon.wait_for_metric("findings", 0);
         sh(&format!("echo -cpu -cpuset >{slice}/cgroup.subtree_control"));
+    }
+
+    #[test]
+    fn the_default_proctrack_plugin_needs_the_right_cgroup_plugin_too() {
+        sh(
+            "mkdir -p /tmp/v1only && cd /tmp/v1only && : >slurm.conf && echo CgroupPlugin=cgroup/v1 >cgroup.conf",
+        );
+        let steward = Steward::new("ebpf.enabled = false");
+        let report =
+            steward.json("doctor --slurm-conf /tmp/v1only/slurm.conf --slurm-version 24.11");
+        let finding = report.finding("config", "").unwrap();
+        assert!(text(&finding["evidence"]).ends_with("so slurmd will not start"));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Killing, with a stand-in for the controller. The tests under `slurm` use the real one.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use cgsteward_tests::cgroup::{
@@ -7,13 +8,13 @@ use cgsteward_tests::cgroup::{
 };
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Steward, text};
-use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until};
+use cgsteward_tests::{is_alive, pids_of, sh, wait_for, wait_until};
 
-use super::Stall;
+use super::{Stall, with_squeue};
 
-fn with_squeue(script: &str, config: &str) -> Steward {
-    Steward::new(&format!("grace = '0s'\n{}{config}", fake::squeue(script)))
-}
+/// A listing of the node with no job in it, which comes once the test has removed the file.
+const HELD: &str =
+    "case $* in *--nodelist*) touch /tmp/asked; while [ -e /tmp/asked ]; do sleep 0.1; done; esac";
 
 #[test]
 fn only_a_successful_listing_without_the_job_allows_a_kill() {
@@ -29,9 +30,10 @@ fn only_a_successful_listing_without_the_job_allows_a_kill() {
         ("[ -n \"$SQUEUE_USERS$SLURM_CLUSTERS\" ] || echo 8 SUSPENDED", "SUSPENDED"),
     ];
     for (script, evidence) in proves_nothing {
-        let steward = with_squeue(script, "");
+        let timeout = if script.contains("sleep") { "'3s'" } else { "'5m'" };
+        let steward = Steward::new(&fake::squeue(script).replace("'5m'", timeout));
         let output = steward
-            .command("clean --kill")
+            .command("clean --kill --grace 0s")
             .env("SQUEUE_USERS", "x")
             .env("SLURM_CLUSTERS", "x")
             .output();
@@ -152,6 +154,7 @@ fn a_proof_that_has_grown_old_is_not_used() {
     let steward = with_squeue("true", "");
     let stall = Stall::at_audit(&steward, "clean --kill");
     fake::squeue("echo 8 RUNNING");
+    // The lifetime of a proof is the very thing under test.
     std::thread::sleep(std::time::Duration::from_secs(10));
     assert!(text(&stall.release(1)[0]["reason"]).contains("too old"));
     assert!(is_alive(task.pid()));
@@ -194,13 +197,15 @@ fn no_other_nodes_listing_proves_anything() {
 #[test]
 fn a_listing_that_was_under_way_proves_nothing_about_a_node_that_it_left_out() {
     let (tree, tasks) = (SlurmTree::new(), [fake::task(), fake::task()]);
-    let squeue = fake::squeue("case $* in *n2*) echo 8 RUNNING ;; *) sleep 2 ;; esac");
-    let steward = Steward::new(&format!("grace = '3s'\n{squeue}"));
+    let steward = with_squeue(&format!("case $* in *n2*) echo 8 RUNNING ;; *) {HELD} ;; esac"), "");
     let daemon = steward.daemon("--enforce kill");
     tree.plant_with(6, tasks[0].pid());
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    wait_until("the question", || Path::new("/tmp/asked").exists());
     let base = mount("freezer").join("slurm_n2");
     attach(&make(base.join("uid_1000/job_8/step_0")), tasks[1].pid());
+    daemon.wait_for_finding("stray", 8, "1 process left");
+    fake::squeue("case $* in *n2*) echo 8 RUNNING ;; esac");
+    sh("rm /tmp/asked");
     daemon.wait_for_finding("stray", 8, "lists it as RUNNING");
     assert!(is_alive(tasks[1].pid()));
     destroy(&base);
@@ -210,14 +215,15 @@ fn a_listing_that_was_under_way_proves_nothing_about_a_node_that_it_left_out() {
 fn a_listing_from_before_the_job_was_requeued_proves_nothing() {
     let (tree, task) = (SlurmTree::new(), fake::task());
     tree.plant_with(8, task.pid());
-    let steward = with_squeue("touch /tmp/asked; while [ -e /tmp/asked ]; do sleep 0.1; done", "");
+    let steward = with_squeue(HELD, "");
     let daemon = steward.daemon("--enforce kill");
-    wait_until("the question", || std::path::Path::new("/tmp/asked").exists());
-    fake::squeue("echo 8 RUNNING");
+    wait_until("the question", || Path::new("/tmp/asked").exists());
     let stepd = fake::stepd(8);
     make(tree.job(8)[0].join("step_1"));
+    daemon.wait_for_metric("jobs{scheduler='slurm',state='running'}", 1);
     drop(stepd);
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    daemon.wait_for_finding("stray", 8, "1 process left");
+    fake::squeue("echo 8 RUNNING");
     sh("rm /tmp/asked");
     daemon.wait_for_finding("stray", 8, "lists it as RUNNING");
     assert!(is_alive(task.pid()));
@@ -236,26 +242,51 @@ fn a_stepd_that_sat_in_another_jobs_cgroup_does_not_rename_that_job() {
 }
 
 #[test]
-fn a_blocked_process_is_stuck_and_delays_no_other_job() {
+fn a_fork_bomb_dies() {
     let tree = SlurmTree::new();
-    sh("fsfreeze --freeze /var/tmp");
-    let blocked = Running::start(Command::new("touch").arg("/var/tmp/blocked"));
-    wait_until("it to block", || {
-        read(format!("/proc/{}/wchan", blocked.pid())).contains("percpu_rwsem")
-    });
-    tree.plant_with(1, blocked.pid());
-    let steward = with_squeue("true", "kill.stuck_after = '1s'");
-    let daemon = steward.daemon("--enforce kill");
-    let finding =
-        daemon.wait_for_finding("stuck", 1, "is blocked in percpu_rwsem_wait, state D, age");
-    assert_eq!(steward.json("scan").finding("stuck", "1").unwrap()["advice"], finding["advice"]);
+    let mut bomb = Running::start(fake::actor("bomb 150").stdin(Stdio::piped()));
+    let step = tree.plant_with(1, bomb.pid()).remove(0);
+    drop(bomb.0.stdin.take());
+    wait_until("it to spread", || members(&step).len() > 100);
+    let steward = with_squeue("true", "");
+    let _daemon = steward.daemon("--no-ebpf --enforce kill");
+    wait_until("it to go", || !tree.has(1));
+}
 
-    let task = fake::task();
+#[test]
+fn a_namespace_helper_keeps_no_job_running() {
+    let (tree, task) = (SlurmTree::new(), fake::task());
+    let helper = fake::impostor("slurmstepd", "slurmstepd: [8:namespace]", 0);
+    [&task, &helper].iter().for_each(|process| drop(tree.plant_with(8, process.pid())));
+    assert_eq!(with_squeue("echo 8 RUNNING", "").json("clean --kill").findings(), ["stray 8"]);
+    with_squeue("true", "").text("clean --kill");
+    assert!(!tree.has(8) && !is_alive(helper.pid()));
+}
+
+#[test]
+fn where_kill_is_enforced_the_advice_says_what_the_kill_waits_for() {
+    let (tree, task) = (SlurmTree::new(), fake::task());
+    tree.plant_with(8, task.pid());
+    let steward = with_squeue("echo 8 RUNNING", "budget.kill = 0");
+    let daemon = steward.daemon("--no-ebpf --enforce kill");
+    daemon.wait_for_finding("stray", 8, "lists it as RUNNING");
+    let finding = steward.json("scan").finding("stray", "8").unwrap();
+    let waits =
+        "the daemon kills them once the controller says that the job has ended, and asks it in";
+    assert!(text(&finding["advice"]).starts_with(waits), "{finding}");
+    fake::squeue("true");
+    daemon.wait_for_advice("stray", 8, "once its budget is above 0");
+}
+
+#[test]
+fn a_kill_that_is_refused_before_any_signal_costs_no_budget() {
+    let (tree, exempt, task) = (SlurmTree::new(), fake::impostor("backup", "x", 0), fake::task());
+    tree.plant_with(1, exempt.pid());
     tree.plant_with(2, task.pid());
+    let steward = with_squeue("true", "budget.kill = 1\nkill.exempt_executables = ['backup']");
+    let daemon = steward.daemon("--no-ebpf --enforce kill");
     wait_until("the other job to go", || !tree.has(2));
-    assert_eq!(daemon.metric("findings{kind='stuck'}"), 1.0);
-    sh("fsfreeze --unfreeze /var/tmp");
-    wait_until("the stuck job to go", || !tree.has(1));
+    assert_eq!(daemon.metric("repairs_total{action='kill',result='refused'}"), 1.0);
 }
 
 mod v1 {
@@ -289,6 +320,27 @@ mod v1 {
             Trap::interrupt(Calls::PidfdOpen(task.pid()), || steward.text("clean --kill"), start);
         assert!(text(&steward.audit()[1]["reason"]).contains("is alive") && is_alive(task.pid()));
         destroy(&slot);
+    }
+
+    #[test]
+    fn a_kill_that_is_refused_after_its_first_signal_has_spent_its_budget() {
+        let base = make(mount("freezer").join("htcondor"));
+        let tasks = ["_x_slot1@h", "_x_slot1@h/below", "_x_slot2@h"].map(|dir| {
+            let task = fake::task();
+            attach(&make(base.join(dir)), task.pid());
+            task
+        });
+        let steward = Steward::new("grace = '0s'\nbudget.kill = 1");
+        let (daemon, _starter) = Trap::interrupt(
+            Calls::PidfdOpen(tasks[1].pid()),
+            || steward.daemon("--no-ebpf --enforce kill"),
+            || fake::starter("-a slot1 host"),
+        );
+        daemon.wait_for_metric("repairs_total{action='kill',result='refused'}", 1);
+        daemon.reload("grace = '0s'\nbudget.kill = 1");
+        assert_eq!(tasks.each_ref().map(|task| is_alive(task.pid())), [false, true, true]);
+        daemon.wait_for_advice("stray", "slot2", "once its budget has room");
+        destroy(&base);
     }
 
     #[test]

@@ -1,14 +1,18 @@
 //! Only proof that a job has ended lets anything be removed.
 
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use cgsteward_tests::cgroup::{
     SlurmTree, attach, destroy, is_frozen, make, mount, picture, set_frozen,
 };
-use cgsteward_tests::fake::{self, ALICE};
+use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::steward::{Report, Steward};
-use cgsteward_tests::{sh, wait_until};
+use cgsteward_tests::{read, sh, wait_until};
 
 #[test]
 fn a_supervisor_is_proved_by_its_uid_and_executable() {
@@ -55,12 +59,25 @@ fn a_supervisor_or_a_mkdir_between_the_two_looks_saves_the_job() {
     let tree = SlurmTree::new();
     (1..=3).for_each(|job| drop(tree.plant(job)));
     let steward = Steward::new("");
-    let mut clean = steward.start("clean --grace 4s");
-    wait_until("the first look", || steward.log().contains("looking again"));
+    // After its first look it says that it waits, and blocks on that until we read.
+    let (mut reader, mut writer) = UnixStream::pair().unwrap();
+    writer.set_nonblocking(true).unwrap();
+    while writer.write(b" ").is_ok() {}
+    writer.set_nonblocking(false).unwrap();
+    let mut clean = steward.command("clean --grace 4s");
+    let mut clean = Running::start(clean.stdout(Stdio::null()).stderr(OwnedFd::from(writer)));
+    wait_until("the first look", || {
+        read(format!("/proc/{}/wchan", clean.pid())).contains("sock_alloc_send")
+    });
     let _stepd = fake::stepd(1);
     make(tree.job(2)[0].join("step_1"));
+    let changed = Instant::now();
+    std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
     wait_until("the second look", || !tree.has(3));
-    assert!(tree.has(1) && tree.has(2));
+    wait_until("a new grace period to pass", || !tree.has(2));
+    assert!(changed.elapsed() >= Duration::from_secs(4));
+    let phases = steward.audit().into_iter().map(|one| format!("{} {}", one["job"], one["phase"]));
+    assert_eq!(Vec::from_iter(phases.take(2)), [r#""3" "intent""#, r#""3" "result""#]);
     assert!(clean.0.wait().unwrap().success());
     assert!(tree.has(1) && !tree.has(2));
 }
@@ -130,6 +147,18 @@ fn a_starter_with_no_slot_makes_every_free_slot_unknown() {
     assert_eq!(steward.json("clean").states(), ["slot1_1 running"]);
     assert_eq!(picture(std::slice::from_ref(&base)).len(), 2);
     destroy(&base);
+}
+
+#[test]
+fn renamed_slots_and_a_local_universe_starter_leave_no_slot_unknown() {
+    let base = make(mount("freezer").join("htcondor"));
+    for slot in ["big_gpu1_1", "big_gpu1_2", "slot2_1"] {
+        make(base.join(format!("condor_x_{slot}@n1")));
+    }
+    let _starters = ["-f -a big_gpu1_1 host", "-f -job-cluster 3 -job-proc 0"].map(fake::starter);
+    let states = Steward::new("grace = '0s'").json("scan").states();
+    destroy(&base);
+    assert_eq!(states, ["gpu1_1 running", "gpu1_2 ended", "slot2_1 ended"]);
 }
 
 #[test]

@@ -123,7 +123,11 @@ fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
 
     assert!(steward.text("reclaim --dry-run").starts_with("would reclaim in"));
     assert_eq!((dying_jobs(&steward, 100..200), steward.audit()), (100, vec![]));
-    assert!(steward.text("reclaim").contains("10 held by tmpfs files"));
+    let output = steward.run("reclaim");
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success() && said.contains("10 held by tmpfs files"), "{said}");
+    let total = said.lines().find_map(|line| line.strip_prefix("after:  ")).unwrap();
+    assert!(said.matches(total).count() == 1 && !said.contains("`cgsteward reclaim`"), "{said}");
     let left = dying_jobs(&steward, 100..200);
     println!("reclaim on an idle parent left {left} of 100");
     assert!(left <= 10);
@@ -276,6 +280,9 @@ mod v1 {
 }
 
 mod v2 {
+    use cgsteward_tests::fault::{Calls, Trap};
+    use cgsteward_tests::{kill, pids_of};
+
     use super::*;
 
     fn set_recursive_protection(on: bool) {
@@ -319,26 +326,55 @@ mod v2 {
     }
 
     #[test]
-    fn the_next_start_takes_down_a_shield_that_a_crash_left() {
-        let (node, steward) = (Node::new(), Steward::new(""));
+    fn a_shield_that_a_crash_left_is_reported_and_any_daemon_takes_it_down() {
+        let (node, steward, other) = (Node::new(), Steward::new(""), Steward::new(""));
         let _job = node.busy_job();
         let floor = node.job(999).join("memory.min");
         write(&floor, 8192);
-        node.end_jobs(1300..1304, "/var/tmp", 100 << 20);
-        wait_until("a crash in the middle of a step", || {
-            let mut reclaim = steward.start("reclaim");
-            while read(&floor) != "max" && reclaim.0.try_wait().unwrap().is_none() {}
-            reclaim.0.kill().unwrap();
+        node.end_jobs(1300..1304, "/var/tmp", 1 << 20);
+        let crash = || {
+            let floor = floor.clone();
+            let reclaimer = format!("cgsteward --config {}", other.file("config").display());
+            let kill_it = move || pids_of(&reclaimer).into_iter().for_each(kill);
+            let (mut reclaim, _) = Trap::interrupt_when(
+                Calls::Changes,
+                move || read(&floor) == "max",
+                || other.start("reclaim"),
+                kill_it,
+            );
             reclaim.0.wait().unwrap();
-            read(&floor) == "max"
-        });
-        let _daemon = steward.daemon("--no-ebpf");
+        };
+        crash();
+        assert_eq!(read(&floor), "max");
+        let finding = steward.json("doctor").finding("config", "").unwrap();
+        assert!(text(&finding["evidence"]).contains("left memory.min at max"));
+        let daemon = steward.daemon("--no-ebpf");
         assert_eq!(read(&floor), "8192");
+
+        daemon.paused(|| {
+            crash();
+            assert_eq!(read(&floor), "max");
+        });
+        wait_until("the running daemon to restore it", || read(&floor) == "8192");
     }
 }
 
 mod slow {
     use super::*;
+
+    #[test]
+    fn a_reclaim_clears_the_finding_while_the_census_is_backing_off() {
+        let node = Node::new();
+        node.end_jobs(10_000..12_000, "/var/tmp", 4096);
+        let steward = Steward::new("memory = { interval = '100ms', warn_dying = 1000 }");
+        let daemon = steward.daemon("");
+        daemon.wait_for_finding("kmem_pressure", "", "memory cgroups are dying");
+        wait_until("the back-off", || daemon.metric("census_cpu_seconds_total") > 5.0);
+        steward.text("reclaim");
+        wait_until("the finding to go", || steward.check().starts_with("OK"));
+        wait_until("the owners to follow", || daemon.metric("memcg_dying{") < 1000.0);
+        assert!(daemon.metric("census_age_seconds") < 180.0);
+    }
 
     #[test]
     fn case_b_is_foreseen_counted_and_cured_without_a_reboot() {

@@ -2,25 +2,64 @@
 
 mod abuse;
 mod allocator;
+mod check;
+mod cluster;
 mod daemon;
 mod doctor;
 mod events;
 mod kill;
 mod liveness;
+mod lock;
 mod memory;
 mod race;
 mod reattach;
 mod removal;
+mod stuck;
 mod usage;
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
-use cgsteward_tests::fake::Running;
+use cgsteward_tests::cgroup::attach;
+use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Steward, json_lines};
-use cgsteward_tests::{sh, wait_for, wait_until};
+use cgsteward_tests::{FrozenDisk, read, sh, wait_for, wait_until, wait_until_blocked, write};
 use serde_json::Value;
+
+fn with_squeue(script: &str, config: &str) -> Steward {
+    Steward::new(&format!("grace = '0s'\n{}{config}", fake::squeue(script)))
+}
+
+/// A root process that keeps its own memory lock once [`wedge`] is called, with `/var/tmp` frozen.
+fn wedgeable(program: &str) -> Running {
+    let file = sh("mktemp /var/tmp/wedgeXXXXXX");
+    write(&file, "x");
+    let mut command = Command::new(fake::program(program));
+    let actor = Running::start(command.env("ACT", format!("wedge {file}")).stdin(Stdio::piped()));
+    wait_until("it to wait for its cue", || {
+        read(format!("/proc/{}/wchan", actor.pid())).contains("pipe_read")
+    });
+    actor
+}
+
+fn wedge(actor: &mut Running) {
+    drop(actor.0.stdin.take());
+    wait_until_blocked(actor.pid());
+}
+
+/// Freezes `/var/tmp`, and leaves a process in these cgroups that cannot finish its exit.
+fn block_in_exit(cgroups: &[PathBuf]) -> (FrozenDisk, Running) {
+    let mut actor = fake::actor("linger /var/tmp/lingering");
+    let mut actor = Running::start(actor.stdin(Stdio::piped()).stdout(Stdio::piped()));
+    actor.0.stdout.as_mut().unwrap().read_exact(&mut [0; 5]).unwrap();
+    cgroups.iter().for_each(|dir| attach(dir, actor.pid()));
+    let frozen = FrozenDisk::new();
+    wedge(&mut actor);
+    (frozen, actor)
+}
 
 /// A command that has made its decisions, and waits to record them: its audit log is a full pipe.
 struct Stall {

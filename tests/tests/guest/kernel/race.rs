@@ -1,5 +1,6 @@
 //! Launches race a cleaner that has no grace period.
 
+use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -24,6 +25,7 @@ fn race(tree: &SlurmTree, launches: u32, cleaner: &str) -> (u32, u32) {
         command
             .arg0("a launcher, with room for a title")
             .env("ACT", part)
+            .env("CLEANER", cleaner)
             .stdout(Stdio::piped())
             .spawn()
             .unwrap()
@@ -36,14 +38,26 @@ fn race(tree: &SlurmTree, launches: u32, cleaner: &str) -> (u32, u32) {
     })
 }
 
+/// A job that was removed twice was launched again in between, so the first was during the race.
+fn removed_between_launches(steward: &Steward) -> bool {
+    let mut seen = BTreeSet::new();
+    let mut removals = steward.audit().into_iter().filter(|record| record["result"] == "done");
+    removals.any(|record| record["action"] == "remove" && !seen.insert(record["job"].to_string()))
+}
+
 fn survive(launches: u32) {
     let tree = SlurmTree::new();
     let (steward, permanent) =
         (Steward::new("grace = '0s'\nbudget.remove = 1000000"), directories(&tree.bases[0]));
     let _daemon = steward.daemon("--enforce remove");
-    let (broken, reused) =
-        race(&tree, launches, &format!("cgsteward --config {:?} clean", steward.file("config")));
-    assert_eq!(broken, 0);
+    let cleaner = format!("cgsteward --config {:?} clean", steward.file("config"));
+    let mut reused = 0;
+    wait_until("a race in which trees were both reused and removed", || {
+        let (broken, again) = race(&tree, launches, &cleaner);
+        assert_eq!(broken, 0);
+        reused += again;
+        reused > 0 && removed_between_launches(&steward)
+    });
     wait_until("the leaks to go", || {
         steward.run("clean");
         directories(&tree.bases[0]) == permanent
@@ -54,7 +68,6 @@ fn survive(launches: u32) {
     println!(
         "{reused} launches reused a leaked tree; {done} removals, {refused} refused inside the lock"
     );
-    assert!(reused > 0 && done > 0);
 }
 
 #[test]

@@ -2,24 +2,24 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use cgsteward_tests::cgroup::{
-    SlurmTree, attach, destroy, is_v1, make, members, mount, set_frozen,
+    SlurmTree, attach, destroy, is_v1, limit_file, make, members, mount, set_frozen,
 };
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Daemon, Steward, json_lines, text};
-use cgsteward_tests::{is_alive, kill, read, sh, wait_for, wait_until, write};
+use cgsteward_tests::{is_alive, kill, read, sh, wait_for, wait_for_age, wait_until, write};
 
 const DONE: &str = "repairs_total{action='reattach',result='done'}";
+const NEWBORN: Duration = Duration::from_secs(2);
 
-fn limit_file() -> &'static str {
-    if is_v1() { "memory.limit_in_bytes" } else { "memory.max" }
-}
-
-/// Starts a daemon, and gives it the time to record the limits of the jobs that are there.
+/// Starts a daemon, and waits until it has recorded the limits of the jobs that are there.
 fn enforcing(steward: &Steward) -> Daemon<'_> {
     let daemon = steward.daemon("--enforce reattach");
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    wait_until("it to check each job", || {
+        daemon.metric("placement_checks_total") >= daemon.metric("jobs").max(1.0)
+    });
     daemon
 }
 
@@ -71,19 +71,65 @@ fn a_removed_cgroup_comes_back_with_its_limit_and_does_not_leak() {
     let steward = Steward::new("grace = '1s'");
     let daemon = enforcing(&steward);
 
-    cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::STOP);
-    attach(&mount("memory"), task.pid());
-    destroy(&job);
-    cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::CONT);
+    daemon.paused(|| {
+        attach(&mount("memory"), task.pid());
+        destroy(&job);
+    });
     daemon.wait_for_metric(DONE, 1);
     assert_eq!(read(job.join(limit_file())), (50 << 20).to_string());
     drop(task.0.stdin.take());
     wait_until("the kernel to stop it", || !is_alive(task.pid()));
     daemon.wait_for_metric("oom_kills_total{scheduler='slurm'}", 1);
     assert_eq!(steward.json("scan").list("jobs")[0]["oom_kills"], 1);
+    let line = format!(
+        "OOM kill in slurm job 1: process {} (task), at the memory limit of 50.0 MiB",
+        task.pid()
+    );
+    assert!(steward.log().contains(&line));
 
     drop(stepd);
-    wait_until("its cgroups to go", || !tree.has(1));
+    wait_until("the cgroups that we made to go", || !job.exists());
+    if is_v1() {
+        daemon.wait_for_metric("repairs_total{action='remove',result='dry_run'}", 1);
+        assert!(tree.job(1)[0].join("step_0").exists());
+    }
+}
+
+#[test]
+fn a_refused_reattachment_gives_no_right_to_remove_the_job() {
+    let (tree, stepd, task) = (SlurmTree::new(), fake::stepd(1), fake::task());
+    let step = tree.plant_with(1, task.pid()).remove(0);
+    let steward = Steward::new("grace = '1s'");
+    let daemon = steward.daemon("--enforce reattach");
+    daemon.paused(|| {
+        attach(&mount("freezer"), task.pid());
+        set_frozen(&step, true);
+    });
+    daemon.wait_for_finding("escaped", 1, "is frozen");
+    drop((task, stepd));
+    wait_until("a removal", || daemon.metric("repairs_total{action='remove',") > 0.0);
+    daemon.wait_for_finding("leaked", 1, "no slurmstepd");
+    assert!(step.exists() && steward.audited("action", "remove") == 0);
+}
+
+#[test]
+fn a_task_that_outlives_the_job_that_it_left_is_reported_for_as_long_as_it_lives() {
+    let (tree, stepd, task) = (SlurmTree::new(), fake::stepd(1), fake::task());
+    tree.plant_with(1, task.pid());
+    let steward = Steward::new("grace = '1s'");
+    let daemon = steward.daemon("");
+    ["freezer", "memory"].iter().for_each(|name| attach(&mount(name), task.pid()));
+    daemon.wait_for_finding("escaped", 1, "moved");
+    tree.job(1).iter().for_each(|job| destroy(job));
+    drop(stepd);
+    daemon.wait_for_metric("jobs", 0);
+    daemon.reload("");
+    let finding = daemon.status().finding("escaped", "1").unwrap();
+    assert!(text(&finding["evidence"]).contains(&format!("outlived it: {} (task", task.pid())));
+    assert_eq!(steward.json("scan").findings(), ["escaped 1"]);
+    assert_eq!(daemon.metric("findings{kind='escaped'}"), 1.0);
+    drop(task);
+    daemon.wait_for_metric("findings", 0);
 }
 
 #[test]
@@ -130,6 +176,7 @@ fn neither_a_namesake_of_the_job_nor_a_daemon_that_left_it_is_brought_in() {
     let steward = Steward::new("grace = '1s'");
     let daemon = enforcing(&steward);
 
+    wait_for_age(slurmd.pid(), NEWBORN);
     attach(&home.join("slurm/uid_1/job_1/step_0"), intruder.pid());
     [&intruder, &slurmd, &task].iter().for_each(|process| attach(&mount("memory"), process.pid()));
     daemon.wait_for_metric(DONE, 1);
@@ -140,7 +187,12 @@ fn neither_a_namesake_of_the_job_nor_a_daemon_that_left_it_is_brought_in() {
 
 #[test]
 fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
-    for change in ["its stepd ends", "it joins another job", "its pid is reused"] {
+    for (change, reason) in [
+        ("nothing", ""),
+        ("its stepd ends", "its supervisor has gone"),
+        ("it joins another job", "its tasks had ended or moved"),
+        ("its pid is reused", "its tasks had ended or moved"),
+    ] {
         let (tree, mut stepd) = (SlurmTree::new(), Some(fake::stepd(1)));
         let (anchor, _other) = (fake::task(), fake::stepd(2));
         tree.plant_with(1, anchor.pid());
@@ -150,12 +202,14 @@ fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
         drop(parent.0.stdin.take());
         let child = wait_for("its child", || members(&step).difference(&elders).next().copied());
         attach(&mount("memory"), child);
+        wait_for_age(child, NEWBORN);
         let steward =
             Steward::new("grace = '1s'\nscan_interval = '1s'\nweb.listen_address = '127.0.0.1:0'");
         let stall = super::Stall::at_audit(&steward, "daemon --no-ebpf --enforce reattach");
 
         let mut namesake = None;
         match change {
+            "nothing" => {}
             "its stepd ends" => drop(stepd.take()),
             "it joins another job" => drop(tree.plant_with(2, child)),
             _ => {
@@ -166,22 +220,55 @@ fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
                 assert_eq!(namesake.insert(fake::task()).pid(), child);
             }
         }
-        stall.release(1);
-        assert!(!members(&step).contains(&child), "{change}");
+        let (result, moved) = (stall.release(1).remove(0), change == "nothing");
+        assert_eq!(members(&step).contains(&child), moved, "{change}");
+        assert_eq!(result["result"], if moved { "done" } else { "refused" }, "{change}");
+        assert!(text(&result["reason"]).starts_with(reason), "{result}");
+        assert_eq!(result["processes"].is_array(), moved);
         kill(child);
     }
 }
 
 mod v1 {
+    use std::process::Command;
 
     use super::*;
+
+    #[test]
+    fn a_slots_cgroup_is_made_again_with_the_limits_of_its_own_slot_type() {
+        let slot = |name| mount(name).join("htcondor/condor_x_gpu1@n1");
+        let mut starter = Command::new(fake::program("condor_starter"));
+        let _starter =
+            Running::start(starter.args(["-local-name", "slot_type_2", "-a", "gpu1", "host"]));
+        let task = fake::task();
+        attach(&make(slot("freezer")), task.pid());
+        fake::script("/tmp/condor/condor_who", "echo gpu1@n1 512 1");
+        fake::script(
+            "/tmp/condor/condor_config_val",
+            "case $* in *STARTER*slot_type_2*POLICY) echo none ;; *) echo hard ;; esac",
+        );
+        // Another slot shows which hierarchies a job has here.
+        let (_other, neighbour) = (fake::starter("-a slot2 host"), fake::task());
+        for name in ["freezer", "memory"] {
+            attach(&make(mount(name).join("htcondor/condor_x_slot2@n1")), neighbour.pid());
+        }
+        wait_for_age(task.pid(), NEWBORN);
+        let steward =
+            Steward::new("grace = '1s'\nhtcondor = { bin_dir = '/tmp/condor', timeout = '5m' }");
+        steward.daemon("--no-ebpf --enforce reattach").wait_for_metric(DONE, 1);
+        assert_eq!(
+            read(slot("memory").join(limit_file())),
+            read(mount("memory").join("htcondor").join(limit_file()))
+        );
+        ["freezer", "memory"].iter().for_each(|name| destroy(&mount(name).join("htcondor")));
+    }
 
     #[test]
     fn a_hierarchy_that_other_jobs_use_is_expected_and_no_limit_is_guessed() {
         let tree = SlurmTree::new();
         let (_stepds, tasks) = ([1, 2].map(fake::stepd), [fake::task(), fake::task()]);
         attach(&make(tree.job(1)[0].join("step_0")), tasks[0].pid());
-        std::thread::sleep(std::time::Duration::from_secs(2));
+        wait_for_age(tasks[1].pid(), NEWBORN);
         let steward = Steward::new("grace = '1s'");
         assert!(steward.json("scan").findings().is_empty());
 
@@ -201,13 +288,14 @@ mod v1 {
             ["freezer", "memory"].map(|name| make(mount(name).join("htcondor/condor_x_slot1@n1")));
         write(slots[1].join("memory.limit_in_bytes"), 64 << 20);
         let survivor = fake::task();
-        std::thread::sleep(std::time::Duration::from_millis(100));
+        wait_for_age(survivor.pid(), Duration::from_millis(20));
         let (_starter, task) = (fake::starter("-f -a slot1 host"), fake::task());
         [&survivor, &task].iter().for_each(|process| attach(&slots[0], process.pid()));
         sh(
             "mkdir -p /tmp/condor && cd /tmp/condor && printf '#!/bin/sh\\necho slot1@n1 512 1' >condor_who && printf '#!/bin/sh\\necho hard' >condor_config_val && chmod +x *",
         );
         let steward = Steward::new("grace = '1s'\nhtcondor.bin_dir = '/tmp/condor'");
+        wait_for_age(task.pid(), NEWBORN);
         let start = || steward.daemon("--no-ebpf --enforce reattach");
         start().wait_for_finding("escaped", "slot1", "may be an earlier job's");
         assert!(members(&slots[1]).is_empty());
@@ -229,10 +317,10 @@ mod v1 {
         sh(&format!("taskset -p 2 {}", task.pid()));
         let steward = Steward::new("grace = '1s'");
         let daemon = enforcing(&steward);
-        cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::STOP);
-        attach(&mount("cpuset"), task.pid());
-        sh(&format!("taskset -p 3 {}", task.pid()));
-        cgsteward_tests::signal(daemon.process.pid(), rustix::process::Signal::CONT);
+        daemon.paused(|| {
+            attach(&mount("cpuset"), task.pid());
+            sh(&format!("taskset -p 3 {}", task.pid()));
+        });
         daemon.wait_for_metric(DONE, 1);
         assert_eq!(
             sh(&format!("awk '/Cpus_allowed_list/ {{print $2}}' {threads}/*/status")),

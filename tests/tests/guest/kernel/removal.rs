@@ -1,12 +1,15 @@
 //! What is removed, what stays, and what is recorded.
 
 use std::fs::File;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
 
 use cgsteward_tests::cgroup::{SlurmTree, directories, make, picture};
-use cgsteward_tests::fault::{Calls, Trap};
+use cgsteward_tests::fault::{Calls, Trap, after};
 use cgsteward_tests::steward::{Steward, text};
-use cgsteward_tests::{fake, sh, wait_until};
+use cgsteward_tests::{fake, pids_of, read, sh, signal, wait_until};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
+use rustix::process::Signal;
 
 #[test]
 fn a_dry_run_changes_nothing_and_a_real_one_is_audited_first() {
@@ -49,31 +52,26 @@ fn whatever_a_user_built_below_a_job_goes_with_it() {
 }
 
 #[test]
-fn a_held_lock_is_not_waited_on_and_the_job_is_checked_again_inside_it() {
-    let tree = SlurmTree::new();
-    (1..=2).for_each(|job| drop(tree.plant(job)));
-    let other = make(cgsteward_tests::cgroup::mount("freezer").join("_x_slot1@h"));
-    let lock = File::open(tree.lock()).unwrap();
-    lock.lock().unwrap();
-    let steward = Steward::new("");
-    let daemon = steward.daemon("--no-ebpf --enforce remove --grace 0s");
-    daemon.wait_for_finding("leaked", 1, "another process holds the lock");
-    assert!(!other.exists() && tree.has(1) && tree.has(2));
-
-    let _stepd = fake::stepd(1);
-    drop(lock);
-    wait_until("the leak to go", || !tree.has(2));
-    assert_eq!(directories(&tree.job(1)[0]).len(), 2);
-}
-
-#[test]
-fn a_stepd_that_starts_just_before_the_lock_is_seen_inside_it() {
-    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
-    tree.plant(1);
-    let before = picture(&tree.bases);
-    let _stepd = Trap::interrupt(Calls::TryLock, || steward.text("clean"), || fake::stepd(1));
-    assert!(text(&steward.audit()[1]["reason"]).contains("is alive"));
-    assert_eq!(picture(&tree.bases), before);
+fn results_are_written_as_they_come_and_a_sigterm_leaves_no_intent_without_one() {
+    for command in ["clean", "daemon --no-ebpf --enforce remove --web.listen-address 127.0.0.1:0"] {
+        let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
+        (1..=100).for_each(|job| drop(make(&tree.job(job)[0])));
+        let audit = steward.file("audit");
+        // This rmdir takes longer than a stop would wait for a mere task.
+        let terminate = move || {
+            pids_of("cgsteward --config").into_iter().for_each(|pid| signal(pid, Signal::TERM));
+            std::thread::sleep(Duration::from_secs(4));
+            read(audit).matches(r#""phase":"result""#).count()
+        };
+        let (mut process, early) =
+            Trap::interrupt_when(Calls::Rmdir, after(70), || steward.start(command), terminate);
+        let status = process.0.wait().unwrap();
+        assert!(if command == "clean" { status.signal() == Some(15) } else { status.success() });
+        let [intents, results] = ["intent", "result"].map(|phase| steward.audited("phase", phase));
+        assert!(early > 0 && intents == results, "{command}: {early} {intents} {results}");
+        let gone = (1..=100).filter(|&job| !tree.has(job)).count();
+        assert!(gone < 100 && steward.audited("result", "done") == gone);
+    }
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! What a job left running dies only when the real controller agrees.
 
+use std::process::{Command, Stdio};
+
 use cgsteward_tests::cgroup::{directories, is_frozen, picture};
+use cgsteward_tests::fake::Running;
 use cgsteward_tests::slurm::{Job, Slurm};
 use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{is_alive, pids_of, sh, signal, wait_until};
+use cgsteward_tests::{is_alive, pids_of, sh, signal, try_sh, wait_until};
 use rustix::process::Signal;
 
 const CONFIG: &str = "grace = '1s'\nslurm.ask_interval = '200ms'";
@@ -33,9 +36,7 @@ fn strays_die_only_once_the_controller_says_that_their_job_has_ended() {
     sh("systemctl start slurmctld");
     assert!(is_alive(sleep) && steward.audit().is_empty());
 
-    wait_until("the job to be cancelled", || {
-        cgsteward_tests::try_sh(&format!("scancel {lost}")).status.success()
-    });
+    wait_until("the job to be cancelled", || try_sh(&format!("scancel {lost}")).status.success());
     assert_ended(lost, sleep);
     // Root's sleep in the extern step has gone too, and only the other job's is left.
     assert_eq!(
@@ -57,7 +58,7 @@ fn a_suspended_array_task_is_ended_after_its_record_is_purged() {
     let frozen =
         || first.cgroups().iter().flat_map(|top| directories(top)).any(|dir| is_frozen(&dir));
     wait_until("the task to be frozen", frozen);
-    let steward = Steward::new(CONFIG);
+    let steward = Steward::new(&format!("{CONFIG}\nslurm.timeout = '5m'"));
     assert!(steward.json("clean --kill").findings().is_empty());
 
     first.lose_stepds();
@@ -70,6 +71,47 @@ fn a_suspended_array_task_is_ended_after_its_record_is_purged() {
     assert!(is_alive(sibling));
 }
 
+/// Both have a node n1. Ours is the one that slurmd was started for, and the default is the other.
+#[test]
+fn another_clusters_controller_kills_nothing() {
+    const OURS: &str = "/etc/slurm/ours/slurm.conf";
+    let slurm = Slurm::idle();
+    sh(&format!(
+        "mkdir -p /etc/slurm/ours && cp /etc/slurm/*.conf /etc/slurm/ours && \
+         echo 'SLURMD_OPTIONS=\"-f {OURS}\"' >/etc/default/slurmd && systemctl restart slurmd"
+    ));
+    let (job, sleep) = slurm.sleeper("");
+    job.lose_stepds();
+    sh("install -d -o slurm /var/lib/slurm/theirs && sed -i /etc/slurm/slurm.conf \
+        -e 's/^ClusterName=.*/ClusterName=theirs\\nSlurmctldPort=7817\\nSlurmdPort=7818/' \
+        -e 's#slurm/slurmctld$#slurm/theirs#; s/slurmctld\\.\\(pid\\|log\\)/theirs.\\1/'");
+    let theirs = Running::start(
+        Command::new("slurmctld").arg("-D").stderr(Stdio::null()).stdout(Stdio::null()),
+    );
+    wait_until("the other controller", || try_sh("scontrol ping | grep -q UP").status.success());
+    assert_eq!(sh("squeue -h -w n1"), "");
+
+    let clean = |conf: &str, variable: Option<&str>| {
+        let steward = Steward::new(&format!("{CONFIG}\nslurm.timeout = '5m'\n{conf}"));
+        let mut clean = steward.command("clean --kill --grace 0s");
+        let output = clean.envs(variable.map(|file| ("SLURM_CONF", file))).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    for conf in [&format!("slurm.conf = '{OURS}'"), "", "slurm.conf = '/etc/slurm/slurm.conf'"] {
+        for variable in [None, Some("/etc/slurm/slurm.conf")] {
+            let said = clean(conf, variable);
+            assert!(said.contains("lists it as RUNNING") && is_alive(sleep), "{conf}: {said}");
+        }
+    }
+    drop(theirs);
+    sh(&format!("SLURM_CONF={OURS} scancel {job}"));
+    wait_until("our own controller's word to kill it", || {
+        clean("", None).contains("removed slurm job")
+    });
+    assert_ended(job, sleep);
+    sh("cp /guest/slurm.conf /etc/slurm/; rm /etc/default/slurmd; systemctl restart slurmd");
+}
+
 /// The real squeue gives its answer, which is then held back until the job is running again.
 #[test]
 fn a_job_that_is_requeued_into_its_own_tree_while_we_decide_is_never_signalled() {
@@ -78,15 +120,16 @@ fn a_job_that_is_requeued_into_its_own_tree_while_we_decide_is_never_signalled()
     job.lose_stepds();
     sh(&format!("scontrol requeuehold {job}"));
     wait_until("the job to be pending", || job.state() == "PENDING");
-    let held = "squeue \"$@\" && touch /tmp/answered && until [ -e /tmp/go ]; do sleep 0.2; done";
-    let steward = Steward::new(&cgsteward_tests::fake::squeue(held).replace("'3s'", "'5m'"));
+    let held = "squeue \"$@\" && case $* in *--nodelist*) \
+                touch /tmp/answered; until [ -e /tmp/go ]; do sleep 0.2; done; esac";
+    let steward = Steward::new(&cgsteward_tests::fake::squeue(held));
     let mut clean = steward.start("clean --kill --grace 0s");
     wait_until("the answer", || std::path::Path::new("/tmp/answered").exists());
 
     sh(&format!("scontrol release {job}"));
     let sleeps = || pids_of(&format!("sleep 1000{job} "));
     wait_until("the second run", || {
-        cgsteward_tests::try_sh(&format!("scontrol update jobid={job} starttime=now"));
+        try_sh(&format!("scontrol update jobid={job} starttime=now"));
         sleeps().iter().any(|&pid| pid != old)
     });
     let before = sleeps();

@@ -1,9 +1,12 @@
 //! Slurm's own leaks go, and its live jobs notice nothing.
 
 use cgsteward_tests::cgroup::{directories, is_frozen, picture};
+use cgsteward_tests::health::Installed;
 use cgsteward_tests::slurm::Slurm;
 use cgsteward_tests::steward::Steward;
 use cgsteward_tests::{sh, wait_until};
+
+use super::health::assert_never_drained_during;
 
 #[test]
 fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
@@ -42,7 +45,8 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
 /// Runs about this many healthy jobs of mixed kinds, with every action enforced.
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
-    let steward = Steward::new("grace = '5s'\nscan_interval = '5s'");
+    let steward = Steward::new("grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'");
+    let _installed = Installed::with(&steward);
     let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim");
     let (requeued, sleep) = slurm.sleeper("--requeue");
     sh(&format!("scontrol requeue {requeued}"));
@@ -65,7 +69,7 @@ fn healthy_stream(jobs: usize) {
             || requeued.state() == "RUNNING"
     });
     cgsteward_tests::kill(requeued.wait_for_sleep());
-    slurm.wait_for_empty_queue();
+    assert_never_drained_during(|| slurm.wait_for_empty_queue());
 
     let mut outcomes = slurm.outcomes();
     outcomes.retain(|(job, _)| *job > requeued.0);

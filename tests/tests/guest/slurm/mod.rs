@@ -2,6 +2,7 @@
 
 mod allocator;
 mod doctor;
+mod health;
 mod kill;
 mod leak;
 mod memory;

@@ -38,7 +38,13 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
         "cd /usr/share && test -s man/man1/cgsteward-daemon.1.gz -a -s cgsteward/dashboards/scrape.yml && bash -n bash-completion/completions/cgsteward",
     );
 
+    // Only a daemon that knows Slurm's version can say that this key stops it.
     let pid = service.show("MainPID");
+    sh("echo CgroupReleaseAgentDir=/x >>/etc/slurm/cgroup.conf");
+    service.reload_with("slurm.timeout = '5m'");
+    wait_until("the finding", || service.log().contains("does not take CgroupReleaseAgentDir"));
+    sh("cp /guest/cgroup.conf /etc/slurm/");
+
     service.reload_with(ENFORCING);
     service.wait_until_done("remove");
     let limit = format!("cgroup_memory_total_bytes{{jobid=\"{healthy}\"}} {}", 200 << 20);

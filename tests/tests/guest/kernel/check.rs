@@ -1,0 +1,81 @@
+//! `check` is critical only for a confirmed fault of the node, and says what it could not check.
+
+use cgsteward_tests::cgroup::{SlurmTree, exhaust_own_limit, is_v1};
+use cgsteward_tests::steward::{Steward, text};
+use cgsteward_tests::{fake, sh, wait_until, write};
+
+use super::with_squeue;
+
+#[test]
+fn a_mkdir_that_fails_inside_a_jobs_own_limit_is_not_the_nodes_fault() {
+    let (tree, _stepd, steward) = (SlurmTree::new(), fake::stepd(1), Steward::new(""));
+    let step = tree.plant(1).pop().unwrap();
+    for level in [step.parent().unwrap(), &step].into_iter().filter(|_| !is_v1()) {
+        write(level.join("cgroup.subtree_control"), "+memory");
+    }
+    let daemon = steward.daemon("");
+    let own = exhaust_own_limit(&step);
+    wait_until("the failure", || daemon.metric("mkdir_failures_total{errno='ENOMEM'}") > 0.0);
+    assert!(steward.check().starts_with("OK: "));
+
+    // A slurmstepd that makes a step's cgroup there would meet the same limit.
+    wait_until("root's mkdir to fail", || {
+        std::fs::create_dir(own.join(fastrand::u32(..).to_string())).is_err()
+    });
+    daemon.wait_for_finding("kmem_pressure", "", "(guest, uid 0) has failed with ENOMEM");
+    assert!(steward.check().starts_with("WARNING: 1 kmem_pressure"));
+}
+
+#[test]
+fn the_config_can_make_a_kind_critical_but_never_a_provisional_finding() {
+    let tree = SlurmTree::new();
+    tree.plant(1);
+    for (config, verdict) in [
+        ("grace = '0s'", "WARNING: 1 leaked"),
+        ("grace = '0s'\ncheck.critical = ['leaked']", "CRITICAL: 1 leaked"),
+        ("check.critical = ['leaked']", "WARNING: 1 leaked"),
+    ] {
+        let steward = Steward::new(config);
+        assert!(steward.check().starts_with(verdict), "{config}");
+        let _daemon = steward.daemon("--no-ebpf");
+        assert!(steward.check().starts_with(verdict), "{config}");
+    }
+}
+
+#[test]
+fn a_long_line_is_cut_between_words() {
+    let (tree, tasks) =
+        (SlurmTree::new(), [(); 5].map(|()| fake::impostor("long-named-task", "x", 1000)));
+    tasks.iter().for_each(|task| drop(tree.plant_with(1, task.pid())));
+    let steward = with_squeue("true", "");
+    let (line, finding) = (steward.check(), steward.json("scan").finding("stray", "1").unwrap());
+    let shown = line.split_once("job 1: ").unwrap().1.strip_suffix("...)").unwrap();
+    let rest = text(&finding["evidence"]).strip_prefix(shown).unwrap();
+    assert!(rest.starts_with([' ', ',']), "{line}");
+}
+
+#[test]
+fn a_check_that_cannot_run_says_so_and_keeps_what_it_found() {
+    sh("mkdir -p /tmp/conf && echo ProctrackType=proctrack/pgid >/tmp/conf/slurm.conf");
+    sh("echo ConstrainCores=on >/tmp/conf/cgroup.conf");
+    let config = "scan_interval = '200ms'\nslurm.conf = '/tmp/conf/slurm.conf'";
+    let steward = Steward::new(config);
+    let daemon = steward.daemon("--no-ebpf");
+    daemon.wait_for_finding("config", "", "ConstrainCores cannot be");
+    daemon.reload(&format!("{config}\nslurm.version = '24.11'"));
+    daemon.wait_for_finding("config", "", "Slurm 24.11 will not start");
+    let found = daemon.status().findings();
+
+    sh("mv /tmp/conf /tmp/away");
+    wait_until("the log to say so", || {
+        steward.log().contains("cannot read \"/tmp/conf/slurm.conf")
+    });
+    assert_eq!(daemon.status().findings(), found);
+    daemon.wait_for_metric("checks_not_run", 1);
+    assert!(steward.log().contains("not checked: Slurm version: slurmd cannot be started"));
+    assert!(steward.text("status").contains("not checked: Slurm: cannot read"));
+
+    sh("rm -r /tmp/away; mkdir /tmp/conf; : >/tmp/conf/slurm.conf");
+    daemon.wait_for_metric("findings", 0);
+    daemon.wait_for_metric("checks_not_run", 0);
+}

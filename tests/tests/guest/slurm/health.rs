@@ -1,0 +1,123 @@
+//! The health checks that we ship drain a node for a real fault, and for nothing else.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cgsteward_tests::cgroup::{
+    destroy, directories, exhaust_own_limit, is_v1, make, members, mount,
+};
+use cgsteward_tests::health::{Installed, SNIPPETS, nhc};
+use cgsteward_tests::slurm::Slurm;
+use cgsteward_tests::steward::Steward;
+use cgsteward_tests::{fake, pids_of, read, sh, wait_for, wait_until, write};
+
+fn reason() -> String {
+    sh("sinfo -h -p p -o %E")
+}
+
+/// Runs both snippets over and over while `work` does, and asserts that neither drains the node.
+pub fn assert_never_drained_during(work: impl FnOnce()) {
+    struct Done<'a>(&'a AtomicBool);
+    impl Drop for Done<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in 1.. {
+                let last = done.load(Ordering::Relaxed);
+                sh(&format!("{SNIPPETS}/slurm-health-check"));
+                assert_eq!((nhc(), reason().as_str()), (None, "none"));
+                if last {
+                    return println!("{round} rounds of each health check drained nothing");
+                }
+            }
+        });
+        let _done = Done(&done);
+        work();
+    });
+}
+
+#[test]
+fn a_user_who_meets_their_own_limits_and_a_job_that_is_starting_drain_nothing() {
+    let (slurm, steward) = (Slurm::idle(), Steward::new("grace = '1h'"));
+    let (_installed, daemon) = (Installed::with(&steward), steward.daemon(""));
+    let (job, sleep) = slurm.sleeper("");
+    let top = job.cgroups().into_iter().find(|top| top.starts_with(mount("memory"))).unwrap();
+    let home = directories(&top).into_iter().find(|dir| members(dir).contains(&sleep)).unwrap();
+    let starting = top.with_file_name("job_999999");
+    assert_never_drained_during(|| {
+        // On v2 a cgroup that holds a process cannot pass the controller down.
+        let delegated = if is_v1() { home } else { make(home.with_file_name("delegated")) };
+        if !is_v1() {
+            write(delegated.join("cgroup.subtree_control"), "+memory");
+        }
+        exhaust_own_limit(&delegated);
+        wait_until("the failure", || daemon.metric("mkdir_failures_total{errno='ENOMEM'}") > 0.0);
+        slurm.submit("--mem=30M", "ACT='eat 100' /guest/bin/actor");
+        wait_until("the OOM kill", || daemon.metric("oom_kills_total") > 0.0);
+        make(&starting);
+        wait_until("a provisional finding", || {
+            daemon.status().findings().contains(&"leaked 999999?".into())
+        });
+    });
+    destroy(&starting);
+}
+
+#[test]
+fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
+    let (slurm, steward) =
+        (Slurm::idle(), Steward::new("grace = '1s'\nslurm.ask_interval = '200ms'"));
+    let _installed = Installed::with(&steward);
+    let snippet = read(format!("{SNIPPETS}/slurm-health-check"));
+    let program =
+        snippet.lines().find_map(|line| line.strip_prefix("#   HealthCheckProgram=")).unwrap();
+    sh(&format!(
+        "printf 'HealthCheckProgram={program}\\nHealthCheckInterval=5\\n' >>/etc/slurm/slurm.conf"
+    ));
+    sh("systemctl reset-failed; systemctl restart slurmctld slurmd");
+    let _daemon = steward.daemon("--no-ebpf");
+
+    let hostile = fake::program("';echo PWN;'");
+    let job = slurm.submit("", &format!("{hostile:?} & exec sleep 1000$SLURM_JOB_ID"));
+    job.wait_for_sleep();
+    wait_for("its child", || pids_of("/tmp/';echo").pop());
+    job.lose_stepds();
+    wait_until("the node to be drained", || reason().starts_with("cgsteward: CRITICAL: 1 stray"));
+    let told = wait_for("NHC to fail", nhc);
+    assert!(
+        told.starts_with(&format!("cgsteward: CRITICAL: 1 stray (slurm job {job}: no slurmstepd"))
+    );
+    assert!(told.contains("_echo PWN_"), "{told}");
+    sh(&format!("scancel {job}"));
+    wait_until("the strays to go", || steward.json("clean --kill").findings().is_empty());
+    wait_until("the node to be resumed", || !sh("sinfo -h -p p -o %T").contains("drain"));
+
+    for mine in ["mine", "cgsteward: on trial"] {
+        sh(&format!("scontrol update nodename=n1 state=drain reason='{mine}'; {program}"));
+        assert_eq!(reason(), mine);
+    }
+    sh("cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd");
+}
+
+#[test]
+fn a_cancelled_job_that_cannot_die_is_stuck_while_its_stepd_still_waits_for_it() {
+    let (slurm, steward) = (Slurm::idle(), Steward::new("kill.stuck_after = '2s'"));
+    let daemon = steward.daemon("--no-ebpf");
+    sh("mkdir -p /mnt/scratch && mount /dev/nvme0n2 /mnt/scratch && chmod 777 /mnt/scratch");
+    sh("fsfreeze --freeze /mnt/scratch");
+    let job = slurm.submit("", "touch /mnt/scratch/file");
+    wait_until("it to block", || {
+        pids_of("touch /mnt")
+            .iter()
+            .any(|pid| read(format!("/proc/{pid}/wchan")).contains("percpu"))
+    });
+    assert!(daemon.status().findings().is_empty());
+    sh(&format!("scancel {job}"));
+    daemon.wait_for_finding("stuck", job, "is alive");
+    wait_until("it to be critical", || steward.check().starts_with("CRITICAL: 1 stuck"));
+    assert_eq!(reason(), "none");
+    sh("fsfreeze --unfreeze /mnt/scratch");
+    daemon.wait_for_metric("findings{kind='stuck'}", 0);
+}
