@@ -4,19 +4,24 @@ set -eu
 /bin/busybox --install -s /bin
 mkdir -p /dev /proc /sys /run /tmp /var/tmp /disk
 mount -t devtmpfs dev /dev
-until [ -e /dev/nvme0n1 ]; do sleep 0.1; done
-mount -t ext4 /dev/nvme0n1 /disk
+mount -t sysfs sys /sys
+# Namespaces are named in the order in which they are found, which varies.
+until [ -e /dev/nvme0n1 ] && [ -e /dev/nvme0n2 ]; do sleep 0.1; done
+for disk in nvme0n1 nvme0n2; do
+  until [ -e "/sys/block/$disk/nsid" ]; do sleep 0.1; done
+  ln -s "$disk" "/dev/namespace$(cat "/sys/block/$disk/nsid")"
+done
+mount -t ext4 /dev/namespace1 /disk
 
 if [ -d /disk/etc/systemd ]; then
   cp -a /guest /disk/
-  umount /dev
+  umount /dev /sys
   exec switch_root /disk /lib/systemd/systemd
 fi
 
 mount --move /disk /var/tmp
 chmod 1777 /tmp /var/tmp
 mount -t proc proc /proc
-mount -t sysfs sys /sys
 mkdir -p /dev/shm /dev/pts /etc
 mount -t tmpfs shm /dev/shm
 mount -t devpts pts /dev/pts

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
@@ -113,11 +113,17 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
         recovery_due: now(),
     };
 
-    loop {
+    let ending = loop {
         let pause = daemon.advance();
         tokio::select! {
-            Some(batch) = batches.recv() => daemon.on_batch(batch.context("cannot read events")?),
-            Some(done) = daemon.tasks.join_next() => daemon.apply(done?),
+            Some(batch) = batches.recv() => match batch {
+                Ok(batch) => daemon.on_batch(batch),
+                Err(error) => break Err(error.context("cannot read events")),
+            },
+            Some(done) = daemon.tasks.join_next() => match done {
+                Ok(input) => daemon.apply(input),
+                Err(panic) => break Err(panic.into()),
+            },
             // The client may have left.
             Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report(now())))),
             Some(job) = troubles.recv() => daemon.apply(Input::Touched(JobKey::Own(job))),
@@ -127,10 +133,10 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
                 daemon.model.reconfigure(policy(&daemon.node.config, probes.is_ok()));
             }
             () = tokio::time::sleep(pause) => {}
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break Ok(()),
+            _ = interrupt.recv() => break Ok(()),
         }
-    }
+    };
     info!("stopping");
     let shutdown = daemon.node.executor.shutdown.clone();
     spawn_blocking(move || shutdown.request()).await?;
@@ -140,7 +146,7 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
         }
     };
     tokio::time::timeout(STOP_TIMEOUT, finish).await.ok();
-    Ok(())
+    ending
 }
 
 fn policy(config: &Config, has_events: bool) -> Policy {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::shutdown::Shutdown;
 use super::{Attempt, failure, writable};
 use crate::domain::action::{Effect, Outcome, Subject};
-use crate::domain::ids::{Pid, ProcessId, Time, Uid};
+use crate::domain::ids::{CgroupId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::layout::{Role, classify, job_of};
 use crate::domain::roots::{Place, Root, Roots};
@@ -36,6 +36,11 @@ impl Terms {
     pub fn of(subject: &Subject) -> Self {
         let locks = subject.cgroups().into_iter().filter_map(|(place, _)| lock_of(place)).collect();
         Self { locks, job: subject.job().cloned(), supervisor: None }
+    }
+
+    pub fn and_locks_of(mut self, cgroups: &[(Place, CgroupId)]) -> Self {
+        self.locks.extend(cgroups.iter().filter_map(|(place, _)| lock_of(place)));
+        self
     }
 
     pub fn locks(&self) -> &BTreeSet<Place> {

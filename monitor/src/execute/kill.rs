@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use libc::{SIGKILL, SIGSTOP};
+use libc::{SIGCONT, SIGKILL, SIGSTOP};
 
 use super::guard::{Guard, Terms};
 use super::{Attempt, Top, failure};
@@ -91,7 +91,21 @@ impl<'a, 'g> Killer<'a, 'g> {
         let attempt = self.signal_all();
         self.guard.leave();
         self.guard.effect.changed |= !self.killed.is_empty() || !self.stopped.is_empty();
-        attempt
+        attempt.inspect_err(|_| self.resume_survivors())
+    }
+
+    /// A kill that ends early may never be taken up again, so it leaves nothing stopped.
+    fn resume_survivors(&self) {
+        let survivors = self.stopped.difference(&self.killed);
+        for process in survivors.filter_map(|pid| self.vetted.get(pid)) {
+            let resume = || match Handle::open(process.id.pid)? {
+                _ if process.state == 'T' || process::has_ended(process.id) => Ok(()),
+                handle => handle.send(SIGCONT),
+            };
+            if let Err(error) = resume().or_gone() {
+                tracing::error!("cannot send SIGCONT to process {process}: {error}");
+            }
+        }
     }
 
     /// Succeeds once all that were killed have gone. One that runs is freeing its memory.
@@ -187,6 +201,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         if targets.processes.is_empty() && signal == SIGKILL {
             for dir in &targets.frozen {
                 dir.write("freezer.state", "THAWED").or_gone().map_err(cannot)?;
+                self.guard.effect.changed = true;
             }
         }
         Ok(())

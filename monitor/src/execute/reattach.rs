@@ -67,6 +67,7 @@ impl Reattacher<'_, '_> {
     }
 
     fn bring(&mut self, to: &Place, tasks: &[&Move], all: &[Move]) -> Attempt {
+        self.guard.shutdown.check()?;
         let roots = self.guard.roots;
         let root = writable(roots, to)?;
         let dir = job_of(&to.path).filter(|dir| Some(&dir.key) == self.subject.job());

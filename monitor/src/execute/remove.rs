@@ -21,10 +21,14 @@ const TURN: Duration = Duration::from_secs(2);
 pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Attempt {
     let (terms, began) = (Terms::of(subject), now());
     let tops = open_verified(guard, &terms, subject)?;
+    if tops.is_empty() && !subject.cgroups().is_empty() {
+        return Err(Outcome::Refused("it had already gone".to_owned()));
+    }
     // Each turn starts with that check, so a short one would be mostly checking.
     let turn = TURN.max(now().since(began) * 4);
     if let Some(job) = subject.job().filter(|_| reclaim_first) {
         guard.leave();
+        guard.effect.changed = true;
         for top in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
             if let Err(error) = super::reclaim::before_removal(top, job, guard) {
@@ -60,7 +64,7 @@ pub fn remove_recreated(
     subject: &Subject,
     made: &[(Place, CgroupId)],
 ) -> Attempt {
-    let (terms, roots) = (Terms::of(subject), guard.roots);
+    let (terms, roots) = (Terms::of(subject).and_locks_of(made), guard.roots);
     open_verified(guard, &terms, subject)?;
     let mut occupied = None;
     for (place, id) in made.iter().rev() {

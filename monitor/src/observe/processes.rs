@@ -12,7 +12,7 @@ use crate::domain::layout::job_of;
 use crate::domain::roots::Roots;
 use crate::kernel::dir::Dir;
 use crate::kernel::tree::Survey;
-use crate::kernel::{OrGone, process};
+use crate::kernel::{OrGone, limits, process};
 use crate::scheduler::is_daemon;
 
 const MAX_PER_JOB: usize = 64;
@@ -24,7 +24,8 @@ pub fn find_blocked(
     processes: &[Pid],
     jobs: &[Subject],
 ) -> Vec<Blocked> {
-    let blocked: Vec<_> = processes.iter().filter_map(|&pid| blocked_in_dying(pid)).collect();
+    let blocked: Vec<_> =
+        processes.iter().filter_map(|&pid| blocked_in_dying(roots, pid)).collect();
     let of_job = |job: &Subject| {
         let (key, members) = (job.job()?, members(roots, trusted, job));
         // v2 does not list a process that is exiting, and on v1 its own file says `/`.
@@ -46,12 +47,15 @@ pub fn find_blocked(
 }
 
 /// The process with the state of its blocked thread, and whether a signal is ending it.
-fn blocked_in_dying(pid: Pid) -> Option<(Process, bool)> {
+fn blocked_in_dying(roots: &Roots, pid: Pid) -> Option<(Process, bool)> {
     let leader = process::stat(pid).ok()?;
     let threads = process::dying_threads(&leader);
     let thread = process::describe(threads.iter().find(|one| one.state == 'D')?.id.pid).ok()?;
     // On v1 a suspended job's processes die when it is resumed.
-    let frozen = thread.wait_channel.as_ref().is_some_and(|name| name.contains("refrigerator"));
+    let frozen = roots.iter().filter(|root| root.has_v1("freezer")).any(|root| {
+        let home = process::cgroup_in(pid, root.hierarchy).and_then(|path| Dir::open(root, &path));
+        home.and_then(|dir| limits::is_frozen(root, &dir)).unwrap_or(false)
+    });
     let killed = threads.iter().any(|one| one.killed);
     (!frozen).then_some((Process { id: leader.id, comm: leader.comm, ..thread }, killed))
 }

@@ -159,7 +159,8 @@ impl Model {
             job.progress.answer = Some((listing.asked, answer));
             if proved {
                 agenda.kills.waiting.insert(key.clone());
-                proved_any |= job.progress.obstacle.is_none();
+                proved_any |=
+                    job.progress.obstacle.is_none() && now < listing.asked + PROOF_LIFETIME;
             }
             !proved && policy.watch.is_some()
         });

@@ -49,8 +49,12 @@ impl Executor {
             let mut intent = Record::intent(&first, &home.roots);
             intent.processes = killer.iter().flat_map(Killer::victims).collect();
             let mut usage = Usage::default();
-            self.audited(&first, intent, |_| {
-                killer.map_or(Ok(()), |mut killer| killer.kill())?;
+            self.audited(&first, intent, |result| {
+                if let Some(mut killer) = killer {
+                    let attempt = killer.kill();
+                    result.processes = killer.signalled();
+                    attempt?;
+                }
                 let (killed, mut last) = (now(), first.clone());
                 while is_populated(&last.subject) {
                     if now() > killed + self.config.kill.stuck_after {

@@ -29,39 +29,56 @@ pub const USUAL_PLACES: [&str; 4] = [
 
 pub struct Cluster<'a> {
     pub config: &'a SlurmConfig,
-    /// `None` is the path that is built into Slurm.
+    install: Install,
+}
+
+/// Which Slurm to ask.
+#[derive(Clone, Default)]
+struct Install {
+    /// `None` is the path that is built into its commands.
     conf: Option<PathBuf>,
+    /// Its commands, if they are not the distribution's.
+    bin_dir: Option<PathBuf>,
+}
+
+impl Install {
+    fn with_conf(conf: &Path) -> Self {
+        Self { conf: Some(conf.to_owned()), bin_dir: None }
+    }
 }
 
 impl<'a> Cluster<'a> {
     /// Each cluster that may run jobs here: the one in our config, and that of each slurmd.
     pub fn all(config: &'a SlurmConfig, trusted: &BTreeSet<Uid>) -> Result<Vec<Self>> {
-        let mut confs = Vec::from_iter(config.conf.clone().map(Some));
-        confs.extend(slurmd_confs(trusted).context("cannot tell which slurm.conf slurmd uses")?);
-        if confs.is_empty() {
+        let mut installs = slurmds(trusted).context("cannot tell which slurm.conf slurmd uses")?;
+        installs.extend(config.conf.as_deref().map(Install::with_conf));
+        if installs.is_empty() {
             ensure!(
                 env::var_os("SLURM_CONF").is_none_or(|file| Some(file.into()) == usual_conf()),
                 "no slurmd runs, and $SLURM_CONF may be another cluster's: set `conf` under [slurm]"
             );
-            confs.push(None);
+            // The slurmd that has gone may have used any of them.
+            installs.push(Install::default());
+            installs.extend(usual_confs().skip(1).map(Install::with_conf));
         }
-        let mut files = BTreeSet::new();
-        confs.retain(|conf| {
-            files.insert(
-                conf.clone().or_else(usual_conf).map(|file| file.canonicalize().unwrap_or(file)),
-            )
+        let mut seen = BTreeSet::new();
+        installs.retain(|Install { conf, bin_dir }| {
+            let file = conf.clone().map(|file| file.canonicalize().unwrap_or(file));
+            seen.insert(file.ok_or_else(|| bin_dir.clone()))
         });
-        Ok(confs.into_iter().map(|conf| Self { config, conf }).collect())
+        Ok(installs.into_iter().map(|install| Self { config, install }).collect())
     }
 
     /// The cluster that a `slurm.conf` describes, for a question on which no action rests.
     pub fn of(config: &'a SlurmConfig, conf: &Path) -> Self {
-        Self { config, conf: Some(conf.to_owned()) }
+        Self { config, install: Install::with_conf(conf) }
     }
 
     pub fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
-        let mut command = command::new(self.config.bin_dir.as_deref(), program);
-        command.args(arguments).envs(self.conf.iter().map(|file| ("SLURM_CONF", file)));
+        let Install { conf, bin_dir } = &self.install;
+        let bin_dir = self.config.bin_dir.as_deref().or(bin_dir.as_deref());
+        let mut command = command::new(bin_dir, program);
+        command.args(arguments).envs(conf.iter().map(|file| ("SLURM_CONF", file)));
         command::output(command, self.config.timeout)
     }
 
@@ -89,16 +106,20 @@ impl<'a> Cluster<'a> {
 pub fn conf_to_check(config: &SlurmConfig, trusted: &BTreeSet<Uid>) -> Option<PathBuf> {
     (config.conf.clone())
         .or_else(|| env::var_os("SLURM_CONF").map(PathBuf::from))
-        .or_else(|| slurmd_confs(trusted).ok()?.into_iter().flatten().next())
+        .or_else(|| slurmds(trusted).ok()?.into_iter().find_map(|slurmd| slurmd.conf))
         .or_else(usual_conf)
 }
 
+fn usual_confs() -> impl Iterator<Item = &'static Path> {
+    USUAL_PLACES.into_iter().map(Path::new).filter(|file| file.exists())
+}
+
 fn usual_conf() -> Option<PathBuf> {
-    USUAL_PLACES.iter().map(PathBuf::from).find(|file| file.exists())
+    usual_confs().next().map(Path::to_owned)
 }
 
 /// One for each slurmd that runs here, outside any container.
-fn slurmd_confs(trusted: &BTreeSet<Uid>) -> Result<Vec<Option<PathBuf>>> {
+fn slurmds(trusted: &BTreeSet<Uid>) -> Result<Vec<Install>> {
     let is_slurmd = |pid: Pid| {
         let stat = process::stat(pid)?;
         let named = |name: &[u8]| name == b"slurmd" || name.starts_with(b"slurmd-");
@@ -108,7 +129,7 @@ fn slurmd_confs(trusted: &BTreeSet<Uid>) -> Result<Vec<Option<PathBuf>>> {
             && process::shares_our_root(pid)?;
         std::io::Result::Ok(found.then_some(stat.id))
     };
-    let mut confs = Vec::new();
+    let (mut installs, mut servers) = (Vec::new(), BTreeSet::new());
     for (pid, _) in process::list()? {
         let Some(slurmd) = is_slurmd(pid).or_gone()?.flatten() else { continue };
         let read =
@@ -120,14 +141,31 @@ fn slurmd_confs(trusted: &BTreeSet<Uid>) -> Result<Vec<Option<PathBuf>>> {
             conf.iter().all(|file| file.is_absolute()),
             "slurmd {pid} was given a relative path"
         );
-        confs.push(conf);
+        servers.extend(conf_server(&arguments).map(<[u8]>::to_vec));
+        // Each build of Slurm has its own default slurm.conf.
+        let bin_dir = process::executable(pid).ok().and_then(|slurmd| own_bin_dir(&slurmd));
+        let conf = conf.or_else(|| usual_conf().filter(|_| bin_dir.is_none()));
+        installs.push(Install { conf, bin_dir });
     }
-    Ok(confs)
+    // They share one link to the config that they were sent.
+    ensure!(servers.len() <= 1, "the slurmds here get their configs from different servers");
+    Ok(installs)
+}
+
+fn own_bin_dir(slurmd: &Path) -> Option<PathBuf> {
+    let prefix = slurmd.parent()?.parent().filter(|&prefix| prefix != "/usr" && prefix != "/")?;
+    Some(prefix.join("bin")).filter(|bin| bin.join("squeue").exists())
+}
+
+fn conf_server(arguments: &[Vec<u8>]) -> Option<&[u8]> {
+    let mut words = arguments.iter();
+    let joined = words.find_map(|word| word.strip_prefix(b"--conf-server"))?;
+    joined.strip_prefix(b"=").or_else(|| words.next().map(Vec::as_slice))
 }
 
 /// slurmd takes `--conf-server` first, then `-f`, and then `$SLURM_CONF`.
 fn conf_of(arguments: &[Vec<u8>], environment: &[Vec<u8>]) -> Option<PathBuf> {
-    if arguments.iter().any(|word| word.starts_with(b"--conf-server")) {
+    if conf_server(arguments).is_some() {
         return Some(CONFIGLESS.into());
     }
     let flag = arguments.iter().enumerate().rev().find_map(|(index, word)| {

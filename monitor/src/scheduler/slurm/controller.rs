@@ -16,6 +16,8 @@ use crate::scheduler::command;
 
 /// For more jobs than this, one listing of the node is the cheaper question.
 const MAX_SINGLE_QUERIES: usize = 8;
+/// A proof ages from the first question on, so a slow controller gets the one listing instead.
+const SINGLE_QUERIES_TIME: Duration = Duration::from_secs(2);
 const EVERY_JOB: [&str; 4] = ["--noheader", "--all", "--local", "--states=all"];
 
 /// Any other state, COMPLETING and those of later releases among them, may still own processes.
@@ -58,7 +60,11 @@ fn unfinished_jobs(cluster: &Cluster, question: &Question) -> Result<BTreeMap<u3
         nodes.extend(node.clone().map_or_else(|| cluster.own_names(), |name| Ok(vec![name]))?);
     }
     if question.jobs.len() <= MAX_SINGLE_QUERIES {
-        let state = |&id: &u32| Ok(state_on(cluster, id, &nodes)?.map(|state| (id, state)));
+        let deadline = kernel::now() + SINGLE_QUERIES_TIME;
+        let state = |&id: &u32| match kernel::now() < deadline {
+            true => Ok(state_on(cluster, id, &nodes)?.map(|state| (id, state))),
+            false => Ok(None),
+        };
         let states: Option<BTreeMap<_, _>> =
             question.jobs.iter().map(state).collect::<Result<_>>()?;
         if let Some(mut states) = states {

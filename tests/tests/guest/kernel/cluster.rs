@@ -33,6 +33,8 @@ fn only_this_nodes_cluster_is_believed_and_it_is_asked_as_root() {
         spares("", "lists it as RUNNING");
         spares("conf = '/theirs',", "lists it as RUNNING");
     }
+    let _two = ["a", "b"].map(|server| Running::start(slurmd().args(["--conf-server", server])));
+    spares("", "from different servers");
 }
 
 #[test]

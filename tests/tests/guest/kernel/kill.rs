@@ -344,6 +344,27 @@ mod v1 {
     }
 
     #[test]
+    fn a_kill_that_is_refused_half_way_leaves_no_process_stopped() {
+        let (tree, first) = (SlurmTree::new(), fake::task());
+        let steward = with_squeue("true", "kill.exempt_executables = ['backup']");
+        let (steps, pid) = (tree.plant_with(1, first.pid()), first.pid());
+        let (forked, exempt) = (fake::task(), fake::impostor("backup", "x", 0));
+        let join = move |pid| steps.iter().for_each(|step| attach(step, pid));
+        let (has_intent, fork, mut forked_pid) =
+            (steward.has_intent(), join.clone(), Some(forked.pid()));
+        let is_stopped = move |pid| cgsteward_tests::stat(pid)[0] == "T";
+        let is_due = move || {
+            forked_pid.take_if(|_| has_intent()).inspect(|&pid| fork(pid));
+            let status = cgsteward_tests::read(format!("/proc/{pid}/status"));
+            is_stopped(pid) || status.contains("ShdPnd:\t0000000000040000")
+        };
+        let (exempt_pid, clean) = (exempt.pid(), || steward.text("clean --kill"));
+        Trap::interrupt_when(Calls::Open, is_due, clean, move || join(exempt_pid));
+        assert!(text(&steward.audit()[1]["reason"]).contains("which is exempt"));
+        assert!([pid, forked.pid()].into_iter().all(|pid| is_alive(pid) && !is_stopped(pid)));
+    }
+
+    #[test]
     fn a_process_that_is_also_in_another_job_is_spared() {
         let tree = SlurmTree::new();
         let (_stepd, task) = (fake::stepd(2), fake::task());

@@ -105,7 +105,7 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
 fn a_cancelled_job_that_cannot_die_is_stuck_while_its_stepd_still_waits_for_it() {
     let (slurm, steward) = (Slurm::idle(), Steward::new("kill.stuck_after = '2s'"));
     let daemon = steward.daemon("--no-ebpf");
-    sh("mkdir -p /mnt/scratch && mount /dev/nvme0n2 /mnt/scratch && chmod 777 /mnt/scratch");
+    sh("mkdir -p /mnt/scratch && mount /dev/namespace2 /mnt/scratch && chmod 777 /mnt/scratch");
     sh("fsfreeze --freeze /mnt/scratch");
     let job = slurm.submit("", "touch /mnt/scratch/file");
     wait_until("it to block", || {
