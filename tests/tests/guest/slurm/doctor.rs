@@ -196,11 +196,14 @@ fn slurmd_complaint() -> Option<String> {
 }
 
 #[test]
-fn we_and_slurm_agree_that_over_memory_kill_beside_task_cgroup_stops_slurmd() {
+fn we_and_slurm_agree_that_over_memory_kill_beside_task_cgroup_is_fatal() {
     Slurm::idle();
     sh("mkdir -p /tmp/conf && cp /guest/slurm.conf /guest/cgroup.conf /tmp/conf/");
     sh("echo JobAcctGatherParams=OverMemoryKill >>/tmp/conf/slurm.conf");
-    assert!(slurmd_complaint().unwrap().contains("incompatible memory enforcement"));
+    // The slurmd of 22.05 checks this before it has read cgroup.conf, so only slurmctld dies there.
+    sh("printf 'SlurmctldPidFile=/tmp/conf/pid\nSlurmctldPort=7917\n' >>/tmp/conf/slurm.conf");
+    let theirs = sh("SLURM_CONF=/tmp/conf/slurm.conf timeout 120 slurmctld -D 2>&1 || true");
+    assert!(theirs.contains("incompatible memory enforcement"), "{theirs}");
     let ours = Steward::new(PATIENT).text("doctor --slurm-conf /tmp/conf/slurm.conf");
     assert!(ours.contains("will not start: OverMemoryKill"), "{ours}");
 }
