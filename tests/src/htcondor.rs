@@ -21,7 +21,7 @@ impl Htcondor {
             write("/etc/condor/condor_config", config);
             sh("systemctl start condor");
             wait_until("HTCondor to start", || {
-                try_sh("condor_status -af Name | grep -q slot1 && condor_q").status.success()
+                try_sh("condor_status -af Name | grep -q 1@ && condor_q").status.success()
             });
         }
         try_sh("condor_rm -all");

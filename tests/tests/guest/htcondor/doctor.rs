@@ -18,7 +18,9 @@ fn with_health_check() -> Htcondor {
 
 fn wait_for_ad(start: &str) {
     wait_until(start, || {
-        let ad = sh("condor_status -direct n1 -af Start CgstewardStatus CgstewardSummary");
+        let ad = sh(
+            "condor_status -constraint PartitionableSlot -af Start CgstewardStatus CgstewardSummary",
+        );
         ad.starts_with(start)
     });
 }
@@ -36,7 +38,7 @@ fn only_a_real_fault_stops_new_jobs(jobs: usize) {
     let cluster = condor.submit("true", jobs, "request_cpus = 10");
     for ended in 1..=jobs {
         wait_until("a job to end", || {
-            assert!(!sh("condor_status -direct n1 -af Start").contains("false"));
+            assert!(!sh("condor_status -constraint PartitionableSlot -af Start").contains("false"));
             read(format!("/home/alice/{cluster}.log")).matches("(return value 0)").count() >= ended
         });
     }
