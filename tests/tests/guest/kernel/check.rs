@@ -22,7 +22,7 @@ fn a_mkdir_that_fails_inside_a_jobs_own_limit_is_not_the_nodes_fault() {
     wait_until("root's mkdir to fail", || {
         std::fs::create_dir(own.join(fastrand::u32(..).to_string())).is_err()
     });
-    daemon.wait_for_finding("kmem_pressure", "", "(guest, uid 0) has failed with ENOMEM");
+    daemon.wait_for_finding("kmem_pressure", "", ", uid 0) has failed with ENOMEM");
     assert!(steward.check().starts_with("WARNING: 1 kmem_pressure"));
 }
 

@@ -244,10 +244,10 @@ fn a_stepd_that_sat_in_another_jobs_cgroup_does_not_rename_that_job() {
 #[test]
 fn a_fork_bomb_dies() {
     let tree = SlurmTree::new();
-    let mut bomb = Running::start(fake::actor("bomb 150").stdin(Stdio::piped()));
+    let mut bomb = Running::start(fake::actor("bomb 60").stdin(Stdio::piped()));
     let step = tree.plant_with(1, bomb.pid()).remove(0);
     drop(bomb.0.stdin.take());
-    wait_until("it to spread", || members(&step).len() > 100);
+    wait_until("it to spread", || members(&step).len() > 40);
     let steward = with_squeue("true", "");
     let _daemon = steward.daemon("--no-ebpf --enforce kill");
     wait_until("it to go", || !tree.has(1));

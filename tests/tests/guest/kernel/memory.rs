@@ -207,11 +207,8 @@ fn a_launch_during_a_reclaim_succeeds_and_ends_it() {
     let during = launch(9);
     println!("a launch took {during:?} during the reclaim");
     assert!(reclaim.0.wait().unwrap().success());
-    assert!(
-        text(&steward.audit()[1]["reason"]).contains("a job came or went"),
-        "{:?}",
-        steward.audit()
-    );
+    let stopped = steward.audited("reason", "it stopped early: a job came or went below it");
+    assert_eq!(stopped, 1, "{:?}", steward.audit());
     println!("and {:?} after it", launch(10));
     drop(stepd);
 }
