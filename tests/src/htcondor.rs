@@ -67,8 +67,16 @@ impl Job {
                 .find_map(|line| Some(line.strip_prefix(name)?.to_owned()))
                 .expect(name)
         };
-        let slot = field(read(format!("/proc/{sleep}/environ")), '\0', "_CONDOR_SLOT=");
+
         let parent = field(read(format!("/proc/{sleep}/status")), '\n', "PPid:\t");
+        // `_CONDOR_SLOT` does not name a slot that has been renamed.
+        let arguments = read(format!("/proc/{parent}/cmdline"));
+        let slot = arguments
+            .split('\0')
+            .skip_while(|word| *word != "-a")
+            .nth(1)
+            .expect("a slot")
+            .to_owned();
         let job = Self {
             id: format!("{cluster}.{process}"),
             sleep,

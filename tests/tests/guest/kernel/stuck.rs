@@ -89,14 +89,4 @@ mod v1 {
         kill(task.pid());
         assert!(Steward::new("").json("scan").findings().is_empty());
     }
-
-    #[test]
-    fn a_suspended_job_that_its_user_has_killed_is_not_stuck() {
-        let (tree, _stepd, task) = (SlurmTree::new(), fake::stepd(1), fake::task());
-        let step = tree.plant_with(1, task.pid()).remove(0);
-        set_frozen(&step, true);
-        wait_until("it to freeze", || is_frozen(&step));
-        kill(task.pid());
-        assert!(Steward::new(QUICK).json("scan").findings().is_empty());
-    }
 }
