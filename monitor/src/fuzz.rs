@@ -1,22 +1,22 @@
 //! What must hold of each of our parsers, whatever it is given.
 //!
 //! `cargo xtask fuzz` searches these with libFuzzer, and the test below with a fixed seed. Both
-//! start from the samples in `fuzz/seeds`.
+//! start from the samples in `tests/fuzz/seeds`.
 
 use std::fmt::Display;
 use std::fs;
+use std::sync::LazyLock;
 
 use cgsteward_ebpf::event::Header;
 use zerocopy::FromBytes;
 
-use crate::config::Config;
-use crate::domain::layout::job_of;
+use crate::daemon::config::Config;
 use crate::domain::path::CgroupPath;
 use crate::kernel::ebpf::feed;
 use crate::scheduler::slurm::allocation::Booking;
 use crate::scheduler::slurm::conf::Conf;
 use crate::scheduler::slurm::{controller, keys};
-use crate::scheduler::{Claim, htcondor, slurm};
+use crate::scheduler::{Claim, Registry, htcondor, slurm};
 use crate::serve::control::{Request, Response};
 
 pub type Parser = fn(&[u8]);
@@ -41,7 +41,10 @@ fn assert_text(shown: impl Display) {
     assert!(!text.contains(char::is_control), "{text:?}");
 }
 
+static REGISTRY: LazyLock<Registry> = LazyLock::new(|| Config::default().registry());
+
 fn path(bytes: &[u8]) {
+    let job_of = |path: &CgroupPath| REGISTRY.job_of(path);
     let raw = CgroupPath::new(bytes.to_vec());
     job_of(&raw);
     let path = raw.components().fold(CgroupPath::root(), |path, name| path.join(name));
@@ -58,7 +61,7 @@ fn path(bytes: &[u8]) {
 /// Tabs part the arguments.
 fn title(bytes: &[u8]) {
     let arguments: Vec<_> = bytes.split(|&byte| byte == b'\t').map(Vec::from).collect();
-    for claim in [slurm::claim(&arguments), htcondor::claim(&arguments)] {
+    for claim in [slurm::stepd::claim(&arguments), htcondor::starter::claim(&arguments)] {
         if let Some(Claim::Supervises(job)) = claim {
             assert_text(job);
         }
@@ -67,7 +70,7 @@ fn title(bytes: &[u8]) {
 
 fn config(bytes: &[u8]) {
     match Config::parse(bytes) {
-        Ok(config) => drop(config.policy(None, true)),
+        Ok(config) => drop(config.policy(&REGISTRY, None, true)),
         Err(error) => assert_text(error),
     }
 }
@@ -135,7 +138,7 @@ mod tests {
     use crate::testing::seeded;
 
     fn seed(name: &str) -> Vec<u8> {
-        fs::read(format!("{}/../fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+        fs::read(format!("{}/../tests/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
     }
 
     proptest! {

@@ -2,15 +2,14 @@
 //!
 //! This is a library only so that a fuzzer can link it. The interface is the command line.
 
+mod allocator;
 mod cli;
-mod config;
 mod daemon;
 mod domain;
 mod execute;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod kernel;
-mod node;
 mod observe;
 mod scheduler;
 mod serve;

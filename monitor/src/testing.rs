@@ -2,9 +2,14 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
+use crate::daemon::config::Config as OurConfig;
 use crate::domain::ids::HierarchyId;
+use crate::domain::model::Policy;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
+use crate::domain::scheduler::Schedulers;
+use crate::scheduler::Registry;
+use crate::scheduler::toy::Toy;
 
 pub fn root(hierarchy: HierarchyId) -> Root {
     Root {
@@ -17,6 +22,22 @@ pub fn root(hierarchy: HierarchyId) -> Root {
         is_copy: false,
         recursive_protection: false,
     }
+}
+
+/// The real schedulers, and a toy.
+pub fn registry() -> Registry {
+    let mut drivers = OurConfig::default().drivers();
+    drivers.push(Box::new(Toy));
+    Registry::new(drivers, Some(Vec::new()))
+}
+
+pub fn schedulers() -> Schedulers {
+    Schedulers::clone(&registry())
+}
+
+/// That of `clean --kill`.
+pub fn policy() -> Policy {
+    OurConfig::default().policy(&registry(), None, true)
 }
 
 /// The same cases on every run.

@@ -71,8 +71,11 @@ impl Daemon {
             |name| CertificateDer::from_pem_file(file(format!("{name}.crt"))).unwrap();
         let mut trusted = RootCertStore::empty();
         trusted.add(certificate("ca")).unwrap();
-        #[expect(deprecated, reason = "it takes the provider that the daemon has")]
-        let builder = ClientConfig::builder().with_root_certificates(trusted);
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        let builder = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(trusted);
         let config = match identity {
             Some(name) => {
                 let key = PrivateKeyDer::from_pem_file(file(format!("{name}.key"))).unwrap();

@@ -13,7 +13,7 @@ pub fn run_each(minutes: u32) -> Result<()> {
     let tool = cached(&format!("cargo-fuzz-{CARGO_FUZZ}"), |dir| {
         run(cargo("install cargo-fuzz --locked --version").arg(CARGO_FUZZ).arg("--root").arg(dir))
     })?;
-    for seed in fs::read_dir("fuzz/seeds")? {
+    for seed in fs::read_dir("tests/fuzz/seeds")? {
         let seed = seed?;
         let corpus = cache()?.join("fuzz").join(seed.file_name());
         fs::create_dir_all(&corpus)?;
@@ -21,7 +21,7 @@ pub fn run_each(minutes: u32) -> Result<()> {
         eprintln!("xtask: fuzzing {}", seed.file_name().display());
         // The parsers are safe Rust, and a sanitizer would need a nightly compiler.
         run(std::process::Command::new(tool.join("bin/cargo-fuzz"))
-            .args(["fuzz", "run", "--sanitizer=none", "parser"])
+            .args(["fuzz", "run", "--fuzz-dir=tests/fuzz", "--sanitizer=none", "parser"])
             .arg(&corpus)
             .args(["--", "-timeout=5", "-verbosity=0", "-print_final_stats=1"])
             .arg(format!("-max_total_time={}", minutes * 60))

@@ -11,8 +11,8 @@ use clap::{Args, value_parser};
 use serde_json::json;
 
 use super::{fail, output, tell};
-use crate::config::Config;
-use crate::domain::allocation::{Demand, Grant, JobId, Usage, parse_mebibytes};
+use crate::daemon::config::Config;
+use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage, parse_mebibytes};
 use crate::domain::ids::Pid;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::bytes;
@@ -42,7 +42,7 @@ pub struct Resources {
 
 impl Resources {
     pub fn allocate(&self, config: &Config, job: &JobId, owner: Option<Pid>) -> Result<Grant> {
-        let demand = Demand {
+        let demand = ResourceRequest {
             cpus: self.cpus.unwrap_or(0).into(),
             mebibytes: self.mem.unwrap_or(0),
             pids: self.pids.unwrap_or(0),

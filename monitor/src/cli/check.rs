@@ -10,12 +10,13 @@ use clap::Args;
 use serde_json::json;
 
 use super::{doctor, output, scan};
-use crate::config::{Config, parse_duration};
+use crate::daemon::config::Config;
+use crate::daemon::node::Node;
 use crate::domain::report::{Finding, Report, SCHEMA, State};
 use crate::domain::text::{list, printable, shorten};
+use crate::domain::values::parse_duration;
 use crate::kernel;
-use crate::node::Node;
-use crate::observe::health;
+use crate::scheduler::checks::check_all;
 use crate::serve::control;
 
 const MAX_DETAIL: usize = 160;
@@ -40,7 +41,7 @@ enum Health {
 
 pub fn run(config: Result<Config>, flags: Flags, json: bool) -> ExitCode {
     let ((sender, receiver), timeout) = (mpsc::channel(), flags.timeout);
-    std::thread::spawn(move || sender.send(config.and_then(|config| examine(config, flags))).ok());
+    std::thread::spawn(move || sender.send(config.and_then(|config| diagnose(config, flags))).ok());
     let late = |_| Err(anyhow!("no result in {}", humantime::format_duration(timeout)));
     let report = receiver.recv_timeout(timeout).unwrap_or_else(late);
     let (health, summary) = report
@@ -57,7 +58,7 @@ pub fn run(config: Result<Config>, flags: Flags, json: bool) -> ExitCode {
     ExitCode::from(health as u8)
 }
 
-fn examine(mut config: Config, flags: Flags) -> Result<Report> {
+fn diagnose(mut config: Config, flags: Flags) -> Result<Report> {
     let usual = (config.slurm.conf.clone(), config.slurm.version);
     flags.doctor.apply(&mut config);
     let as_the_daemon_sees_it = usual == (config.slurm.conf.clone(), config.slurm.version);
@@ -76,11 +77,11 @@ fn examine(mut config: Config, flags: Flags) -> Result<Report> {
     config.slurm.timeout = config.slurm.timeout.min(flags.timeout / 4);
     config.htcondor.timeout = config.htcondor.timeout.min(flags.timeout / 4);
     let node = Node::new(config);
-    let (model, mut report) = scan::look_alone(&node)?;
-    let ask = node.config.slurm.check_allocation;
-    let (checkup, read) = health::check(&node.config, model.roots(), &model.patient(), ask);
-    report.findings.extend(checkup.findings().cloned());
-    report.unchecked = checkup.unchecked();
+    let (model, mut report) = scan::inspect_alone(&node)?;
+    let (results, read) =
+        check_all(&node.registry, model.roots(), &model.check_input(), node.check_options());
+    report.findings.extend(results.findings().cloned());
+    report.unchecked = results.unchecked();
     report.escalate(&node.config.check.critical);
     read.map(|()| report)
 }

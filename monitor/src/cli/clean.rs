@@ -8,14 +8,14 @@ use serde::Serialize;
 use signal_hook::low_level::emulate_default_handler;
 
 use super::{output, signals, tell};
-use crate::config::Config;
-use crate::domain::action::{ActionResult, Outcome, Repair};
-use crate::domain::job::Scheduler;
+use crate::daemon::config::Config;
+use crate::daemon::node::Node;
+use crate::domain::action::Repair;
 use crate::domain::model::{Input, Model};
+use crate::domain::outcome::{ActionResult, Outcome};
 use crate::domain::report::{Kind, Report};
 use crate::domain::text::{count, span};
 use crate::kernel::{mounts, now};
-use crate::node::Node;
 
 #[derive(Args)]
 pub struct Flags {
@@ -42,7 +42,7 @@ struct Summary {
 #[derive(Serialize)]
 struct Done {
     action: &'static str,
-    scheduler: Option<Scheduler>,
+    scheduler: Option<&'static str>,
     job: Option<String>,
     cgroups: Vec<String>,
     result: &'static str,
@@ -63,17 +63,17 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
         let die = |signal| drop(emulate_default_handler(signal));
         signals::stop_actions(node.executor.shutdown.clone(), die)?;
     }
-    let mut model = node.scan(node.config.policy(None, flags.kill))?;
+    let mut model = node.scan(node.policy(None, flags.kill))?;
     let waits = |kind| kind == Kind::Leaked || flags.kill && kind == Kind::Stray;
     if model.report(now()).findings.iter().any(|finding| finding.provisional && waits(finding.kind))
     {
-        tell(&format!("looking again in {}, the grace period", span(node.config.grace)));
+        tell(&format!("checking again in {}, the grace period", span(node.config.grace)));
     }
 
     let results = work(&node, &mut model);
     let report = model.report(now());
     let is_undone = |result: &&ActionResult| match result.outcome {
-        Outcome::Failed(_) | Outcome::Busy(_) | Outcome::Locked(..) => true,
+        Outcome::Failed(_) | Outcome::Busy(_) => true,
         Outcome::Signalled(_) => report.findings.iter().any(|finding| {
             finding.kind != Kind::Leaked && finding.subject() == result.action.subject.to_string()
         }),
@@ -82,9 +82,9 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
     let undone = results.iter().filter(is_undone).count();
     let done = |ActionResult { action, outcome, .. }: &ActionResult| Done {
         action: action.name(),
-        scheduler: action.subject.scheduler(),
+        scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
         job: action.subject.id().map(str::to_owned),
-        cgroups: action.cgroups().iter().map(|(place, _)| model.roots().show(place)).collect(),
+        cgroups: action.cgroups().iter().map(|(cgroup, _)| model.roots().show(cgroup)).collect(),
         result: outcome.name(),
         message: action.describe(outcome),
     };

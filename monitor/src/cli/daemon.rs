@@ -7,9 +7,10 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{BadInput, Shared};
-use crate::config::{Config, ListenAddress, TelemetryPath};
+use crate::daemon::config::Config;
 use crate::domain::action::Repair;
-use crate::serve::http::Site;
+use crate::serve::config::{ListenAddress, TelemetryPath};
+use crate::serve::http::WebSettings;
 
 #[derive(Args)]
 pub struct Flags {
@@ -46,6 +47,6 @@ impl Flags {
 
 pub fn run(config: Config, shared: Shared, flags: Flags) -> Result<()> {
     let config = flags.apply(config);
-    let site = Site::load(&config.web).map_err(BadInput)?;
-    crate::daemon::run(config, site, Arc::new(move || Ok(flags.apply(shared.config()?))))
+    let web = WebSettings::load(&config.web).map_err(BadInput)?;
+    crate::daemon::run(config, web, Arc::new(move || Ok(flags.apply(shared.config()?))))
 }

@@ -7,15 +7,16 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{BadInput, output, scan};
-use crate::config::Config;
-use crate::domain::checkup::{Check, Checkup, Status};
+use crate::daemon::config::Config;
+use crate::daemon::node::Node;
+use crate::domain::checks::{Check, CheckResults, Status};
 use crate::domain::memory::ID_LIMIT;
 use crate::domain::report::{Finding, Kind, Report};
 use crate::domain::roots::Roots;
 use crate::domain::text::{count, list};
 use crate::execute::left_raised;
-use crate::node::Node;
-use crate::observe::health;
+use crate::observe::self_check;
+use crate::scheduler::checks::{CheckOptions, check_all};
 use crate::scheduler::slurm::keys::Version;
 
 /// Findings of one kind that are shown in full. `--json` has all of them.
@@ -49,21 +50,22 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     flags.apply(&mut config);
     config.ebpf.ring_buffer_bytes = 4096;
     let node = Node::new(config);
-    let (model, mut report) = scan::look(&node)?;
-    let (settings, read) = health::check(&node.config, model.roots(), &model.patient(), true);
+    let (model, mut report) = scan::inspect(&node)?;
+    let options = CheckOptions { always_ask_controller: true, ..node.check_options() };
+    let (settings, read) = check_all(&node.registry, model.roots(), &model.check_input(), options);
     read.map_err(BadInput)?;
 
-    let mut checkup = Checkup::default();
-    health::own::check(&mut checkup, node.programs().and_then(|mut programs| programs.attach()));
+    let mut results = CheckResults::default();
+    self_check::check(&mut results, node.programs().and_then(|mut programs| programs.attach()));
     let verdict = |found| if found { Status::Failed } else { Status::Passed };
     let pressed = report.findings.iter().any(|finding| finding.kind == Kind::KmemPressure);
     match model.memory() {
-        Some(memory) => checkup.note(
+        Some(memory) => results.note(
             "memory cgroups",
             verdict(pressed),
             format!("{} of {ID_LIMIT} ids in use, {} dying", memory.ids_used(), memory.dying()),
         ),
-        None => checkup.note(
+        None => results.note(
             "memory cgroups",
             Status::Skipped,
             "no cgroup root has the memory controller",
@@ -75,23 +77,23 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         count(report.jobs.len(), "job", "jobs"),
         count(troubled, "finding", "findings")
     );
-    checkup.note("jobs", verdict(troubled > 0), jobs);
-    check_last_reclaim(&mut checkup, model.roots());
+    results.note("jobs", verdict(troubled > 0), jobs);
+    check_last_reclaim(&mut results, model.roots());
     report.unchecked = settings.unchecked();
     report.notes.extend(settings.notes);
-    checkup.checks.extend(settings.checks);
-    report.findings.extend(checkup.findings().cloned());
+    results.checks.extend(settings.checks);
+    report.findings.extend(results.findings().cloned());
     report.escalate(&node.config.check.critical);
 
-    let diagnosis = Diagnosis { report, checks: checkup.checks };
+    let diagnosis = Diagnosis { report, checks: results.checks };
     if json { output::json(&diagnosis) } else { print(diagnosis) }
 }
 
-fn check_last_reclaim(checkup: &mut Checkup, roots: &Roots) {
+fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {
     const NAME: &str = "last reclaim";
     let raised = match left_raised(roots) {
         Ok(raised) => raised,
-        Err(error) => return checkup.note(NAME, Status::Unchecked, error.to_string()),
+        Err(error) => return results.note(NAME, Status::Unchecked, error.to_string()),
     };
     let evidence = format!(
         "a reclaim was cut short, and left memory.min at max in {}",
@@ -100,7 +102,7 @@ fn check_last_reclaim(checkup: &mut Checkup, roots: &Roots) {
     let advice = "run `cgsteward reclaim` or start the daemon, which restore the old values";
     let found =
         (!raised.is_empty()).then(|| Finding::of_node(Kind::Config, evidence, advice.into()));
-    checkup.expect_none(NAME, "none left a memory.min to restore", found);
+    results.expect_none(NAME, "none left a memory.min to restore", found);
 }
 
 fn print(Diagnosis { mut report, checks }: Diagnosis) -> Result<()> {

@@ -7,20 +7,18 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::output;
-use crate::config::Config;
-use crate::domain::job::Scheduler;
-use crate::domain::layout::job_of;
-use crate::domain::memory::{Cause, Dying, ID_LIMIT, Reading, Split};
+use crate::daemon::config::Config;
+use crate::daemon::node::Node;
+use crate::domain::memory::{AncestorKind, Cause, Dying, ID_LIMIT, MemcgReading, Split};
 use crate::domain::path::CgroupPath;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
-use crate::node::Node;
 
 /// Rows for each owner. `--json` has every cgroup.
 const MAX_ROWS: usize = 20;
 
 #[derive(Serialize)]
-struct Listing<'a> {
+struct ControllerAnswer<'a> {
     schema: u32,
     count: usize,
     kernel_count: usize,
@@ -36,7 +34,7 @@ struct Listing<'a> {
 struct Entry {
     path: String,
     owner: String,
-    scheduler: Option<Scheduler>,
+    scheduler: Option<&'static str>,
     job: Option<String>,
     pinned_bytes: u64,
     #[serde(flatten)]
@@ -46,7 +44,7 @@ struct Entry {
 
 pub fn run(config: Config, json: bool) -> Result<()> {
     let node = Node::new(config);
-    let mut model = node.scan(node.config.policy(None, false))?;
+    let mut model = node.scan(node.policy(None, false))?;
     let reading = node.read_memory(&mut model, true)?;
     let mut dying: Vec<_> = reading.census.iter().flat_map(|census| &census.dying).collect();
     dying.sort_by_key(|dying| Reverse(dying.pinned_bytes));
@@ -56,13 +54,13 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     let entry = |dying: &&Dying| Entry {
         path: dying.path.to_string(),
         owner: dying.owner(),
-        scheduler: dying.scheduler(),
-        job: dying.job().map(|key| key.to_string()),
+        scheduler: dying.scheduler,
+        job: dying.job.as_ref().map(|key| key.to_string()),
         pinned_bytes: dying.pinned_bytes,
         split: dying.split,
         cause: dying.cause,
     };
-    output::json(&Listing {
+    output::json(&ControllerAnswer {
         schema: SCHEMA,
         count: reading.dying(),
         kernel_count: reading.kernel_dying,
@@ -74,11 +72,12 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     })
 }
 
-fn print(reading: &Reading, dying: &[&Dying], named: &[CgroupPath]) -> Result<()> {
+fn print(reading: &MemcgReading, dying: &[&Dying], named: &[CgroupPath]) -> Result<()> {
     let mut owners = BTreeMap::<_, BTreeMap<_, Vec<&Dying>>>::new();
     for &dying in dying {
         let group = dying
-            .job()
+            .job
+            .as_ref()
             .map_or_else(|| dying.path.truncate(2).to_string(), |key| format!("job {key}"));
         owners.entry(dying.owner()).or_default().entry(group).or_default().push(dying);
     }
@@ -146,13 +145,15 @@ pub fn remedies<'a>(
 ) -> BTreeMap<String, usize> {
     let mut remedies = BTreeMap::new();
     for dying in dying {
-        let refuge = &dying.refuge.0;
-        let reclaim = match job_of(refuge) {
-            Some(_) => "their job's cgroup is still there, and has to go first".to_owned(),
-            None if dying.is_reclaimable(named) => next_step(refuge).to_owned(),
-            None => format!(
+        let ancestor = &dying.ancestor.0;
+        let reclaim = match dying.ancestor_kind {
+            AncestorKind::InJob => {
+                "their job's cgroup is still there, and has to go first".to_owned()
+            }
+            _ if dying.is_reclaimable(named) => next_step(ancestor).to_owned(),
+            _ => format!(
                 "`cgsteward reclaim --subtree {}` frees what is not dirty or in use",
-                refuge.truncate(1)
+                ancestor.truncate(1)
             ),
         };
         let remedy = match dying.cause {

@@ -9,16 +9,15 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{output, tell};
-use crate::config::Config;
+use crate::daemon::config::Config;
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
-use crate::domain::job::Scheduler;
-use crate::domain::layout::job_of;
 use crate::domain::report::{Finding, Kind};
 use crate::domain::roots::Roots;
 use crate::domain::text::Escaped;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{mounts, now};
+use crate::scheduler::Registry;
 use crate::serve::control;
 
 const FINDINGS_INTERVAL: Duration = Duration::from_secs(2);
@@ -46,7 +45,7 @@ pub struct Line<'a> {
     hierarchy_id: HierarchyId,
     id: CgroupId,
     pub path: String,
-    scheduler: Option<Scheduler>,
+    scheduler: Option<&'static str>,
     job: Option<String>,
     pid: Pid,
     uid: Uid,
@@ -70,10 +69,10 @@ pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
         let socket = config.socket.clone();
         std::thread::spawn(move || follow_findings(&socket, json));
     }
-    let trusted = config.trusted();
+    let registry = config.registry();
     loop {
         let batch = feed.wait()?;
-        for line in batch.events.iter().filter_map(|event| Line::new(event, &roots, &trusted)) {
+        for line in batch.events.iter().filter_map(|event| Line::new(event, &roots, &registry)) {
             if json { output::json(&line) } else { output::line(&line.text()) }?;
         }
         if batch.lost > 0 {
@@ -112,9 +111,9 @@ fn follow_findings(socket: &Path, json: bool) -> Result<()> {
 
 impl<'a> Line<'a> {
     /// `None` for an event that touches no root.
-    pub fn new(event: &Event, roots: &'a Roots, trusted: &BTreeSet<Uid>) -> Option<Self> {
-        let deserted = event.deserted_job(trusted);
-        let job = deserted.clone().or_else(|| job_of(&event.path).map(|dir| dir.key));
+    pub fn new(event: &Event, roots: &'a Roots, registry: &Registry) -> Option<Self> {
+        let left = event.job_left(registry, &registry.trusted);
+        let job = left.clone().or_else(|| registry.job_of(&event.path).map(|dir| dir.key));
         let (task, from) = match &event.change {
             Change::Attach { task, from } => (Some(task.pid), from.as_ref()),
             Change::OomKill { task, .. } => (Some(task.pid), None),
@@ -131,13 +130,13 @@ impl<'a> Line<'a> {
             hierarchy_id: event.hierarchy,
             id: event.id,
             path: event.path.to_string(),
-            scheduler: job.as_ref().map(|key| key.scheduler()),
-            job: job.map(|key| key.to_string()),
+            scheduler: job.as_ref().map(|key| key.scheduler.name),
+            job: job.map(|key| key.name.to_string()),
             pid: event.actor.pid,
             uid: event.actor.uid,
             comm: Escaped(&event.actor.comm).to_string(),
             task,
-            finding: deserted.map(|_| Kind::Escaped),
+            finding: left.map(|_| Kind::Escaped),
             from: from.map(ToString::to_string),
         })
     }
@@ -152,7 +151,7 @@ impl<'a> Line<'a> {
         let job = self.scheduler.zip(self.job.as_ref());
         let details = [
             self.finding.map(|kind| kind.name().to_owned()),
-            job.map(|(scheduler, id)| format!("{} job {id}", scheduler.name())),
+            job.map(|(scheduler, id)| format!("{} job {id}", scheduler)),
             self.task.map(|task| format!("task {task}")),
             self.from.as_ref().map(|from| format!("from {from}")),
             Some(format!("by {pid} ({comm}, uid {})", self.uid.0)),

@@ -24,8 +24,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::config::{Config, parse_duration};
+use crate::daemon::config::Config;
 use crate::domain::text::printable;
+use crate::domain::values::parse_duration;
 use crate::kernel::mounts;
 
 const FAILURE: u8 = 1;
@@ -82,7 +83,7 @@ enum Command {
     /// Kill what remains of a job, and free its resources
     Release(alloc::JobFlag),
     /// Show jobs, findings, dying cgroups and events as they change
-    Top(top::Flags),
+    OpenCgroup(top::Flags),
     /// Make shell completions or man pages
     #[command(subcommand)]
     Generate(generate::Product),
@@ -136,7 +137,7 @@ pub fn main() -> ExitCode {
         .log_internal_errors(false);
     match command {
         // A line would tear the screen.
-        Command::Top(_) => {}
+        Command::OpenCgroup(_) => {}
         // The journal has its own times.
         Command::Daemon(_) if std::env::var_os("NOTIFY_SOCKET").is_some() => {
             log.without_time().init()
@@ -157,7 +158,7 @@ pub fn main() -> ExitCode {
         (Command::Status, Ok(config)) => status::run(&config, json),
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
-        (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),
+        (Command::OpenCgroup(flags), Ok(config)) => top::run(config, &flags, json),
         (Command::Dying, Ok(config)) => dying::run(config, json),
         (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
         (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),

@@ -38,7 +38,7 @@ pub fn report(report: &Report, as_json: bool) -> Result<()> {
                 [first, rest @ ..] if !rest.is_empty() => format!("{first} (+{})", rest.len()),
                 all => all.concat(),
             };
-            [job.scheduler.name().to_owned(), job.id.clone(), job.state.name().to_owned(), cgroups]
+            [job.scheduler.clone(), job.id.clone(), job.state.name().to_owned(), cgroups]
         });
         table(["SCHEDULER", "JOB", "STATE", "CGROUP"], rows)?;
         line("")?;

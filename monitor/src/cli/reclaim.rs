@@ -10,15 +10,16 @@ use serde::Serialize;
 
 use super::dying::remedies;
 use super::{output, signals, tell};
-use crate::config::{Config, Subtree};
-use crate::domain::action::{Action, Outcome, Repair};
+use crate::daemon::config::{Config, Subtree};
+use crate::daemon::node::Node;
+use crate::domain::action::{Action, Repair};
 use crate::domain::memory::Census;
 use crate::domain::model::Model;
+use crate::domain::outcome::Outcome;
 use crate::domain::path::CgroupPath;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
 use crate::kernel::now;
-use crate::node::Node;
 
 /// Pages that were dirty or recently used go in a later pass.
 const MAX_PASSES: usize = 5;
@@ -41,15 +42,15 @@ pub struct Flags {
 struct Summary {
     schema: u32,
     dry_run: bool,
-    before: Tally,
-    after: Tally,
+    before: DyingTotals,
+    after: DyingTotals,
     actions: Vec<String>,
     /// Why some remain, and how many for each reason.
     remaining: BTreeMap<String, usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Tally {
+struct DyingTotals {
     count: usize,
     pinned_bytes: u64,
 }
@@ -58,7 +59,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     config.enforce = [Repair::Reclaim].into_iter().filter(|_| !flags.dry_run).collect();
     config.memory.reclaim_subtrees.extend(flags.subtrees);
     let node = Node::new(config);
-    let mut model = node.scan(node.config.policy(None, false))?;
+    let mut model = node.scan(node.policy(None, false))?;
     if !flags.dry_run {
         node.prepare_to_act(model.roots())?;
         // It goes on to say what it has achieved.
@@ -66,10 +67,10 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     }
 
     let mut census = take_census(&node, &mut model)?;
-    let (before, mut results) = (Tally::of(&census), BTreeMap::new());
+    let (before, mut results) = (DyingTotals::of(&census), BTreeMap::new());
     for pass in 0..MAX_PASSES {
         let mut done = false;
-        for (action, _) in model.reclaim_actions() {
+        for action in model.reclaim_actions() {
             let outcome = reclaim(&node, &model, &action);
             done |= outcome == Outcome::Done;
             results.insert(action.subject.to_string(), (action.describe(&outcome), outcome));
@@ -78,8 +79,9 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
             break;
         }
         std::thread::sleep(RELEASE_LAG);
-        let earlier = Tally::of(&std::mem::replace(&mut census, take_census(&node, &mut model)?));
-        if pass > 0 && Tally::of(&census) >= earlier {
+        let earlier =
+            DyingTotals::of(&std::mem::replace(&mut census, take_census(&node, &mut model)?));
+        if pass > 0 && DyingTotals::of(&census) >= earlier {
             break;
         }
     }
@@ -97,7 +99,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         schema: SCHEMA,
         dry_run: flags.dry_run,
         before,
-        after: Tally::of(&census),
+        after: DyingTotals::of(&census),
         actions: results.into_values().map(|(message, _)| message).collect(),
         remaining,
     };
@@ -141,7 +143,7 @@ fn print(summary: &Summary) -> Result<()> {
     summary.remaining.iter().try_for_each(|(reason, n)| output::line(&format!("  {n} {reason}")))
 }
 
-impl Tally {
+impl DyingTotals {
     fn of(census: &Census) -> Self {
         Self {
             count: census.dying.len(),
@@ -150,7 +152,7 @@ impl Tally {
     }
 }
 
-impl std::fmt::Display for Tally {
+impl std::fmt::Display for DyingTotals {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             f,

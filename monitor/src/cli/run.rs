@@ -12,7 +12,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::alloc::{self, OUR_FAILURE, Resources};
 use super::{fail, signals, tell};
-use crate::config::Config;
+use crate::daemon::config::Config;
 use crate::domain::allocation::JobId;
 use crate::domain::ids::Pid;
 use crate::domain::text::count;

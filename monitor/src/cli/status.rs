@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::output;
-use crate::config::Config;
+use crate::daemon::config::Config;
 use crate::serve::control;
 
 pub fn run(config: &Config, json: bool) -> Result<()> {

@@ -1,10 +1,11 @@
 //! The daemon: one loop that owns the model. Everything that can block runs on another thread.
 
-pub mod allocator;
-mod journal;
+mod calls;
+pub mod config;
+mod logger;
+pub mod node;
 mod settings;
 mod systemd;
-mod territory;
 
 use std::sync::Arc;
 use std::thread;
@@ -16,20 +17,18 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tracing::{info, warn};
 
-use self::allocator::Allocator;
-use self::journal::Journal;
+use self::config::Config;
+use self::logger::Logger;
+use self::node::Node;
 pub use self::settings::Loader;
 use self::settings::Settings;
-use self::systemd::Supervisor;
-use crate::config::Config;
+use self::systemd::Notifier;
 use crate::domain::ids::Time;
-use crate::domain::job::JobKey;
-use crate::domain::model::{Input, Model, Policy, Watch};
-use crate::kernel::ebpf::Batch;
+use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
+use crate::kernel::ebpf::{Batch, PROBES};
 use crate::kernel::{self, now};
-use crate::node::Node;
-use crate::serve::control::{self, Services};
-use crate::serve::http::{self, Site};
+use crate::serve::control;
+use crate::serve::http::{self, WebSettings};
 use crate::serve::metrics::Metrics;
 
 /// With no events, scans are all that we have.
@@ -45,70 +44,72 @@ struct Daemon {
     node: Arc<Node>,
     model: Model,
     metrics: Arc<Metrics>,
-    journal: Journal,
+    logger: Logger,
     tasks: JoinSet<Input>,
     publish_due: Option<Time>,
-    supervisor: Supervisor,
+    notifier: Notifier,
     recovery: Option<JoinHandle<()>>,
     recovery_due: Time,
 }
 
-pub fn run(config: Config, site: Site, load: Loader) -> Result<()> {
+pub fn run(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     // Where they are on for everyone, the kernel would fill our sparse heap back up to 50 MiB.
-    rustix::thread::disable_transparent_huge_pages(true)?;
+    kernel::system::disable_transparent_huge_pages()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(config, site, load));
+    let result = runtime.block_on(serve(config, web, load));
     runtime.shutdown_background();
     result
 }
 
-async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
+async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hang_up = signal(SignalKind::hangup())?;
     kernel::system::raise_file_limit()?;
-    let settings = Settings::new(config, site, load)?;
-    let (mut nodes, site) = (settings.node.subscribe(), settings.site.subscribe());
+    let settings = Settings::new(config, web, load)?;
+    let (mut nodes, web) = (settings.node.subscribe(), settings.web.subscribe());
     let node = nodes.borrow().clone();
     let config = &node.config;
 
-    let metrics = Arc::new(Metrics::new()?);
-    metrics.publish_config(config, true);
+    let metrics = Arc::new(Metrics::new(&node.registry, kernel::system::own_usage)?);
+    PROBES.iter().for_each(|probe| metrics.set_probe(probe, false));
+    metrics.publish_config(&config.enforce, true);
     let listener = http::bind(config.web.listen_address.0)?;
-    info!("listening on {}://{}", site.borrow().scheme(), listener.local_addr()?);
-    tokio::spawn(http::serve(listener, metrics.clone(), site));
+    info!("listening on {}://{}", web.borrow().scheme(), listener.local_addr()?);
+    tokio::spawn(http::serve(listener, metrics.clone(), web));
     let published = metrics.clone();
-    tokio::spawn(
-        settings.keep_current(hang_up, move |config, current| {
-            published.publish_config(config, current)
-        }),
-    );
-    let (reports, mut questions) = mpsc::channel(16);
-    let (troubled, mut troubles) = mpsc::channel(16);
+    tokio::spawn(settings.keep_current(hang_up, move |config, current| {
+        published.publish_config(&config.enforce, current)
+    }));
+    let (call_sender, mut calls) = mpsc::channel(16);
+    let (unreleased_sender, mut unreleased) = mpsc::unbounded_channel();
     let mut remounts = watch_mounts(config);
-    let services = || {
-        let allocator = Allocator::start(nodes.clone(), metrics.clone(), troubled)
-            .map_err(|error| format!("{error:#}"));
-        let allocator = allocator.inspect_err(|reason| info!("not allocating: {reason}"));
-        Services { reports, allocator, node: nodes.clone() }
-    };
-    let _socket = control::listen(&config.socket, services)
+    let current = nodes.clone();
+    let group = move || current.borrow().config.allocator.group.map(|group| group.0);
+    let socket = control::listen(&config.socket, call_sender, group)
         .inspect_err(|error| warn!("no control socket: {error:#}"));
+    // A daemon that cannot have the socket leaves the jobs to the one that has it.
+    let allocator = match &socket {
+        Ok(_) => calls::start_allocator(&nodes, metrics.clone(), unreleased_sender)
+            .map_err(|error| format!("{error:#}"))
+            .inspect_err(|reason| info!("not allocating: {reason}")),
+        Err(error) => Err(error.to_string()),
+    };
 
     // The probes come first, so that nothing can happen unseen between them and the first scan.
     let (sender, mut batches) = mpsc::channel(4);
     let probes = attach(&node, &metrics, sender.clone())
         .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"));
-    let model = node.model(policy(config, probes.is_ok()))?;
-    let (journal, tasks, supervisor) = (Journal::default(), JoinSet::new(), Supervisor::new(now()));
+    let model = node.model(policy(&node, probes.is_ok()))?;
+    let (logger, tasks, notifier) = (Logger::default(), JoinSet::new(), Notifier::new(now()));
     let mut daemon = Daemon {
         node,
         model,
         metrics,
-        journal,
+        logger,
         tasks,
         publish_due: None,
-        supervisor,
+        notifier,
         recovery: None,
         recovery_due: now(),
     };
@@ -124,13 +125,15 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
                 Ok(input) => daemon.apply(input),
                 Err(panic) => break Err(panic.into()),
             },
-            // The client may have left.
-            Some(reply) = questions.recv() => drop(reply.send(daemon.model.is_ready().then(|| daemon.model.report(now())))),
-            Some(job) = troubles.recv() => daemon.apply(Input::Touched(JobKey::Own(job))),
+            Some(call) = calls.recv() => {
+                let model = &daemon.model;
+                calls::answer(call, &allocator, || model.is_ready().then(|| model.report(now())));
+            }
+            Some(job) = unreleased.recv() => daemon.apply(Input::Touched(job)),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Ok(()) = nodes.changed() => {
                 daemon.node = nodes.borrow().clone();
-                daemon.model.reconfigure(policy(&daemon.node.config, probes.is_ok()));
+                daemon.model.reconfigure(policy(&daemon.node, probes.is_ok()), now());
             }
             () = tokio::time::sleep(pause) => {}
             _ = terminate.recv() => break Ok(()),
@@ -149,16 +152,17 @@ async fn serve(config: Config, site: Site, load: Loader) -> Result<()> {
     ending
 }
 
-fn policy(config: &Config, has_events: bool) -> Policy {
+fn policy(node: &Node, has_events: bool) -> Policy {
+    let config = &node.config;
     let longest = if has_events { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
-    let watch = Watch {
+    let daemon = DaemonPolicy {
         scan_interval: config.scan_interval.min(longest),
         removals_per_minute: config.budget.remove,
         kills_per_minute: config.budget.kill,
         reattachments_per_minute: config.budget.reattach,
         reclaims_per_minute: config.budget.reclaim,
     };
-    config.policy(Some(watch), true)
+    node.policy(Some(daemon), true)
 }
 
 fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<()> {
@@ -166,7 +170,9 @@ fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -
     for (probe, error) in &attached.missing {
         warn!("this kernel does not take the optional probe {probe}: {error:#}");
     }
-    metrics.set_probes(|probe| attached.missing.iter().all(|(missing, _)| *missing != probe));
+    for probe in PROBES {
+        metrics.set_probe(probe, attached.missing.iter().all(|(missing, _)| *missing != probe));
+    }
     thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
     Ok(())
 }
@@ -192,11 +198,11 @@ impl Daemon {
             self.recover(now);
         }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
-            self.metrics.publish(&self.model, &self.node.config);
-            self.journal.review(&self.model, now);
+            self.metrics.publish(&self.model, &self.node.config.job_metrics.names);
+            self.logger.review(&self.model, now);
         }
         self.metrics.publish_audit_failures(self.node.executor.audit_failures());
-        let sign_of_life = self.supervisor.report(self.metrics.is_ready(), now);
+        let sign_of_life = self.notifier.report(self.metrics.is_ready(), now);
         let wakes = [self.model.wake_at(now), self.publish_due, sign_of_life];
         wakes.into_iter().flatten().fold(self.recovery_due, Time::min).since(now)
     }
@@ -221,10 +227,10 @@ impl Daemon {
 
     fn apply(&mut self, input: Input) {
         let now = now();
-        self.metrics.count(&input, self.model.roots());
-        self.journal.record(&input, now);
-        // A roll call changes nothing by itself: it asks for a look.
-        if !matches!(input, Input::RollCalled(_)) {
+        self.metrics.count(&input, &self.model);
+        self.logger.record(&self.model, &input, now);
+        // A reading of the supervisors changes nothing by itself: it asks for an inspection.
+        if !matches!(input, Input::Supervisors(_)) {
             self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
         }
         self.model.apply(input, now);

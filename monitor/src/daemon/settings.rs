@@ -10,16 +10,15 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
-use super::territory;
-use crate::config::Config;
+use super::config::Config;
+use super::node::Node;
 use crate::domain::action::Repair;
 use crate::domain::text::printable;
-use crate::kernel::mounts;
-use crate::node::Node;
-use crate::serve::http::Site;
+use crate::kernel::{instance_lock, mounts};
+use crate::serve::http::WebSettings;
 
 /// Certificates are renewed without anyone telling us.
-const SITE_INTERVAL: Duration = Duration::from_mins(1);
+const WEB_INTERVAL: Duration = Duration::from_mins(1);
 
 /// Reads the config file, and applies the flags to it.
 pub type Loader = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
@@ -27,35 +26,35 @@ pub type Loader = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
 pub struct Settings {
     load: Loader,
     pub node: watch::Sender<Arc<Node>>,
-    pub site: watch::Sender<Arc<Site>>,
+    pub web: watch::Sender<Arc<WebSettings>>,
     /// Held while anything is enforced.
-    territory: Option<Vec<File>>,
+    locks: Option<Vec<File>>,
 }
 
 impl Settings {
-    pub fn new(config: Config, site: Site, load: Loader) -> Result<Self> {
+    pub fn new(config: Config, web: WebSettings, load: Loader) -> Result<Self> {
         let node = Arc::new(Node::new(config));
         let mut settings = Self {
             load,
             node: watch::Sender::new(node.clone()),
-            site: watch::Sender::new(Arc::new(site)),
-            territory: None,
+            web: watch::Sender::new(Arc::new(web)),
+            locks: None,
         };
-        settings.take_charge(&node)?;
+        settings.take_lock(&node)?;
         Ok(settings)
     }
 
-    fn take_charge(&mut self, node: &Node) -> Result<()> {
+    fn take_lock(&mut self, node: &Node) -> Result<()> {
         let roots = mounts::discover(&node.config.cgroup_roots)?;
         if node.config.enforce.is_empty() {
             info!("observing: nothing is changed without --enforce");
             node.executor.recover(&roots).unwrap_or_else(|error| warn!("{error:#}"));
-            self.territory = None;
+            self.locks = None;
             return Ok(());
         }
         node.prepare_to_act(&roots)?;
-        if self.territory.is_none() {
-            self.territory = Some(territory::claim(&roots)?);
+        if self.locks.is_none() {
+            self.locks = Some(instance_lock::for_enforcing(&roots)?);
         }
         let enforced =
             Repair::NAMED.iter().filter(|(repair, _)| node.config.enforce.contains(repair));
@@ -67,10 +66,10 @@ impl Settings {
     fn reload(&mut self) -> Result<()> {
         let (mut config, running) = ((self.load)()?, self.node.borrow().clone());
         let fixed = config.keep_fixed_keys(&running.config);
-        let (site, node) = (Site::load(&config.web)?, running.reconfigured(config));
-        self.take_charge(&node)?;
+        let (web, node) = (WebSettings::load(&config.web)?, running.reconfigured(config));
+        self.take_lock(&node)?;
         self.node.send_replace(Arc::new(node));
-        self.site.send_replace(Arc::new(site));
+        self.web.send_replace(Arc::new(web));
         for key in fixed {
             warn!("the change to `{key}` needs a restart");
         }
@@ -86,10 +85,10 @@ impl Settings {
         loop {
             let signalled = tokio::select! {
                 _ = hang_up.recv() => true,
-                () = tokio::time::sleep(SITE_INTERVAL), if self.node.borrow().config.web.config_file.is_some() => false,
+                () = tokio::time::sleep(WEB_INTERVAL), if self.node.borrow().config.web.config_file.is_some() => false,
             };
             let work = move || {
-                let result = if signalled { self.reload() } else { self.refresh_site() };
+                let result = if signalled { self.reload() } else { self.refresh_web() };
                 (self, result)
             };
             let result;
@@ -105,15 +104,15 @@ impl Settings {
         }
     }
 
-    fn refresh_site(&self) -> Result<()> {
+    fn refresh_web(&self) -> Result<()> {
         let node = self.node.borrow().clone();
-        let site = Site::load(&node.config.web)?;
+        let web = WebSettings::load(&node.config.web)?;
         // We may have caught the file half written.
         ensure!(
-            !site.is_more_open_than(&self.site.borrow()),
+            !web.is_more_open_than(&self.web.borrow()),
             "the web config file now lets in clients that it kept out; reload to confirm that"
         );
-        self.site.send_replace(Arc::new(site));
+        self.web.send_replace(Arc::new(web));
         Ok(())
     }
 }

@@ -6,13 +6,13 @@ use sd_notify::NotifyState;
 
 use crate::domain::ids::Time;
 
-pub struct Supervisor {
+pub struct Notifier {
     ready: bool,
     /// The time between two signs of life, and when the next is due.
     watchdog: Option<(Duration, Time)>,
 }
 
-impl Supervisor {
+impl Notifier {
     pub fn new(now: Time) -> Self {
         Self { ready: false, watchdog: sd_notify::watchdog_enabled().map(|limit| (limit / 3, now)) }
     }

@@ -1,4 +1,4 @@
-//! What the model asks the executor to do, and what can come of it.
+//! What the model asks the executor to do.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Tree;
 use super::ids::{CgroupId, ProcessId, Time};
-use super::job::{JobKey, Scheduler};
-use super::layout::{Role, classify};
+use super::job::JobKey;
+use super::outcome::Outcome;
 use super::placement::{Limits, Move};
-use super::roots::Place;
+use super::roots::CgroupRef;
+use super::scheduler::Scheduler;
 
 /// What the administrator can allow, one by one.
 #[derive(
@@ -40,7 +41,7 @@ impl Repair {
 #[derive(Clone, Debug)]
 pub struct Action {
     pub subject: Subject,
-    pub deed: Deed,
+    pub kind: ActionKind,
     pub evidence: String,
 }
 
@@ -51,31 +52,32 @@ pub enum Subject {
         id: String,
         trees: Vec<Tree>,
     },
-    /// An empty `uid_N`.
+    /// A directory above jobs that no longer holds any.
     Parent {
-        place: Place,
+        scheduler: Scheduler,
+        cgroup: CgroupRef,
         id: CgroupId,
     },
     /// The nearest living ancestor of some dying memory cgroups.
-    Refuge {
-        place: Place,
+    ReclaimTarget {
+        cgroup: CgroupRef,
         id: CgroupId,
     },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Deed {
+pub enum ActionKind {
     /// The repair that it falls under: a kill includes removing the cgroups that it emptied.
     Remove {
         under: Repair,
     },
     /// Removes only these cgroups of an ended job, which a reattachment made. Parents come first.
-    RemoveRecreated(Vec<(Place, CgroupId)>),
+    RemoveRecreated(Vec<(CgroupRef, CgroupId)>),
 
     Reattach {
         supervisor: ProcessId,
         moves: Vec<Move>,
-        limits: BTreeMap<Place, Limits>,
+        limits: BTreeMap<CgroupRef, Limits>,
     },
     Kill {
         proof_expires: Time,
@@ -83,10 +85,10 @@ pub enum Deed {
     /// Our allocator ends one of its jobs.
     Release,
     Reclaim {
-        /// The jobs below the refuge that have ended, and need no protection.
+        /// The jobs below the target that have ended, and need no protection.
         ended: BTreeSet<JobKey>,
-        /// In our own tree, this finishes releases whose pages were still dirty.
-        as_allocator: bool,
+        /// It finishes the allocator's releases of jobs whose pages were still dirty.
+        finishes_release: bool,
     },
 }
 
@@ -96,35 +98,38 @@ impl Action {
         ["remove", "remove_parent", "kill", "reattach", "reclaim", "release"];
 
     pub fn name(&self) -> &'static str {
-        match (&self.deed, &self.subject) {
-            (Deed::Remove { .. }, Subject::Job { .. }) | (Deed::RemoveRecreated(_), _) => "remove",
-            (Deed::Remove { .. }, _) => "remove_parent",
-            (Deed::Kill { .. }, _) => "kill",
-            (Deed::Release, _) => "release",
-            (Deed::Reattach { .. }, _) => "reattach",
-            (Deed::Reclaim { .. }, _) => "reclaim",
+        match (&self.kind, &self.subject) {
+            (ActionKind::Remove { .. }, Subject::Job { .. })
+            | (ActionKind::RemoveRecreated(_), _) => "remove",
+            (ActionKind::Remove { .. }, _) => "remove_parent",
+            (ActionKind::Kill { .. }, _) => "kill",
+            (ActionKind::Release, _) => "release",
+            (ActionKind::Reattach { .. }, _) => "reattach",
+            (ActionKind::Reclaim { .. }, _) => "reclaim",
         }
     }
 
     /// The cgroups that it acts on.
-    pub fn cgroups(&self) -> Vec<(&Place, CgroupId)> {
-        match &self.deed {
-            Deed::RemoveRecreated(made) => made.iter().map(|(place, id)| (place, *id)).collect(),
+    pub fn cgroups(&self) -> Vec<(&CgroupRef, CgroupId)> {
+        match &self.kind {
+            ActionKind::RemoveRecreated(made) => {
+                made.iter().map(|(cgroup, id)| (cgroup, *id)).collect()
+            }
             _ => self.subject.cgroups(),
         }
     }
 
     /// One line that says what came of it.
     pub fn describe(&self, outcome: &Outcome) -> String {
-        let (verb, past) = match self.deed {
-            Deed::Remove { .. } => ("remove", "removed"),
-            Deed::RemoveRecreated(_) => {
+        let (verb, past) = match self.kind {
+            ActionKind::Remove { .. } => ("remove", "removed"),
+            ActionKind::RemoveRecreated(_) => {
                 ("remove the recreated cgroups of", "removed the recreated cgroups of")
             }
-            Deed::Kill { .. } => ("kill", "killed"),
-            Deed::Release => ("release", "released"),
-            Deed::Reattach { .. } => ("reattach", "reattached"),
-            Deed::Reclaim { .. } => ("reclaim in", "reclaimed in"),
+            ActionKind::Kill { .. } => ("kill", "killed"),
+            ActionKind::Release => ("release", "released"),
+            ActionKind::Reattach { .. } => ("reattach", "reattached"),
+            ActionKind::Reclaim { .. } => ("reclaim in", "reclaimed in"),
         };
         let Self { subject, evidence, .. } = self;
         match outcome.reason() {
@@ -139,23 +144,17 @@ impl Action {
 
     /// If not, it is a dry run.
     pub fn is_enforced(&self, enforce: &BTreeSet<Repair>) -> bool {
-        let ours = |place: &Place| classify(&place.path) == Some(Role::Base(Scheduler::Cgsteward));
-        match (&self.deed, &self.subject) {
-            (Deed::Remove { under }, _) => {
+        match &self.kind {
+            ActionKind::Remove { under } => {
                 enforce.contains(under) || enforce.contains(&Repair::Remove)
             }
-            (Deed::Kill { .. }, _) => enforce.contains(&Repair::Kill),
-            (Deed::Reattach { .. } | Deed::RemoveRecreated(_), _) => {
+            ActionKind::Kill { .. } => enforce.contains(&Repair::Kill),
+            ActionKind::Reattach { .. } | ActionKind::RemoveRecreated(_) => {
                 enforce.contains(&Repair::Reattach)
             }
-            (Deed::Reclaim { as_allocator: true, .. }, Subject::Refuge { place, .. })
-                if ours(place) =>
-            {
-                true
-            }
-            (Deed::Reclaim { .. }, _) => enforce.contains(&Repair::Reclaim),
             // The allocator's callers asked for its cleanup.
-            (Deed::Release, _) => true,
+            ActionKind::Release | ActionKind::Reclaim { finishes_release: true, .. } => true,
+            ActionKind::Reclaim { .. } => enforce.contains(&Repair::Reclaim),
         }
     }
 }
@@ -164,29 +163,31 @@ impl Subject {
     pub fn job(&self) -> Option<&JobKey> {
         match self {
             Self::Job { key, .. } => Some(key),
-            Self::Parent { .. } | Self::Refuge { .. } => None,
+            Self::Parent { .. } | Self::ReclaimTarget { .. } => None,
         }
     }
 
     pub fn scheduler(&self) -> Option<Scheduler> {
         match self {
-            Self::Job { key, .. } => Some(key.scheduler()),
-            Self::Parent { .. } => Some(Scheduler::Slurm),
-            Self::Refuge { .. } => None,
+            Self::Job { key, .. } => Some(key.scheduler),
+            Self::Parent { scheduler, .. } => Some(*scheduler),
+            Self::ReclaimTarget { .. } => None,
         }
     }
 
     pub fn id(&self) -> Option<&str> {
         match self {
             Self::Job { id, .. } => Some(id),
-            Self::Parent { .. } | Self::Refuge { .. } => None,
+            Self::Parent { .. } | Self::ReclaimTarget { .. } => None,
         }
     }
 
-    pub fn cgroups(&self) -> Vec<(&Place, CgroupId)> {
+    pub fn cgroups(&self) -> Vec<(&CgroupRef, CgroupId)> {
         match self {
-            Self::Job { trees, .. } => trees.iter().map(|tree| (&tree.place, tree.id)).collect(),
-            Self::Parent { place, id } | Self::Refuge { place, id } => vec![(place, *id)],
+            Self::Job { trees, .. } => trees.iter().map(|tree| (&tree.cgroup, tree.id)).collect(),
+            Self::Parent { cgroup, id, .. } | Self::ReclaimTarget { cgroup, id } => {
+                vec![(cgroup, *id)]
+            }
         }
     }
 }
@@ -194,84 +195,11 @@ impl Subject {
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler().name()),
-            Self::Refuge { place, .. } => place.path.fmt(f),
-            Self::Parent { place, .. } => {
-                write!(f, "{} in hierarchy {}", place.path, place.hierarchy.0)
+            Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler.name),
+            Self::ReclaimTarget { cgroup, .. } => cgroup.path.fmt(f),
+            Self::Parent { cgroup, .. } => {
+                write!(f, "{} in hierarchy {}", cgroup.path, cgroup.hierarchy.0)
             }
         }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Done,
-    /// The repair is not enforced, so nothing was changed.
-    DryRun,
-    /// A kill's signals were sent, and some of its processes are still there.
-    Signalled(String),
-    /// Not now: the kernel said EBUSY, the turn was over, or cgsteward is stopping.
-    Busy(String),
-    /// Another process holds the scheduler's lock on this directory.
-    Locked(Place, String),
-    /// The last check before acting did not bear the evidence out.
-    Refused(String),
-    Failed(String),
-}
-
-impl Outcome {
-    /// The values of [`Self::name`] that any action can have.
-    pub const NAMES: [&str; 5] = ["done", "dry_run", "busy", "refused", "failed"];
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Done => "done",
-            Self::DryRun => "dry_run",
-            Self::Signalled(_) => "signalled",
-            Self::Busy(_) | Self::Locked(..) => "busy",
-            Self::Refused(_) => "refused",
-            Self::Failed(_) => "failed",
-        }
-    }
-
-    pub fn reason(&self) -> Option<&str> {
-        match self {
-            Self::Done | Self::DryRun => None,
-            Self::Signalled(reason)
-            | Self::Busy(reason)
-            | Self::Locked(_, reason)
-            | Self::Refused(reason)
-            | Self::Failed(reason) => Some(reason),
-        }
-    }
-}
-
-/// What an action changed, whatever its outcome: one can be refused when it is half done.
-#[derive(Clone, Debug, Default)]
-pub struct Effect {
-    pub changed: bool,
-    /// The cgroups that it made and left standing, parents first.
-    pub made: Vec<(Place, CgroupId)>,
-}
-
-#[derive(Clone, Debug)]
-pub struct ActionResult {
-    pub action: Action,
-    pub outcome: Outcome,
-    pub effect: Effect,
-}
-
-impl ActionResult {
-    pub fn unchanged(action: Action, outcome: Outcome) -> Self {
-        Self { action, outcome, effect: Effect::default() }
-    }
-
-    /// Whether it counts against its budget. A failure does, so that it cannot repeat without end.
-    pub fn is_charged(&self) -> bool {
-        self.effect.changed || matches!(self.outcome, Outcome::Done | Outcome::Failed(_))
-    }
-
-    pub fn describe(&self) -> String {
-        self.action.describe(&self.outcome)
     }
 }

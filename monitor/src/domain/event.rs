@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
-use super::layout::job_of;
 use super::path::CgroupPath;
+use super::scheduler::Schedulers;
 use super::text::Escaped;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,12 +24,13 @@ pub struct Event {
 
 impl Event {
     /// The job that this takes a task out of, unless that is its own supervisor's doing.
-    pub fn deserted_job(&self, trusted: &BTreeSet<Uid>) -> Option<JobKey> {
+    pub fn job_left(&self, schedulers: &Schedulers, trusted: &BTreeSet<Uid>) -> Option<JobKey> {
         let Change::Attach { from: Some(from), .. } = &self.change else { return None };
-        let job = job_of(from)?.key;
-        let by_supervisor = trusted.contains(&self.actor.uid)
-            && self.actor.comm.starts_with(job.scheduler().supervisor().as_bytes());
-        (!by_supervisor && job_of(&self.path).is_none_or(|dir| dir.key != job)).then_some(job)
+        let job = schedulers.job_of(from)?.key;
+        let by_supervisor =
+            trusted.contains(&self.actor.uid) && job.scheduler.is_supervisor(&self.actor.comm);
+        (!by_supervisor && schedulers.job_of(&self.path).is_none_or(|dir| dir.key != job))
+            .then_some(job)
     }
 }
 

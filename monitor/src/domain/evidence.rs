@@ -1,6 +1,6 @@
 //! What one look at the node found.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,22 +8,23 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::ids::{CgroupId, HierarchyId, ProcessId, Time, Uid};
-use super::job::{JobKey, Scheduler};
+use super::job::JobKey;
 use super::path::CgroupPath;
-use super::roots::{Place, Roots};
-use super::supervisors::Supervision;
+use super::roots::{CgroupRef, Roots};
+use super::scheduler::Scheduler;
+use super::supervisors::Liveness;
 
 /// A job's directory in one hierarchy, with everything below it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tree {
-    pub place: Place,
+    pub cgroup: CgroupRef,
     pub id: CgroupId,
     /// `None` if only the top was looked at, which is enough for a running job.
-    pub contents: Option<Contents>,
+    pub contents: Option<TreeContents>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Contents {
+pub struct TreeContents {
     pub directories: usize,
     pub populated: bool,
     /// The highest id among the directories that the scheduler owns. Ids only grow, so a higher
@@ -57,7 +58,7 @@ impl fmt::Display for Process {
 pub struct Members {
     pub count: usize,
     pub sample: Vec<Process>,
-    /// When our allocator began to kill them.
+    /// When their own scheduler began to kill them.
     pub killed: Option<Time>,
 }
 
@@ -73,14 +74,14 @@ pub struct Blocked {
 
 /// A job to look at. Each path is tried in every hierarchy.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct InspectTarget {
     pub job: JobKey,
     pub paths: Vec<CgroupPath>,
 }
 
 /// One job's cgroups, and its supervision as read after them.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct JobSnapshot {
     pub job: JobKey,
     pub began: Time,
     pub ended: Time,
@@ -88,7 +89,9 @@ pub struct Sighting {
     /// Some of it could not be read, so a tree that is missing here may still exist.
     pub partial: bool,
     pub members: Members,
-    pub supervision: Supervision,
+    pub liveness: Liveness,
+    /// The scheduler's id for a job that has a supervisor, where the directory's name is not that.
+    pub id: Option<String>,
 }
 
 /// A walk of every root.
@@ -98,35 +101,16 @@ pub struct Scan {
     pub took: Duration,
     pub roots: Arc<Roots>,
     pub cgroups: BTreeMap<HierarchyId, HashSet<CgroupId>>,
-    pub bases: BTreeMap<Place, Scheduler>,
-    pub empty_parents: BTreeMap<Place, CgroupId>,
-    pub sightings: Vec<Sighting>,
+    pub bases: BTreeMap<CgroupRef, Scheduler>,
+    pub empty_parents: BTreeMap<CgroupRef, CgroupId>,
+    pub snapshots: Vec<JobSnapshot>,
     /// What could not be seen, and why.
     pub notes: Vec<String>,
 }
 
 impl Scan {
     pub fn new(began: Time, roots: Arc<Roots>) -> Self {
-        let (cgroups, bases, empty_parents, sightings, notes) = Default::default();
-        Self { began, took: Duration::ZERO, roots, cgroups, bases, empty_parents, sightings, notes }
+        let (cgroups, bases, empty_parents, snapshots, notes) = Default::default();
+        Self { began, took: Duration::ZERO, roots, cgroups, bases, empty_parents, snapshots, notes }
     }
-}
-
-/// The nodes to ask Slurm's controller about. `None` stands for this host, whatever Slurm calls it.
-pub type Nodes = BTreeSet<Option<String>>;
-
-/// What the controller is asked: whether these jobs are alive on these nodes.
-#[derive(Clone, Debug, Default)]
-pub struct Question {
-    pub nodes: Nodes,
-    pub jobs: BTreeSet<u32>,
-}
-
-/// The controller's answer. It says nothing of a job or a node that the question left out.
-#[derive(Clone, Debug)]
-pub struct Listing {
-    pub asked: Time,
-    pub question: Question,
-    /// The state of each job there that is not in a final one, or why there is no answer.
-    pub unfinished: Result<BTreeMap<u32, String>, String>,
 }

@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::job::Scheduler;
-
 pub const SCHEMA: u32 = 1;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,29 +33,36 @@ impl Report {
     }
 
     /// Replaces what one look found with what longer watching found in the same cgroups.
-    pub fn corroborate(&mut self, watched: &Self) {
+    pub fn merge_daemon_report(&mut self, watched: &Self) {
         let mut agreed = BTreeMap::new();
         let watched_jobs: BTreeMap<_, _> =
             watched.jobs.iter().map(|job| (&job.cgroups, job)).collect();
         for job in &mut self.jobs {
             let same = |other: &&&JobReport| other.cgroup_ids == job.cgroup_ids;
             if let Some(&other) = watched_jobs.get(&job.cgroups).filter(same) {
-                agreed.insert((job.scheduler, job.id.clone()), (job, other));
+                agreed.insert((job.scheduler.clone(), job.id.clone()), (job, other));
             }
         }
         let watched_findings: BTreeMap<_, _> = (watched.findings.iter())
             .rev()
             .map(|finding| {
-                ((finding.scheduler, finding.job.as_ref(), finding.kind.at_first_sight()), finding)
+                (
+                    (
+                        finding.scheduler.clone(),
+                        finding.job.as_ref(),
+                        finding.kind.without_history(),
+                    ),
+                    finding,
+                )
             })
             .collect();
         for finding in &mut self.findings {
-            let name = finding.scheduler.zip(finding.job.clone());
+            let name = finding.scheduler.clone().zip(finding.job.clone());
             let Some((job, other)) = name.and_then(|name| agreed.get_mut(&name)) else { continue };
             if let Some(&better) = watched_findings.get(&(
-                finding.scheduler,
+                finding.scheduler.clone(),
                 Some(&other.id),
-                finding.kind.at_first_sight(),
+                finding.kind.without_history(),
             )) && (finding.provisional || !better.provisional)
             {
                 finding.clone_from(better);
@@ -75,11 +80,11 @@ impl Report {
         }
         // Nor can one look tie a task to the job that it left, once that has ended.
         let running: BTreeSet<_> = (watched.jobs.iter().filter(|job| job.state == State::Running))
-            .map(|job| (Some(job.scheduler), Some(&job.id)))
+            .map(|job| (Some(&job.scheduler), Some(&job.id)))
             .collect();
         let outlived = watched.findings.iter().filter(|finding| {
             finding.kind == Kind::Escaped
-                && !running.contains(&(finding.scheduler, finding.job.as_ref()))
+                && !running.contains(&(finding.scheduler.as_ref(), finding.job.as_ref()))
         });
         self.findings.extend(outlived.filter(|_| watched.roots == self.roots).cloned());
         let mut told = BTreeSet::new();
@@ -91,7 +96,7 @@ impl Report {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobReport {
-    pub scheduler: Scheduler,
+    pub scheduler: String,
     pub id: String,
     pub state: State,
     pub reason: String,
@@ -124,7 +129,7 @@ impl State {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: Kind,
-    pub scheduler: Option<Scheduler>,
+    pub scheduler: Option<String>,
     pub job: Option<String>,
     pub evidence: String,
     pub advice: String,
@@ -147,9 +152,9 @@ impl Finding {
         }
     }
 
-    /// `slurm job 8`, `slurm` or `node`.
+    /// `SCHEDULER job ID`, `SCHEDULER` or `node`.
     pub fn subject(&self) -> String {
-        let scheduler = self.scheduler.map_or("node", Scheduler::name);
+        let scheduler = self.scheduler.as_deref().unwrap_or("node");
         self.job.as_ref().map_or_else(|| scheduler.to_owned(), |id| format!("{scheduler} job {id}"))
     }
 }
@@ -203,7 +208,7 @@ impl Kind {
     }
 
     /// What the same state looks like to someone who does not know its history.
-    fn at_first_sight(self) -> Self {
+    fn without_history(self) -> Self {
         match self {
             Self::Stuck => Self::Stray,
             Self::Escaped => Self::PartialAttach,
@@ -216,8 +221,8 @@ impl Kind {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
     pub cgroups: BTreeMap<String, usize>,
-    pub leaked_cgroups: BTreeMap<(Scheduler, String), usize>,
-    pub jobs: BTreeMap<(Scheduler, &'static str), usize>,
+    pub leaked_cgroups: BTreeMap<(&'static str, String), usize>,
+    pub jobs: BTreeMap<(&'static str, &'static str), usize>,
     pub findings: BTreeMap<Kind, usize>,
     pub unchecked: usize,
 }

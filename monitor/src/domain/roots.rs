@@ -10,7 +10,7 @@ use super::text::Escaped;
 
 /// Where a cgroup is. Over time, many cgroups can have the same place.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Place {
+pub struct CgroupRef {
     pub hierarchy: HierarchyId,
     pub path: CgroupPath,
 }
@@ -42,8 +42,8 @@ impl Root {
         self.label.split(',').any(|name| name == controller)
     }
 
-    pub fn place(&self, path: CgroupPath) -> Place {
-        Place { hierarchy: self.hierarchy, path }
+    pub fn cgroup(&self, path: CgroupPath) -> CgroupRef {
+        CgroupRef { hierarchy: self.hierarchy, path }
     }
 
     /// A cgroup's directory as the administrator would type it, escaped.
@@ -82,18 +82,18 @@ impl Roots {
         self.iter().find(|root| root.hierarchy == hierarchy && path.is_within(&root.top))
     }
 
-    pub fn of(&self, place: &Place) -> Option<&Root> {
-        self.holding(place.hierarchy, &place.path)
+    pub fn of(&self, cgroup: &CgroupRef) -> Option<&Root> {
+        self.holding(cgroup.hierarchy, &cgroup.path)
     }
 
     pub fn label(&self, hierarchy: HierarchyId) -> &str {
         self.iter().find(|root| root.hierarchy == hierarchy).map_or("unmounted", |root| &root.label)
     }
 
-    pub fn show(&self, place: &Place) -> String {
-        match self.iter().find(|root| root.hierarchy == place.hierarchy) {
-            Some(first) => self.of(place).unwrap_or(first).show(&place.path),
-            None => place.path.to_string(),
+    pub fn show(&self, cgroup: &CgroupRef) -> String {
+        match self.iter().find(|root| root.hierarchy == cgroup.hierarchy) {
+            Some(first) => self.of(cgroup).unwrap_or(first).show(&cgroup.path),
+            None => cgroup.path.to_string(),
         }
     }
 }

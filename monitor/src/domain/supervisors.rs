@@ -1,33 +1,82 @@
 //! Which jobs have a supervisor, according to one reading of /proc.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use super::ids::ProcessId;
-use super::job::{JobKey, Scheduler};
+use super::ids::{Pid, ProcessId};
+use super::job::{JobKey, JobName};
+use super::scheduler::Scheduler;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Supervision {
-    Present(Supervisor),
-    /// Our own allocator holds the job, for this reason.
-    Held(String),
+pub enum Liveness {
+    Supervised(Supervisor),
+    /// It runs with no supervisor of its own. The text is its driver's evidence for that.
+    Active(String),
     Absent,
-    /// Why neither can be said.
-    Doubtful(String),
+    Unknown(Doubt),
 }
 
-/// A process that was proved to be a slurmstepd or a condor_starter.
+/// A process that was proved to run a scheduler's supervisor program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Supervisor {
     pub process: ProcessId,
-    /// The scheduler's id for the job, where the directory's name does not give it.
-    pub label: Option<String>,
+    /// The job that its title names, which need not be the one in whose cgroup it is.
+    pub title: Option<JobName>,
 }
 
-/// The jobs that a doubt falls on.
+/// Why a job can be called neither running nor ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    ProcessesHidden(String),
+    /// A process has the title of the job's supervisor, and its executable does not bear that out.
+    Unproved {
+        pid: Pid,
+        program: &'static str,
+        flaw: String,
+    },
+    Unmatched {
+        pid: Pid,
+        program: &'static str,
+    },
+    /// A process of the job descends from a live supervisor, whichever job that one claims.
+    SupervisorAncestor {
+        pid: Pid,
+        ancestor: Pid,
+        comm: String,
+    },
+    Unreadable {
+        what: String,
+        error: String,
+    },
+    /// A reason that is particular to its scheduler.
+    Other(&'static str),
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ProcessesHidden(reason) => f.write_str(reason),
+            Self::Unproved { pid, program, flaw } => {
+                write!(f, "process {pid} looks like its {program}, but {flaw}")
+            }
+            Self::Unmatched { pid, program } => {
+                write!(f, "{program} {pid} cannot be matched to a job, and may be this one's")
+            }
+            Self::SupervisorAncestor { pid, ancestor, comm } => {
+                write!(f, "its process {pid} descends from {comm} {ancestor}")
+            }
+            Self::Unreadable { what, error } => write!(f, "cannot read {what}: {error}"),
+            Self::Other(reason) => f.write_str(reason),
+        }
+    }
+}
+
+/// The jobs that a doubt applies to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum DoubtScope {
     Job(JobKey),
-    Sluids,
+    /// Those whose name is [`JobName::Text`].
+    Unnumbered(Scheduler),
     Scheduler(Scheduler),
     All,
 }
@@ -35,7 +84,7 @@ pub enum Reach {
 #[derive(Clone, Debug, Default)]
 pub struct Supervisors {
     present: BTreeMap<JobKey, Vec<Supervisor>>,
-    doubts: BTreeMap<Reach, String>,
+    doubts: BTreeMap<DoubtScope, Doubt>,
 }
 
 impl Supervisors {
@@ -43,19 +92,21 @@ impl Supervisors {
         self.present.entry(job).or_default().push(supervisor);
     }
 
-    pub fn doubt(&mut self, reach: Reach, reason: String) {
-        self.doubts.entry(reach).or_insert(reason);
+    pub fn add_doubt(&mut self, scope: DoubtScope, doubt: Doubt) {
+        self.doubts.entry(scope).or_insert(doubt);
     }
 
-    pub fn of(&self, job: &JobKey) -> Supervision {
+    pub fn of(&self, job: &JobKey) -> Liveness {
         if let Some(supervisor) = self.all_of(job).first() {
-            return Supervision::Present(supervisor.clone());
+            return Liveness::Supervised(supervisor.clone());
         }
-        let sluids = matches!(job, JobKey::Sluid(_)).then_some(Reach::Sluids);
-        let reaches = [Reach::All, Reach::Job(job.clone()), Reach::Scheduler(job.scheduler())];
-        match reaches.iter().chain(&sluids).find_map(|reach| self.doubts.get(reach)) {
-            Some(reason) => Supervision::Doubtful(reason.clone()),
-            None => Supervision::Absent,
+        let unnumbered =
+            matches!(job.name, JobName::Text(_)).then_some(DoubtScope::Unnumbered(job.scheduler));
+        let scopes =
+            [DoubtScope::All, DoubtScope::Job(job.clone()), DoubtScope::Scheduler(job.scheduler)];
+        match scopes.iter().chain(&unnumbered).find_map(|scope| self.doubts.get(scope)) {
+            Some(doubt) => Liveness::Unknown(doubt.clone()),
+            None => Liveness::Absent,
         }
     }
 
@@ -68,8 +119,8 @@ impl Supervisors {
         self.present.values().flatten().find(|supervisor| supervisor.process == process)
     }
 
-    /// Why nothing at all can be said, if that is so.
-    pub fn blindness(&self) -> Option<&String> {
-        self.doubts.get(&Reach::All)
+    /// Why nothing can be said of any job, if that is so.
+    pub fn doubt_of_all(&self) -> Option<&Doubt> {
+        self.doubts.get(&DoubtScope::All)
     }
 }

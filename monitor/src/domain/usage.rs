@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::job::{JobKey, Scheduler};
+use super::job::JobKey;
 
 /// The resources for which cgroup v2 reports pressure.
 pub const PRESSURES: [&str; 3] = ["cpu", "memory", "io"];
 
 /// `None` where the job's hierarchies do not say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Consumption {
+pub struct ResourceUsage {
     pub cpu: Option<Duration>,
     pub cpu_user: Option<Duration>,
     pub cpu_system: Option<Duration>,
@@ -34,11 +34,17 @@ pub struct Measurement {
     pub job: JobKey,
     /// As the scheduler's own commands show it.
     pub id: String,
-    pub used: Consumption,
+    pub used: ResourceUsage,
 }
 
-impl Measurement {
-    pub fn scheduler(&self) -> Scheduler {
-        self.job.scheduler()
-    }
+/// What cgsteward's own process uses.
+pub struct OwnUsage {
+    pub cpu: Duration,
+    /// In seconds since the epoch.
+    pub started: u64,
+    pub open_files: u64,
+    pub max_files: Option<u64>,
+    pub virtual_bytes: u64,
+    pub resident_bytes: u64,
+    pub threads: u64,
 }

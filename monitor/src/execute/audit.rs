@@ -8,25 +8,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::domain::action::{Action, Outcome};
+use crate::domain::action::Action;
 use crate::domain::evidence::Process;
 use crate::domain::ids::CgroupId;
-use crate::domain::job::Scheduler;
+use crate::domain::outcome::{Failure, Outcome};
 use crate::domain::roots::Roots;
 
 const SCHEMA: u32 = 1;
 
 #[derive(Serialize)]
-pub struct Record {
+pub struct AuditRecord {
     schema: u32,
     time: String,
     action: &'static str,
     /// `intent` or `result`.
     phase: &'static str,
-    scheduler: Option<Scheduler>,
+    scheduler: Option<&'static str>,
     job: Option<String>,
     evidence: String,
     cgroups: Vec<Cgroup>,
@@ -47,7 +46,7 @@ struct Cgroup {
     id: CgroupId,
 }
 
-impl Record {
+impl AuditRecord {
     pub fn intent(action: &Action, roots: &Roots) -> Self {
         let cgroups = action.cgroups().into_iter();
         Self {
@@ -55,10 +54,10 @@ impl Record {
             time: timestamp(),
             action: action.name(),
             phase: "intent",
-            scheduler: action.subject.scheduler(),
+            scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
             job: action.subject.id().map(str::to_owned),
             evidence: action.evidence.clone(),
-            cgroups: cgroups.map(|(place, id)| Cgroup { path: roots.show(place), id }).collect(),
+            cgroups: cgroups.map(|(cgroup, id)| Cgroup { path: roots.show(cgroup), id }).collect(),
             processes: Vec::new(),
             reclaim: false,
             result: None,
@@ -69,7 +68,7 @@ impl Record {
     /// Turns the intent into its result.
     pub fn conclude(&mut self, outcome: &Outcome) {
         (self.time, self.phase) = (timestamp(), "result");
-        (self.result, self.reason) = (Some(outcome.name()), outcome.reason().map(str::to_owned));
+        (self.result, self.reason) = (Some(outcome.name()), outcome.reason());
     }
 }
 
@@ -87,8 +86,8 @@ impl Audit {
         Self { path: path.to_owned(), failures: Arc::default() }
     }
 
-    pub fn moved_to(&self, path: &Path) -> Self {
-        Self { path: path.to_owned(), failures: self.failures.clone() }
+    pub fn count_failures_with(&mut self, other: &Self) {
+        self.failures = other.failures.clone();
     }
 
     pub fn failures(&self) -> u64 {
@@ -96,15 +95,19 @@ impl Audit {
     }
 
     /// Opens the file each time, so that rotating it needs no signal.
-    pub fn append(&self, records: &[Record]) -> Result<()> {
+    pub fn append(&self, records: &[AuditRecord]) -> Result<(), Failure> {
         let path = &self.path;
         append(path, records)
             .inspect_err(|_| _ = self.failures.fetch_add(1, Ordering::Relaxed))
-            .with_context(|| format!("cannot write the audit log {path:?}"))
+            .map_err(|error| Failure {
+                operation: "write the audit log",
+                object: format!("{path:?}"),
+                error: error.to_string(),
+            })
     }
 }
 
-fn append(path: &Path, records: &[Record]) -> io::Result<()> {
+fn append(path: &Path, records: &[AuditRecord]) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let mut file = File::options().read(true).append(true).create(true).mode(0o640).open(path)?;
     // `clean` may share the log with a daemon, whose half-written line must not look torn.

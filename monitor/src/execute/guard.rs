@@ -1,21 +1,26 @@
-//! Holds Slurm's locks for a few milliseconds at a time, and checks a job's supervision inside
+//! Holds a scheduler's locks for a few milliseconds at a time, and checks a job's liveness inside
 //! them. Every launch on the node waits while we hold them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
 use super::shutdown::Shutdown;
 use super::{Attempt, failure, writable};
-use crate::domain::action::{Effect, Outcome, Subject};
-use crate::domain::ids::{CgroupId, Pid, ProcessId, Time, Uid};
+use crate::domain::action::Subject;
+use crate::domain::evidence::Tree;
+use crate::domain::ids::{CgroupId, Pid, ProcessId, Time};
 use crate::domain::job::JobKey;
-use crate::domain::layout::{Role, classify, job_of};
-use crate::domain::roots::{Place, Root, Roots};
-use crate::domain::supervisors::{Supervision, Supervisors};
+use crate::domain::layout::Role;
+use crate::domain::outcome::{Busy, Effect, LockHolder, Outcome, Refusal};
+use crate::domain::roots::{CgroupRef, Root, Roots};
+use crate::domain::scheduler::Schedulers;
+use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::kernel::dir::{Dir, Lock};
 use crate::kernel::{now, process};
-use crate::scheduler::roll::Roll;
+use crate::scheduler::Registry;
+use crate::scheduler::supervisors::SupervisorCache;
 
 const HOLD: Duration = Duration::from_millis(2);
 /// flock is not fair: a waiter gets its turn only if we leave a gap.
@@ -24,49 +29,74 @@ const TRIES: u32 = 25;
 /// The check inside the lock reads only what is new since a full reading of at most this age.
 const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
 
-/// What must be locked, and what must be true of a job's supervision, for an action to go on.
-pub struct Terms {
-    locks: BTreeSet<Place>,
-    job: Option<JobKey>,
-    /// The supervisor that the job must have. With `None`, it must have none.
-    supervisor: Option<ProcessId>,
+/// What must be locked, and what must be true of a job, for an action to go on.
+pub struct Preconditions {
+    locks: BTreeSet<CgroupRef>,
+    job: Expected,
 }
 
-impl Terms {
-    pub fn of(subject: &Subject) -> Self {
-        let locks = subject.cgroups().into_iter().filter_map(|(place, _)| lock_of(place)).collect();
-        Self { locks, job: subject.job().cloned(), supervisor: None }
+enum Expected {
+    /// The action concerns no job.
+    Nothing,
+    /// It shows no sign of life.
+    Ended(JobKey, Vec<Tree>),
+    Supervised(JobKey, ProcessId),
+    /// Our own allocator has ended it, and lets nothing bring it back.
+    Released,
+}
+
+impl Preconditions {
+    pub fn ended(schedulers: &Schedulers, subject: &Subject) -> Self {
+        let cgroups = subject.cgroups().into_iter();
+        let job = match subject {
+            Subject::Job { key, trees, .. } => Expected::Ended(key.clone(), trees.clone()),
+            Subject::Parent { .. } | Subject::ReclaimTarget { .. } => Expected::Nothing,
+        };
+        Self { locks: cgroups.filter_map(|(cgroup, _)| lock_of(schedulers, cgroup)).collect(), job }
     }
 
-    pub fn and_locks_of(mut self, cgroups: &[(Place, CgroupId)]) -> Self {
-        self.locks.extend(cgroups.iter().filter_map(|(place, _)| lock_of(place)));
+    pub fn supervised(
+        schedulers: &Schedulers,
+        job: &JobKey,
+        cgroup: &CgroupRef,
+        supervisor: ProcessId,
+    ) -> Self {
+        let locks = lock_of(schedulers, cgroup).into_iter().collect();
+        Self { locks, job: Expected::Supervised(job.clone(), supervisor) }
+    }
+
+    pub fn released() -> Self {
+        Self { locks: BTreeSet::new(), job: Expected::Released }
+    }
+
+    pub fn and_locks_of(
+        mut self,
+        schedulers: &Schedulers,
+        cgroups: &[(CgroupRef, CgroupId)],
+    ) -> Self {
+        self.locks.extend(cgroups.iter().filter_map(|(cgroup, _)| lock_of(schedulers, cgroup)));
         self
     }
 
-    pub fn locks(&self) -> &BTreeSet<Place> {
+    pub fn locks(&self) -> &BTreeSet<CgroupRef> {
         &self.locks
-    }
-
-    pub fn supervised(place: &Place, supervisor: ProcessId) -> Self {
-        let job = job_of(&place.path).map(|dir| dir.key);
-        Self { locks: lock_of(place).into_iter().collect(), job, supervisor: Some(supervisor) }
     }
 }
 
-fn lock_of(place: &Place) -> Option<Place> {
-    let path = match classify(&place.path)? {
+fn lock_of(schedulers: &Schedulers, cgroup: &CgroupRef) -> Option<CgroupRef> {
+    let path = match schedulers.classify(&cgroup.path)? {
         Role::Job(dir) => dir.lock?,
-        Role::UserParent { lock } => lock,
+        Role::JobParent { lock, .. } => lock,
         Role::Base(_) => return None,
     };
-    Some(Place { hierarchy: place.hierarchy, path })
+    Some(CgroupRef { hierarchy: cgroup.hierarchy, path })
 }
 
 pub struct Guard<'a> {
     pub roots: &'a Roots,
-    pub trusted: &'a BTreeSet<Uid>,
+    pub registry: &'a Registry,
     pub shutdown: &'a Shutdown,
-    pub roll: Roll,
+    pub cache: SupervisorCache,
     /// What the present action has changed so far.
     pub effect: Effect,
     /// Exiting processes that have been found in a `cgroup.procs`.
@@ -75,24 +105,24 @@ pub struct Guard<'a> {
     fully_read: Option<Time>,
     hold: Option<Hold>,
     /// Locks that we have already waited for in vain.
-    contended: BTreeMap<Place, Outcome>,
+    contended: BTreeMap<CgroupRef, Outcome>,
 }
 
 struct Hold {
-    places: BTreeSet<Place>,
+    cgroups: BTreeSet<CgroupRef>,
     _locks: Vec<Lock>,
     until: Time,
 }
 
 impl<'a> Guard<'a> {
-    pub fn new(roots: &'a Roots, trusted: &'a BTreeSet<Uid>, shutdown: &'a Shutdown) -> Self {
+    pub fn new(roots: &'a Roots, registry: &'a Arc<Registry>, shutdown: &'a Shutdown) -> Self {
         let (effect, listed, supervisors, fully_read, hold, contended) = Default::default();
-        let roll = Roll::new(trusted);
+        let cache = SupervisorCache::new(registry);
         Self {
             roots,
-            trusted,
+            registry,
             shutdown,
-            roll,
+            cache,
             effect,
             listed,
             supervisors,
@@ -103,45 +133,64 @@ impl<'a> Guard<'a> {
     }
 
     /// Finds out whether the locks can be had, so that no intent is recorded in vain.
-    pub fn probe(&mut self, terms: &Terms) -> Attempt {
+    pub fn probe(&mut self, preconditions: &Preconditions) -> Attempt {
         self.leave();
-        self.lock(&terms.locks).map(drop)
+        self.lock(&preconditions.locks).map(drop)
     }
 
     /// Call this before each step. On success the locks are held, and the terms were met at a
     /// moment since they were taken. A supervisor that starts later has to wait for them.
-    pub fn enter(&mut self, terms: &Terms) -> Attempt {
+    pub fn enter(&mut self, preconditions: &Preconditions) -> Attempt {
         self.shutdown.check()?;
-        // A job of our own has no lock and no supervisor: the allocator knows that it has ended.
-        if let Some(JobKey::Own(_)) = terms.job {
-            return process::blindness().map_or(Ok(()), |reason| Err(Outcome::Refused(reason)));
+        if let Expected::Released = preconditions.job {
+            let hidden = process::hidden_processes().map(Doubt::ProcessesHidden);
+            return hidden.map_or(Ok(()), |doubt| Err(Refusal::Unknown(doubt).into()));
         }
-        if self.is_due() || self.hold.as_ref().is_some_and(|hold| hold.places != terms.locks) {
-            self.take(terms)?;
+        if self.is_due()
+            || self.hold.as_ref().is_some_and(|hold| hold.cgroups != preconditions.locks)
+        {
+            self.take(preconditions)?;
         }
-        let Some(job) = &terms.job else { return Ok(()) };
-        if let Some(wanted) = terms.supervisor {
-            let alive = self.supervisors.all_of(job).iter().any(|found| found.process == wanted);
-            return alive
-                .then_some(())
-                .ok_or_else(|| Outcome::Refused("its supervisor has gone".to_owned()));
+        Ok(self.check(&preconditions.job, &self.supervisors)?)
+    }
+
+    /// For work that is done without the lock, and stops if the job comes back.
+    pub fn still_holds(&mut self, preconditions: &Preconditions) -> bool {
+        matches!(preconditions.job, Expected::Released) || {
+            let supervisors = self.cache.update();
+            self.check(&preconditions.job, &supervisors).is_ok()
         }
-        Err(Outcome::Refused(match self.supervisors.of(job) {
-            Supervision::Absent => return Ok(()),
-            Supervision::Present(found) => {
-                format!("{} {} is alive", job.scheduler().supervisor(), found.process.pid)
+    }
+
+    fn check(&self, expected: &Expected, supervisors: &Supervisors) -> Result<(), Refusal> {
+        match expected {
+            Expected::Nothing | Expected::Released => Ok(()),
+            Expected::Supervised(job, wanted) => {
+                let alive = supervisors.all_of(job).iter().any(|found| found.process == *wanted);
+                alive.then_some(()).ok_or(Refusal::SupervisorGone)
             }
-            Supervision::Held(reason) | Supervision::Doubtful(reason) => reason,
-        }))
+            Expected::Ended(job, trees) => {
+                let driver = self.registry.driver(job.scheduler);
+                match driver.liveness(job, trees, (self.roots, supervisors)).liveness {
+                    Liveness::Absent => Ok(()),
+                    Liveness::Supervised(found) => Err(Refusal::SupervisorAlive {
+                        program: job.scheduler.supervisor(),
+                        pid: found.process.pid,
+                    }),
+                    Liveness::Active(evidence) => Err(Refusal::JobActive(evidence)),
+                    Liveness::Unknown(doubt) => Err(Refusal::Unknown(doubt)),
+                }
+            }
+        }
     }
 
     /// With no lock to keep a new supervisor out, the terms hold only for what was read before.
-    pub fn check_again_if_unlocked(&mut self, terms: &Terms) -> Attempt {
-        if !terms.locks.is_empty() {
+    pub fn check_again_if_unlocked(&mut self, preconditions: &Preconditions) -> Attempt {
+        if !preconditions.locks.is_empty() {
             return Ok(());
         }
         self.leave();
-        self.enter(terms)
+        self.enter(preconditions)
     }
 
     /// Whether the time for this hold is up.
@@ -150,7 +199,7 @@ impl<'a> Guard<'a> {
     }
 
     pub fn leave(&mut self) {
-        if self.hold.take().is_some_and(|hold| !hold.places.is_empty()) {
+        if self.hold.take().is_some_and(|hold| !hold.cgroups.is_empty()) {
             sleep(GAP);
         }
     }
@@ -159,47 +208,51 @@ impl<'a> Guard<'a> {
     pub fn supervisors(&mut self) -> &Supervisors {
         let old = self.fully_read.is_none_or(|then| now().since(then) > FULL_READING_LIFETIME);
         if old && self.hold.is_none() {
-            self.supervisors = self.roll.call();
+            self.supervisors = self.cache.read_all();
             self.fully_read = Some(now());
         }
         &self.supervisors
     }
 
-    fn take(&mut self, terms: &Terms) -> Attempt {
+    fn take(&mut self, preconditions: &Preconditions) -> Attempt {
         self.leave();
         self.supervisors();
         for _ in 0..TRIES {
-            if !terms.locks.is_empty() {
+            if !preconditions.locks.is_empty() {
                 // Listing /proc is slow on a crowded node. Done now, it is repeated inside the lock
                 // only if a process starts in between, or if it fails here.
-                self.roll.relist().ok();
+                self.cache.relist().ok();
             }
-            let (locks, locked) = (self.lock(&terms.locks)?, now());
-            let Some(supervisors) = self.roll.try_update() else {
+            let (locks, locked) = (self.lock(&preconditions.locks)?, now());
+            let Some(supervisors) = self.cache.try_update() else {
                 // Some title cannot be read at once. Wait for it without the lock.
                 drop(locks);
-                self.roll.update();
+                self.cache.update();
                 continue;
             };
             self.supervisors = supervisors;
             // Where the check is slow, work as long as it took, or most of the hold would be wasted.
             let until = now() + HOLD.max(now().since(locked));
-            self.hold = Some(Hold { places: terms.locks.clone(), _locks: locks, until });
+            self.hold = Some(Hold { cgroups: preconditions.locks.clone(), _locks: locks, until });
             return Ok(());
         }
-        Err(Outcome::Busy("reading /proc would keep launches waiting for the lock".to_owned()))
+        Err(Busy::SlowProc.into())
     }
 
-    fn lock(&mut self, places: &BTreeSet<Place>) -> Attempt<Vec<Lock>> {
-        if let Some(outcome) = places.iter().find_map(|place| self.contended.get(place)) {
+    fn lock(&mut self, cgroups: &BTreeSet<CgroupRef>) -> Attempt<Vec<Lock>> {
+        if let Some(outcome) = cgroups.iter().find_map(|cgroup| self.contended.get(cgroup)) {
             return Err(outcome.clone());
         }
         let mut tries = 1;
         loop {
-            match self.try_all(places)? {
+            match self.try_all(cgroups)? {
                 Ok(locks) => return Ok(locks),
                 Err(taken) if tries == TRIES => {
-                    let outcome = Outcome::Locked(taken.clone(), self.name_holder(taken));
+                    let outcome = Outcome::Busy(Busy::Locked {
+                        lock: taken.clone(),
+                        directory: self.roots.show(taken),
+                        holder: self.holder(taken),
+                    });
                     self.contended.insert(taken.clone(), outcome.clone());
                     return Err(outcome);
                 }
@@ -210,20 +263,23 @@ impl<'a> Guard<'a> {
     }
 
     /// All of the locks, or none and the one that was taken.
-    fn try_all<'p>(&self, places: &'p BTreeSet<Place>) -> Attempt<Result<Vec<Lock>, &'p Place>> {
+    fn try_all<'p>(
+        &self,
+        cgroups: &'p BTreeSet<CgroupRef>,
+    ) -> Attempt<Result<Vec<Lock>, &'p CgroupRef>> {
         let mut locks = Vec::new();
-        for place in places {
-            let lock = Dir::open(self.root_of(place)?, &place.path).and_then(Dir::try_lock);
-            match lock.map_err(|error| failure("lock", self.roots, place, &error))? {
+        for cgroup in cgroups {
+            let lock = Dir::open(self.root_of(cgroup)?, &cgroup.path).and_then(Dir::try_lock);
+            match lock.map_err(|error| failure("lock", self.roots, cgroup, &error))? {
                 Some(lock) => locks.push(lock),
-                None => return Ok(Err(place)),
+                None => return Ok(Err(cgroup)),
             }
         }
         Ok(Ok(locks))
     }
 
     /// A lock may lie above a `--cgroup-root`.
-    fn root_of(&self, lock: &Place) -> Attempt<&'a Root> {
+    fn root_of(&self, lock: &CgroupRef) -> Attempt<&'a Root> {
         let root = self.roots.iter().find(|root| {
             root.hierarchy == lock.hierarchy
                 && lock.path.is_within(&root.mount_root)
@@ -232,14 +288,10 @@ impl<'a> Guard<'a> {
         root.map_or_else(|| writable(self.roots, lock), Ok)
     }
 
-    fn name_holder(&self, lock: &Place) -> String {
+    fn holder(&self, lock: &CgroupRef) -> LockHolder {
         let dir = self.root_of(lock).ok().and_then(|root| Dir::open(root, &lock.path).ok());
-        let holder =
-            dir.and_then(|dir| dir.lock_holder()).map(|pid| match process::describe(pid) {
-                Ok(holder) => format!(": pid {holder}"),
-                Err(_) => format!(": a child of pid {pid}, which has ended"),
-            });
-        let lock = self.roots.show(lock);
-        format!("another process holds the lock on {lock}{}", holder.unwrap_or_default())
+        let Some(pid) = dir.and_then(|dir| dir.lock_holder()) else { return LockHolder::Unknown };
+        process::describe(pid)
+            .map_or(LockHolder::ChildOf(pid), |found| LockHolder::Process(found.into()))
     }
 }

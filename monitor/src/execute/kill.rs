@@ -7,20 +7,19 @@ use std::time::Duration;
 
 use libc::{SIGCONT, SIGKILL, SIGSTOP};
 
-use super::guard::{Guard, Terms};
-use super::{Attempt, Top, failure};
-use crate::config::KillConfig;
-use crate::domain::action::{Action, Deed, Outcome, Subject};
+use super::KillConfig;
+use super::guard::{Guard, Preconditions};
+use super::{Attempt, OpenCgroup, failure};
+use crate::domain::action::Subject;
 use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, Time};
-use crate::domain::layout::job_of;
-use crate::domain::text::{Escaped, count, list};
+use crate::domain::outcome::{Busy, Exemption, Outcome, Refusal};
+use crate::domain::text::Escaped;
 use crate::kernel::dir::Dir;
 use crate::kernel::task::Handle;
 use crate::kernel::walk::Walk;
 use crate::kernel::{OrGone, now, process};
-use crate::observe::supervisors_child;
-use crate::scheduler::is_daemon;
+use crate::observe::supervisor_ancestor;
 
 /// Bounds on the files that are open at once.
 const CGROUPS_PER_ROUND: usize = 256;
@@ -30,13 +29,22 @@ const TURN: Duration = Duration::from_secs(5);
 const EXIT_TIME: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(5);
 
+/// What allows a kill.
+#[derive(Clone, Copy)]
+pub enum KillProof {
+    /// The model has proof that a scheduler's job has ended. The job could come back.
+    Ended { expires: Time },
+    /// Our own allocator has released the job, for good.
+    Released,
+}
+
 pub struct Killer<'a, 'g> {
     guard: &'a mut Guard<'g>,
     config: &'a KillConfig,
     subject: &'a Subject,
-    proof_expires: Time,
+    proof: KillProof,
     /// Each process that has been found fit to kill.
-    vetted: BTreeMap<Pid, Process>,
+    victims_by_pid: BTreeMap<Pid, Process>,
     stopped: BTreeSet<Pid>,
     killed: BTreeSet<Pid>,
 }
@@ -55,35 +63,25 @@ impl<'a, 'g> Killer<'a, 'g> {
     pub fn prepare(
         guard: &'a mut Guard<'g>,
         config: &'a KillConfig,
-        action: &'a Action,
+        subject: &'a Subject,
+        proof: KillProof,
     ) -> Attempt<Self> {
-        let Deed::Kill { proof_expires } = action.deed else {
-            return Err(Outcome::Refused("there is no proof for a kill".to_owned()));
-        };
-        let (vetted, stopped, killed) = Default::default();
-        let mut killer = Self {
-            guard,
-            config,
-            subject: &action.subject,
-            proof_expires,
-            vetted,
-            stopped,
-            killed,
-        };
-        let tops = Top::open_all(killer.guard.roots, killer.subject)?;
+        let (victims_by_pid, stopped, killed) = Default::default();
+        let mut killer = Self { guard, config, subject, proof, victims_by_pid, stopped, killed };
+        let tops = OpenCgroup::open_all(killer.guard.roots, killer.subject)?;
         for pid in killer.gather(&tops, |_| false)?.processes {
-            killer.vet(pid)?;
+            killer.check_victim(pid)?;
         }
         Ok(killer)
     }
 
     pub fn victims(&self) -> Vec<Process> {
-        self.vetted.values().cloned().collect()
+        self.victims_by_pid.values().cloned().collect()
     }
 
     pub fn signalled(&self) -> Vec<Process> {
         let signalled = self.killed.union(&self.stopped);
-        signalled.filter_map(|pid| self.vetted.get(pid)).cloned().collect()
+        signalled.filter_map(|pid| self.victims_by_pid.get(pid)).cloned().collect()
     }
 
     /// Sends the signals, and does not wait for them to work.
@@ -97,7 +95,7 @@ impl<'a, 'g> Killer<'a, 'g> {
     /// A kill that ends early may never be taken up again, so it leaves nothing stopped.
     fn resume_survivors(&self) {
         let survivors = self.stopped.difference(&self.killed);
-        for process in survivors.filter_map(|pid| self.vetted.get(pid)) {
+        for process in survivors.filter_map(|pid| self.victims_by_pid.get(pid)) {
             let resume = || match Handle::open(process.id.pid)? {
                 _ if process.state == 'T' || process::has_ended(process.id) => Ok(()),
                 handle => handle.send(SIGCONT),
@@ -111,7 +109,7 @@ impl<'a, 'g> Killer<'a, 'g> {
     /// Succeeds once all that were killed have gone. One that runs is freeing its memory.
     pub fn confirm(&self) -> Attempt {
         if self.killed.is_empty() {
-            return Err(Outcome::Refused("it had no process left to signal".to_owned()));
+            return Err(Refusal::NoProcessLeft.into());
         }
         let (began, mut left) = (now(), self.signalled());
         loop {
@@ -128,43 +126,43 @@ impl<'a, 'g> Killer<'a, 'g> {
             let hopeful =
                 waited < EXIT_TIME || waited < self.config.stuck_after && left.iter().any(runs);
             if !hopeful || self.guard.shutdown.check().is_err() {
-                return Err(Outcome::Signalled(format!(
-                    "{} still there: {}",
-                    count(left.len(), "process is", "processes are"),
-                    list(left.iter().take(2), left.len())
-                )));
+                return Err(Outcome::Signalled(left));
             }
             std::thread::sleep(POLL.max(waited / 4));
         }
     }
 
     fn signal_all(&mut self) -> Attempt {
-        let (terms, turn_ends, mut forking) = (Terms::of(self.subject), now() + TURN, false);
+        let preconditions = match self.proof {
+            KillProof::Ended { .. } => Preconditions::ended(self.guard.registry, self.subject),
+            KillProof::Released => Preconditions::released(),
+        };
+        let (turn_ends, mut forking) = (now() + TURN, false);
         loop {
             self.guard.leave();
-            let tops = Top::open_all(self.guard.roots, self.subject)?;
+            let tops = OpenCgroup::open_all(self.guard.roots, self.subject)?;
             let mut targets = self.gather(&tops, |pid| self.killed.contains(pid))?;
             if targets.processes.is_empty() && targets.frozen.is_empty() {
                 return Ok(());
             }
             if now() > turn_ends {
-                return Err(Outcome::Busy("it has too many processes for one turn".to_owned()));
+                return Err(Busy::TooManyProcesses.into());
             }
             // Processes that fork refill the room that each kill makes, so all are stopped first.
-            forking |= targets.processes.iter().any(|pid| !self.vetted.contains_key(pid));
+            forking |= targets.processes.iter().any(|pid| !self.victims_by_pid.contains_key(pid));
             let stop = forking && !targets.processes.is_subset(&self.stopped);
             if stop {
                 targets = self.gather(&tops, |pid| self.has_sent(SIGSTOP, pid))?;
             }
             for &pid in &targets.processes {
-                self.vet(pid)?;
+                self.check_victim(pid)?;
             }
 
-            self.guard.enter(&terms)?;
-            if now() > self.proof_expires {
-                return Err(Outcome::Refused("the proof that it has ended is too old".to_owned()));
+            self.guard.enter(&preconditions)?;
+            if matches!(self.proof, KillProof::Ended { expires } if now() > expires) {
+                return Err(Refusal::ProofExpired.into());
             }
-            self.round(&terms, &tops, &targets, if stop { SIGSTOP } else { SIGKILL })?;
+            self.round(&preconditions, &tops, &targets, if stop { SIGSTOP } else { SIGKILL })?;
         }
     }
 
@@ -173,8 +171,15 @@ impl<'a, 'g> Killer<'a, 'g> {
     }
 
     /// Does as much as fits into one hold of the lock.
-    fn round(&mut self, terms: &Terms, tops: &[Top], targets: &Targets, signal: i32) -> Attempt {
-        let cannot = |error: io::Error| Outcome::Failed(format!("cannot kill: {error}"));
+    fn round(
+        &mut self,
+        preconditions: &Preconditions,
+        tops: &[OpenCgroup],
+        targets: &Targets,
+        signal: i32,
+    ) -> Attempt {
+        let subject = self.subject;
+        let cannot = |error: io::Error| Outcome::failed("kill", subject, error);
         if let [top] = tops
             && top.root.is_unified()
             && top.dir.write("cgroup.kill", "1").or_gone().map_err(cannot)?.is_some()
@@ -192,7 +197,7 @@ impl<'a, 'g> Killer<'a, 'g> {
             let mut pids = dir.processes().map_err(cannot)?;
             pids.retain(|pid| !self.has_sent(signal, pid));
             for pids in pids.chunks(PIDFDS) {
-                self.signal(terms, dir, pids, signal)?;
+                self.signal(preconditions, dir, pids, signal)?;
                 if self.guard.is_due() {
                     return Ok(());
                 }
@@ -209,23 +214,28 @@ impl<'a, 'g> Killer<'a, 'g> {
 
     /// A pid that is still listed after its pidfd was opened is the process behind that pidfd,
     /// unless that one has died, and then the signal goes nowhere.
-    fn signal(&mut self, terms: &Terms, dir: &Dir, pids: &[Pid], signal: i32) -> Attempt {
-        let cannot =
-            |error: io::Error| Outcome::Failed(format!("cannot signal through a pidfd: {error}"));
+    fn signal(
+        &mut self,
+        preconditions: &Preconditions,
+        dir: &Dir,
+        pids: &[Pid],
+        signal: i32,
+    ) -> Attempt {
+        let cannot = |error: io::Error| Outcome::failed("signal through", "a pidfd", error);
         let open = |&pid| Handle::open(pid).map(|handle| (pid, handle)).or_gone().transpose();
         let handles =
             pids.iter().filter_map(open).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
         let listed = BTreeSet::from_iter(dir.processes().map_err(cannot)?);
-        self.guard.check_again_if_unlocked(terms)?;
+        self.guard.check_again_if_unlocked(preconditions)?;
         for (pid, handle) in handles.into_iter().filter(|(pid, _)| listed.contains(pid)) {
-            self.vet(pid)?;
+            self.check_victim(pid)?;
             handle.send(signal).or_gone().map_err(cannot)?;
             if signal == SIGSTOP { &mut self.stopped } else { &mut self.killed }.insert(pid);
         }
         Ok(())
     }
 
-    fn gather(&self, tops: &[Top], is_done: impl Fn(&Pid) -> bool) -> Attempt<Targets> {
+    fn gather(&self, tops: &[OpenCgroup], is_done: impl Fn(&Pid) -> bool) -> Attempt<Targets> {
         let mut targets = Targets::default();
         for top in tops {
             let mut gather = || -> io::Result<()> {
@@ -247,46 +257,44 @@ impl<'a, 'g> Killer<'a, 'g> {
                 }
                 Ok(())
             };
-            gather().map_err(|error| failure("read", self.guard.roots, top.place, &error))?;
+            gather().map_err(|error| failure("read", self.guard.roots, top.cgroup, &error))?;
         }
         Ok(targets)
     }
 
-    /// One process that must be spared spares its whole job.
-    fn vet(&mut self, pid: Pid) -> Attempt {
-        if self.vetted.contains_key(&pid) {
+    /// If any process is exempt, nothing in the job is killed.
+    fn check_victim(&mut self, pid: Pid) -> Attempt {
+        if self.victims_by_pid.contains_key(&pid) {
             return Ok(());
         }
-        let cannot =
-            |error: io::Error| Outcome::Failed(format!("cannot read process {pid}: {error}"));
+        let cannot = |error: io::Error| Outcome::failed("read process", pid, error);
         let Some(found) = process::describe(pid).or_gone().map_err(cannot)? else { return Ok(()) };
         let program = process::executable(pid).or_gone().map_err(cannot)?.unwrap_or_default();
         let is = |name: &Path| program == name || program.file_name() == Some(name.as_os_str());
-        let homes = process::cgroups(pid).or_gone().map_err(cannot)?.unwrap_or_default();
-        let mut jobs = homes.iter().filter_map(|home| job_of(&home.place.path));
+        let (registry, cgroups) =
+            (self.guard.registry, process::cgroups(pid).or_gone().map_err(cannot)?);
+        let mut jobs =
+            cgroups.iter().flatten().filter_map(|line| registry.job_of(&line.cgroup.path));
 
-        let objection = if pid == Pid(1) || pid == Pid(std::process::id()) {
-            format!("{found} is not the job's")
-        } else if self.guard.trusted.contains(&found.uid)
-            && program.file_name().is_some_and(|name| is_daemon(name.as_encoded_bytes()))
+        let exemption = if pid == Pid(1) || pid == Pid(std::process::id()) {
+            Exemption::InitOrOurselves
+        } else if registry.trusted.contains(&found.uid)
+            && program.file_name().is_some_and(|name| registry.is_daemon(name.as_encoded_bytes()))
         {
-            format!("{found} is one of the scheduler's daemons")
+            Exemption::SchedulerDaemon
         } else if self.config.exempt_users.iter().any(|account| account.0 == found.uid) {
-            format!("the user of {found} is exempt")
+            Exemption::User
         } else if self.config.exempt_executables.iter().any(|name| is(name)) {
-            format!(
-                "{found} runs {}, which is exempt",
-                Escaped(program.as_os_str().as_encoded_bytes())
-            )
+            Exemption::Executable(Escaped(program.as_os_str().as_encoded_bytes()).to_string())
         } else if let Some(other) = jobs.find(|dir| Some(&dir.key) != self.subject.job()) {
-            format!("{found} is also in {}", other.top)
-        } else if let Some(descent) = supervisors_child(pid, self.guard.supervisors()) {
-            descent
+            Exemption::AlsoIn(other.top)
+        } else if let Some(doubt) = supervisor_ancestor(pid, self.guard.supervisors()) {
+            return Err(Refusal::Unknown(doubt).into());
         } else {
-            self.vetted.insert(pid, found);
+            self.victims_by_pid.insert(pid, found);
             return Ok(());
         };
-        Err(Outcome::Refused(objection))
+        Err(Refusal::Spared(found.into(), exemption).into())
     }
 }
 
@@ -302,7 +310,7 @@ struct Frozen<'a> {
 
 impl<'a> Frozen<'a> {
     /// `None` if the hierarchy cannot freeze, or someone else has frozen the tree.
-    fn new(top: &'a Top) -> io::Result<Option<Self>> {
+    fn new(top: &'a OpenCgroup) -> io::Result<Option<Self>> {
         let (flag, file, frozen, thawed) = match top.root {
             root if root.is_unified() => ("cgroup.freeze", "cgroup.freeze", "1", "0"),
             root if root.has_v1("freezer") => {

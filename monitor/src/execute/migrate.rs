@@ -6,14 +6,15 @@
 use std::io::{self, Write};
 
 use crate::domain::ids::{Pid, ProcessId};
-use crate::domain::layout::job_of;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
+use crate::domain::scheduler::Schedulers;
 use crate::kernel::dir::Dir;
 use crate::kernel::{OrGone, process};
 
 /// False if the process has ended. `path` is that of `destination`.
 pub fn migrate(
+    schedulers: &Schedulers,
     task: ProcessId,
     root: &Root,
     path: &CgroupPath,
@@ -32,18 +33,23 @@ pub fn migrate(
     if is_same()? {
         return Ok(true);
     }
-    return_namesake(task.pid, root, path).or_gone()?;
+    undo_move_of_reused_pid(schedulers, task.pid, root, path).or_gone()?;
     Ok(false)
 }
 
 /// A process that took over the pid may have been moved instead. It is only just born, so it came
 /// from its parent's cgroup.
-fn return_namesake(pid: Pid, root: &Root, path: &CgroupPath) -> io::Result<()> {
+fn undo_move_of_reused_pid(
+    schedulers: &Schedulers,
+    pid: Pid,
+    root: &Root,
+    path: &CgroupPath,
+) -> io::Result<()> {
     if process::cgroup_in(pid, root.hierarchy)? != *path {
         return Ok(());
     }
     let origin = process::cgroup_in(process::stat(pid)?.parent, root.hierarchy)?;
-    let job = |path| job_of(path).map(|dir| dir.key);
+    let job = |path| schedulers.job_of(path).map(|dir| dir.key);
     if job(&origin) != job(path) {
         Dir::open(root, &origin)?.write("cgroup.procs", &pid.to_string())?;
     }

@@ -1,34 +1,37 @@
 //! The only code that changes anything. It records its evidence, checks it again, and then acts.
 
-mod audit;
-mod guard;
-mod kill;
-mod migrate;
-pub mod own;
+pub mod audit;
+mod config;
+pub mod guard;
+pub mod kill;
+pub mod migrate;
 mod reattach;
 mod reclaim;
-mod remove;
+pub mod remove;
 mod shutdown;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::audit::{Audit, Record};
-use self::guard::{Guard, Terms};
-use self::kill::Killer;
+use self::audit::{Audit, AuditRecord};
+pub use self::config::KillConfig;
+use self::guard::{Guard, Preconditions};
+use self::kill::{KillProof, Killer};
 use self::reattach::Reattacher;
 use self::reclaim::Reclaimer;
 pub use self::reclaim::left_raised;
 use self::shutdown::InFlight;
 pub use self::shutdown::Shutdown;
-use crate::config::Config;
-use crate::domain::action::{Action, ActionResult, Deed, Outcome, Repair, Subject};
-use crate::domain::ids::{CgroupId, Uid};
-use crate::domain::roots::{Place, Root, Roots};
+use crate::domain::action::{Action, ActionKind, Repair, Subject};
+use crate::domain::ids::CgroupId;
+use crate::domain::outcome::{ActionResult, Busy, Failure, Outcome, Refusal};
+use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::kernel::dir::Dir;
 use crate::kernel::{is_busy, now};
+use crate::scheduler::Registry;
 
 /// Removals whose intents go to the audit log in one write.
 const BATCH: usize = 32;
@@ -39,26 +42,28 @@ const RESULT_DELAY: Duration = Duration::from_millis(100);
 pub type Attempt<T = ()> = Result<T, Outcome>;
 
 pub struct Executor {
-    /// Its `enforce` is the dry-run switch: whatever is not in there is only reported.
-    config: Config,
-    trusted: BTreeSet<Uid>,
+    /// The dry-run switch: whatever is not in here is only reported.
+    enforce: BTreeSet<Repair>,
+    pub kill: KillConfig,
+    pub registry: Arc<Registry>,
     audit: Audit,
     pub shutdown: Arc<Shutdown>,
 }
 
 impl Executor {
-    pub fn new(config: &Config) -> Self {
-        Self {
-            config: config.clone(),
-            trusted: config.trusted(),
-            audit: Audit::new(&config.audit_log),
-            shutdown: Arc::default(),
-        }
+    pub fn new(
+        enforce: BTreeSet<Repair>,
+        kill: KillConfig,
+        registry: Arc<Registry>,
+        audit_log: &Path,
+    ) -> Self {
+        Self { enforce, kill, registry, audit: Audit::new(audit_log), shutdown: Arc::default() }
     }
 
-    pub fn reconfigured(&self, config: &Config) -> Self {
-        let audit = self.audit.moved_to(&config.audit_log);
-        Self { audit, shutdown: self.shutdown.clone(), ..Self::new(config) }
+    /// Takes over the counts and the actions under way, after a reload.
+    pub fn replace(&mut self, earlier: &Self) {
+        self.audit.count_failures_with(&earlier.audit);
+        self.shutdown = earlier.shutdown.clone();
     }
 
     pub fn audit_failures(&self) -> u64 {
@@ -67,7 +72,7 @@ impl Executor {
 
     /// Fails now if no action could be audited later.
     pub fn check_audit_log(&self) -> anyhow::Result<()> {
-        self.audit.append(&[])
+        self.audit.append(&[]).map_err(anyhow::Error::msg)
     }
 
     /// Undoes what a crash left half done, whether it was ours or that of a `reclaim` command.
@@ -91,11 +96,11 @@ impl Executor {
         while actions.peek().is_some() {
             let (mut batch, mut free) = (Vec::new(), BTreeSet::new());
             for action in actions.by_ref().take(BATCH) {
-                let terms = Terms::of(&action.subject);
+                let preconditions = Preconditions::ended(&self.registry, &action.subject);
                 let admitted = self.check_enforced(&action).and_then(|()| {
-                    if !terms.locks().is_subset(&free) {
-                        guard.probe(&terms)?;
-                        free.extend(terms.locks().iter().cloned());
+                    if !preconditions.locks().is_subset(&free) {
+                        guard.probe(&preconditions)?;
+                        free.extend(preconditions.locks().iter().cloned());
                     }
                     Ok(())
                 });
@@ -113,9 +118,9 @@ impl Executor {
 
     fn remove_batch(&self, guard: &mut Guard, actions: Vec<Action>) -> Vec<ActionResult> {
         let intent = |action: &Action| {
-            let mut intent = Record::intent(action, guard.roots);
-            intent.reclaim = matches!(action.deed, Deed::Remove { .. })
-                && self.config.enforce.contains(&Repair::Reclaim);
+            let mut intent = AuditRecord::intent(action, guard.roots);
+            intent.reclaim = matches!(action.kind, ActionKind::Remove { .. })
+                && self.enforce.contains(&Repair::Reclaim);
             intent
         };
         let records: Vec<_> = actions.iter().map(intent).collect();
@@ -129,11 +134,14 @@ impl Executor {
         let (mut results, mut unwritten, mut written) = (Vec::new(), Vec::new(), now());
         let last = actions.len() - 1;
         for (index, (action, mut record)) in actions.into_iter().zip(records).enumerate() {
-            let attempt = match &action.deed {
-                Deed::RemoveRecreated(made) => {
+            let attempt = match &action.kind {
+                ActionKind::RemoveRecreated(made) => {
                     remove::remove_recreated(guard, &action.subject, made)
                 }
-                _ => remove::remove(guard, &action.subject, record.reclaim),
+                _ => {
+                    let preconditions = Preconditions::ended(&self.registry, &action.subject);
+                    remove::remove(guard, &preconditions, &action.subject, record.reclaim)
+                }
             };
             let result = conclude(action, attempt, guard);
             record.conclude(&result.outcome);
@@ -151,11 +159,15 @@ impl Executor {
     pub fn kill(&self, roots: &Roots, action: Action) -> ActionResult {
         let mut guard = self.guard(roots);
         let mut attempt = || {
-            if action.is_enforced(&self.config.enforce) {
-                guard.probe(&Terms::of(&action.subject))?;
+            let ActionKind::Kill { proof_expires } = action.kind else {
+                return Err(Refusal::WrongKind.into());
+            };
+            if action.is_enforced(&self.enforce) {
+                guard.probe(&Preconditions::ended(&self.registry, &action.subject))?;
             }
-            let mut killer = Killer::prepare(&mut guard, &self.config.kill, &action)?;
-            let mut intent = Record::intent(&action, roots);
+            let proof = KillProof::Ended { expires: proof_expires };
+            let mut killer = Killer::prepare(&mut guard, &self.kill, &action.subject, proof)?;
+            let mut intent = AuditRecord::intent(&action, roots);
             intent.processes = killer.victims();
             self.audited(&action, intent, |result| {
                 let attempt = killer.kill().and_then(|()| killer.confirm());
@@ -168,22 +180,20 @@ impl Executor {
     }
 
     pub fn reattach(&self, roots: &Roots, action: Action) -> ActionResult {
-        let Deed::Reattach { supervisor, moves, limits } = &action.deed else {
-            return ActionResult::unchanged(
-                action,
-                Outcome::Refused("there is nothing to move".into()),
-            );
+        let ActionKind::Reattach { supervisor, moves, limits } = &action.kind else {
+            return ActionResult::unchanged(action, Refusal::WrongKind.into());
         };
         let mut guard = self.guard(roots);
         let mut reattacher = Reattacher {
             guard: &mut guard,
-            htcondor: &self.config.htcondor,
+
             subject: &action.subject,
             supervisor: *supervisor,
             recorded: limits,
+            reported: None,
             moved: BTreeSet::new(),
         };
-        let mut intent = Record::intent(&action, roots);
+        let mut intent = AuditRecord::intent(&action, roots);
         intent.processes = moves.iter().map(|task| task.process.clone()).collect();
         intent.processes.dedup();
         let attempt = self.audited(&action, intent, |result| {
@@ -196,33 +206,33 @@ impl Executor {
 
     pub fn reclaim(&self, roots: &Roots, action: &Action, progress: &dyn Fn(u64)) -> Outcome {
         let attempt = || {
-            let (Deed::Reclaim { ended, .. }, Some(top)) =
-                (&action.deed, Top::open_all(roots, &action.subject)?.pop())
+            let (ActionKind::Reclaim { ended, .. }, Some(top)) =
+                (&action.kind, OpenCgroup::open_all(roots, &action.subject)?.pop())
             else {
-                return Err(Outcome::Refused("it has gone".to_owned()));
+                return Err(Refusal::Gone.into());
             };
-            let reclaimer = Reclaimer::prepare(top, roots, &self.trusted, ended)?;
-            self.audited(action, Record::intent(action, roots), |_| {
+            let reclaimer = Reclaimer::prepare(top, roots, &self.registry, ended)?;
+            self.audited(action, AuditRecord::intent(action, roots), |_| {
                 reclaimer.run(&self.shutdown, progress)
             })
         };
         attempt().err().unwrap_or(Outcome::Done)
     }
 
-    fn guard<'a>(&'a self, roots: &'a Roots) -> Guard<'a> {
-        Guard::new(roots, &self.trusted, &self.shutdown)
+    pub fn guard<'a>(&'a self, roots: &'a Roots) -> Guard<'a> {
+        Guard::new(roots, &self.registry, &self.shutdown)
     }
 
     fn check_enforced(&self, action: &Action) -> Attempt {
-        action.is_enforced(&self.config.enforce).then_some(()).ok_or(Outcome::DryRun)
+        action.is_enforced(&self.enforce).then_some(()).ok_or(Outcome::DryRun)
     }
 
     /// Does the work if it is enforced and its intent can be recorded, and records its result.
-    fn audited(
+    pub fn audited(
         &self,
         action: &Action,
-        record: Record,
-        work: impl FnOnce(&mut Record) -> Attempt,
+        record: AuditRecord,
+        work: impl FnOnce(&mut AuditRecord) -> Attempt,
     ) -> Attempt {
         self.check_enforced(action)?;
         let mut records = [record];
@@ -233,15 +243,15 @@ impl Executor {
         attempt
     }
 
-    fn announce(&self, records: &[Record]) -> Attempt<InFlight<'_>> {
+    fn announce(&self, records: &[AuditRecord]) -> Attempt<InFlight<'_>> {
         let in_flight = self.shutdown.begin_action()?;
-        self.audit.append(records).map_err(|error| Outcome::Failed(format!("{error:#}")))?;
+        self.audit.append(records).map_err(Outcome::Failed)?;
         Ok(in_flight)
     }
 
-    fn record_results(&self, records: &[Record]) {
+    fn record_results(&self, records: &[AuditRecord]) {
         if let Err(error) = self.audit.append(records) {
-            tracing::error!("{error:#}");
+            tracing::error!("{error}");
         }
     }
 }
@@ -252,37 +262,40 @@ fn conclude(action: Action, attempt: Attempt, guard: &mut Guard) -> ActionResult
 }
 
 /// One of the cgroups that an action names, found again and held open.
-struct Top<'a> {
+struct OpenCgroup<'a> {
     root: &'a Root,
-    place: &'a Place,
+    cgroup: &'a CgroupRef,
     dir: Dir,
 }
 
-impl<'a> Top<'a> {
+impl<'a> OpenCgroup<'a> {
     /// `None` if it has gone.
-    fn open(roots: &'a Roots, place: &'a Place, id: CgroupId) -> Attempt<Option<Self>> {
-        let root = writable(roots, place)?;
-        let found = crate::kernel::OrGone::or_gone(Dir::open(root, &place.path));
-        match found.map_err(|error| failure("open", roots, place, &error))? {
-            Some(dir) if dir.id != id => {
-                Err(Outcome::Refused(format!("{} was made anew", roots.show(place))))
-            }
-            found => Ok(found.map(|dir| Self { root, place, dir })),
+    fn open(roots: &'a Roots, cgroup: &'a CgroupRef, id: CgroupId) -> Attempt<Option<Self>> {
+        let root = writable(roots, cgroup)?;
+        let found = crate::kernel::OrGone::or_gone(Dir::open(root, &cgroup.path));
+        match found.map_err(|error| failure("open", roots, cgroup, &error))? {
+            Some(dir) if dir.id != id => Err(Refusal::Recreated(roots.show(cgroup)).into()),
+            found => Ok(found.map(|dir| Self { root, cgroup, dir })),
         }
     }
 
     fn open_all(roots: &'a Roots, subject: &'a Subject) -> Attempt<Vec<Self>> {
-        let open = |(place, id)| Self::open(roots, place, id).transpose();
+        let open = |(cgroup, id)| Self::open(roots, cgroup, id).transpose();
         subject.cgroups().into_iter().filter_map(open).collect()
     }
 }
 
-fn writable<'a>(roots: &'a Roots, place: &Place) -> Attempt<&'a Root> {
-    let refusal = || Outcome::Refused(format!("{} is not in a cgroup root", roots.show(place)));
-    roots.of(place).filter(|root| !root.is_copy).ok_or_else(refusal)
+fn writable<'a>(roots: &'a Roots, cgroup: &CgroupRef) -> Attempt<&'a Root> {
+    let refusal = || Refusal::OutsideRoots(roots.show(cgroup)).into();
+    roots.of(cgroup).filter(|root| !root.is_copy).ok_or_else(refusal)
 }
 
-fn failure(operation: &str, roots: &Roots, place: &Place, error: &io::Error) -> Outcome {
-    let message = format!("cannot {operation} {}: {error}", roots.show(place));
-    if is_busy(error) { Outcome::Busy(message) } else { Outcome::Failed(message) }
+fn failure(
+    operation: &'static str,
+    roots: &Roots,
+    cgroup: &CgroupRef,
+    error: &io::Error,
+) -> Outcome {
+    let failure = Failure { operation, object: roots.show(cgroup), error: error.to_string() };
+    if is_busy(error) { Busy::Kernel(failure).into() } else { Outcome::Failed(failure) }
 }

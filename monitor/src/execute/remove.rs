@@ -4,55 +4,62 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use super::guard::{Guard, Terms};
-use super::{Attempt, Top, failure, writable};
-use crate::domain::action::{Outcome, Subject};
+use super::guard::{Guard, Preconditions};
+use super::{Attempt, OpenCgroup, failure, writable};
+use crate::domain::action::Subject;
 use crate::domain::ids::{CgroupId, Pid};
-use crate::domain::layout::{Role, classify, job_of};
-use crate::domain::roots::{Place, Root};
+use crate::domain::layout::Role;
+use crate::domain::outcome::{Busy, Refusal};
+use crate::domain::roots::{CgroupRef, Root};
+use crate::domain::scheduler::Schedulers;
 use crate::kernel::dir::Dir;
-use crate::kernel::tree::Survey;
+use crate::kernel::tree::TreeScan;
 use crate::kernel::walk::{Step, Walk};
 use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
 const TURN: Duration = Duration::from_secs(2);
 
-pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Attempt {
-    let (terms, began) = (Terms::of(subject), now());
-    let tops = open_verified(guard, &terms, subject)?;
+pub fn remove(
+    guard: &mut Guard,
+    preconditions: &Preconditions,
+    subject: &Subject,
+    reclaim_first: bool,
+) -> Attempt {
+    let began = now();
+    let tops = open_verified(guard, preconditions, subject)?;
     if tops.is_empty() && !subject.cgroups().is_empty() {
-        return Err(Outcome::Refused("it had already gone".to_owned()));
+        return Err(Refusal::Gone.into());
     }
     // Each turn starts with that check, so a short one would be mostly checking.
     let turn = TURN.max(now().since(began) * 4);
-    if let Some(job) = subject.job().filter(|_| reclaim_first) {
+    if reclaim_first && subject.job().is_some() {
         guard.leave();
         guard.effect.changed = true;
         for top in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
-            if let Err(error) = super::reclaim::before_removal(top, job, guard) {
-                tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.place));
+            if let Err(error) = super::reclaim::before_removal(top, preconditions, guard) {
+                tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.cgroup));
             }
         }
     }
     let turn_ends = now() + turn;
     for top in &tops {
         let roots = guard.roots;
-        let cannot = |error: io::Error| failure("remove", roots, top.place, &error);
+        let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
         let mut walk = Walk::new(top.dir.try_clone().map_err(cannot)?);
         while let Some(step) = walk.step().map_err(cannot)? {
             if let Step::Left { name, id } = step {
-                guard.enter(&terms)?;
+                guard.enter(preconditions)?;
                 walk.dir().remove_child(&name, id).or_gone().map_err(cannot)?;
                 guard.effect.changed = true;
                 if now() > turn_ends {
-                    return Err(Outcome::Busy("it has too many cgroups for one turn".to_owned()));
+                    return Err(Busy::TooManyCgroups.into());
                 }
             }
         }
-        guard.enter(&terms)?;
-        remove_top(top).or_gone().map_err(cannot)?;
+        guard.enter(preconditions)?;
+        remove_top(guard.registry, top).or_gone().map_err(cannot)?;
         guard.effect.changed = true;
     }
     Ok(())
@@ -62,41 +69,37 @@ pub fn remove(guard: &mut Guard, subject: &Subject, reclaim_first: bool) -> Atte
 pub fn remove_recreated(
     guard: &mut Guard,
     subject: &Subject,
-    made: &[(Place, CgroupId)],
+    made: &[(CgroupRef, CgroupId)],
 ) -> Attempt {
-    let (terms, roots) = (Terms::of(subject).and_locks_of(made), guard.roots);
-    open_verified(guard, &terms, subject)?;
+    let (registry, roots) = (guard.registry, guard.roots);
+    let preconditions = Preconditions::ended(registry, subject).and_locks_of(registry, made);
+    open_verified(guard, &preconditions, subject)?;
     let mut occupied = None;
-    for (place, id) in made.iter().rev() {
-        let root = writable(roots, place)?;
-        let Some(above) = place.path.parent() else { continue };
-        guard.enter(&terms)?;
+    for (cgroup, id) in made.iter().rev() {
+        let root = writable(roots, cgroup)?;
+        let Some(above) = cgroup.path.parent() else { continue };
+        guard.enter(&preconditions)?;
         let removed =
-            Dir::open(root, &above).and_then(|parent| parent.remove_child(place.path.name(), *id));
+            Dir::open(root, &above).and_then(|parent| parent.remove_child(cgroup.path.name(), *id));
         match removed.or_gone() {
             Err(error) if is_busy(&error) => {
-                occupied = occupied.or(job_of(&place.path).and(Some(place)))
+                occupied = occupied.or(registry.job_of(&cgroup.path).and(Some(cgroup)))
             }
-            Err(error) => return Err(failure("remove", roots, place, &error)),
+            Err(error) => return Err(failure("remove", roots, cgroup, &error)),
             Ok(removed) => guard.effect.changed |= removed.is_some(),
         }
     }
-    match occupied {
-        Some(place) => {
-            Err(Outcome::Refused(format!("{} holds a cgroup that is not ours", roots.show(place))))
-        }
-        None => Ok(()),
-    }
+    occupied.map_or(Ok(()), |cgroup| Err(Refusal::HasForeignCgroup(roots.show(cgroup)).into()))
 }
 
 fn open_verified<'a: 's, 's>(
     guard: &mut Guard<'a>,
-    terms: &Terms,
+    preconditions: &Preconditions,
     subject: &'s Subject,
-) -> Attempt<Vec<Top<'s>>> {
-    let tops = Top::open_all(guard.roots, subject)?;
+) -> Attempt<Vec<OpenCgroup<'s>>> {
+    let tops = OpenCgroup::open_all(guard.roots, subject)?;
     for top in &tops {
-        verify(guard, terms, top, subject)?;
+        verify(guard, preconditions, top, subject)?;
     }
     for top in tops.iter().filter(|top| !top.root.is_unified()) {
         check_no_unlisted_task(guard, top.root)?;
@@ -110,7 +113,7 @@ fn open_verified<'a: 's, 's>(
 fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
     let is_exiting =
         |pid: &Pid| process::stat(*pid).is_ok_and(|stat| !process::dying_threads(&stat).is_empty());
-    let suspects = guard.roll.exiting().filter(|pid| !guard.listed.contains(pid));
+    let suspects = guard.cache.exiting().filter(|pid| !guard.listed.contains(pid));
     let mut unlisted: BTreeSet<_> = suspects.filter(is_exiting).collect();
     if unlisted.is_empty() {
         return Ok(());
@@ -127,48 +130,48 @@ fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
         Ok(())
     };
     search()
-        .map_err(|error| failure("read", guard.roots, &root.place(root.top.clone()), &error))?;
-    match unlisted.first() {
-        Some(pid) => Err(Outcome::Busy(format!(
-            "process {pid} is exiting, the kernel does not say in which cgroup, and rmdir could wait for it"
-        ))),
-        None => Ok(()),
-    }
+        .map_err(|error| failure("read", guard.roots, &root.cgroup(root.top.clone()), &error))?;
+    unlisted.first().map_or(Ok(()), |&pid| Err(Busy::UnlistedTask(pid).into()))
 }
 
 /// The kernel would refuse only the directories that hold a process, and let us take the others.
-fn verify(guard: &mut Guard, terms: &Terms, top: &Top, subject: &Subject) -> Attempt {
+fn verify(
+    guard: &mut Guard,
+    preconditions: &Preconditions,
+    top: &OpenCgroup,
+    subject: &Subject,
+) -> Attempt {
     let roots = guard.roots;
-    let cannot = |error: io::Error| failure("read", roots, top.place, &error);
-    guard.enter(terms)?;
-    let mut survey =
-        Survey::new(top.dir.try_clone().map_err(cannot)?, guard.trusted).map_err(cannot)?;
+    let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
+    guard.enter(preconditions)?;
+    let mut survey = TreeScan::new(top.dir.try_clone().map_err(cannot)?, &guard.registry.trusted)
+        .map_err(cannot)?;
     while !survey.contents.populated && survey.step().map_err(cannot)?.is_some() {
-        guard.enter(terms)?;
+        guard.enter(preconditions)?;
     }
     let newest_seen = match subject {
         Subject::Job { trees, .. } => trees
             .iter()
-            .find(|tree| tree.place == *top.place)
+            .find(|tree| tree.cgroup == *top.cgroup)
             .and_then(|tree| Some(tree.contents?.newest)),
-        Subject::Parent { .. } | Subject::Refuge { .. } => {
+        Subject::Parent { .. } | Subject::ReclaimTarget { .. } => {
             Some(top.dir.id).filter(|_| survey.contents.directories == 1)
         }
     };
-    let change = match survey.contents {
-        contents if contents.populated => "a process",
-        contents if Some(contents.newest) > newest_seen => "a new cgroup",
+    let refusal = match survey.contents {
+        contents if contents.populated => Refusal::HasProcess,
+        contents if Some(contents.newest) > newest_seen => Refusal::HasNewCgroup,
         _ => return Ok(()),
     };
-    Err(Outcome::Refused(format!("{} has {change}", roots.show(top.place))))
+    Err(refusal(roots.show(top.cgroup)).into())
 }
 
-/// Takes the `uid_N` above it too, if that is now empty, as Slurm would have.
-fn remove_top(top: &Top) -> io::Result<()> {
+/// Takes the parent above it too, if that is now empty, as the scheduler would have.
+fn remove_top(schedulers: &Schedulers, top: &OpenCgroup) -> io::Result<()> {
     let parent = top.dir.parent()?;
-    parent.remove_child(top.place.path.name(), top.dir.id)?;
-    let path = top.place.path.parent().filter(|path| path.is_within(&top.root.top));
-    match path.filter(|path| matches!(classify(path), Some(Role::UserParent { .. }))) {
+    parent.remove_child(top.cgroup.path.name(), top.dir.id)?;
+    let path = top.cgroup.path.parent().filter(|path| path.is_within(&top.root.top));
+    match path.filter(|path| matches!(schedulers.classify(path), Some(Role::JobParent { .. }))) {
         Some(path) if path != top.root.top => {
             match parent.parent()?.remove_child(path.name(), parent.id) {
                 Err(error) if is_busy(&error) => Ok(()),

@@ -5,7 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::Attempt;
-use crate::domain::action::Outcome;
+use crate::domain::outcome::Busy;
 
 /// Each action checks between its steps, so only one that is blocked in the kernel takes this long.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,7 +23,7 @@ pub struct InFlight<'a>(&'a Shutdown);
 impl Shutdown {
     pub fn check(&self) -> Attempt {
         match self.requested.load(Ordering::Relaxed) {
-            true => Err(Outcome::Busy("cgsteward is stopping".to_owned())),
+            true => Err(Busy::Stopping.into()),
             false => Ok(()),
         }
     }

@@ -1,11 +1,12 @@
 //! The kernel as cgsteward sees it: cgroupfs, /proc and eBPF.
 
+pub mod accounts;
 pub mod dir;
 pub mod ebpf;
+pub mod instance_lock;
 pub mod limits;
 pub mod mounts;
 pub mod process;
-pub mod record;
 pub mod system;
 pub mod task;
 pub mod title;
@@ -15,7 +16,7 @@ pub mod walk;
 use std::io;
 use std::time::Duration;
 
-use rustix::io::Errno;
+pub use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::domain::ids::Time;

@@ -18,7 +18,7 @@ use crate::domain::evidence::Process;
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Uid};
 use crate::domain::job::decimal;
 use crate::domain::path::CgroupPath;
-use crate::domain::roots::Place;
+use crate::domain::roots::CgroupRef;
 use crate::domain::text::Escaped;
 
 /// The kernel gives its first cgroup namespace this inode number.
@@ -60,7 +60,7 @@ impl Stat {
 
 /// One line of `/proc/PID/cgroup`.
 pub struct Membership {
-    pub place: Place,
+    pub cgroup: CgroupRef,
     pub controllers: String,
 }
 
@@ -91,7 +91,7 @@ fn numbered(dir: &str) -> io::Result<Vec<(Pid, u64)>> {
 }
 
 /// Why this /proc may not show every process as it is, if that is so.
-pub fn blindness() -> Option<String> {
+pub fn hidden_processes() -> Option<String> {
     // kthreadd is pid 2 in the first PID namespace, and hidepid hides it.
     match stat(Pid(2)).or_gone() {
         Ok(Some(stat)) if stat.is_kernel_thread() => {}
@@ -203,8 +203,8 @@ pub fn cgroups(pid: Pid) -> io::Result<Vec<Membership>> {
 
 /// Where the process is in one hierarchy.
 pub fn cgroup_in(pid: Pid, hierarchy: HierarchyId) -> io::Result<CgroupPath> {
-    let found = cgroups(pid)?.into_iter().find(|line| line.place.hierarchy == hierarchy);
-    Ok(found.ok_or(Errno::NOENT)?.place.path)
+    let found = cgroups(pid)?.into_iter().find(|line| line.cgroup.hierarchy == hierarchy);
+    Ok(found.ok_or(Errno::NOENT)?.cgroup.path)
 }
 
 /// The kernel allows no newline in a cgroup's name.
@@ -214,7 +214,7 @@ pub(super) fn parse_cgroups(text: &[u8]) -> Vec<Membership> {
         let hierarchy = HierarchyId(decimal(fields.next()?)?);
         let controllers = String::from_utf8_lossy(fields.next()?).into_owned();
         let path = CgroupPath::new(fields.next()?.to_vec());
-        Some(Membership { place: Place { hierarchy, path }, controllers })
+        Some(Membership { cgroup: CgroupRef { hierarchy, path }, controllers })
     };
     text.split(|&byte| byte == b'\n').filter_map(membership).collect()
 }

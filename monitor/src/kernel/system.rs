@@ -3,10 +3,46 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io;
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::domain::allocation::Core;
+use crate::domain::usage::OwnUsage;
+
+/// The hardware threads of one core.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Core {
+    pub cpus: Vec<usize>,
+    pub numa_node: usize,
+}
+
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+pub fn own_usage() -> Option<OwnUsage> {
+    let process = procfs::process::Process::myself().ok()?;
+    let (stat, ticks) = (process.stat().ok()?, procfs::ticks_per_second());
+    Some(OwnUsage {
+        cpu: Duration::from_millis((stat.utime + stat.stime) * 1000 / ticks),
+        started: procfs::boot_time_secs().ok()? + stat.starttime / ticks,
+        open_files: process.fd_count().ok()? as u64,
+        max_files: getrlimit(Resource::Nofile).current,
+        virtual_bytes: stat.vsize,
+        resident_bytes: stat.rss * procfs::page_size(),
+        threads: stat.num_threads.try_into().ok()?,
+    })
+}
+
+pub fn has_sys_admin() -> io::Result<bool> {
+    Ok(capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+/// For this process and its children.
+pub fn disable_transparent_huge_pages() -> io::Result<()> {
+    Ok(rustix::thread::disable_transparent_huge_pages(true)?)
+}
 
 /// The running kernel's major and minor version.
 pub fn release() -> (u32, u32) {

@@ -1,7 +1,7 @@
 //! Acts on a process: signals it, or binds it to CPUs.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -9,6 +9,8 @@ use rustix::process::{
     PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use crate::domain::ids::Pid;
 
@@ -27,12 +29,13 @@ impl Handle {
             Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?,
         )?)
     }
-}
 
-/// It becomes readable when the process ends.
-impl AsRawFd for Handle {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_raw_fd()
+    /// Completes when the process ends.
+    #[allow(unsafe_code, reason = "tokio cannot check that a descriptor stays open")]
+    pub async fn exit(self) -> io::Result<()> {
+        // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+        let pidfd = unsafe { AsyncFd::register_with_interest(self.0, Interest::READABLE) }?;
+        pidfd.readable().await.map(drop)
     }
 }
 

@@ -5,24 +5,28 @@ use std::io;
 
 use super::dir::Dir;
 use super::walk::Walk;
-use crate::domain::evidence::Contents;
+use crate::domain::evidence::TreeContents;
 use crate::domain::ids::{CgroupId, Pid, Uid};
 
 /// A survey that can be carried out in steps, between which a lock may be let go.
-pub struct Survey<'a> {
+pub struct TreeScan<'a> {
     walk: Walk,
     trusted: &'a BTreeSet<Uid>,
     /// On v2 the top says whether anything below it holds a task, which spares most reads.
     known_empty: bool,
-    pub contents: Contents,
+    pub contents: TreeContents,
     pub processes: BTreeSet<Pid>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> TreeScan<'a> {
     pub fn new(top: Dir, trusted: &'a BTreeSet<Uid>) -> io::Result<Self> {
         let populated = top.read_key("cgroup.events", "populated")?;
         Ok(Self {
-            contents: Contents { directories: 0, populated: populated > Some(0), newest: top.id },
+            contents: TreeContents {
+                directories: 0,
+                populated: populated > Some(0),
+                newest: top.id,
+            },
             walk: Walk::new(top),
             trusted,
             known_empty: populated == Some(0),

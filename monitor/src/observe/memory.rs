@@ -4,8 +4,9 @@ use std::io;
 
 use anyhow::{Context, Result};
 
-use crate::domain::memory::{Census, ID_LIMIT, KernelCount, Memcg, Reading};
-use crate::domain::roots::{Place, Root, Roots};
+use crate::domain::memory::{Census, ID_LIMIT, KernelCount, Memcg, MemcgReading};
+use crate::domain::roots::{CgroupRef, Root, Roots};
+use crate::domain::scheduler::Schedulers;
 use crate::kernel::dir::Dir;
 use crate::kernel::walk::Walk;
 use crate::kernel::{self, mounts, system};
@@ -13,9 +14,10 @@ use crate::kernel::{self, mounts, system};
 /// `census` gives the kernel's tree and whether it is partial, or why it cannot.
 pub fn read(
     roots: &Roots,
-    bases: &[Place],
+    bases: &[CgroupRef],
+    schedulers: &Schedulers,
     census: impl FnOnce() -> Result<(Vec<Memcg>, bool)>,
-) -> Result<Reading> {
+) -> Result<MemcgReading> {
     let started = kernel::thread_cpu_time();
     let here = memory_root(roots)?;
     let mounts = mounts::discover(&[])?;
@@ -35,8 +37,9 @@ pub fn read(
         ("percpu", system::meminfo("Percpu")),
         ("jobs", Some(jobs.sum())),
     ];
-    let census = tree.map(|(tree, partial)| Census::new(&tree, partial, here.hierarchy, roots));
-    Ok(Reading {
+    let census =
+        tree.map(|(tree, partial)| Census::new(&tree, partial, here.hierarchy, roots, schedulers));
+    Ok(MemcgReading {
         hierarchy: here.hierarchy,
         live,
         kernel_dying,
@@ -106,7 +109,7 @@ fn count_live(root: &Root, top: Dir) -> io::Result<usize> {
 }
 
 /// `memory.stat` has had the `kernel` total since Linux 5.18, and `slab` for longer.
-fn kernel_bytes(roots: &Roots, base: &Place) -> Option<u64> {
+fn kernel_bytes(roots: &Roots, base: &CgroupRef) -> Option<u64> {
     let root = roots.of(base)?;
     let dir = Dir::open(root, &base.path).ok()?;
     match root.is_unified() {

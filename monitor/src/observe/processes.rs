@@ -8,32 +8,32 @@ use crate::domain::action::Subject;
 use crate::domain::evidence::{Blocked, Process};
 use crate::domain::ids::{Pid, ProcessId, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::layout::job_of;
 use crate::domain::roots::Roots;
 use crate::kernel::dir::Dir;
-use crate::kernel::tree::Survey;
+use crate::kernel::tree::TreeScan;
 use crate::kernel::{OrGone, limits, process};
-use crate::scheduler::is_daemon;
+use crate::scheduler::Registry;
 
 const MAX_PER_JOB: usize = 64;
 
 /// No cgroup is read unless one of `processes` is blocked on its way out.
 pub fn find_blocked(
     roots: &Roots,
-    trusted: &BTreeSet<Uid>,
+    registry: &Registry,
     processes: &[Pid],
     jobs: &[Subject],
 ) -> Vec<Blocked> {
     let blocked: Vec<_> =
         processes.iter().filter_map(|&pid| blocked_in_dying(roots, pid)).collect();
     let of_job = |job: &Subject| {
-        let (key, members) = (job.job()?, members(roots, trusted, job));
+        let (key, members) = (job.job()?, members(roots, &registry.trusted, job));
         // v2 does not list a process that is exiting, and on v1 its own file says `/`.
-        let belongs = |pid| members.contains(&pid) || jobs_of(pid).any(|found| found == *key);
+        let belongs =
+            |pid| members.contains(&pid) || jobs_of(registry, pid).any(|found| found == *key);
         let own = blocked.iter().filter(|(process, _)| belongs(process.id.pid));
         let processes: Vec<_> = own.take(MAX_PER_JOB).cloned().collect();
         let runs_on = |&pid: &Pid| {
-            process::real_uid(pid).is_ok_and(|uid| !trusted.contains(&uid))
+            process::real_uid(pid).is_ok_and(|uid| !registry.trusted.contains(&uid))
                 && process::stat(pid)
                     .is_ok_and(|stat| stat.state != 'Z' && process::dying_threads(&stat).is_empty())
         };
@@ -61,29 +61,29 @@ fn blocked_in_dying(roots: &Roots, pid: Pid) -> Option<(Process, bool)> {
 }
 
 fn members(roots: &Roots, trusted: &BTreeSet<Uid>, job: &Subject) -> BTreeSet<Pid> {
-    let of_tree = |(place, id)| {
-        let root = roots.of(place).filter(|root| !root.is_copy)?;
-        let top = Dir::reopen(root, &place.path, id).ok()??;
-        Some(Survey::new(top, trusted).and_then(Survey::finish).ok()?.processes)
+    let of_tree = |(cgroup, id)| {
+        let root = roots.of(cgroup).filter(|root| !root.is_copy)?;
+        let top = Dir::reopen(root, &cgroup.path, id).ok()??;
+        Some(TreeScan::new(top, trusted).and_then(TreeScan::finish).ok()?.processes)
     };
     job.cgroups().into_iter().filter_map(of_tree).flatten().collect()
 }
 
-fn jobs_of(pid: Pid) -> impl Iterator<Item = JobKey> {
+fn jobs_of(registry: &Registry, pid: Pid) -> impl Iterator<Item = JobKey> {
     let homes = process::cgroups(pid).unwrap_or_default().into_iter();
-    homes.filter_map(|home| Some(job_of(&home.place.path)?.key))
+    homes.filter_map(|home| Some(registry.job_of(&home.cgroup.path)?.key))
 }
 
 /// Describes each task that lives on in no job. One that cannot be read now is left out.
-pub fn find_escapees(
-    trusted: &BTreeSet<Uid>,
-    tasks: &[ProcessId],
-) -> Vec<(ProcessId, Option<Process>)> {
+pub fn find_escaped(registry: &Registry, tasks: &[ProcessId]) -> Vec<(ProcessId, Option<Process>)> {
     let describe = |task: ProcessId| -> io::Result<_> {
         let found = process::describe(task.pid).or_gone()?;
         Ok(found.filter(|found| {
-            let is_schedulers = trusted.contains(&found.uid) && is_daemon(found.comm.as_bytes());
-            !process::has_ended(task) && !is_schedulers && jobs_of(task.pid).next().is_none()
+            let is_schedulers =
+                registry.trusted.contains(&found.uid) && registry.is_daemon(found.comm.as_bytes());
+            !process::has_ended(task)
+                && !is_schedulers
+                && jobs_of(registry, task.pid).next().is_none()
         }))
     };
     tasks.iter().filter_map(|&task| Some((task, describe(task).ok()?))).collect()

@@ -1,46 +1,46 @@
-//! Walks every root once: counts all cgroups, and takes a look at each job.
+//! Walks every root once: counts all cgroups, and inspects each job.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::{Reading, is_schedulers};
+use super::inspect::{JobCgroups, is_schedulers};
 use crate::domain::evidence::{Scan, Tree};
-use crate::domain::ids::Uid;
 use crate::domain::job::JobKey;
-use crate::domain::layout::{MAX_DEPTH, Role, classify};
+use crate::domain::layout::{MAX_DEPTH, Role};
 use crate::domain::model::MAX_JOBS;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
 use crate::kernel::dir::Dir;
-use crate::kernel::tree::Survey;
+use crate::kernel::tree::TreeScan;
 use crate::kernel::walk::Walk;
 use crate::kernel::{self, OrGone, mounts};
-use crate::scheduler::roll::Roll;
+use crate::scheduler::Registry;
+use crate::scheduler::supervisors::SupervisorCache;
 
 const MAX_NOTES: usize = 10;
 
 struct Scanner<'a> {
-    trusted: &'a BTreeSet<Uid>,
+    registry: &'a Registry,
     scan: Scan,
-    jobs: BTreeMap<JobKey, Reading>,
+    jobs: BTreeMap<JobKey, JobCgroups>,
 }
 
-pub fn scan(confined_to: &[PathBuf], trusted: &BTreeSet<Uid>) -> Result<Scan> {
+pub fn scan(confined_to: &[PathBuf], registry: &Arc<Registry>) -> Result<Scan> {
     let began = kernel::now();
     let roots = Arc::new(mounts::discover(confined_to)?);
     let mut scanner =
-        Scanner { trusted, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
+        Scanner { registry, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
     for root in roots.iter() {
         scanner.walk(root).with_context(|| format!("cannot scan {}", root.show(&root.top)))?;
     }
 
     let Scanner { mut scan, jobs, .. } = scanner;
-    let supervisors = Roll::new(trusted).call();
-    if let Some(reason) = supervisors.blindness() {
+    let supervisors = SupervisorCache::new(registry).read_all();
+    if let Some(reason) = supervisors.doubt_of_all() {
         scan.notes.push(format!("every job is unknown: {reason}"));
     } else if !kernel::is_root() {
         scan.notes.push(
@@ -51,8 +51,10 @@ pub fn scan(confined_to: &[PathBuf], trusted: &BTreeSet<Uid>) -> Result<Scan> {
     if jobs.len() >= MAX_JOBS {
         scan.notes.push(format!("only the first {MAX_JOBS} jobs are tracked"));
     }
-    let sight = |(job, found): (JobKey, Reading)| found.conclude(job, &roots, &supervisors, began);
-    scan.sightings = jobs.into_iter().map(sight).collect();
+    let snapshot = |(job, found): (JobKey, JobCgroups)| {
+        found.conclude(job, registry, &roots, &supervisors, began)
+    };
+    scan.snapshots = jobs.into_iter().map(snapshot).collect();
     scan.took = kernel::now().since(began);
     Ok(scan)
 }
@@ -93,16 +95,16 @@ impl Scanner<'_> {
     fn visit(&mut self, root: &Root, path: CgroupPath, dir: &Dir) -> std::io::Result<bool> {
         let trusted_parent = || {
             let parent = dir.parent().ok();
-            parent.is_some_and(|parent| is_schedulers(root, &parent, self.trusted))
+            parent.is_some_and(|parent| is_schedulers(root, &parent, &self.registry.trusted))
         };
         let is_empty = || dir.is_leaf && dir.processes().is_ok_and(|found| found.is_empty());
         let has_room = |key: &JobKey| self.jobs.len() < MAX_JOBS || self.jobs.contains_key(key);
-        match classify(&path) {
+        match self.registry.classify(&path) {
             Some(Role::Base(scheduler)) if trusted_parent() => {
-                self.scan.bases.insert(root.place(path), scheduler);
+                self.scan.bases.insert(root.cgroup(path), scheduler);
             }
-            Some(Role::UserParent { .. }) if is_empty() && trusted_parent() => {
-                self.scan.empty_parents.insert(root.place(path), dir.id);
+            Some(Role::JobParent { .. }) if is_empty() && trusted_parent() => {
+                self.scan.empty_parents.insert(root.cgroup(path), dir.id);
             }
             Some(Role::Job(job)) if job.top == path && has_room(&job.key) && trusted_parent() => {
                 self.survey(root, job.key, path, dir.try_clone()?);
@@ -115,9 +117,8 @@ impl Scanner<'_> {
 
     fn survey(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
         let (found, id) = (self.jobs.entry(job).or_default(), top.id);
-        found.read_record(root, &path, &top);
         let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
-        let surveyed = Survey::new(top, self.trusted).and_then(|mut survey| {
+        let surveyed = TreeScan::new(top, &self.registry.trusted).and_then(|mut survey| {
             while let Some(id) = survey.step()? {
                 ids.insert(id);
             }
@@ -126,6 +127,6 @@ impl Scanner<'_> {
         });
         let contents = surveyed.as_ref().ok().copied();
         found.note(root, &path, surveyed.or_gone());
-        found.trees.push(Tree { place: root.place(path), id, contents });
+        found.trees.push(Tree { cgroup: root.cgroup(path), id, contents });
     }
 }

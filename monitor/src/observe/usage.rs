@@ -4,26 +4,26 @@ use std::time::Duration;
 
 use crate::domain::action::Subject;
 use crate::domain::roots::{Root, Roots};
-use crate::domain::usage::{Consumption, Measurement, PRESSURES};
+use crate::domain::usage::{Measurement, PRESSURES, ResourceUsage};
 use crate::kernel::dir::{Dir, value_of};
 use crate::kernel::{limits, system};
 
 /// A job whose cgroups have gone is left out.
 pub fn measure(roots: &Roots, jobs: &[Subject]) -> Vec<Measurement> {
     let measure = |job: &Subject| {
-        let tops = job.cgroups().into_iter().filter_map(|(place, id)| {
-            let root = roots.of(place)?;
-            Some((root, Dir::reopen(root, &place.path, id).ok()??))
+        let tops = job.cgroups().into_iter().filter_map(|(cgroup, id)| {
+            let root = roots.of(cgroup)?;
+            Some((root, Dir::reopen(root, &cgroup.path, id).ok()??))
         });
         let tops: Vec<_> = tops.collect();
         let (key, id) = job.job().zip(job.id()).filter(|_| !tops.is_empty())?;
-        Some(Measurement { job: key.clone(), id: id.to_owned(), used: consumption(&tops) })
+        Some(Measurement { job: key.clone(), id: id.to_owned(), used: read(&tops) })
     };
     jobs.iter().filter_map(measure).collect()
 }
 
 /// Each hierarchy has some of these files, and where two names are given the first is v2's.
-pub fn consumption(tops: &[(&Root, Dir)]) -> Consumption {
+pub fn read(tops: &[(&Root, Dir)]) -> ResourceUsage {
     let read = |file: &str| tops.iter().find_map(|(_, dir)| dir.read(file).ok());
     let number = |file| read(file)?.parse::<u64>().ok();
     let unified = tops.iter().find(|(root, _)| root.is_unified());
@@ -41,7 +41,7 @@ pub fn consumption(tops: &[(&Root, Dir)]) -> Consumption {
         let (_, total) = pressure.lines().next()?.rsplit_once("total=")?;
         total.parse().ok().map(Duration::from_micros)
     };
-    Consumption {
+    ResourceUsage {
         cpu: time("usage_usec", "cpuacct.usage"),
         cpu_user: time("user_usec", "cpuacct.usage_user"),
         cpu_system: time("system_usec", "cpuacct.usage_sys"),

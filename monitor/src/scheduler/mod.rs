@@ -1,26 +1,146 @@
-//! What each scheduler lets us learn about its jobs.
+//! A folder for each scheduler, with its `Rules` and its [`Driver`], and what those share.
 
+pub mod checks;
 pub mod command;
 pub mod htcondor;
-pub mod roll;
+#[cfg(test)]
+mod layout_tests;
 pub mod slurm;
+pub mod supervisors;
+#[cfg(test)]
+pub mod toy;
 
-use crate::domain::job::JobKey;
+use std::collections::BTreeSet;
+use std::ops::Deref;
 
-/// An administrator who restarts one of these from inside a job leaves it in that job's cgroups.
-const DAEMONS: [&str; 5] = ["slurmd", "slurmctld", "condor_master", "condor_startd", "munged"];
+use anyhow::Result;
 
-/// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.
-pub fn is_daemon(name: &[u8]) -> bool {
-    DAEMONS.iter().any(|daemon| name.starts_with(daemon.as_bytes()))
+use self::checks::Checker;
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::evidence::Tree;
+use crate::domain::ids::{ProcessId, Time, Uid};
+use crate::domain::job::{JobKey, JobName};
+use crate::domain::path::CgroupPath;
+use crate::domain::placement::Limits;
+use crate::domain::roots::{CgroupRef, Root, Roots};
+use crate::domain::scheduler::{Rules, Scheduler, Schedulers};
+use crate::domain::supervisors::{DoubtScope, Liveness, Supervisor, Supervisors};
+use crate::kernel::accounts::Account;
+
+/// The part of a scheduler that does I/O. Nothing has a default, so that the compiler asks each
+/// scheduler about each new method.
+pub trait Driver: Send + Sync {
+    fn rules(&self) -> &'static Rules;
+
+    /// The account that its daemons may run as, besides root.
+    fn account(&self) -> Option<&'static str>;
+
+    /// An administrator who restarts one of these from inside a job leaves it in that job's cgroups.
+    fn daemons(&self) -> &'static [&'static str];
+
+    /// `None` if each of its jobs does not have processes of its own that supervise it.
+    fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses>;
+
+    /// It may be called inside the scheduler's lock, so it must not wait. `trees` may be empty.
+    fn liveness(&self, job: &JobKey, trees: &[Tree], node: (&Roots, &Supervisors)) -> JobLife;
+
+    /// `None` unless its proof of an end is `ProofOfEnd::Controller`.
+    fn ask_controller(
+        &self,
+        query: &ControllerQuery,
+        trusted: &BTreeSet<Uid>,
+    ) -> Option<ControllerAnswer>;
+
+    /// Fails only if a config file that the user named cannot be read.
+    fn check_settings(&self, checker: &mut Checker) -> Result<()>;
+}
+
+/// For a scheduler with `SignOfLife::Supervisor`.
+pub trait SupervisorProcesses {
+    /// `None` if these are not the arguments of one of its supervisors.
+    fn claim(&self, arguments: &[Vec<u8>]) -> Option<Claim>;
+
+    /// The jobs that a supervisor may belong to, besides the one that it names and the one in whose
+    /// cgroup it is.
+    fn doubt(&self, scheduler: Scheduler, claim: &Claim, in_job: bool) -> Option<DoubtScope>;
+
+    /// The id that the scheduler's commands show, if the job's name is not that.
+    fn job_id(&self, job: &JobName, supervisor: &Supervisor) -> Option<String>;
+
+    /// Where a task belongs that has no relative left in its job. `supervisor_cgroup` is the
+    /// deepest cgroup in the job of the supervisor that it descends from.
+    fn task_cgroup(
+        &self,
+        roots: &Roots,
+        trees: &[Tree],
+        supervisor_cgroup: Option<CgroupRef>,
+    ) -> Option<CgroupPath>;
+
+    /// Asks what limits it gives this job. `None` if it cannot be asked.
+    fn limits(&self, job: &JobName, supervisor: ProcessId) -> Option<Result<JobLimits>>;
+}
+
+/// Gives the limits of a job's top cgroup in each hierarchy.
+pub type JobLimits = Box<dyn Fn(&Root) -> Result<Limits>>;
+
+pub struct JobLife {
+    pub liveness: Liveness,
+    /// When its own scheduler began to kill it.
+    pub killed: Option<Time>,
+}
+
+impl From<Liveness> for JobLife {
+    fn from(liveness: Liveness) -> Self {
+        Self { liveness, killed: None }
+    }
 }
 
 /// What a process's arguments say that it is. Users can forge these, so they prove nothing alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Claim {
-    Supervises(JobKey),
+    Supervises(JobName),
     /// It runs a supervisor's program, and supervises no job that has a cgroup of ours to judge.
     Nothing,
     /// It is a supervisor, of a job that we cannot make out.
     Unreadable,
+}
+
+/// The driver of each scheduler. It dereferences to their rules.
+pub struct Registry {
+    drivers: Vec<Box<dyn Driver>>,
+    schedulers: Schedulers,
+    /// Root, and the schedulers' accounts.
+    pub trusted: BTreeSet<Uid>,
+}
+
+impl Registry {
+    /// With no `accounts`, it trusts those of the drivers' own that exist.
+    pub fn new(drivers: Vec<Box<dyn Driver>>, accounts: Option<Vec<Account>>) -> Self {
+        let usual =
+            || drivers.iter().filter_map(|driver| Account::named(driver.account()?)).collect();
+        let accounts: Vec<_> = accounts.unwrap_or_else(usual);
+        Self {
+            schedulers: drivers.iter().map(|driver| driver.rules()).collect(),
+            trusted: accounts.iter().map(|account| account.0).chain([Uid::ROOT]).collect(),
+            drivers,
+        }
+    }
+
+    pub fn driver(&self, scheduler: Scheduler) -> &dyn Driver {
+        self.drivers[scheduler.index].as_ref()
+    }
+
+    /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.
+    pub fn is_daemon(&self, name: &[u8]) -> bool {
+        let mut daemons = self.drivers.iter().flat_map(|driver| driver.daemons());
+        daemons.any(|daemon| name.starts_with(daemon.as_bytes()))
+    }
+}
+
+impl Deref for Registry {
+    type Target = Schedulers;
+
+    fn deref(&self) -> &Schedulers {
+        &self.schedulers
+    }
 }

@@ -1,6 +1,8 @@
 //! What the daemon shows to others. Nothing here reads a cgroup.
 
+pub mod config;
 pub mod control;
+pub mod file;
 pub mod http;
 pub mod metrics;
 

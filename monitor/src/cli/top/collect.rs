@@ -11,19 +11,18 @@ use anyhow::Result;
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
 use crate::cli::events::Line;
 use crate::cli::scan;
+use crate::daemon::node::Node;
 use crate::domain::ids::Time;
-use crate::domain::job::Scheduler;
-use crate::domain::memory::{ID_LIMIT, Reading};
+use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::Input;
 use crate::domain::report::{Finding, JobReport, Report};
 use crate::domain::text::{bytes, count, printable, span};
-use crate::domain::usage::{Consumption, PRESSURES};
+use crate::domain::usage::{PRESSURES, ResourceUsage};
 use crate::kernel::{mounts, now};
-use crate::node::Node;
 
 pub const QUEUE: usize = 16;
 
-type Usage = BTreeMap<(Scheduler, String), Consumption>;
+type Usage = BTreeMap<(String, String), ResourceUsage>;
 
 pub fn start(node: Node, interval: Duration) -> Receiver<Update> {
     let (sender, updates) = mpsc::sync_channel(QUEUE);
@@ -37,8 +36,8 @@ pub fn start(node: Node, interval: Duration) -> Receiver<Update> {
         let mut last = (now(), Usage::new());
         loop {
             let began = now();
-            let updates =
-                look(&node, &mut last).unwrap_or_else(|error| vec![Update::Summary(words(&error))]);
+            let updates = inspect(&node, &mut last)
+                .unwrap_or_else(|error| vec![Update::Summary(words(&error))]);
             if updates.into_iter().any(|update| sender.send(update).is_err()) {
                 return;
             }
@@ -54,7 +53,7 @@ fn words(error: &anyhow::Error) -> String {
 }
 
 fn follow(node: &Node, updates: &SyncSender<Update>) -> Result<()> {
-    let (roots, trusted) = (mounts::discover(&node.config.cgroup_roots)?, node.config.trusted());
+    let (roots, registry) = (mounts::discover(&node.config.cgroup_roots)?, &node.registry);
     let mut feed = node.programs()?.attach()?.feed;
     let row = |line: Line| {
         let clock = Cell::text(line.time.get(11..19).unwrap_or_default());
@@ -75,21 +74,23 @@ fn follow(node: &Node, updates: &SyncSender<Update>) -> Result<()> {
     loop {
         let batch = feed.wait()?;
         let lines =
-            batch.events.iter().rev().filter_map(|event| Line::new(event, &roots, &trusted));
+            batch.events.iter().rev().filter_map(|event| Line::new(event, &roots, registry));
         updates.send(Update::Events(lines.take(KEPT_EVENTS).map(row).collect()))?;
     }
 }
 
-fn look(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
-    let (mut model, report) = scan::look(node)?;
+fn inspect(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
+    let (mut model, report) = scan::inspect(node)?;
     let mut usage = Usage::new();
     if let Input::Measured(jobs) = node.perform(model.measure_all(), model.roots()) {
-        usage.extend(jobs.into_iter().map(|job| ((job.scheduler(), job.id), job.used)));
+        usage.extend(
+            jobs.into_iter().map(|job| ((job.job.scheduler.name.to_owned(), job.id), job.used)),
+        );
     }
     let (then, before) = std::mem::replace(last, (now(), usage));
     let (elapsed, usage) = (last.0.since(then), &last.1);
     let job = |job: &JobReport| {
-        let name = (job.scheduler, job.id.clone());
+        let name = (job.scheduler.clone(), job.id.clone());
         let used = usage.get(&name).copied().unwrap_or_default();
         let spent = before.get(&name).and_then(|before| used.cpu?.checked_sub(before.cpu?));
         let percent = spent.and_then(|spent| {
@@ -109,7 +110,7 @@ fn look(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
     ])
 }
 
-fn summary(report: &Report, memory: Option<&Reading>) -> String {
+fn summary(report: &Report, memory: Option<&MemcgReading>) -> String {
     let facts = [
         Some(count(report.cgroups.values().sum(), "cgroup", "cgroups")),
         memory
@@ -122,12 +123,12 @@ fn summary(report: &Report, memory: Option<&Reading>) -> String {
 
 fn job_row(
     job: &JobReport,
-    used: &Consumption,
+    used: &ResourceUsage,
     cpu_percent: Option<u64>,
     findings: &[Finding],
 ) -> Row {
     let its = |finding: &&Finding| {
-        finding.scheduler == Some(job.scheduler) && finding.job.as_ref() == Some(&job.id)
+        finding.scheduler.as_ref() == Some(&job.scheduler) && finding.job.as_ref() == Some(&job.id)
     };
     let findings: Vec<_> = findings.iter().filter(its).collect();
     let share = used
@@ -135,7 +136,7 @@ fn job_row(
         .zip(used.limit_bytes)
         .and_then(|(held, limit)| (held * 100).checked_div(limit));
     let (name, oom_kills) =
-        (format!("{} job {}", job.scheduler.name(), job.id), used.oom_kills.max(job.oom_kills));
+        (format!("{} job {}", job.scheduler, job.id), used.oom_kills.max(job.oom_kills));
 
     let sizes = [
         ("memory", used.memory_bytes),
@@ -166,7 +167,7 @@ fn job_row(
     Row {
         name,
         cells: vec![
-            Cell::text(job.scheduler.name()),
+            Cell::text(&job.scheduler),
             Cell { text: job.id.clone(), number: job.id.parse().ok(), ..Cell::default() },
             Cell::text(
                 findings
@@ -205,7 +206,7 @@ fn finding_row(finding: &Finding) -> Row {
     }
 }
 
-fn dying_rows(memory: &Reading) -> Result<Vec<Row>, String> {
+fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>, String> {
     let row = |(owner, (dying, pinned)): (String, (usize, u64))| Row {
         cells: vec![
             Cell::text(&owner),

@@ -15,8 +15,9 @@ use ratatui::crossterm::event;
 
 use self::view::View;
 use super::BadInput;
-use crate::config::{Config, parse_duration};
-use crate::node::Node;
+use crate::daemon::config::Config;
+use crate::daemon::node::Node;
+use crate::domain::values::parse_duration;
 
 const FRAME: Duration = Duration::from_millis(100);
 

@@ -6,10 +6,11 @@ use std::ops::AddAssign;
 use serde::Serialize;
 
 use crate::domain::ids::{CgroupId, HierarchyId};
-use crate::domain::job::{JobKey, Scheduler};
-use crate::domain::layout::{Role, classify, job_of};
+use crate::domain::job::JobName;
+use crate::domain::layout::Role;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
+use crate::domain::scheduler::Schedulers;
 use crate::domain::text::Escaped;
 
 /// A cgroup that lies deeper than this goes by its ancestor's path.
@@ -67,39 +68,50 @@ pub struct Dying {
     /// A dying child keeps its parent, so this covers its descendants too.
     pub cause: Cause,
     /// Its nearest living ancestor, through which it can be reclaimed.
-    pub refuge: (CgroupPath, CgroupId),
+    pub ancestor: (CgroupPath, CgroupId),
+    pub scheduler: Option<&'static str>,
+    /// The name of the job that it was in.
+    pub job: Option<JobName>,
+    pub ancestor_kind: AncestorKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AncestorKind {
+    InJob,
+    /// It holds a scheduler's jobs.
+    AboveJobs,
+    Other,
+}
+
+impl AncestorKind {
+    fn of(ancestor: &CgroupPath, dying: Option<&Role>, schedulers: &Schedulers) -> Self {
+        match (schedulers.classify(ancestor), dying) {
+            (Some(Role::Job(_)), _) => Self::InJob,
+            (Some(_), Some(_)) => Self::AboveJobs,
+            (None, Some(Role::Job(dir)))
+                if dir.top.parent().as_ref() == Some(ancestor)
+                    && *ancestor != CgroupPath::root() =>
+            {
+                Self::AboveJobs
+            }
+            _ => Self::Other,
+        }
+    }
 }
 
 impl Dying {
-    pub fn job(&self) -> Option<JobKey> {
-        job_of(&self.path).map(|dir| dir.key)
-    }
-
-    pub fn scheduler(&self) -> Option<Scheduler> {
-        classify(&self.path).map(|role| match role {
-            Role::Base(scheduler) => scheduler,
-            Role::UserParent { .. } => Scheduler::Slurm,
-            Role::Job(dir) => dir.key.scheduler(),
-        })
-    }
-
     /// A scheduler, or a top-level subtree.
     pub fn owner(&self) -> String {
         let top = || Escaped(self.path.components().next().unwrap_or_default()).to_string();
-        self.scheduler().map_or_else(top, |scheduler| scheduler.name().to_owned())
+        self.scheduler.map_or_else(top, str::to_owned)
     }
 
-    /// Whether we may reclaim on its refuge, given the subtrees that the administrator has named.
+    /// Whether we may reclaim on its ancestor, given the subtrees that the administrator has named.
     pub fn is_reclaimable(&self, named: &[CgroupPath]) -> bool {
-        let refuge = &self.refuge.0;
-        match classify(refuge) {
-            Some(Role::Job(_)) => false,
-            Some(_) if self.scheduler().is_some() => true,
-            _ => {
-                let base = job_of(&self.path).and_then(|dir| dir.top.parent());
-                base.is_some_and(|base| base == *refuge && base != CgroupPath::root())
-                    || named.iter().any(|subtree| refuge.is_within(subtree))
-            }
+        match self.ancestor_kind {
+            AncestorKind::InJob => false,
+            AncestorKind::AboveJobs => true,
+            AncestorKind::Other => named.iter().any(|subtree| self.ancestor.0.is_within(subtree)),
         }
     }
 }
@@ -113,7 +125,13 @@ pub struct Census {
 }
 
 impl Census {
-    pub fn new(tree: &[Memcg], partial: bool, hierarchy: HierarchyId, roots: &Roots) -> Self {
+    pub fn new(
+        tree: &[Memcg],
+        partial: bool,
+        hierarchy: HierarchyId,
+        roots: &Roots,
+        schedulers: &Schedulers,
+    ) -> Self {
         let mut own: Vec<_> = tree.iter().map(|memcg| memcg.usage_bytes).collect();
         let mut causes = vec![Cause::Reference; tree.len()];
         let mut splits = vec![None; tree.len()];
@@ -143,23 +161,31 @@ impl Census {
         let mut lineage: Vec<(CgroupPath, usize)> = Vec::with_capacity(tree.len());
         let mut dying = Vec::new();
         for (index, memcg) in tree.iter().enumerate() {
-            let (path, refuge) = match memcg.parent.map(|parent| &lineage[parent]) {
+            let (path, ancestor) = match memcg.parent.map(|parent| &lineage[parent]) {
                 None => (CgroupPath::root(), index),
-                Some((path, refuge)) if path.as_bytes().len() > MAX_PATH_BYTES => {
-                    (path.clone(), *refuge)
+                Some((path, ancestor)) if path.as_bytes().len() > MAX_PATH_BYTES => {
+                    (path.clone(), *ancestor)
                 }
-                Some((path, refuge)) => {
-                    (path.join(&memcg.name), if memcg.dying { *refuge } else { index })
+                Some((path, ancestor)) => {
+                    (path.join(&memcg.name), if memcg.dying { *ancestor } else { index })
                 }
             };
-            lineage.push((path.clone(), refuge));
+            lineage.push((path.clone(), ancestor));
             if memcg.dying && roots.holding(hierarchy, &path).is_some() {
+                let role = schedulers.classify(&path);
                 dying.push(Dying {
+                    ancestor_kind: AncestorKind::of(
+                        &lineage[ancestor].0,
+                        role.as_ref(),
+                        schedulers,
+                    ),
+                    scheduler: role.as_ref().map(|role| role.scheduler().name),
+                    job: if let Some(Role::Job(dir)) = role { Some(dir.key.name) } else { None },
                     path,
                     pinned_bytes: own[index],
                     split: splits[index],
                     cause: causes[index],
-                    refuge: (lineage[refuge].0.clone(), tree[refuge].id),
+                    ancestor: (lineage[ancestor].0.clone(), tree[ancestor].id),
                 });
             }
         }
@@ -179,20 +205,20 @@ impl Census {
     }
 
     /// Where reclaim is allowed and could help, and how many it could free there.
-    pub fn refuges(&self, named: &[CgroupPath]) -> BTreeMap<(CgroupPath, CgroupId), usize> {
-        let mut refuges = BTreeMap::new();
+    pub fn reclaim_targets(&self, named: &[CgroupPath]) -> BTreeMap<(CgroupPath, CgroupId), usize> {
+        let mut reclaim_targets = BTreeMap::new();
         for dying in self.dying.iter().filter(|dying| dying.is_reclaimable(named)) {
-            *refuges.entry(dying.refuge.clone()).or_default() +=
+            *reclaim_targets.entry(dying.ancestor.clone()).or_default() +=
                 usize::from(dying.cause != Cause::Tmpfs);
         }
-        refuges
+        reclaim_targets
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::root;
+    use crate::testing::{root, schedulers};
 
     /// Parent, name, whether it is dying, usage, and its file and tmpfs bytes.
     type Row = (Option<usize>, &'static str, bool, u64, (u64, u64));
@@ -207,7 +233,13 @@ mod tests {
             listed_bytes: Some(listed),
         };
         let tree: Vec<_> = (0..).zip(rows).map(memcg).collect();
-        Census::new(&tree, false, HierarchyId(1), &Roots::new(vec![root(HierarchyId(1))]))
+        Census::new(
+            &tree,
+            false,
+            HierarchyId(1),
+            &Roots::new(vec![root(HierarchyId(1))]),
+            &schedulers(),
+        )
     }
 
     #[test]
@@ -238,8 +270,9 @@ mod tests {
             (Some(4), "_x_slot2@h", false, 0, (0, 0)),
             (Some(6), "own", true, 0, (0, 0)),
         ]);
-        let ids =
-            |named: &[_]| census.refuges(named).into_keys().map(|(_, id)| id.0).collect::<Vec<_>>();
+        let ids = |named: &[_]| {
+            census.reclaim_targets(named).into_keys().map(|(_, id)| id.0).collect::<Vec<_>>()
+        };
         assert_eq!(ids(&[]), [4]);
         assert_eq!(ids(&[CgroupPath::new("/system.slice")]), [1, 4]);
     }

@@ -4,14 +4,14 @@ mod census;
 
 use std::time::Duration;
 
-pub use self::census::{Cause, Census, Dying, Memcg, Split};
+pub use self::census::{AncestorKind, Cause, Census, Dying, Memcg, Split};
 use super::ids::HierarchyId;
 
 /// `MEM_CGROUP_ID_MAX`. Past it, mkdir fails with ENOSPC.
 pub const ID_LIMIT: usize = 65_535;
 
 #[derive(Clone, Debug)]
-pub struct Reading {
+pub struct MemcgReading {
     /// The hierarchy that has the memory controller.
     pub hierarchy: HierarchyId,
     /// On the whole node, since all of it shares the ids.
@@ -44,7 +44,7 @@ impl KernelCount {
     }
 }
 
-impl Reading {
+impl MemcgReading {
     pub fn dying(&self) -> usize {
         let whole = self.census.as_ref().ok().filter(|census| !census.partial);
         whole.map_or(self.kernel_dying, |census| census.dying.len())

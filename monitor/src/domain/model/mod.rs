@@ -1,424 +1,258 @@
 //! The model of the node: it takes [`Input`]s, and hands out [`Task`]s whose results are inputs.
 //!
-//! Events are hints. They say which job to look at again, and can restart a grace period, but only
-//! a look can end a job. So no order, repetition or loss of events makes a live job seem ended.
+//! Events are hints. They say which job to inspect again, and can restart a grace period, but only
+//! an inspection can end a job. So no order, repetition or loss of events makes a live job seem
+//! ended.
 
-mod advice;
-mod custody;
-mod describe;
-mod escapees;
 mod job;
-mod locks;
 mod memory;
-mod meter;
-mod plan;
-mod proof;
+mod node;
+mod placement;
+mod planners;
+mod policy;
+mod report;
 #[cfg(test)]
 mod simulation;
-mod stuck;
+mod task;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::custody::Examiner;
-use self::escapees::Escapees;
-use self::job::{Job, Standing};
-use self::memory::Memory;
-pub use self::memory::MemoryPolicy;
-use self::meter::Meter;
-pub use self::meter::Metering;
-use self::plan::Agenda;
-use self::stuck::StuckPoll;
-use super::action::{Action, ActionResult, Deed, Outcome, Repair, Subject};
-use super::checkup::{Checkup, Patient};
-use super::event::{Change, Event, FailedMkdir};
-use super::evidence::{Blocked, Listing, Process, Question, Scan, Sighting, Target};
-use super::ids::{CgroupId, ProcessId, Time, Uid};
-use super::inventory::Inventory;
-use super::job::{JobKey, Scheduler};
-use super::layout::{JobDir, Role, classify};
-use super::memory::{KernelCount, Reading};
-use super::placement::{Case, Examination};
-use super::report::Kind;
-use super::roots::{Place, Roots};
-use super::supervisors::{Supervision, Supervisors};
-use super::usage::Measurement;
+use self::job::JobState;
+use self::node::NodeState;
+use self::planners::Planners;
+pub use self::policy::{DaemonPolicy, MemoryPolicy, Policy, UsagePolicy};
+pub use self::task::{Input, Task};
+use super::action::ActionKind;
+use super::event::{Change, Event};
+use super::evidence::{JobSnapshot, Scan};
+use super::ids::Time;
+use super::job::JobKey;
+use super::layout::{JobDir, Role};
+use super::outcome::ActionResult;
+use super::roots::{CgroupRef, Roots};
 
-/// Time enough for a burst of changes to end, so that one look covers all of it.
+/// Time enough for a burst of changes to end, so that one inspection covers all of it.
 const SETTLE: Duration = Duration::from_millis(250);
-/// A node that was drained for its settings should not stay so for long after they are mended.
-const CRITICAL_RECHECK: Duration = Duration::from_mins(1);
 /// Twice the number of memory cgroups that a kernel allows. Further jobs wait for a later scan.
 pub const MAX_JOBS: usize = 1 << 17;
 
-#[derive(Clone, Debug)]
-pub struct Policy {
-    pub grace: Duration,
-    /// Root, and the schedulers' accounts.
-    pub trusted: BTreeSet<Uid>,
-    /// `None` for a command that makes one pass, and soon gives up on what does not work.
-    pub watch: Option<Watch>,
-    /// The repairs that the executor will carry out. It only reports the others.
-    pub enforce: BTreeSet<Repair>,
-    /// The kinds of finding that the site counts as critical, besides ours.
-    pub critical: BTreeSet<Kind>,
-    /// Whether to seek the proof that killing needs.
-    pub pursue_strays: bool,
-    /// How long a killed process may take to go before it is reported as stuck.
-    pub stuck_after: Duration,
-    /// The least time between two questions to Slurm's controller.
-    pub ask_interval: Duration,
-    pub memory: MemoryPolicy,
-    /// `None` if the jobs' usage is not wanted.
-    pub metering: Option<Metering>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Watch {
-    pub scan_interval: Duration,
-    pub removals_per_minute: usize,
-    pub kills_per_minute: usize,
-    pub reclaims_per_minute: usize,
-    pub reattachments_per_minute: usize,
-}
-
-#[derive(Debug)]
-pub enum Task {
-    Scan,
-    Inspect(Vec<Target>),
-    /// Read the supervisors, since one can die without any cgroup event.
-    RollCall,
-    AskController(Question),
-    Remove(Vec<Action>),
-    Kill(Action),
-    /// Check the settings of the node and its schedulers.
-    CheckUp(Patient),
-    Examine(Vec<Case>),
-    Reattach(Action),
-    ReadMemory {
-        census: bool,
-        bases: Vec<Place>,
-    },
-    /// Take only the kernel's own count of them.
-    CountMemory,
-    Reclaim(Action),
-    Measure(Vec<Subject>),
-    FindBlocked(Vec<Subject>),
-    FindEscapees(Vec<ProcessId>),
-}
-
-#[derive(Debug)]
-pub enum Input {
-    Event(Event),
-    /// Comes after every event that preceded the loss.
-    EventsLost,
-    /// A hierarchy has been mounted or unmounted.
-    Remounted,
-    Scanned(Result<Scan, String>),
-    Inspected(Vec<Sighting>),
-    RollCalled(Supervisors),
-    Listed(Listing),
-    /// Something has changed about a job that no cgroup event shows.
-    Touched(JobKey),
-    CheckedUp(Checkup),
-    Examined(Vec<Examination>),
-    Memory(Result<Reading, String>),
-    MemoryCounted(Option<KernelCount>),
-    MkdirFailed(FailedMkdir),
-    Acted(Vec<ActionResult>),
-    Blocked(Vec<Blocked>),
-    Escapees(Vec<(ProcessId, Option<Process>)>),
-    Measured(Vec<Measurement>),
-}
-
 pub struct Model {
-    policy: Policy,
-    roots: Arc<Roots>,
-    inventory: Inventory,
-    jobs: BTreeMap<JobKey, Job>,
-    /// Empty `uid_N` directories.
-    parents: BTreeMap<Place, Parent>,
-    bases: BTreeMap<Place, Scheduler>,
-    notes: Vec<String>,
-    checkup: Checkup,
-    scanned: bool,
-    agenda: Agenda,
-    examiner: Examiner,
-    memory: Memory,
-    meter: Meter,
-    stuck_poll: StuckPoll,
-    escapees: Escapees,
-}
-
-struct Parent {
-    id: CgroupId,
-    /// When to remove it. `None` once that has been tried.
-    due: Option<Time>,
+    node: NodeState,
+    planners: Planners,
 }
 
 impl Model {
     pub fn new(policy: Policy, roots: Arc<Roots>, now: Time) -> Self {
-        Self {
-            agenda: Agenda::new(&policy, now),
-            examiner: Examiner::new(&policy, now),
-            memory: Memory::new(&policy, now),
-            meter: Meter::new(now),
-            stuck_poll: StuckPoll::new(policy.watch.is_some(), now),
-            escapees: Escapees::default(),
-            policy,
-            roots,
-            inventory: Inventory::default(),
-            jobs: BTreeMap::new(),
-            parents: BTreeMap::new(),
-            bases: BTreeMap::new(),
-            notes: Vec::new(),
-            checkup: Checkup::default(),
-            scanned: false,
-        }
+        Self { planners: Planners::new(&policy, now), node: NodeState::new(policy, roots) }
     }
 
     /// Keeps all evidence, and what has been spent of each budget. What a dry run has only
     /// reported is proposed again, since it may now be enforced.
-    pub fn reconfigure(&mut self, policy: Policy) {
-        self.agenda.reconfigure(&policy);
-        self.examiner.reattachments.limit(policy.watch.map(|watch| watch.reattachments_per_minute));
-        self.memory.reconfigure(&policy);
-        self.parents.clear();
-        for job in self.jobs.values_mut() {
+    pub fn reconfigure(&mut self, policy: Policy, now: Time) {
+        self.node.policy = policy;
+        for job in self.node.jobs.values_mut() {
             job.progress.reported = None;
-            job.custody.forget_dry_runs();
         }
-        self.policy = policy;
+        for planner in self.planners.all() {
+            planner.reconfigure(&mut self.node, now);
+        }
     }
 
-    pub fn roots(&self) -> &Arc<Roots> {
-        &self.roots
+    /// The tasks to start now. The caller must answer each with one input.
+    pub fn plan(&mut self, now: Time) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        for planner in self.planners.all() {
+            if planner.due(&self.node, now).is_some_and(|due| due <= now) {
+                tasks.extend(planner.plan(&mut self.node, now));
+            }
+        }
+        tasks
     }
 
-    /// Whether a whole scan has come in.
-    pub fn is_ready(&self) -> bool {
-        self.scanned
+    /// When [`Self::plan`] will have more to do, if no input comes before.
+    pub fn wake_at(&mut self, now: Time) -> Option<Time> {
+        self.planners.all().iter().filter_map(|planner| planner.due(&self.node, now)).min()
     }
 
     pub fn apply(&mut self, input: Input, now: Time) {
+        let Self { node, planners } = self;
         match input {
             Input::Event(event) => self.on_event(&event, now),
-            Input::EventsLost | Input::Remounted => self.agenda.want_scan(),
+            Input::EventsLost | Input::Remounted => planners.scan.request(),
             Input::Scanned(result) => {
-                self.agenda.scan_ended(&self.policy, result.is_ok(), now);
+                planners.scan.on_scan(&node.policy, result.is_ok(), now);
                 match result {
                     Ok(scan) => self.on_scan(scan, now),
-                    Err(error) => self.notes = vec![format!("the last scan failed: {error}")],
+                    Err(error) => node.notes = vec![format!("the last scan failed: {error}")],
                 }
             }
-            Input::Inspected(sightings) => {
-                self.agenda.look_ended(now);
-                sightings.into_iter().for_each(|sighting| self.on_sighting(sighting, now));
+            Input::Inspected(snapshots) => {
+                planners.inspect.finish(node, now);
+                snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
             }
-            Input::RollCalled(supervisors) => self.on_roll_call(&supervisors, now),
-            Input::Examined(examinations) => self.on_examinations(examinations, now),
-            Input::CheckedUp(checkup) => self.on_checkup(checkup, now),
-            Input::Touched(key) => {
-                if let Some(job) = self.jobs.get_mut(&key) {
-                    self.agenda.look_at(&key, job, now);
+            Input::Supervisors(found) => planners.inspect.on_supervisors(node, &found, now),
+            Input::Touched(key) => node.inspect_at(&key, now),
+            Input::PlacementChecked(reports) => {
+                for key in planners.placement.on_reports(node, reports, now) {
+                    planners.reattach.consider(node, &key, now);
                 }
             }
-            Input::Listed(listing) => self.on_listing(&listing, now),
-            Input::Measured(measurements) => self.on_measurements(measurements, now),
-            Input::Memory(reading) => self.on_reading(reading, now),
-            Input::MemoryCounted(count) => self.on_count(count, now),
-            Input::MkdirFailed(mkdir) => self.on_failed_mkdir(mkdir, now),
-            Input::Acted(results) => results.iter().for_each(|result| self.on_outcome(result, now)),
-            Input::Blocked(found) => self.on_blocked(found, now),
-            Input::Escapees(found) => self.escapees.update(found, now),
+            Input::SettingsChecked(results) => planners.settings.on_results(node, results, now),
+            Input::ControllerAnswered(answer) => {
+                planners.kill.add_proved(planners.controller.on_answer(node, &answer, now));
+            }
+            Input::Measured(jobs) => planners.usage.on_measurements(node, jobs, now),
+            Input::Memory(reading) => {
+                planners.reclaim.reconsider |= reading.is_ok();
+                planners.census.on_reading(node, reading.ok(), now);
+            }
+            Input::MemoryCounted(count) => planners.census.on_count(node, count, now),
+            Input::MkdirFailed(mkdir) => {
+                node.memory.on_failed_mkdir(mkdir, &node.policy, &node.inventory, now);
+            }
+            Input::Acted(results) => results.iter().for_each(|result| self.on_result(result, now)),
+            Input::Blocked(found) => planners.stuck.on_blocked(node, found, now),
+            Input::Escaped(found) => planners.escaped.update(found, now),
         }
-    }
-
-    fn on_checkup(&mut self, checkup: Checkup, now: Time) {
-        let earlier = std::mem::replace(&mut self.checkup, checkup);
-        self.checkup.inherit(earlier);
-        let drains = (self.checkup.findings())
-            .any(|finding| finding.critical || self.policy.critical.contains(&finding.kind));
-        let longest = if drains { CRITICAL_RECHECK } else { Duration::MAX };
-        self.agenda.checkup_due =
-            self.policy.watch.map(|watch| now + watch.scan_interval.min(longest));
     }
 
     fn on_event(&mut self, event: &Event, now: Time) {
-        self.on_departure(event, now);
-        let Some(root) = self.roots.holding(event.hierarchy, &event.path) else { return };
-        let place = root.place(event.path.clone());
+        let Self { node, planners } = self;
+        planners.placement.on_move(node, event, now);
+        let Some(root) = node.roots.holding(event.hierarchy, &event.path) else { return };
+        let cgroup = root.cgroup(event.path.clone());
         if matches!(event.change, Change::Mkdir | Change::Rmdir) {
-            self.inventory.record(event.hierarchy, event.id, event.change == Change::Mkdir);
+            node.inventory.record(event.hierarchy, event.id, event.change == Change::Mkdir);
         }
-        let by_scheduler = self.policy.trusted.contains(&event.actor.uid);
-        match (classify(&event.path), &event.change) {
-            (_, Change::OomKill { .. }) => self.on_oom_kill(&event.path),
+        let by_scheduler = node.policy.trusted.contains(&event.actor.uid);
+        match (node.policy.schedulers.classify(&event.path), &event.change) {
+            (Some(Role::Job(dir)), Change::OomKill { .. }) => {
+                node.jobs.entry(dir.key).and_modify(|job| job.placement.oom_kills += 1);
+            }
             (Some(Role::Job(dir)), _) => self.on_job_event(dir, event, by_scheduler, now),
             (Some(Role::Base(scheduler)), Change::Mkdir) if by_scheduler => {
-                self.bases.insert(place, scheduler);
+                node.bases.insert(cgroup, scheduler);
             }
-            (Some(Role::UserParent { .. }), Change::Mkdir) if by_scheduler => {
-                self.note_parent(place, event.id, now + SETTLE);
+            (Some(Role::JobParent { .. }), Change::Mkdir) if by_scheduler => {
+                planners.remove.add_parent(&node.policy, cgroup, event.id, now + SETTLE);
             }
             (Some(_), Change::Rmdir) => {
-                self.bases.remove(&place);
-                self.parents.remove(&place);
+                node.bases.remove(&cgroup);
+                planners.remove.forget_parent(&cgroup);
             }
             _ => {}
         }
     }
 
     fn on_job_event(&mut self, dir: JobDir, event: &Event, by_scheduler: bool, now: Time) {
+        let Self { node, planners } = self;
         let at_top = event.path == dir.top;
         let alive = by_scheduler && matches!(event.change, Change::Mkdir | Change::Attach { .. });
-        if alive && self.jobs.len() < MAX_JOBS {
-            self.jobs.entry(dir.key.clone()).or_default();
+        if alive {
+            node.track(&dir.key);
         }
-        let Some(job) = self.jobs.get_mut(&dir.key) else { return };
+        let Some(job) = node.jobs.get_mut(&dir.key) else { return };
         if alive {
             job.note_life(event.time);
-            self.examiner.examine_soon(&self.policy, &dir.key, now);
+            node.placement_checks.add_soon(&node.policy, &dir.key, now);
             if let Some(path) = dir.top.parent() {
-                self.parents.remove(&Place { hierarchy: event.hierarchy, path });
+                planners.remove.forget_parent(&CgroupRef { hierarchy: event.hierarchy, path });
             }
-            job.announce(dir.top, event.time);
+            job.add_path(dir.top, event.time);
         }
         if at_top && event.change == Change::Rmdir {
-            job.trees.retain(|tree| (tree.place.hierarchy, tree.id) != (event.hierarchy, event.id));
+            job.trees
+                .retain(|tree| (tree.cgroup.hierarchy, tree.id) != (event.hierarchy, event.id));
         }
         // What a running job does below its own directory changes no judgement.
-        if at_top || job.standing(self.policy.grace) != Standing::Running {
+        if at_top || job.state(node.policy.grace) != JobState::Running {
             job.note_change(event.time);
-            self.agenda.look_soon(&dir.key, job, now);
+            node.inspect_soon(&dir.key, now);
         }
     }
 
     fn on_scan(&mut self, scan: Scan, now: Time) {
-        if !self.inventory.end_scan(scan.cgroups) {
-            self.agenda.want_scan();
+        let Self { node, planners } = self;
+        if !node.inventory.end_scan(scan.cgroups) {
+            planners.scan.request();
         }
-        (self.roots, self.bases, self.notes) = (scan.roots, scan.bases, scan.notes);
-        self.scanned = true;
+        (node.roots, node.bases, node.notes) = (scan.roots, scan.bases, scan.notes);
+        node.scanned = true;
+        planners.remove.on_scan(node, scan.empty_parents, now);
 
-        let exists = |place: &Place, id| self.inventory.contains(place.hierarchy, id);
-        self.parents.retain(|place, parent| parent.due.is_some() && exists(place, parent.id));
-        for (place, id) in scan.empty_parents {
-            self.note_parent(place, id, now);
+        for mut snapshot in scan.snapshots {
+            let inventory = &self.node.inventory;
+            snapshot.trees.retain(|tree| inventory.contains(tree.cgroup.hierarchy, tree.id));
+            self.node.track(&snapshot.job);
+            self.on_snapshot(snapshot, now);
         }
-
-        for mut sighting in scan.sightings {
-            sighting.trees.retain(|tree| self.inventory.contains(tree.place.hierarchy, tree.id));
-            if self.jobs.len() < MAX_JOBS {
-                self.jobs.entry(sighting.job.clone()).or_default();
+        let node = &mut self.node;
+        for (key, job) in &mut node.jobs {
+            if job.inspected.as_ref().is_none_or(|(began, _)| *began < scan.began) {
+                node.inspections.add(key, job, now + SETTLE);
             }
-            self.on_sighting(sighting, now);
-        }
-        for (key, job) in &mut self.jobs {
-            if job.look.as_ref().is_none_or(|(began, _)| *began < scan.began) {
-                self.agenda.look_at(key, job, now + SETTLE);
-            }
-            self.examiner.examine_at(&self.policy, key, now);
+            node.placement_checks.add(&node.policy, key, now);
         }
     }
 
-    fn note_parent(&mut self, place: Place, id: CgroupId, seen: Time) {
-        if self.parents.len() < MAX_JOBS && self.parents.get(&place).is_none_or(|old| old.id != id)
-        {
-            let due = seen + self.policy.grace;
-            self.parents.insert(place, Parent { id, due: Some(due) });
-            self.agenda.parents_due_by(due);
-        }
-    }
-
-    fn on_sighting(&mut self, sighting: Sighting, now: Time) {
-        let key = sighting.job.clone();
-        let Some(job) = self.jobs.get_mut(&key) else { return };
-        let ended = match &sighting.supervision {
-            // A slot has a new starter for each job.
-            Supervision::Present(found) => {
-                matches!(key, JobKey::Slot(_))
-                    && job.supervisor().is_some_and(|last| last != found.process)
-            }
-            Supervision::Absent => key.scheduler() != Scheduler::Cgsteward,
-            Supervision::Held(_) | Supervision::Doubtful(_) => false,
-        };
-        let latest = job.look.as_ref().is_none_or(|(began, _)| *began <= sighting.began);
-        if ended && latest && self.policy.watch.is_some() {
+    fn on_snapshot(&mut self, snapshot: JobSnapshot, now: Time) {
+        let Self { node, planners } = self;
+        let key = snapshot.job.clone();
+        let Some(job) = node.jobs.get_mut(&key) else { return };
+        if node.policy.daemon.is_some() && job.is_ended_by(&snapshot) {
             let id = job.id(&key);
-            self.escapees.follow(job.custody.take_escapees(&key, &id), now);
+            planners.escaped.follow(job.placement.take_escaped(&key, &id), now);
         }
-        job.absorb(sighting);
+        job.update(snapshot);
         if job.is_gone() {
-            self.agenda.forget(&key, job);
-            self.jobs.remove(&key);
-            self.memory.job_ended();
+            node.forget(&key);
+            // On v1 this may be the idle moment that reclaim has been waiting for.
+            planners.reclaim.reconsider = true;
         } else {
             self.follow_up(&key, now);
         }
     }
 
-    fn on_roll_call(&mut self, supervisors: &Supervisors, now: Time) {
-        self.agenda.look_ended(now);
-        for (key, job) in &mut self.jobs {
-            let present = supervisors.all_of(key);
-            let changed = match job.supervisor() {
-                Some(process) => present.iter().all(|found| found.process != process),
-                None => !present.is_empty(),
-            };
-            if changed {
-                if !present.is_empty() {
-                    job.note_life(now);
-                }
-                self.agenda.look_at(key, job, now + Duration::from_millis(1));
+    /// Queues whatever a job's new state calls for.
+    fn follow_up(&mut self, key: &JobKey, now: Time) {
+        let Self { node, planners } = self;
+        let Some(job) = node.jobs.get(key) else { return };
+        let (state, partial, stale) = (job.state(node.policy.grace), job.partial, job.is_stale());
+        let grace_ends = job.grace_ends(&node.policy, now);
+        if stale {
+            node.inspect_soon(key, now);
+        }
+        match state {
+            JobState::Running if partial => node.retry(key, now),
+            JobState::Running => {}
+            _ if key.scheduler.releases_its_jobs() => node.retry(key, now),
+            JobState::Stray { confirmed: false }
+                if node.policy.daemon.is_none() && !node.policy.seek_kill_proof => {}
+            JobState::Leaked { confirmed: false } | JobState::Stray { confirmed: false } => {
+                node.inspect_at(key, grace_ends);
             }
+            JobState::Leaked { confirmed: true } => planners.remove.consider(node, key),
+            JobState::Stray { confirmed: true } => {
+                planners.kill.consider(node, &mut planners.controller, key, now)
+            }
+            JobState::Unknown => node.retry(key, now),
         }
     }
 
-    fn on_outcome(&mut self, result: &ActionResult, now: Time) {
-        let ActionResult { action, outcome, .. } = result;
-        match action.deed {
-            Deed::Reclaim { .. } => return self.memory.reclaim_ended(action, outcome),
-            Deed::Reattach { .. } => return self.on_reattachment(result, now),
-            Deed::Remove { .. } | Deed::RemoveRecreated(_) => self.agenda.removals.finish(result),
-            Deed::Kill { .. } => self.agenda.kills.finish(result),
-            Deed::Release => return,
-        }
-        let Subject::Job { key, .. } = &action.subject else { return };
-        let Some(job) = self.jobs.get_mut(key) else { return };
-        job.acting = false;
-        job.progress.obstacle = outcome.reason().map(str::to_owned);
-        match (outcome, &action.deed) {
-            (Outcome::Locked(lock, _), _) => self.agenda.locks.park(&self.policy, lock, key, now),
-            // What is left of the job is a leak like any other.
-            (Outcome::Done | Outcome::Refused(_) | Outcome::DryRun, Deed::RemoveRecreated(_)) => {
-                job.custody.made.clear();
-                self.agenda.look_at(key, job, now);
+    fn on_result(&mut self, result: &ActionResult, now: Time) {
+        let Self { node, planners } = self;
+        let changed_meanwhile = match result.action.kind {
+            ActionKind::Remove { .. } | ActionKind::RemoveRecreated(_) => {
+                planners.remove.on_result(node, result, now)
             }
-            (Outcome::DryRun, deed) => {
-                let reported = match deed {
-                    Deed::Kill { .. } => Standing::Stray { confirmed: true },
-                    _ => Standing::Leaked { confirmed: true },
-                };
-                if job.standing(self.policy.grace) == reported {
-                    job.progress.reported = Some(reported);
-                } else {
-                    self.follow_up(key, now);
-                }
-            }
-            (Outcome::Done | Outcome::Signalled(_), Deed::Kill { .. }) => {
-                job.progress.obstacle = None;
-                let first = job.progress.killed.map_or(now, |(first, _)| first);
-                job.progress.killed = Some((first, now));
-                job.progress.setbacks = 0;
-                self.agenda.look_at(key, job, now + SETTLE);
-            }
-            (Outcome::Done, _) => {
-                job.trees.clear();
-                self.agenda.look_at(key, job, now);
-            }
-            _ => self.agenda.retry(&self.policy, key, job, now),
+            ActionKind::Kill { .. } => planners.kill.on_result(node, result, now),
+            ActionKind::Reattach { .. } => return planners.reattach.on_result(node, result, now),
+            ActionKind::Reclaim { .. } => return planners.reclaim.on_result(result),
+            ActionKind::Release => return,
+        };
+        if let Some(key) = changed_meanwhile {
+            self.follow_up(key, now);
         }
     }
 }

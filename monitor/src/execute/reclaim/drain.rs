@@ -7,12 +7,11 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::io::Errno;
-
-use super::shield::Recorded;
-use crate::execute::Top;
+use super::protection::Recorded;
+use crate::domain::outcome::ReclaimStop;
+use crate::execute::OpenCgroup;
 use crate::kernel::dir::value_of;
-use crate::kernel::{is_errno, now, task};
+use crate::kernel::{Errno, is_errno, now, task};
 
 const SMALLEST_STEP: u64 = 1 << 20;
 const LARGEST_STEP: u64 = 64 << 20;
@@ -21,15 +20,15 @@ const STEP_TIME: Duration = Duration::from_millis(10);
 const POLL: Duration = Duration::from_millis(2);
 
 /// Gives a reason to stop, if there is one.
-pub type Objection<'a> = dyn FnMut() -> io::Result<Option<&'static str>> + 'a;
+pub type StopCheck<'a> = dyn FnMut() -> io::Result<Option<ReclaimStop>> + 'a;
 
-pub fn charged(top: &Top) -> io::Result<u64> {
+pub fn charged(top: &OpenCgroup) -> io::Result<u64> {
     let file = if top.root.is_unified() { "memory.current" } else { "memory.usage_in_bytes" };
     top.dir.read(file)?.parse().map_err(io::Error::other)
 }
 
 /// The kernel's counts can lag by 2 s.
-pub fn has_unwritten_pages(top: &Top) -> io::Result<bool> {
+pub fn has_unwritten_pages(top: &OpenCgroup) -> io::Result<bool> {
     let stat = top.dir.read("memory.stat")?;
     let keys = ["file_dirty", "file_writeback", "total_dirty", "total_writeback"];
     Ok(keys.into_iter().any(|key| value_of(&stat, key) > Some(0)))
@@ -37,31 +36,32 @@ pub fn has_unwritten_pages(top: &Top) -> io::Result<bool> {
 
 /// Returns why it stopped before the kernel had nothing more to give.
 pub fn drain(
-    top: &Top,
-    shield: Option<&Recorded>,
+    top: &OpenCgroup,
+    protection: Option<&Recorded>,
     turn: Duration,
-    objection: &mut Objection,
-) -> io::Result<Option<&'static str>> {
+    should_stop: &mut StopCheck,
+) -> io::Result<Option<ReclaimStop>> {
     let deadline = now() + turn;
-    let mut objection = || Ok(objection()?.or((now() > deadline).then_some("its time was up")));
+    let mut should_stop =
+        || Ok(should_stop()?.or((now() > deadline).then_some(ReclaimStop::TimeUp)));
     if top.root.is_unified() {
-        in_steps(top, shield, &mut objection)
+        in_steps(top, protection, &mut should_stop)
     } else {
-        in_a_child(top, &mut objection)
+        in_a_child(top, &mut should_stop)
     }
 }
 
 fn in_steps(
-    top: &Top,
-    shield: Option<&Recorded>,
-    objection: &mut Objection,
-) -> io::Result<Option<&'static str>> {
+    top: &OpenCgroup,
+    protection: Option<&Recorded>,
+    should_stop: &mut StopCheck,
+) -> io::Result<Option<ReclaimStop>> {
     let mut step = SMALLEST_STEP;
     loop {
-        if let Some(reason) = objection()? {
+        if let Some(reason) = should_stop()? {
             return Ok(Some(reason));
         }
-        let raised = shield.map(Recorded::raise).transpose()?;
+        let raised = protection.map(Recorded::raise).transpose()?;
         let started = now();
         let result = top.dir.write("memory.reclaim", &step.to_string());
         let quick = now().since(started) < STEP_TIME;
@@ -82,8 +82,8 @@ fn in_steps(
 }
 
 /// v1's `memory.force_empty` has no steps, but gives up when its writer gets a signal.
-fn in_a_child(top: &Top, objection: &mut Objection) -> io::Result<Option<&'static str>> {
-    if let Some(reason) = objection()? {
+fn in_a_child(top: &OpenCgroup, should_stop: &mut StopCheck) -> io::Result<Option<ReclaimStop>> {
+    if let Some(reason) = should_stop()? {
         return Ok(Some(reason));
     }
     let file = top.dir.writer("memory.force_empty")?;
@@ -99,7 +99,7 @@ fn in_a_child(top: &Top, objection: &mut Objection) -> io::Result<Option<&'stati
                 .then_some(None)
                 .ok_or_else(|| io::Error::other("memory.force_empty failed"));
         }
-        if let stop @ (Ok(Some(_)) | Err(_)) = objection() {
+        if let stop @ (Ok(Some(_)) | Err(_)) = should_stop() {
             child.kill()?;
             child.wait()?;
             return stop;

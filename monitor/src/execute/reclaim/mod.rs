@@ -1,26 +1,29 @@
 //! Frees the pages that keep removed memory cgroups alive, and spares the cache of live jobs.
 
 mod drain;
-mod shield;
+mod protection;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
-use self::shield::Shield;
-pub use self::shield::{left_raised, recover};
-use super::guard::Guard;
+use self::protection::Protection;
+pub use self::protection::{left_raised, recover};
+use super::guard::{Guard, Preconditions};
 use super::shutdown::Shutdown;
-use super::{Attempt, Top, failure};
-use crate::domain::action::Outcome;
-use crate::domain::ids::{CgroupId, Uid};
+use super::{Attempt, OpenCgroup, failure};
+use crate::domain::evidence::Tree;
+use crate::domain::ids::CgroupId;
 use crate::domain::job::JobKey;
-use crate::domain::layout::{Role, classify};
+use crate::domain::layout::{JobDir, Role};
+use crate::domain::outcome::{Busy, ReclaimStop};
 use crate::domain::roots::Roots;
-use crate::domain::supervisors::Supervision;
+use crate::domain::supervisors::Liveness;
 use crate::kernel::now;
 use crate::kernel::walk::Walk;
-use crate::scheduler::roll::Roll;
+use crate::scheduler::Registry;
+use crate::scheduler::supervisors::SupervisorCache;
 
 /// How long one reclaim on a parent may take, and one on a leaked job before its rmdir.
 const PARENT_TURN: Duration = Duration::from_secs(20);
@@ -30,17 +33,18 @@ const WRITEBACK_PAUSES: [u64; 5] = [10, 20, 40, 80, 0];
 
 /// Reclaims on the nearest living ancestor of dying cgroups.
 pub struct Reclaimer<'a> {
-    top: Top<'a>,
+    top: OpenCgroup<'a>,
     roots: &'a Roots,
-    roll: Roll,
+    registry: &'a Registry,
+    cache: SupervisorCache,
     ended: &'a BTreeSet<JobKey>,
-    occupants: Occupants,
-    shield: Option<Shield>,
+    live: LiveCgroups,
+    protection: Option<Protection>,
 }
 
 /// What is alive below the parent, down to the tops of jobs.
 #[derive(PartialEq, Eq)]
-struct Occupants {
+struct LiveCgroups {
     cgroups: BTreeSet<CgroupId>,
     /// Someone whose cache must be spared.
     living: Option<String>,
@@ -49,59 +53,65 @@ struct Occupants {
 impl<'a> Reclaimer<'a> {
     /// Finds out whether it can be done now, and changes nothing.
     pub fn prepare(
-        top: Top<'a>,
+        top: OpenCgroup<'a>,
         roots: &'a Roots,
-        trusted: &BTreeSet<Uid>,
+        registry: &'a Arc<Registry>,
         ended: &'a BTreeSet<JobKey>,
     ) -> Attempt<Self> {
-        let cannot = |error: io::Error| failure("read", roots, top.place, &error);
-        let mut roll = Roll::new(trusted);
-        let occupants = Occupants::of(&top, &mut roll, ended).map_err(cannot)?;
-        let shield = match &occupants.living {
+        let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
+        let mut cache = SupervisorCache::new(registry);
+        let live = LiveCgroups::of(&top, (roots, registry), &mut cache, ended).map_err(cannot)?;
+        let protection = match &live.living {
             Some(living) => {
-                let waits =
-                    |reason| Outcome::Busy(format!("it waits for {living} to end, since {reason}"));
-                Some(Shield::plan(&top).map_err(cannot)?.map_err(waits)?)
+                let waits = |reason| Busy::Unprotectable { living: living.clone(), reason };
+                Some(Protection::plan(&top).map_err(cannot)?.map_err(waits)?)
             }
             None => None,
         };
-        Ok(Self { top, roots, roll, ended, occupants, shield })
+        Ok(Self { top, roots, registry, cache, ended, live, protection })
     }
 
     /// Tells `progress` how many bytes are still charged, as it goes.
     pub fn run(self, shutdown: &Shutdown, progress: &dyn Fn(u64)) -> Attempt {
-        let Self { top, roots, mut roll, ended, occupants, shield } = self;
-        let cannot = |error: io::Error| failure("reclaim in", roots, top.place, &error);
-        let turn = shield::take_turn().map_err(cannot)?;
-        let turn = turn.ok_or_else(|| Outcome::Busy("another reclaim is under way".to_owned()))?;
-        let recorded =
-            shield.map(|shield| shield.record(&turn, &top, roots)).transpose().map_err(cannot)?;
-        let mut objection = || -> io::Result<Option<&str>> {
+        let Self { top, roots, registry, mut cache, ended, live, protection } = self;
+        let cannot = |error: io::Error| failure("reclaim in", roots, top.cgroup, &error);
+        let turn = protection::try_lock().map_err(cannot)?;
+        let turn = turn.ok_or(Busy::AnotherReclaim)?;
+        let recorded = protection
+            .map(|protection| protection.record(&turn, &top, roots))
+            .transpose()
+            .map_err(cannot)?;
+        let mut should_stop = || -> io::Result<Option<ReclaimStop>> {
             drain::charged(&top).inspect(|&bytes| progress(bytes)).ok();
-            let now = Occupants::of(&top, &mut roll, ended)?;
-            let arrived = !now.cgroups.is_subset(&occupants.cgroups)
-                || now.living.is_some() && recorded.is_none();
+            let now = LiveCgroups::of(&top, (roots, registry), &mut cache, ended)?;
+            let arrived =
+                !now.cgroups.is_subset(&live.cgroups) || now.living.is_some() && recorded.is_none();
             // An rmdir of the parent itself would wait for us, with the kernel's cgroup lock held.
-            let leaving = !top.root.is_unified() && now != occupants;
+            let leaving = !top.root.is_unified() && now != live;
             Ok(match shutdown.check().is_err() {
-                true => Some("cgsteward is stopping"),
-                false => (arrived || leaving).then_some("a job came or went below it"),
+                true => Some(ReclaimStop::Stopping),
+                false => (arrived || leaving).then_some(ReclaimStop::JobCameOrWent),
             })
         };
-        match drain::drain(&top, recorded.as_ref(), PARENT_TURN, &mut objection).map_err(cannot)? {
-            Some(reason) => Err(Outcome::Busy(format!("it stopped early: {reason}"))),
+        match drain::drain(&top, recorded.as_ref(), PARENT_TURN, &mut should_stop)
+            .map_err(cannot)?
+        {
+            Some(reason) => Err(Busy::ReclaimStopped(reason).into()),
             None => Ok(()),
         }
     }
 }
 
 /// Reclaims what a leaked job has left, so that its rmdir leaves nothing dying. Call it unlocked.
-pub fn before_removal(top: &Top, job: &JobKey, guard: &mut Guard) -> io::Result<()> {
+pub fn before_removal(
+    top: &OpenCgroup,
+    preconditions: &Preconditions,
+    guard: &mut Guard,
+) -> io::Result<()> {
     let deadline = now() + JOB_TURN;
-    let can_return = !matches!(job, JobKey::Own(_));
-    let mut objection = || {
-        let is_back = can_return && guard.roll.update().of(job) != Supervision::Absent;
-        Ok((is_back || guard.shutdown.check().is_err()).then_some("it is back, or we are stopping"))
+    let mut should_stop = || {
+        let stopping = guard.shutdown.check().is_err().then_some(ReclaimStop::Stopping);
+        Ok(stopping.or((!guard.still_holds(preconditions)).then_some(ReclaimStop::JobCameOrWent)))
     };
     // The kernel answers a dirty page by starting to write it, so only a later pass can free it.
     for pause in WRITEBACK_PAUSES {
@@ -109,7 +119,7 @@ pub fn before_removal(top: &Top, job: &JobKey, guard: &mut Guard) -> io::Result<
             break;
         }
         let unwritten = drain::has_unwritten_pages(top)?;
-        let stopped = drain::drain(top, None, deadline.since(now()), &mut objection)?;
+        let stopped = drain::drain(top, None, deadline.since(now()), &mut should_stop)?;
         if stopped.is_some() || !unwritten {
             break;
         }
@@ -118,26 +128,39 @@ pub fn before_removal(top: &Top, job: &JobKey, guard: &mut Guard) -> io::Result<
     Ok(())
 }
 
-impl Occupants {
-    fn of(top: &Top, roll: &mut Roll, ended: &BTreeSet<JobKey>) -> io::Result<Self> {
-        let supervisors = roll.update();
+impl LiveCgroups {
+    fn of(
+        top: &OpenCgroup,
+        (roots, registry): (&Roots, &Registry),
+        cache: &mut SupervisorCache,
+        ended: &BTreeSet<JobKey>,
+    ) -> io::Result<Self> {
+        let supervisors = cache.update();
         let mut found = Self { cgroups: BTreeSet::new(), living: None };
         let mut walk = Walk::new(top.dir.try_clone()?);
         while walk.enter_next()?.is_some() {
             found.cgroups.insert(walk.dir().id);
-            let path = walk.path(&top.place.path);
-            let is_base = |path| matches!(classify(&path), Some(Role::Base(_)));
-            match classify(&path) {
-                Some(Role::Job(dir)) => {
-                    if !ended.contains(&dir.key) || supervisors.of(&dir.key) != Supervision::Absent
-                    {
-                        found.living =
-                            Some(format!("{} job {}", dir.key.scheduler().name(), dir.key));
+            let path = walk.path(&top.cgroup.path);
+            let holds_daemons = || match path.parent().and_then(|base| registry.classify(&base)) {
+                Some(Role::Base(owner)) => {
+                    owner.daemons_cgroup.is_some_and(|name| name.as_bytes() == path.name())
+                }
+                _ => false,
+            };
+            match registry.classify(&path) {
+                Some(Role::Job(JobDir { key, .. })) => {
+                    let tree =
+                        [Tree { cgroup: top.root.cgroup(path), id: walk.dir().id, contents: None }];
+                    let life = || {
+                        registry.driver(key.scheduler).liveness(&key, &tree, (roots, &supervisors))
+                    };
+                    if !ended.contains(&key) || life().liveness != Liveness::Absent {
+                        found.living = Some(key.to_string());
                     }
                     walk.skip_children();
                 }
-                // Slurm's own daemons are always there.
-                _ if path.name() == b"system" && path.parent().is_some_and(is_base) => {}
+                // The scheduler's own daemons are always there.
+                _ if holds_daemons() => {}
                 _ if found.living.is_none() && !walk.dir().processes()?.is_empty() => {
                     found.living = Some(format!("what runs in {path}"));
                 }

@@ -1,80 +1,86 @@
-//! HTCondor: the arguments of a condor_starter, and the job that it runs.
+//! HTCondor: its cgroups, its condor_starter, and its settings.
 
-pub mod query;
+mod checks;
+mod layout;
+mod query;
+pub mod starter;
 
-use anyhow::{Context, Result};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Claim;
-use crate::domain::ids::{Pid, ProcessId};
-use crate::domain::job::{JobKey, decimal};
-use crate::domain::text::Escaped;
-use crate::kernel::process;
-use crate::kernel::title::{self, Wait};
+use anyhow::Result;
+use serde::Deserialize;
 
-/// Finds the slot in `condor_starter [-a2 TEXT] [-a NAME] [-slot-name SLOT] HOST`.
-///
-/// A job's owner has a say in TEXT, and NAME is a job id where `STARTER_LOG_NAME_APPEND` says so.
-pub fn claim(arguments: &[Vec<u8>]) -> Option<Claim> {
-    let (program, rest) = arguments.split_first()?;
-    if !program.rsplit(|&byte| byte == b'/').next()?.starts_with(b"condor_starter") {
-        return None;
+use super::checks::Checker;
+use super::{Driver, JobLife, SupervisorProcesses};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::evidence::Tree;
+use crate::domain::ids::Uid;
+use crate::domain::job::JobKey;
+use crate::domain::roots::Roots;
+use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, SignOfLife};
+use crate::domain::supervisors::Supervisors;
+use crate::domain::values::interval;
+
+static HTCONDOR: Rules = Rules {
+    name: "htcondor",
+    layout: layout::recognise,
+    naming: Naming::Slot,
+    daemons_cgroup: None,
+    v1_limit_depth: 0,
+    life: SignOfLife::Supervisor("condor_starter"),
+    end: ProofOfEnd::Inspection,
+};
+
+/// The driver is its section of our config file.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Htcondor {
+    pub bin_dir: Option<PathBuf>,
+    pub conf: Option<PathBuf>,
+    #[serde(deserialize_with = "interval")]
+    pub timeout: Duration,
+}
+
+impl Default for Htcondor {
+    fn default() -> Self {
+        Self { bin_dir: None, conf: None, timeout: Duration::from_secs(10) }
     }
-    let (mut appended, mut named) = (None, None);
-    let mut words = rest.iter();
-    while let Some(word) = words.next() {
-        match word.as_slice() {
-            b"-a2" | b"-local-name" | b"-header" => drop(words.next()),
-            b"-a" => appended = words.next(),
-            b"-slot-name" => named = words.next(),
-            // The startd runs this to learn what the starter can do.
-            b"-classad" => return None,
-            // The schedd runs this for a local-universe job, which has no slot.
-            b"-job-cluster" => return Some(Claim::Nothing),
-            _ => {}
-        }
+}
+
+impl Driver for Htcondor {
+    fn rules(&self) -> &'static Rules {
+        &HTCONDOR
     }
-    let name = named.or(appended).and_then(|name| name.split(|&byte| byte == b'@').next());
-    Some(name.and_then(JobKey::slot).map_or(Claim::Unreadable, Claim::Supervises))
-}
 
-/// The starter reads `NAME.KEY` before `KEY`, where this is NAME. Each slot type has its own.
-pub fn local_name(starter: ProcessId) -> Result<Option<String>> {
-    let arguments = title::arguments(starter, Wait::UntilStuck)?;
-    let arguments =
-        arguments.with_context(|| format!("condor_starter {} is stuck", starter.pid))?;
-    let mut ours = arguments.iter().take_while(|word| *word != b"-a2");
-    let name = ours.find(|word| *word == b"-local-name").and_then(|_| ours.next());
-    Ok(name.map(|name| Escaped(name).to_string()))
-}
+    fn account(&self) -> Option<&'static str> {
+        Some("condor")
+    }
 
-/// `Cluster.Proc`. The job's owner can rewrite the file that it comes from, so it is only a label.
-pub fn job_id(starter: Pid) -> Option<String> {
-    let ad = process::file_in_working_directory(starter, ".job.ad").ok()?;
-    let number = |name: &[u8]| {
-        let value = |line: &[u8]| decimal::<u32>(line.strip_prefix(name)?.strip_prefix(b" = ")?);
-        ad.split(|&byte| byte == b'\n').find_map(value)
-    };
-    Some(format!("{}.{}", number(b"ClusterId")?, number(b"ProcId")?))
-}
+    fn daemons(&self) -> &'static [&'static str] {
+        &["condor_master", "condor_startd"]
+    }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses> {
+        Some(self)
+    }
 
-    #[test]
-    fn the_slot_comes_only_from_arguments_that_the_startd_chose() {
-        let claim = |words: &str| claim(&words.split('|').map(Vec::from).collect::<Vec<_>>());
-        let slot = Some(Claim::Supervises(JobKey::Slot("slot1_4".into())));
-        assert_eq!(claim("condor_starter|-f|-local-name|slot_type_1|-a|slot1_4|host"), slot);
-        assert_eq!(claim("/usr/sbin/condor_starter|-a|12.0|-slot-name|slot1_4|host"), slot);
-        assert_eq!(claim("condor_starter|-a2|-slot-name|-a|slot1_4|host"), slot);
-        assert_eq!(claim("condor_starter|-a2|x -a slot1_4|host"), Some(Claim::Unreadable));
-        assert_eq!(claim("condor_starter|-a|12.0|host"), Some(Claim::Unreadable));
-        assert_eq!(claim("condor_starter|-classad"), None);
-        let renamed = Some(Claim::Supervises(JobKey::Slot("a100_1_4".into())));
-        assert_eq!(claim("condor_starter|-f|-a|big_a100_1_4|host"), renamed);
-        assert_eq!(claim("condor_starter|-f|-job-cluster|3|-job-proc|0"), Some(Claim::Nothing));
-        assert_eq!(claim("condor_starter|-a2|-job-cluster|-a|slot1_4|host"), slot);
-        assert_eq!(claim("less|condor_starter|-a|slot1_4"), None);
+    fn liveness(
+        &self,
+        job: &JobKey,
+        _: &[Tree],
+        (_, supervisors): (&Roots, &Supervisors),
+    ) -> JobLife {
+        supervisors.of(job).into()
+    }
+
+    fn ask_controller(&self, _: &ControllerQuery, _: &BTreeSet<Uid>) -> Option<ControllerAnswer> {
+        None
+    }
+
+    fn check_settings(&self, checker: &mut Checker) -> Result<()> {
+        checks::check(self, checker);
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::SlurmConfig;
+use super::Slurm;
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::title::{self, Wait};
 use crate::kernel::{OrGone, process};
@@ -28,7 +28,7 @@ pub const USUAL_PLACES: [&str; 4] = [
 ];
 
 pub struct Cluster<'a> {
-    pub config: &'a SlurmConfig,
+    pub config: &'a Slurm,
     install: Install,
 }
 
@@ -49,7 +49,7 @@ impl Install {
 
 impl<'a> Cluster<'a> {
     /// Each cluster that may run jobs here: the one in our config, and that of each slurmd.
-    pub fn all(config: &'a SlurmConfig, trusted: &BTreeSet<Uid>) -> Result<Vec<Self>> {
+    pub fn all(config: &'a Slurm, trusted: &BTreeSet<Uid>) -> Result<Vec<Self>> {
         let mut installs = slurmds(trusted).context("cannot tell which slurm.conf slurmd uses")?;
         installs.extend(config.conf.as_deref().map(Install::with_conf));
         if installs.is_empty() {
@@ -70,7 +70,7 @@ impl<'a> Cluster<'a> {
     }
 
     /// The cluster that a `slurm.conf` describes, for a question on which no action rests.
-    pub fn of(config: &'a SlurmConfig, conf: &Path) -> Self {
+    pub fn of(config: &'a Slurm, conf: &Path) -> Self {
         Self { config, install: Install::with_conf(conf) }
     }
 
@@ -103,7 +103,7 @@ impl<'a> Cluster<'a> {
 }
 
 /// The `slurm.conf` whose settings are to be checked.
-pub fn conf_to_check(config: &SlurmConfig, trusted: &BTreeSet<Uid>) -> Option<PathBuf> {
+pub fn conf_to_check(config: &Slurm, trusted: &BTreeSet<Uid>) -> Option<PathBuf> {
     (config.conf.clone())
         .or_else(|| env::var_os("SLURM_CONF").map(PathBuf::from))
         .or_else(|| slurmds(trusted).ok()?.into_iter().find_map(|slurmd| slurmd.conf))

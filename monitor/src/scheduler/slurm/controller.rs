@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::Slurm;
 use super::cluster::Cluster;
 use super::keys::Version;
-use crate::config::SlurmConfig;
-use crate::domain::evidence::{Listing, Question};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::ids::Uid;
 use crate::domain::text::Escaped;
 use crate::kernel;
@@ -38,35 +38,41 @@ pub fn jitter(interval: Duration) {
     std::thread::sleep((interval / 4).min(Duration::from_secs(30)).mul_f64(fastrand::f64()));
 }
 
-pub fn list(config: &SlurmConfig, trusted: &BTreeSet<Uid>, question: Question) -> Listing {
+pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> ControllerAnswer {
     jitter(config.ask_interval);
     let asked = kernel::now();
     let ask_each = || {
         ensure!(kernel::is_root(), "only root sees every job");
         let mut unfinished = BTreeMap::new();
         for cluster in Cluster::all(config, trusted)? {
-            unfinished.extend(unfinished_jobs(&cluster, &question)?);
+            let jobs = unfinished_jobs(&cluster, query)?;
+            unfinished.extend(jobs.into_iter().map(|(id, state)| (id.to_string(), state)));
         }
         Ok(unfinished)
     };
-    Listing { asked, unfinished: ask_each().map_err(|error| format!("{error:#}")), question }
+    ControllerAnswer {
+        asked,
+        unfinished: ask_each().map_err(|error| format!("{error:#}")),
+        query: query.clone(),
+    }
 }
 
 /// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each
 /// job's own record is tried first, which the controller looks up by its id.
-fn unfinished_jobs(cluster: &Cluster, question: &Question) -> Result<BTreeMap<u32, String>> {
+fn unfinished_jobs(cluster: &Cluster, query: &ControllerQuery) -> Result<BTreeMap<u32, String>> {
     let mut nodes = Vec::new();
-    for node in &question.nodes {
+    for node in &query.nodes {
         nodes.extend(node.clone().map_or_else(|| cluster.own_names(), |name| Ok(vec![name]))?);
     }
-    if question.jobs.len() <= MAX_SINGLE_QUERIES {
+    if query.jobs.len() <= MAX_SINGLE_QUERIES {
         let deadline = kernel::now() + SINGLE_QUERIES_TIME;
-        let state = |&id: &u32| match kernel::now() < deadline {
-            true => Ok(state_on(cluster, id, &nodes)?.map(|state| (id, state))),
-            false => Ok(None),
+        let state = |id: &String| match id.parse()? {
+            id if kernel::now() < deadline => {
+                Ok(state_on(cluster, id, &nodes)?.map(|state| (id, state)))
+            }
+            _ => Ok(None),
         };
-        let states: Option<BTreeMap<_, _>> =
-            question.jobs.iter().map(state).collect::<Result<_>>()?;
+        let states: Option<BTreeMap<_, _>> = query.jobs.iter().map(state).collect::<Result<_>>()?;
         if let Some(mut states) = states {
             states.retain(|_, state| !FINAL_STATES.contains(&state.as_str()));
             return Ok(states);
@@ -103,7 +109,7 @@ pub fn squeue(cluster: &Cluster, format: &str, filter: &str) -> Result<String> {
 }
 
 /// slurmd answers this without reading its config, which may be the very thing that is broken.
-pub fn version(config: &SlurmConfig) -> Result<Version> {
+pub fn version(config: &Slurm) -> Result<Version> {
     let sbin = config.bin_dir.as_ref().map(|bin| bin.with_file_name("sbin"));
     let sbin = sbin.filter(|sbin| sbin.join("slurmd").exists());
     let mut slurmd = command::new(sbin.as_deref(), "slurmd");

@@ -1,51 +1,111 @@
-//! Slurm: the title of a slurmstepd, its config files, and the controller's view.
+//! Slurm: its cgroups, its slurmstepd, its config files, and its controller.
 
 pub mod allocation;
-pub mod cluster;
+mod checks;
+mod cluster;
 pub mod conf;
 pub mod controller;
 pub mod keys;
+mod layout;
+pub mod stepd;
 
-use super::Claim;
-use crate::domain::job::{JobKey, decimal};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
 
-/// Reads `slurmstepd: [JOB.STEP]`. A stepd sets it before it touches a cgroup, and keeps it.
-///
-/// One with no brackets is starting, or is `infinity` or `spank`: it has no job's cgroups. From
-/// 25.11 `[JOB:namespace]` holds a job's namespaces. It joins the job, and can outlive every step.
-pub fn claim(arguments: &[Vec<u8>]) -> Option<Claim> {
-    let title = arguments.first()?;
-    let (program, step) = title.split_at(title.windows(3).position(|window| window == b": [")?);
-    if !program.starts_with(b"slurmstepd") {
-        return None;
-    }
-    let step = &step[3..];
-    let end = step.iter().position(|byte| b".:]".contains(byte)).unwrap_or(0);
-    let job = decimal(&step[..end]).map(JobKey::Slurm).or_else(|| JobKey::sluid(&step[..end]));
-    Some(match job {
-        Some(_) if step[end..].starts_with(b":namespace") => Claim::Nothing,
-        Some(job) => Claim::Supervises(job),
-        None => Claim::Unreadable,
-    })
+use anyhow::Result;
+use serde::Deserialize;
+
+use self::keys::Version;
+use super::checks::Checker;
+use super::{Driver, JobLife, SupervisorProcesses};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::evidence::Tree;
+use crate::domain::ids::Uid;
+use crate::domain::job::JobKey;
+use crate::domain::roots::Roots;
+use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
+use crate::domain::supervisors::Supervisors;
+use crate::domain::values::interval;
+
+static SLURM: Rules = Rules {
+    name: "slurm",
+    layout: layout::recognise,
+    naming: Naming::Job,
+    daemons_cgroup: Some("system"),
+    v1_limit_depth: 1,
+    life: SignOfLife::Supervisor("slurmstepd"),
+    end: ProofOfEnd::Controller(ControllerRules {
+        nodes: layout::nodes,
+        cancel_advice: |id| format!("if Slurm still lists the job, `scancel {id}`"),
+    }),
+};
+
+/// The driver is its section of our config file.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slurm {
+    pub bin_dir: Option<PathBuf>,
+    pub node_name: Option<String>,
+    pub conf: Option<PathBuf>,
+    pub version: Option<Version>,
+    pub check_allocation: bool,
+    #[serde(deserialize_with = "interval")]
+    pub timeout: Duration,
+    #[serde(deserialize_with = "interval")]
+    pub ask_interval: Duration,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn titles_name_their_job() {
-        let claim = |title: &str| claim(&[title.into(), Vec::new()]);
-        for step in ["batch", "extern", "interactive", "0", "0+1", "extern stepmgr"] {
-            let title = format!("slurmstepd: [123.{step}]");
-            assert_eq!(claim(&title), Some(Claim::Supervises(JobKey::Slurm(123))));
+impl Default for Slurm {
+    fn default() -> Self {
+        let (timeout, ask_interval) = (Duration::from_secs(5), Duration::from_secs(15));
+        Self {
+            bin_dir: None,
+            node_name: None,
+            conf: None,
+            version: None,
+            check_allocation: false,
+            timeout,
+            ask_interval,
         }
-        let sluid = JobKey::Sluid("s8FXKTA79XAR00".into());
-        assert_eq!(claim("slurmstepd: [s8FXKTA79XAR00.0]"), Some(Claim::Supervises(sluid)));
-        assert_eq!(claim("slurmstepd: [123:namespace]"), Some(Claim::Nothing));
-        assert_eq!(claim("slurmstepd: [Invalid]"), Some(Claim::Unreadable));
-        assert_eq!(claim("slurmstepd: [12"), Some(Claim::Unreadable));
-        assert_eq!(claim("/usr/sbin/slurmstepd"), None);
-        assert_eq!(claim("grep slurmstepd: [1.0]"), None);
+    }
+}
+
+impl Driver for Slurm {
+    fn rules(&self) -> &'static Rules {
+        &SLURM
+    }
+
+    fn account(&self) -> Option<&'static str> {
+        Some("slurm")
+    }
+
+    fn daemons(&self) -> &'static [&'static str] {
+        &["slurmd", "slurmctld", "munged"]
+    }
+
+    fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses> {
+        Some(self)
+    }
+
+    fn liveness(
+        &self,
+        job: &JobKey,
+        _: &[Tree],
+        (_, supervisors): (&Roots, &Supervisors),
+    ) -> JobLife {
+        supervisors.of(job).into()
+    }
+
+    fn ask_controller(
+        &self,
+        query: &ControllerQuery,
+        trusted: &BTreeSet<Uid>,
+    ) -> Option<ControllerAnswer> {
+        Some(controller::ask(self, trusted, query))
+    }
+
+    fn check_settings(&self, checker: &mut Checker) -> Result<()> {
+        checks::check(self, checker)
     }
 }

@@ -14,8 +14,8 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
-pub use self::server::{Services, listen};
-use crate::domain::allocation::{Demand, Grant, JobId, Usage};
+pub use self::server::{Call, listen};
+use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::ids::Pid;
 use crate::domain::report::Report;
 
@@ -28,7 +28,7 @@ pub enum Request {
     Status,
     Alloc {
         job: JobId,
-        demand: Demand,
+        demand: ResourceRequest,
         owner: Option<Pid>,
         wait: bool,
         /// An earlier daemon got the same request, and gave no answer.
@@ -91,7 +91,7 @@ pub fn status_within(path: &Path, timeout: Duration) -> Result<Report> {
     }
 }
 
-fn exchange(path: &Path, request: &Request, patience: Duration) -> Result<Response> {
+fn exchange(path: &Path, request: &Request, limit: Duration) -> Result<Response> {
     let ask = async {
         let stream = UnixStream::connect(path).await;
         let stream = stream.with_context(|| Unanswered::NoDaemon(path.to_owned()))?;
@@ -105,9 +105,8 @@ fn exchange(path: &Path, request: &Request, patience: Duration) -> Result<Respon
         }
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async {
-        timeout(patience, ask).await.context("the daemon gave no answer in time")?
-    })
+    runtime
+        .block_on(async { timeout(limit, ask).await.context("the daemon gave no answer in time")? })
 }
 
 struct Peer(Framed<UnixStream, LengthDelimitedCodec>);

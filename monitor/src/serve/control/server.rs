@@ -1,23 +1,22 @@
 //! Answers on the control socket. Anyone may connect, and the peer's credentials decide the rest.
 
+use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
+use nix::unistd::{self, User, geteuid, getgrouplist};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::{Peer, Request, Response};
-use crate::daemon::allocator::Allocator;
 use crate::domain::ids::Uid;
-use crate::domain::report::Report;
 use crate::domain::text::printable;
-use crate::node::Node;
 use crate::serve::ACCEPT_PAUSE;
 
 const MAX_REQUEST_BYTES: usize = 4096;
@@ -25,12 +24,20 @@ const MAX_REQUEST_BYTES: usize = 4096;
 const MAX_CONNECTIONS: usize = 1024;
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Services {
-    /// Asks the daemon's loop for its report, which it has once it has scanned.
-    pub reports: mpsc::Sender<oneshot::Sender<Option<Report>>>,
-    pub allocator: Result<Arc<Allocator>, String>,
-    /// Its config names the group that may use the daemon, besides root.
-    pub node: watch::Receiver<Arc<Node>>,
+/// A request from a client that may use the daemon.
+pub struct Call {
+    pub request: Request,
+    pub caller: Uid,
+    /// Completes if the client stops waiting.
+    pub hung_up: oneshot::Receiver<()>,
+    pub reply: oneshot::Sender<Result<Response>>,
+}
+
+struct Server {
+    calls: mpsc::Sender<Call>,
+    /// Gives the group that may use the daemon, besides root.
+    group: Box<dyn Fn() -> Option<u32> + Send + Sync>,
+    connections: Semaphore,
 }
 
 /// Dropping this removes the socket.
@@ -42,8 +49,11 @@ impl Drop for Socket {
     }
 }
 
-/// Starts the services only if the socket is ours to have.
-pub fn listen(path: &Path, services: impl FnOnce() -> Services) -> Result<Socket> {
+pub fn listen(
+    path: &Path,
+    calls: mpsc::Sender<Call>,
+    group: impl Fn() -> Option<u32> + Send + Sync + 'static,
+) -> Result<Socket> {
     let bind = || {
         ensure!(
             std::os::unix::net::UnixStream::connect(path).is_err(),
@@ -58,13 +68,12 @@ pub fn listen(path: &Path, services: impl FnOnce() -> Services) -> Result<Socket
         Ok(listener)
     };
     let listener = bind().with_context(|| format!("cannot listen on {path:?}"))?;
-    let (services, seats) = (Arc::new(services()), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let connections = Semaphore::new(MAX_CONNECTIONS);
+    let server = Arc::new(Server { calls, group: Box::new(group), connections });
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => {
-                    drop(tokio::spawn(converse(stream, services.clone(), seats.clone())))
-                }
+                Ok((stream, _)) => drop(tokio::spawn(server.clone().serve_connection(stream))),
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -72,85 +81,68 @@ pub fn listen(path: &Path, services: impl FnOnce() -> Services) -> Result<Socket
     Ok(Socket(path.to_owned()))
 }
 
-async fn converse(
-    stream: UnixStream,
-    services: Arc<Services>,
-    seats: Arc<Semaphore>,
-) -> Result<()> {
-    let credentials = stream.peer_cred()?;
-    let (caller, mut peer) = (Uid(credentials.uid()), Peer::new(stream, MAX_REQUEST_BYTES));
-    let mut allocated = None;
-    let serve = async {
-        let privileged = caller == Uid::ROOT || caller.0 == uzers::get_effective_uid();
-        let _seat = (!privileged)
-            .then(|| seats.try_acquire())
-            .transpose()
-            .context("the daemon has too many clients")?;
-        let group = services.node.borrow().config.allocator.group;
-        let admitted = match group.map(|group| group.0) {
-            Some(group) if !privileged => {
-                tokio::task::spawn_blocking(move || {
-                    credentials.gid() == group || is_member(caller, group)
-                })
-                .await?
+impl Server {
+    async fn serve_connection(self: Arc<Self>, stream: UnixStream) -> Result<()> {
+        let credentials = stream.peer_cred()?;
+        let (caller, mut peer) = (Uid(credentials.uid()), Peer::new(stream, MAX_REQUEST_BYTES));
+        let mut allocated = None;
+        let serve = async {
+            let privileged = caller == Uid::ROOT || caller.0 == geteuid().as_raw();
+            let _permit = (!privileged)
+                .then(|| self.connections.try_acquire())
+                .transpose()
+                .context("the daemon has too many clients")?;
+            let admitted = match (self.group)() {
+                Some(group) if !privileged => {
+                    let check = move || {
+                        credentials.gid() == group
+                            || groups_of(caller)
+                                .is_some_and(|groups| groups.contains(&group.into()))
+                    };
+                    tokio::task::spawn_blocking(check).await?
+                }
+                _ => privileged,
+            };
+            ensure!(
+                admitted,
+                "permission denied: only root, and the group that `group` under [allocator] names, may use the daemon"
+            );
+            let request =
+                timeout(IO_TIMEOUT, peer.receive()).await?.context("malformed request")?;
+            if let Request::Alloc { job, .. } = &request {
+                allocated = Some(job.clone());
             }
-            _ => privileged,
+            self.call(request, caller, async { drop(peer.0.next().await) }).await
         };
-        ensure!(
-            admitted,
-            "permission denied: only root, and the group that `group` under [allocator] names, may use the daemon"
-        );
-        let request = timeout(IO_TIMEOUT, peer.receive()).await?.context("malformed request")?;
-        if let Request::Alloc { job, .. } = &request {
-            allocated = Some(job.clone());
+        let response =
+            serve.await.unwrap_or_else(|error| Response::Error(printable(&format!("{error:#}"))));
+        let delivered = matches!(timeout(IO_TIMEOUT, peer.send(&response)).await, Ok(Ok(())));
+        // No one would ever release a job whose caller never learnt of it.
+        if let (false, Response::Granted(_), Some(job)) = (delivered, response, allocated) {
+            self.call(Request::Release { job, owner: None }, caller, std::future::pending())
+                .await?;
         }
-        services.answer(request, caller, &mut peer).await
-    };
-    let response =
-        serve.await.unwrap_or_else(|error| Response::Error(printable(&format!("{error:#}"))));
-    let delivered = matches!(timeout(IO_TIMEOUT, peer.send(&response)).await, Ok(Ok(())));
-    // No one would ever release a job whose caller never learnt of it.
-    if let (false, Response::Granted(_), Some(job), Ok(allocator)) =
-        (delivered, response, allocated, &services.allocator)
-    {
-        allocator.release(&job, (caller, None)).await?;
+        Ok(())
     }
-    Ok(())
+
+    async fn call(
+        &self,
+        request: Request,
+        caller: Uid,
+        hang_up: impl Future<Output = ()>,
+    ) -> Result<Response> {
+        const STOPPING: &str = "the daemon is stopping";
+        let ((reply, mut response), (tell, hung_up)) = (oneshot::channel(), oneshot::channel());
+        self.calls.send(Call { request, caller, hung_up, reply }).await.ok().context(STOPPING)?;
+        tokio::select! {
+            response = &mut response => return response.context(STOPPING)?,
+            () = hang_up => drop(tell),
+        }
+        response.await.context(STOPPING)?
+    }
 }
 
-fn is_member(caller: Uid, group: u32) -> bool {
-    let groups = uzers::get_user_by_uid(caller.0).and_then(|user| user.groups());
-    // uzers pads the list with gid 0, which is therefore never taken from it.
-    group != 0 && groups.is_some_and(|groups| groups.iter().any(|found| found.gid() == group))
-}
-
-impl Services {
-    async fn answer(&self, request: Request, caller: Uid, peer: &mut Peer) -> Result<Response> {
-        let allocator = || {
-            self.allocator
-                .as_ref()
-                .map_err(|reason| anyhow!("this daemon cannot allocate: {reason}"))
-        };
-        Ok(match request {
-            Request::Status => {
-                let (reply, report) = oneshot::channel();
-                self.reports.send(reply).await.context("the daemon is stopping")?;
-                Response::Status(report.await?.context("the first scan has not finished")?)
-            }
-            Request::Alloc { job, demand, owner, wait, resumed } => {
-                let hang_up = async { drop(peer.0.next().await) };
-                Response::Granted(
-                    allocator()?
-                        .allocate((&job, demand, wait, resumed), (caller, owner), hang_up)
-                        .await?,
-                )
-            }
-            Request::Attach { job, pid } => {
-                allocator()?.attach(&job, pid, caller).await.map(|()| Response::Attached)?
-            }
-            Request::Release { job, owner } => {
-                Response::Released(allocator()?.release(&job, (caller, owner)).await?)
-            }
-        })
-    }
+fn groups_of(caller: Uid) -> Option<Vec<unistd::Gid>> {
+    let user = User::from_uid(caller.0.into()).ok()??;
+    getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()
 }

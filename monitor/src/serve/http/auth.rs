@@ -36,12 +36,12 @@ impl TryFrom<String> for Hash {
 }
 
 /// bcrypt is slow on purpose. Guesses take turns on one core, and a known password skips the queue.
-pub struct Doorman {
+pub struct BasicAuth {
     turn: Arc<Semaphore>,
     admitted: Mutex<HashSet<(Hash, Vec<u8>)>>,
 }
 
-impl Doorman {
+impl BasicAuth {
     pub fn new() -> Self {
         Self { turn: Arc::new(Semaphore::new(1)), admitted: Mutex::default() }
     }

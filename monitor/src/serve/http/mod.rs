@@ -1,7 +1,7 @@
 //! Serves the metrics, `/healthz`, `/readyz` and a landing page.
 
 mod auth;
-mod site;
+mod settings;
 mod tls;
 
 use std::collections::VecDeque;
@@ -24,8 +24,8 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use self::auth::Doorman;
-pub use self::site::Site;
+use self::auth::BasicAuth;
+pub use self::settings::WebSettings;
 use super::ACCEPT_PAUSE;
 use super::metrics::Metrics;
 
@@ -44,8 +44,8 @@ const TEXT: &str = "text/plain; charset=utf-8";
 
 struct Server {
     metrics: Arc<Metrics>,
-    site: watch::Receiver<Arc<Site>>,
-    doorman: Doorman,
+    web: watch::Receiver<Arc<WebSettings>>,
+    auth: BasicAuth,
 }
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -58,8 +58,12 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
-pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>, site: watch::Receiver<Arc<Site>>) {
-    let server = Arc::new(Server { metrics, site, doorman: Doorman::new() });
+pub async fn serve(
+    listener: TcpListener,
+    metrics: Arc<Metrics>,
+    web: watch::Receiver<Arc<WebSettings>>,
+) {
+    let server = Arc::new(Server { metrics, web, auth: BasicAuth::new() });
     let mut connections = VecDeque::<JoinHandle<_>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -80,14 +84,16 @@ pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>, site: watch::Re
 
 impl Server {
     async fn receive(self: Arc<Self>, stream: TcpStream) -> Result<()> {
-        let site = self.site.borrow().clone();
-        match &site.tls {
-            Some(tls) => self.converse(timeout(IO_TIMEOUT, tls.accept(stream)).await??, true).await,
-            None => self.converse(stream, false).await,
+        let web = self.web.borrow().clone();
+        match &web.tls {
+            Some(tls) => {
+                self.serve_connection(timeout(IO_TIMEOUT, tls.accept(stream)).await??, true).await
+            }
+            None => self.serve_connection(stream, false).await,
         }
     }
 
-    async fn converse(
+    async fn serve_connection(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin,
         secure: bool,
@@ -110,17 +116,17 @@ impl Server {
     }
 
     async fn respond(&self, request: Request<Incoming>, secure: bool) -> Response<String> {
-        let site = self.site.borrow().clone();
-        let mut response = if site.tls.is_some() && !secure {
+        let web = self.web.borrow().clone();
+        let mut response = if web.tls.is_some() && !secure {
             reply(StatusCode::FORBIDDEN, TEXT, "TLS is now required\n")
-        } else if self.doorman.admits(&site.users, request.headers().get(AUTHORIZATION)).await {
-            self.route(&request, &site.telemetry_path)
+        } else if self.auth.admits(&web.users, request.headers().get(AUTHORIZATION)).await {
+            self.route(&request, &web.telemetry_path)
         } else {
             let mut refusal = reply(StatusCode::UNAUTHORIZED, TEXT, "unauthorized\n");
             refusal.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic"));
             refusal
         };
-        response.headers_mut().extend(site.headers.clone());
+        response.headers_mut().extend(web.headers.clone());
         response
     }
 

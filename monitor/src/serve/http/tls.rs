@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use webpki::EndEntityCert;
 
-use crate::config;
+use crate::serve::file::read;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -80,7 +80,7 @@ impl Tls {
         let pem = |name: &str, inline: &Option<String>, path: &Option<PathBuf>| match (inline, path)
         {
             (Some(text), None) => Ok(text.clone().into_bytes()),
-            (None, Some(path)) => config::read(&dir.join(path))
+            (None, Some(path)) => read(&dir.join(path))
                 .with_context(|| format!("cannot read {name}_file {:?}", dir.join(path))),
             _ => bail!("give either {name} or {name}_file"),
         };
@@ -169,11 +169,7 @@ impl Tls {
 impl TlsFile {
     /// As in Go, the list of cipher suites does not bind TLS 1.3.
     fn provider(&self) -> CryptoProvider {
-        #[expect(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but builds with only a C compiler"
-        )]
-        let mut provider = ring::default_provider();
+        let mut provider = aws_lc_rs::default_provider();
         provider.cipher_suites.retain(|suite| {
             let name = suite.suite().as_str().unwrap_or_default();
             self.cipher_suites.is_empty()
@@ -188,7 +184,7 @@ impl TlsFile {
                     Curve::P384 => NamedGroup::secp384r1,
                     Curve::P521 => NamedGroup::secp521r1,
                 };
-                ring::ALL_KX_GROUPS.iter().copied().find(|group| group.name() == name)
+                aws_lc_rs::ALL_KX_GROUPS.iter().copied().find(|group| group.name() == name)
             };
             provider.kx_groups = self.curve_preferences.iter().filter_map(group).collect();
         }

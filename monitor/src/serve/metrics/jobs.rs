@@ -7,12 +7,11 @@ use prometheus::proto::MetricFamily;
 use prometheus::{CounterVec, GaugeVec, IntGauge, Opts, Registry, Result};
 
 use super::register;
-use crate::config::MetricNames;
-use crate::domain::job::Scheduler;
-use crate::domain::usage::{Consumption, Measurement, PRESSURES};
+use crate::domain::usage::{Measurement, PRESSURES, ResourceUsage};
+use crate::serve::config::MetricNames;
 
 /// A name, its help, and its value where the kernel gives one.
-type Series = (&'static str, &'static str, fn(&Consumption) -> Option<f64>);
+type Series = (&'static str, &'static str, fn(&ResourceUsage) -> Option<f64>);
 
 const OURS: [Series; 6] = [
     ("cgsteward_job_cpu_seconds_total", "CPU time of the job.", |used| seconds(used.cpu)),
@@ -65,7 +64,7 @@ impl JobSeries {
     pub fn new(names: &BTreeSet<MetricNames>, mut jobs: Vec<Measurement>, omitted: usize) -> Self {
         // The owner of an HTCondor job can give it another's id.
         let mut seen = BTreeSet::new();
-        jobs.retain(|job| seen.insert((job.scheduler(), job.id.clone())));
+        jobs.retain(|job| seen.insert((job.job.scheduler, job.id.clone())));
         Self { names: names.clone(), jobs, omitted }
     }
 
@@ -75,15 +74,15 @@ impl JobSeries {
             IntGauge::new("cgsteward_job_metrics_omitted", "Running jobs past max_jobs.")?;
         register(&registry, omitted)?.set(self.omitted.try_into().unwrap_or(i64::MAX));
         if self.names.contains(&MetricNames::Cgsteward) {
-            let labels = |job: &Measurement| [job.scheduler().name().to_owned(), job.id.clone()];
+            let labels = |job: &Measurement| [job.job.scheduler.name.to_owned(), job.id.clone()];
             self.add(&registry, &OURS, ["scheduler", "job_id"], labels)?;
             self.add_pressure(&registry)?;
         }
         if self.names.contains(&MetricNames::Jobstats) {
             // With no label for the scheduler, our own job 8 would pass for Slurm's.
-            let labels = |job: &Measurement| match job.scheduler() {
-                Scheduler::Cgsteward => [format!("cgsteward-{}", job.id)],
-                Scheduler::Slurm | Scheduler::Htcondor => [job.id.clone()],
+            let labels = |job: &Measurement| match job.job.scheduler {
+                ours if ours.releases_its_jobs() => [format!("{}-{}", ours.name, job.id)],
+                _ => [job.id.clone()],
             };
             self.add(&registry, &JOBSTATS, ["jobid"], labels)?;
         }
@@ -121,7 +120,7 @@ impl JobSeries {
             let stalls = PRESSURES.into_iter().zip(job.used.stalled);
             for (resource, time) in stalls.filter_map(|(name, time)| Some((name, seconds(time)?))) {
                 counter
-                    .with_label_values(&[job.scheduler().name(), &job.id, resource])
+                    .with_label_values(&[job.job.scheduler.name, &job.id, resource])
                     .inc_by(time);
             }
         }

@@ -1,31 +1,28 @@
 //! The Prometheus metrics of the node. None of their labels holds a job, a user or a path.
 
 mod jobs;
+mod process;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use prometheus::core::Collector;
-use prometheus::process_collector::ProcessCollector;
 use prometheus::{
     Counter, GaugeVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
 };
 
 use self::jobs::JobSeries;
-use crate::config::Config;
-use crate::domain::action::{Action, Outcome, Repair};
-use crate::domain::allocation::Ledger;
+use super::config::MetricNames;
+use crate::domain::action::{Action, Repair};
 use crate::domain::event::{Change, MkdirErrno};
-use crate::domain::ids::Time;
-use crate::domain::job::Scheduler;
-use crate::domain::layout::job_of;
-use crate::domain::memory::{ID_LIMIT, Reading};
+use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::{Input, Model};
+use crate::domain::outcome::Outcome;
 use crate::domain::report::{Kind, State};
-use crate::domain::roots::Roots;
-use crate::kernel::ebpf::PROBES;
-use crate::kernel::now;
+use crate::domain::scheduler::Schedulers;
+use crate::domain::usage::OwnUsage;
 
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
@@ -55,13 +52,13 @@ pub struct Metrics {
     census_seconds: Counter,
     census_duration: GaugeVec,
     census_age: GaugeVec,
-    census_taken: Mutex<Option<Time>>,
+    census_taken: Mutex<Option<Instant>>,
     scan_duration: GaugeVec,
     unchecked: IntGaugeVec,
     audit_failures: IntCounter,
     enforcing: IntGaugeVec,
     reloaded: IntGaugeVec,
-    process: ProcessCollector,
+    own_usage: fn() -> Option<OwnUsage>,
     job_series: Mutex<Option<JobSeries>>,
 }
 
@@ -74,7 +71,7 @@ fn set(gauge: &IntGaugeVec, labels: &[&str], value: impl TryInto<i64>) {
 }
 
 impl Metrics {
-    pub fn new() -> Result<Self> {
+    pub fn new(schedulers: &Schedulers, own_usage: fn() -> Option<OwnUsage>) -> Result<Self> {
         let registry = Registry::new_custom(Some("cgsteward".to_owned()), None)?;
         let gauge = |name, labels, help| {
             register(&registry, IntGaugeVec::new(Opts::new(name, help), labels)?)
@@ -101,7 +98,7 @@ impl Metrics {
                 &[],
                 "0 while a bad config is being ignored.",
             )?,
-            process: ProcessCollector::for_self(),
+            own_usage,
             job_series: Mutex::default(),
             oom_kills: counter(
                 "oom_kills_total",
@@ -171,8 +168,7 @@ impl Metrics {
             registry,
         };
 
-        metrics.set_probes(|_| false);
-        let schedulers = Scheduler::ALL.map(Scheduler::name);
+        let schedulers = Vec::from_iter(schedulers.iter().map(|scheduler| scheduler.name));
         let errors = MkdirErrno::ALL.map(MkdirErrno::name);
         let known: [(_, &[&str]); 4] = [
             (&metrics.oom_kills, &schedulers),
@@ -194,17 +190,17 @@ impl Metrics {
 
     pub fn render(&self) -> Result<String> {
         if let Some(taken) = *self.census_taken() {
-            self.census_age.with_label_values::<&str>(&[]).set(now().since(taken).as_secs_f64());
+            self.census_age.with_label_values::<&str>(&[]).set(taken.elapsed().as_secs_f64());
         }
         let mut families = self.registry.gather();
-        families.extend(self.process.collect());
+        families.extend((self.own_usage)().map(process::gather).transpose()?.into_iter().flatten());
         families.extend(
             self.job_series().as_ref().map(JobSeries::gather).transpose()?.into_iter().flatten(),
         );
         TextEncoder::new().encode_to_string(&families)
     }
 
-    fn census_taken(&self) -> MutexGuard<'_, Option<Time>> {
+    fn census_taken(&self) -> MutexGuard<'_, Option<Instant>> {
         self.census_taken.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -212,11 +208,11 @@ impl Metrics {
         self.job_series.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `config` is the one in force, which after a failed reload is not the one in the file.
-    pub fn publish_config(&self, config: &Config, current: bool) {
+    /// `enforce` is the one in force, which after a failed reload is not the one in the file.
+    pub fn publish_config(&self, enforce: &BTreeSet<Repair>, current: bool) {
         set(&self.reloaded, &[], current);
         for (repair, name) in Repair::NAMED {
-            set(&self.enforcing, &[name], config.enforce.contains(&repair));
+            set(&self.enforcing, &[name], enforce.contains(&repair));
         }
     }
 
@@ -228,27 +224,28 @@ impl Metrics {
         self.ready.load(Ordering::Relaxed)
     }
 
-    pub fn set_probes(&self, attached: impl Fn(&str) -> bool) {
-        PROBES.iter().for_each(|probe| set(&self.probes, &[probe], attached(probe)));
+    pub fn set_probe(&self, probe: &str, attached: bool) {
+        set(&self.probes, &[probe], attached);
     }
 
     fn publish_memory(&self, model: &Model) {
-        let Some((reading, live)) = model.memory().zip(model.live_memcgs()) else { return };
+        let Some((reading, (live, dying))) = model.memory().zip(model.memcg_counts()) else {
+            return;
+        };
         set(&self.live, &[], live);
-        set(&self.kernel_dying, &[], model.kernel_dying_memcgs().unwrap_or(reading.kernel_dying));
+        set(&self.kernel_dying, &[], dying);
         reading.kernel_memory.iter().for_each(|(kind, bytes)| set(&self.kmem, &[kind], *bytes));
     }
 
     /// Apart from the other gauges, since a census is long and seldom changes.
-    fn publish_owners(&self, reading: &Reading) {
+    fn publish_owners(&self, schedulers: &Schedulers, reading: &MemcgReading) {
         self.dying.reset();
         self.pinned.reset();
         let Ok(census) = &reading.census else {
             return set(&self.dying, &["unknown"], reading.kernel_dying);
         };
-        let known = Scheduler::ALL.map(|scheduler| (scheduler.name().to_owned(), (0, 0)));
-        let mut totals =
-            BTreeMap::from_iter(known.into_iter().chain([("other".to_owned(), (0, 0))]));
+        let known = schedulers.iter().map(|scheduler| (scheduler.name.to_owned(), (0, 0)));
+        let mut totals = BTreeMap::from_iter(known.chain([("other".to_owned(), (0, 0))]));
         for (owner, (count, bytes)) in census.owners() {
             let named = totals.contains_key(&owner) || totals.len() < MAX_OWNERS;
             let total = totals.entry(if named { owner } else { "other".to_owned() }).or_default();
@@ -267,21 +264,24 @@ impl Metrics {
         self.repairs.with_label_values(&[action.name(), outcome.name()]).inc();
     }
 
-    pub fn publish_ledger(&self, ledger: &Ledger) {
-        for (state, (cpus, mebibytes)) in
-            [("allocated", ledger.allocated()), ("free", ledger.free())]
-        {
+    /// Each is CPUs and MiB.
+    pub fn publish_ledger(&self, allocated: (usize, u64), free: (usize, u64)) {
+        for (state, (cpus, mebibytes)) in [("allocated", allocated), ("free", free)] {
             set(&self.allocator_cpus, &[state], cpus);
             set(&self.allocator_memory, &[state], mebibytes << 20);
         }
     }
 
-    pub fn count(&self, input: &Input, roots: &Roots) {
+    pub fn count(&self, input: &Input, model: &Model) {
         match input {
-            Input::Event(event) if roots.holding(event.hierarchy, &event.path).is_some() => {
+            Input::Event(event)
+                if model.roots().holding(event.hierarchy, &event.path).is_some() =>
+            {
                 self.events.with_label_values(&[event.change.name()]).inc();
-                if let (Change::OomKill { .. }, Some(dir)) = (&event.change, job_of(&event.path)) {
-                    self.oom_kills.with_label_values(&[dir.key.scheduler().name()]).inc();
+                if let Change::OomKill { .. } = event.change
+                    && let Some(dir) = model.schedulers().job_of(&event.path)
+                {
+                    self.oom_kills.with_label_values(&[dir.key.scheduler.name]).inc();
                 }
             }
             Input::Scanned(scan) => {
@@ -293,10 +293,10 @@ impl Metrics {
             Input::Memory(Ok(reading)) => {
                 self.census_seconds.inc_by(reading.cost.as_secs_f64());
                 self.census_duration.with_label_values::<&str>(&[]).set(reading.cost.as_secs_f64());
-                *self.census_taken() = Some(now());
-                self.publish_owners(reading);
+                *self.census_taken() = Some(Instant::now());
+                self.publish_owners(model.schedulers(), reading);
             }
-            Input::Examined(jobs) => self.placement_checks.inc_by(jobs.len() as u64),
+            Input::PlacementChecked(jobs) => self.placement_checks.inc_by(jobs.len() as u64),
             Input::MkdirFailed(mkdir) => {
                 self.failed_mkdirs.with_label_values(&[mkdir.errno.name()]).inc();
             }
@@ -310,7 +310,7 @@ impl Metrics {
     }
 
     /// Before the first scan these gauges are absent, since a zero would be a guess.
-    pub fn publish(&self, model: &Model, config: &Config) {
+    pub fn publish(&self, model: &Model, names: &BTreeSet<MetricNames>) {
         if !model.is_ready() {
             return;
         }
@@ -320,15 +320,15 @@ impl Metrics {
         for (hierarchy, &count) in &totals.cgroups {
             set(&self.cgroups, &[hierarchy], count);
         }
-        for scheduler in Scheduler::ALL {
+        for scheduler in model.schedulers().iter().map(|scheduler| scheduler.name) {
             for hierarchy in totals.cgroups.keys() {
                 let leaked = totals.leaked_cgroups.get(&(scheduler, hierarchy.clone()));
-                set(&self.leaked, &[scheduler.name(), hierarchy], *leaked.unwrap_or(&0));
+                set(&self.leaked, &[scheduler, hierarchy], *leaked.unwrap_or(&0));
             }
             for state in State::ALL.map(State::name) {
                 set(
                     &self.jobs,
-                    &[scheduler.name(), state],
+                    &[scheduler, state],
                     *totals.jobs.get(&(scheduler, state)).unwrap_or(&0),
                 );
             }
@@ -338,7 +338,7 @@ impl Metrics {
         }
         set(&self.unchecked, &[], totals.unchecked);
         self.publish_memory(model);
-        let series = |(jobs, omitted)| JobSeries::new(&config.job_metrics.names, jobs, omitted);
+        let series = |(jobs, omitted)| JobSeries::new(names, jobs, omitted);
         *self.job_series() = model.measurements().map(series);
         self.ready.store(true, Ordering::Relaxed);
     }

@@ -1,14 +1,14 @@
 //! What the model makes of readings of the memory cgroups, and of the counts between them.
 
 use super::*;
-use crate::domain::event::MkdirErrno;
-use crate::domain::memory::{Census, ID_LIMIT};
+use crate::domain::event::{FailedMkdir, MkdirErrno};
+use crate::domain::memory::{Census, ID_LIMIT, KernelCount, MemcgReading};
 
 /// A model that has had one reading, which cost so much that the next is hours away.
 fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> World {
     let mut world = World::new();
     world.calm(Duration::from_secs(1));
-    world.tell(Input::Memory(Ok(Reading {
+    world.tell(Input::Memory(Ok(MemcgReading {
         hierarchy: HIERARCHIES[0],
         live,
         kernel_dying: dying,
@@ -50,7 +50,7 @@ fn the_kernels_count_corrects_an_old_census_and_brings_the_next_one_forward() {
     for (count, finding) in [(11_000, Some(false)), (40, None)] {
         assert!(matches!(next_reading(&mut world), Task::CountMemory));
         world.tell(Input::MemoryCounted(Some(KernelCount::LiveAndDying(50 + count))));
-        assert_eq!((world.model.dying_memcgs(), is_critical(&world)), (Some(count), finding));
+        assert_eq!((world.model.node.memory.dying(), is_critical(&world)), (Some(count), finding));
     }
     assert!(matches!(next_reading(&mut world), Task::ReadMemory { .. }));
 }
@@ -59,7 +59,7 @@ fn the_kernels_count_corrects_an_old_census_and_brings_the_next_one_forward() {
 fn neither_a_partial_census_nor_a_failed_reading_lowers_the_count() {
     let mut world = after_reading(50, 12_000, Ok(Census { dying: Vec::new(), partial: true }));
     world.tell(Input::Memory(Err("too many open files".into())));
-    assert_eq!(world.model.dying_memcgs(), Some(12_000));
+    assert_eq!(world.model.node.memory.dying(), Some(12_000));
 }
 
 #[test]

@@ -5,16 +5,24 @@ mod stories;
 
 use proptest::prelude::*;
 
-use super::*;
-use crate::domain::action::Effect;
-use crate::domain::event::Actor;
-use crate::domain::evidence::{Contents, Members, Process, Tree};
-use crate::domain::ids::{HierarchyId, Pid, ProcessId};
-use crate::domain::path::CgroupPath;
-use crate::domain::placement::Resident;
-use crate::domain::supervisors::{Reach, Supervision, Supervisor};
-use crate::testing::{root, seeded};
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
+use super::*;
+use crate::domain::action::Action;
+use crate::domain::checks::CheckResults;
+use crate::domain::controller::ControllerAnswer;
+use crate::domain::event::Actor;
+use crate::domain::evidence::{Members, Process, Tree, TreeContents};
+use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Uid};
+use crate::domain::outcome::{Effect, Outcome, Refusal};
+use crate::domain::path::CgroupPath;
+use crate::domain::placement::{PlacementReport, TaskInfo};
+use crate::domain::scheduler::{ProofOfEnd, Schedulers};
+use crate::domain::supervisors::{Doubt, DoubtScope, Liveness, Supervisor, Supervisors};
+use crate::testing::{policy, root, schedulers, seeded};
+
+static SCHEDULERS: LazyLock<Schedulers> = LazyLock::new(schedulers);
 const GRACE: Duration = Duration::from_secs(60);
 const JOBS: usize = 4;
 const HIERARCHIES: [HierarchyId; 2] = [HierarchyId(1), HierarchyId(2)];
@@ -111,7 +119,7 @@ fn path(job: usize) -> CgroupPath {
 }
 
 fn key(job: usize) -> JobKey {
-    crate::domain::layout::job_of(&path(job)).unwrap().key
+    SCHEDULERS.job_of(&path(job)).unwrap().key
 }
 
 fn index_of(wanted: &JobKey) -> usize {
@@ -127,17 +135,17 @@ impl World {
         let policy = Policy {
             grace: GRACE,
             trusted: [Uid::ROOT].into(),
-            watch: Some(Watch {
+            daemon: Some(DaemonPolicy {
                 scan_interval: Duration::from_mins(10),
                 removals_per_minute: 2,
                 kills_per_minute: 1,
                 reclaims_per_minute: 1,
                 reattachments_per_minute: 1,
             }),
-            pursue_strays: true,
+            seek_kill_proof: true,
             stuck_after: Duration::from_secs(10),
             ask_interval: Duration::from_secs(15),
-            ..crate::config::Config::default().policy(None, true)
+            ..policy()
         };
         let now = Time(Duration::from_secs(1));
         let model = Model::new(policy, Arc::new(Roots::new(HIERARCHIES.map(root).into())), now);
@@ -276,8 +284,8 @@ impl World {
             "within the grace period"
         );
         assert!(matches!(truth.told_by_look, Some((_, true))), "the job was running or unknown");
-        let needs_controller =
-            matches!(action.deed, Deed::Kill { .. }) && key.scheduler() == Scheduler::Slurm;
+        let needs_controller = matches!(action.kind, ActionKind::Kill { .. })
+            && matches!(key.scheduler.end, ProofOfEnd::Controller(_));
         if needs_controller {
             assert!(
                 truth.told_ended > truth.told_alive,
@@ -295,7 +303,7 @@ impl World {
     }
 
     fn check_reattachment(&self, action: &Action) {
-        let Deed::Reattach { moves, .. } = &action.deed else { panic!("{action:?}") };
+        let ActionKind::Reattach { moves, .. } = &action.kind else { panic!("{action:?}") };
         let job = index_of(action.subject.job().unwrap());
         assert!(
             matches!(self.jobs[job].told_by_look, Some((_, false))),
@@ -310,10 +318,10 @@ impl World {
         }
     }
 
-    fn examine(&self, job: usize) -> Option<Examination> {
+    fn check_placement(&self, job: usize) -> Option<PlacementReport> {
         let truth = &self.jobs[job];
         let resident = |id| {
-            let place = |hierarchy| Place {
+            let cgroup = |hierarchy| CgroupRef {
                 hierarchy,
                 path: if truth.escaped && hierarchy == HIERARCHIES[0] {
                     CgroupPath::root()
@@ -330,10 +338,10 @@ impl World {
                 wait_channel: None,
                 exiting: false,
             };
-            Resident {
+            TaskInfo {
                 process,
-                places: HIERARCHIES.map(place).into(),
-                family_home: None,
+                cgroups: HIERARCHIES.map(cgroup).into(),
+                relative_cgroup: None,
                 cpus: Vec::new(),
             }
         };
@@ -342,7 +350,7 @@ impl World {
             truth.supervisor.filter(|_| !self.blind)?,
             truth.task.map(resident).into_iter().collect(),
         );
-        Some(Examination {
+        Some(PlacementReport {
             job: key(job),
             began: self.now,
             supervisor,
@@ -385,30 +393,31 @@ impl World {
         for (job, truth) in self.jobs.iter().enumerate().filter(|_| !self.blind) {
             truth
                 .supervisor
-                .inspect(|&process| supervisors.add(key(job), Supervisor { process, label: None }));
+                .inspect(|&process| supervisors.add(key(job), Supervisor { process, title: None }));
         }
         if self.blind {
-            supervisors.doubt(Reach::All, "blind".into());
+            supervisors.add_doubt(DoubtScope::All, Doubt::Other("blind"));
         }
         supervisors
     }
 
-    fn sight(&self, job: usize) -> Sighting {
+    fn snapshot(&self, job: usize) -> JobSnapshot {
         let truth = &self.jobs[job];
         let tree = |(hierarchy, id): (HierarchyId, Option<CgroupId>)| {
             let populated = truth.populated && hierarchy == HIERARCHIES[0];
-            let contents = Some(Contents { directories: 1, populated, newest: id? });
-            Some(Tree { place: Place { hierarchy, path: path(job) }, id: id?, contents })
+            let contents = Some(TreeContents { directories: 1, populated, newest: id? });
+            Some(Tree { cgroup: CgroupRef { hierarchy, path: path(job) }, id: id?, contents })
                 .filter(|_| !self.unreadable)
         };
-        Sighting {
+        JobSnapshot {
             job: key(job),
             began: self.now,
             ended: self.now,
             trees: HIERARCHIES.into_iter().zip(truth.cgroups).filter_map(tree).collect(),
             partial: self.unreadable,
             members: Members::default(),
-            supervision: self.supervisors().of(&key(job)),
+            liveness: self.supervisors().of(&key(job)),
+            id: None,
         }
     }
 
@@ -416,41 +425,44 @@ impl World {
         match task {
             Task::Scan => {
                 let mut scan = Scan::new(self.now, self.model.roots().clone());
-                scan.sightings = (0..JOBS)
-                    .map(|job| self.sight(job))
+                scan.snapshots = (0..JOBS)
+                    .map(|job| self.snapshot(job))
                     .filter(|seen| !seen.trees.is_empty())
                     .collect();
-                for tree in scan.sightings.iter().flat_map(|seen| &seen.trees) {
-                    scan.cgroups.entry(tree.place.hierarchy).or_default().insert(tree.id);
+                for tree in scan.snapshots.iter().flat_map(|seen| &seen.trees) {
+                    scan.cgroups.entry(tree.cgroup.hierarchy).or_default().insert(tree.id);
                 }
                 Input::Scanned(Ok(scan))
             }
             Task::Inspect(targets) => {
                 self.looks += 1;
                 Input::Inspected(
-                    targets.iter().map(|target| self.sight(index_of(&target.job))).collect(),
+                    targets.iter().map(|target| self.snapshot(index_of(&target.job))).collect(),
                 )
             }
             Task::Measure(_) => Input::Measured(Vec::new()),
-            Task::CheckUp(_) => Input::CheckedUp(Checkup::default()),
+            Task::CheckSettings(_) => Input::SettingsChecked(CheckResults::default()),
             Task::FindBlocked(_) => Input::Blocked(Vec::new()),
-            Task::FindEscapees(tasks) => {
-                Input::Escapees(tasks.into_iter().map(|task| (task, None)).collect())
+            Task::FindEscaped(tasks) => {
+                Input::Escaped(tasks.into_iter().map(|task| (task, None)).collect())
             }
             Task::CountMemory => Input::MemoryCounted(None),
-            Task::RollCall => Input::RollCalled(self.supervisors()),
-            Task::AskController(question) => {
-                let listed = (0..).zip(&self.jobs).filter(|(_, truth)| truth.listed);
-                let jobs = listed.map(|(id, _)| (id, "RUNNING".to_owned())).collect();
+            Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
+            Task::AskController(query) => {
+                let listed = (0_u32..).zip(&self.jobs).filter(|(_, truth)| truth.listed);
+                let jobs = listed.map(|(id, _)| (id.to_string(), "RUNNING".to_owned())).collect();
                 let unfinished =
                     if self.controller_down { Err("down".to_owned()) } else { Ok(jobs) };
-                Input::Listed(Listing { asked: self.now, question, unfinished })
+                Input::ControllerAnswered(ControllerAnswer { asked: self.now, query, unfinished })
             }
             Task::Remove(actions) => {
                 Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
             }
-            Task::Examine(cases) => Input::Examined(
-                cases.iter().filter_map(|case| self.examine(index_of(&case.job))).collect(),
+            Task::CheckPlacement(queries) => Input::PlacementChecked(
+                queries
+                    .iter()
+                    .filter_map(|query| self.check_placement(index_of(&query.job)))
+                    .collect(),
             ),
             Task::Kill(action) | Task::Reclaim(action) | Task::Reattach(action) => {
                 Input::Acted(vec![self.act(action)])
@@ -462,21 +474,21 @@ impl World {
     /// Makes the executor's own checks.
     fn act(&mut self, action: Action) -> ActionResult {
         let job = index_of(action.subject.job().unwrap());
-        let seen = self.sight(job);
-        let same = |tree: &Tree| action.subject.cgroups().contains(&(&tree.place, tree.id));
-        let unchanged = seen.supervision == Supervision::Absent && seen.trees.iter().all(same);
-        match action.deed {
-            Deed::Reattach { supervisor, ref moves, .. }
+        let seen = self.snapshot(job);
+        let same = |tree: &Tree| action.subject.cgroups().contains(&(&tree.cgroup, tree.id));
+        let unchanged = seen.liveness == Liveness::Absent && seen.trees.iter().all(same);
+        match action.kind {
+            ActionKind::Reattach { supervisor, ref moves, .. }
                 if self.jobs[job].supervisor == Some(supervisor) =>
             {
                 self.jobs[job].escaped &=
                     moves.iter().all(|task| Some(task.process.id) != self.jobs[job].task);
             }
-            Deed::Remove { .. } if unchanged && !self.jobs[job].populated => self.remove(job),
-            Deed::Kill { proof_expires } if unchanged && self.now <= proof_expires => {
+            ActionKind::Remove { .. } if unchanged && !self.jobs[job].populated => self.remove(job),
+            ActionKind::Kill { proof_expires } if unchanged && self.now <= proof_expires => {
                 self.empty(job)
             }
-            _ => return ActionResult::unchanged(action, Outcome::Refused("changed".into())),
+            _ => return ActionResult::unchanged(action, Refusal::Gone.into()),
         }
         ActionResult {
             action,
@@ -486,16 +498,16 @@ impl World {
     }
 
     fn tell(&mut self, input: Input) {
-        let sightings = match &input {
-            Input::Scanned(Ok(scan)) => scan.sightings.as_slice(),
-            Input::Inspected(sightings) => sightings,
+        let snapshots = match &input {
+            Input::Scanned(Ok(scan)) => scan.snapshots.as_slice(),
+            Input::Inspected(snapshots) => snapshots,
             _ => &[],
         };
-        for seen in sightings {
+        for seen in snapshots {
             let truth = &mut self.jobs[index_of(&seen.job)];
             truth.told_by_look =
-                truth.told_by_look.max(Some((seen.began, seen.supervision == Supervision::Absent)));
-            if matches!(seen.supervision, Supervision::Present(_)) {
+                truth.told_by_look.max(Some((seen.began, seen.liveness == Liveness::Absent)));
+            if matches!(seen.liveness, Liveness::Supervised(_)) {
                 truth.told_alive = truth.told_alive.max(Some(seen.began));
             }
         }
@@ -507,20 +519,22 @@ impl World {
                 time,
                 ..
             }) if actor.uid == Uid::ROOT && *path != CgroupPath::root() => {
-                let truth =
-                    &mut self.jobs[index_of(&crate::domain::layout::job_of(path).unwrap().key)];
+                let truth = &mut self.jobs[index_of(&SCHEDULERS.job_of(path).unwrap().key)];
                 truth.told_alive = truth.told_alive.max(Some(*time));
             }
-            Input::Examined(examinations) => {
-                for seen in examinations {
+            Input::PlacementChecked(reports) => {
+                for seen in reports {
                     self.jobs[index_of(&seen.job)]
                         .told_tasks
                         .extend(seen.tasks.iter().map(|task| task.process.id));
                 }
             }
-            Input::Listed(Listing { asked, unfinished: Ok(listed), .. }) => {
-                for (_, truth) in
-                    (0..).zip(&mut self.jobs).filter(|(id, _)| !listed.contains_key(id))
+            Input::ControllerAnswered(ControllerAnswer {
+                asked, unfinished: Ok(listed), ..
+            }) => {
+                for (_, truth) in (0_u32..)
+                    .zip(&mut self.jobs)
+                    .filter(|(id, _)| !listed.contains_key(&id.to_string()))
                 {
                     truth.told_ended = truth.told_ended.max(Some(*asked));
                 }
@@ -543,10 +557,10 @@ proptest! {
 
         let mut left = Vec::new();
         for (job, truth) in world.jobs.iter().enumerate().filter(|(_, truth)| truth.cgroups != [None; 2]) {
-            let protected = truth.populated && truth.listed && key(job).scheduler() == Scheduler::Slurm;
+            let protected = truth.populated && truth.listed && matches!(key(job).scheduler.end, ProofOfEnd::Controller(_));
             prop_assert!(truth.supervisor.is_some() || protected, "job {job} was never cleaned up");
             prop_assert!(!(truth.escaped && truth.supervisor.is_some()), "job {job} was never repaired");
-            left.push(key(job).to_string());
+            left.push(key(job).name.to_string());
         }
         left.sort();
         let believed: Vec<_> = world.model.report(world.now).jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();

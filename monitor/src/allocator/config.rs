@@ -1,0 +1,28 @@
+//! The `[allocator]` section of the config file.
+
+use serde::Deserialize;
+
+use super::limits::MemoryRules;
+use crate::domain::allocation::parse_mebibytes;
+use crate::kernel::accounts::Group;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AllocatorConfig {
+    pub group: Option<Group>,
+    pub reserved_cpus: Vec<usize>,
+    pub capacity: Option<Mebibytes>,
+    pub memory: MemoryRules,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Mebibytes(pub u64);
+
+impl TryFrom<String> for Mebibytes {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        parse_mebibytes(&text).map(Self)
+    }
+}

@@ -1,0 +1,125 @@
+//! The allocator as the model sees it: one more scheduler, with a layout and a sign of life.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::record::{self, Phase, Record};
+use crate::domain::allocation::JobId;
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::evidence::Tree;
+use crate::domain::ids::Uid;
+use crate::domain::job::{JobKey, JobName};
+use crate::domain::layout::Layout;
+use crate::domain::roots::Roots;
+use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, SignOfLife};
+use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
+use crate::kernel::dir::Dir;
+use crate::kernel::{OrGone, process};
+use crate::scheduler::checks::Checker;
+use crate::scheduler::{Driver, JobLife, SupervisorProcesses};
+
+/// The directory that holds our jobs: under systemd, and without it.
+pub const SCOPE: &str = "cgsteward-jobs.scope";
+pub const PLAIN_BASE: &str = "cgsteward.jobs";
+
+pub static RULES: Rules = Rules {
+    name: "cgsteward",
+    layout: recognise,
+    naming: Naming::Job,
+    daemons_cgroup: None,
+    v1_limit_depth: 0,
+    life: SignOfLife::Other("owner"),
+    end: ProofOfEnd::Release,
+};
+
+pub fn key(scheduler: Scheduler, job: &JobId) -> JobKey {
+    JobKey { scheduler, name: name(job) }
+}
+
+fn name(job: &JobId) -> JobName {
+    JobName::Text(job.to_string().into())
+}
+
+fn recognise(names: &[&[u8]]) -> Option<Layout> {
+    let (base, below) = names.split_first()?;
+    [SCOPE, PLAIN_BASE].iter().find(|ours| ours.as_bytes() == *base)?;
+    Some(match below.first().map(|child| JobId::of_directory(child)) {
+        None => Layout::Base,
+        Some(None) => Layout::Permanent,
+        Some(Some(job)) => Layout::Job { name: name(&job), top: 2, lock: None, node: None },
+    })
+}
+
+fn read_record(roots: &Roots, trees: &[Tree]) -> Result<Record, Doubt> {
+    for (root, path) in
+        trees.iter().filter_map(|tree| Some((roots.of(&tree.cgroup)?, &tree.cgroup.path)))
+    {
+        let found = Dir::open(root, path).and_then(|top| record::read(&top)).or_gone();
+        let unreadable = |error: std::io::Error| Doubt::Unreadable {
+            what: format!("all of {}", root.show(path)),
+            error: error.to_string(),
+        };
+        if let Some(record) = found.map_err(unreadable)?.flatten() {
+            return Ok(record);
+        }
+    }
+    Err(NO_RECORD)
+}
+
+const NO_RECORD: Doubt = Doubt::Other("it is being allocated, or its record needs root to read");
+
+pub struct AllocatorDriver;
+
+impl Driver for AllocatorDriver {
+    fn rules(&self) -> &'static Rules {
+        &RULES
+    }
+
+    fn account(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn daemons(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses> {
+        None
+    }
+
+    /// A job lives while its record says that it is held, and its owner lives.
+    fn liveness(
+        &self,
+        _: &JobKey,
+        trees: &[Tree],
+        (roots, supervisors): (&Roots, &Supervisors),
+    ) -> JobLife {
+        let hidden = supervisors.doubt_of_all().cloned();
+        let record = match hidden.map_or_else(|| read_record(roots, trees), Err) {
+            Ok(record) => record,
+            Err(doubt) => return Liveness::Unknown(doubt).into(),
+        };
+        match (record.phase, record.owner) {
+            (Phase::Preparing, _) => Liveness::Unknown(NO_RECORD).into(),
+            (Phase::Held, None) => {
+                Liveness::Active("it is held until it is released".into()).into()
+            }
+            (Phase::Held, Some(owner)) if process::has_ended(owner) => Liveness::Absent.into(),
+            (Phase::Held, Some(owner)) => {
+                Liveness::Active(format!("its owner {} is alive", owner.pid)).into()
+            }
+            (Phase::Releasing { since }, _) => {
+                JobLife { liveness: Liveness::Absent, killed: Some(since) }
+            }
+        }
+    }
+
+    fn ask_controller(&self, _: &ControllerQuery, _: &BTreeSet<Uid>) -> Option<ControllerAnswer> {
+        None
+    }
+
+    fn check_settings(&self, _: &mut Checker) -> Result<()> {
+        Ok(())
+    }
+}

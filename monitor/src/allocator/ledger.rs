@@ -1,0 +1,239 @@
+//! Who holds which CPUs and how much memory.
+//!
+//! It keeps no running totals. What is free is worked out from the grants each time, so it cannot
+//! drift from them.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
+
+use crate::domain::allocation::{Grant, JobId, ResourceRequest};
+use crate::kernel::system::Core;
+
+const MAX_JOBS: usize = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Amount {
+    pub cpus: usize,
+    pub mebibytes: u64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Duplicate(JobId),
+    TooLarge { node: Amount, free: Amount },
+    Queued { free: Amount },
+    TooManyJobs,
+    DoesNotFit { free: Amount },
+}
+
+impl Refusal {
+    /// Whether waiting could help.
+    pub fn is_temporary(&self) -> bool {
+        !matches!(self, Self::Duplicate(_) | Self::TooLarge { .. })
+    }
+}
+
+impl fmt::Display for Amount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} CPUs and {} MiB", self.cpus, self.mebibytes)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Duplicate(job) => write!(f, "there is already a job {job}"),
+            Self::TooLarge { node, free } => {
+                write!(f, "this node has only {node}; {free} are free")
+            }
+            Self::Queued { free } => write!(f, "earlier requests are waiting; {free} are free"),
+            Self::TooManyJobs => write!(f, "there are already {MAX_JOBS} jobs"),
+            Self::DoesNotFit { free } => write!(f, "it does not fit: {free} are free"),
+        }
+    }
+}
+
+pub struct Ledger {
+    cores: Vec<Core>,
+    pub mebibytes: u64,
+    grants: BTreeMap<JobId, Grant>,
+    /// First come, first served, so that small jobs cannot starve a large one.
+    queue: VecDeque<JobId>,
+}
+
+impl Ledger {
+    pub fn new(cores: Vec<Core>, mebibytes: u64) -> Self {
+        Self { cores, mebibytes, grants: BTreeMap::new(), queue: VecDeque::new() }
+    }
+
+    pub fn knows(&self, job: &JobId) -> bool {
+        self.grants.contains_key(job) || self.queue.contains(job)
+    }
+
+    /// Books a grant that an earlier daemon made.
+    pub fn restore(&mut self, job: JobId, grant: Grant) {
+        self.grants.insert(job, grant);
+    }
+
+    /// A job that is already in the queue keeps its place.
+    pub fn enqueue(&mut self, job: &JobId) {
+        if !self.knows(job) {
+            self.queue.push_back(job.clone());
+        }
+    }
+
+    /// Frees what the job was granted, or its place in the queue. It is idempotent.
+    pub fn release(&mut self, job: &JobId) {
+        self.grants.remove(job);
+        self.queue.retain(|waiting| waiting != job);
+    }
+
+    pub fn book(&mut self, job: &JobId, demand: ResourceRequest) -> Result<Grant, Refusal> {
+        let node = Amount { cpus: self.cpus().count(), mebibytes: self.mebibytes };
+        let (cpus, mebibytes) = self.free();
+        let free = Amount { cpus, mebibytes };
+        if self.grants.contains_key(job) {
+            return Err(Refusal::Duplicate(job.clone()));
+        }
+        if demand.cpus > node.cpus || demand.mebibytes > node.mebibytes {
+            return Err(Refusal::TooLarge { node, free });
+        }
+        let ahead = self.queue.iter().take_while(|waiting| *waiting != job).count();
+        if (demand.cpus > 0 || demand.mebibytes > 0) && ahead > 0 {
+            return Err(Refusal::Queued { free });
+        }
+        if self.grants.len() >= MAX_JOBS {
+            return Err(Refusal::TooManyJobs);
+        }
+        let cpus = self.choose(demand.cpus).filter(|_| demand.mebibytes <= free.mebibytes);
+        let cpus = cpus.ok_or(Refusal::DoesNotFit { free })?;
+        let grant = Grant { cpus, mebibytes: demand.mebibytes, pids: demand.pids };
+        self.release(job);
+        self.grants.insert(job.clone(), grant.clone());
+        Ok(grant)
+    }
+
+    /// Every CPU that is not reserved.
+    pub fn cpus(&self) -> impl Iterator<Item = usize> {
+        self.cores.iter().flat_map(|core| core.cpus.iter().copied())
+    }
+
+    /// CPUs and MiB.
+    pub fn allocated(&self) -> (usize, u64) {
+        self.grants.values().fold((0, 0), |(cpus, mebibytes), grant| {
+            (cpus + grant.cpus.len(), mebibytes + grant.mebibytes)
+        })
+    }
+
+    pub fn free(&self) -> (usize, u64) {
+        (
+            self.free_cores().iter().map(|core| core.cpus.len()).sum(),
+            self.mebibytes.saturating_sub(self.allocated().1),
+        )
+    }
+
+    fn free_cores(&self) -> Vec<&Core> {
+        let held: BTreeSet<_> = self.grants.values().flat_map(|grant| &grant.cpus).collect();
+        self.cores.iter().filter(|core| core.cpus.iter().all(|cpu| !held.contains(cpu))).collect()
+    }
+
+    /// Whole cores: from the fullest NUMA node that has enough, or else from the emptiest ones.
+    fn choose(&self, wanted: usize) -> Option<Vec<usize>> {
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        self.free_cores()
+            .into_iter()
+            .for_each(|core| nodes.entry(core.numa_node).or_default().push(core));
+        let mut nodes: Vec<_> = nodes.into_values().collect();
+        nodes.sort_by_key(|cores| match cores.iter().map(|core| core.cpus.len()).sum::<usize>() {
+            free if free >= wanted => (Reverse(usize::MAX), free),
+            free => (Reverse(free), 0),
+        });
+        let (mut cpus, mut cores) = (Vec::new(), nodes.into_iter().flatten());
+        while cpus.len() < wanted {
+            cpus.extend(&cores.next()?.cpus);
+        }
+        cpus.sort_unstable();
+        Some(cpus)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// Two NUMA nodes of three cores, each with two threads.
+    fn ledger() -> Ledger {
+        Ledger::new(
+            (0..6).map(|core| Core { cpus: vec![core, core + 6], numa_node: core / 3 }).collect(),
+            1000,
+        )
+    }
+
+    fn id(number: u8) -> JobId {
+        number.to_string().parse().unwrap()
+    }
+
+    fn cpus(cpus: usize) -> ResourceRequest {
+        ResourceRequest { cpus, ..ResourceRequest::default() }
+    }
+
+    #[test]
+    fn cores_are_whole_and_from_one_numa_node_where_they_fit() {
+        let mut ledger = ledger();
+        assert_eq!(ledger.book(&id(1), cpus(3)).unwrap().cpus, [0, 1, 6, 7]);
+        assert_eq!(ledger.book(&id(2), cpus(4)).unwrap().cpus, [3, 4, 9, 10]);
+        assert_eq!(ledger.book(&id(3), cpus(4)).unwrap().cpus, [2, 5, 8, 11]);
+        assert_eq!(
+            ledger.book(&id(4), cpus(1)),
+            Err(Refusal::DoesNotFit { free: Amount { cpus: 0, mebibytes: 1000 } })
+        );
+        assert!(matches!(ledger.book(&id(4), cpus(13)), Err(Refusal::TooLarge { .. })));
+    }
+
+    #[test]
+    fn a_small_request_does_not_overtake_one_that_waits() {
+        let mut ledger = ledger();
+        ledger.book(&id(1), cpus(2)).unwrap();
+        ledger.enqueue(&id(2));
+        assert!(ledger.book(&id(2), cpus(12)).is_err() && ledger.book(&id(3), cpus(1)).is_err());
+        ledger.release(&id(1));
+        assert!(ledger.book(&id(2), cpus(12)).is_ok());
+    }
+
+    proptest! {
+        #![proptest_config(seeded(1000))]
+
+        #[test]
+        fn free_and_allocated_always_add_up(steps in prop::collection::vec((0..6_u8, 0..8_u8, 0..14_usize, 0..600_u64), 0..80)) {
+            let (mut books, mut stored) = (ledger(), BTreeMap::<JobId, String>::new());
+            for (step, job, cpus, mebibytes) in steps {
+                let (job, demand) = (id(job), ResourceRequest { cpus, mebibytes, pids: 0 });
+                match step {
+                    0 | 1 => stored.extend(books.book(&job, demand).map(|grant| (job, serde_json::to_string(&grant).unwrap()))),
+                    // Its cgroups could not be made.
+                    2 if books.book(&job, demand).is_ok() => books.release(&job),
+                    3 => books.enqueue(&job),
+                    4 => {
+                        books = ledger();
+                        stored.iter().for_each(|(job, text)| books.restore(job.clone(), serde_json::from_str(text).unwrap()));
+                    }
+                    5 => {
+                        books.release(&job);
+                        stored.remove(&job);
+                    }
+                    _ => {}
+                }
+                let grants: Vec<Grant> = stored.values().map(|text| serde_json::from_str(text).unwrap()).collect();
+                let held: Vec<_> = grants.iter().flat_map(|grant| &grant.cpus).collect();
+                let mebibytes = grants.iter().map(|grant| grant.mebibytes).sum();
+                prop_assert_eq!(BTreeSet::from_iter(&held).len(), held.len());
+                prop_assert_eq!(books.allocated(), (held.len(), mebibytes));
+                prop_assert_eq!((books.free().0 + held.len(), books.free().1 + mebibytes), (12, 1000));
+            }
+        }
+    }
+}

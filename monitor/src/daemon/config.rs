@@ -1,0 +1,298 @@
+//! The config file, put together from the section that each module defines.
+//! `docs/configuration.md` describes each key.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Deserializer, de};
+
+use crate::allocator::{AllocatorConfig, AllocatorDriver};
+use crate::domain::action::Repair;
+use crate::domain::model::{DaemonPolicy, MemoryPolicy, Policy, UsagePolicy};
+use crate::domain::path::CgroupPath;
+use crate::domain::report::Kind;
+use crate::domain::scheduler::Schedulers;
+use crate::domain::text::printable;
+use crate::domain::values::{duration, interval};
+use crate::execute::KillConfig;
+use crate::kernel::accounts::Account;
+use crate::scheduler::htcondor::Htcondor;
+use crate::scheduler::slurm::Slurm;
+use crate::scheduler::{Driver, Registry};
+use crate::serve::config::{JobMetricsConfig, WebConfig};
+use crate::serve::file::{read, text};
+
+const DEFAULT_PATH: &str = "/etc/cgsteward/config.toml";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "duration")]
+    pub grace: Duration,
+    #[serde(deserialize_with = "interval")]
+    pub scan_interval: Duration,
+    pub enforce: BTreeSet<Repair>,
+    pub cgroup_roots: Vec<PathBuf>,
+    pub audit_log: PathBuf,
+    pub socket: PathBuf,
+    pub scheduler_accounts: Option<Vec<Account>>,
+    pub budget: BudgetConfig,
+    pub ebpf: EbpfConfig,
+    pub web: WebConfig,
+    pub kill: KillConfig,
+    pub slurm: Slurm,
+    pub htcondor: Htcondor,
+    pub memory: MemoryConfig,
+    pub allocator: AllocatorConfig,
+    pub job_metrics: JobMetricsConfig,
+    pub check: CheckConfig,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CheckConfig {
+    pub critical: BTreeSet<Kind>,
+}
+
+/// Jobs a minute.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BudgetConfig {
+    pub remove: usize,
+    pub kill: usize,
+    pub reattach: usize,
+    /// Parents, not jobs.
+    pub reclaim: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EbpfConfig {
+    pub enabled: bool,
+    #[serde(deserialize_with = "ring_size")]
+    pub ring_buffer_bytes: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemoryConfig {
+    #[serde(deserialize_with = "interval")]
+    pub interval: Duration,
+    pub warn_dying: usize,
+    pub warn_ids: usize,
+    pub reclaim_above: usize,
+    pub reclaim_subtrees: Vec<Subtree>,
+}
+
+/// A cgroup, given by its directory or by its path in the hierarchy.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "String")]
+pub struct Subtree(pub CgroupPath);
+
+impl From<String> for Subtree {
+    fn from(text: String) -> Self {
+        let mounts = crate::kernel::mounts::discover(&[]).unwrap_or_default();
+        let inside = mounts.iter().find_map(|root| {
+            Some((
+                &root.mount_root,
+                Path::new(&text).strip_prefix(&root.mount_point).ok()?.to_str()?,
+            ))
+        });
+        let (start, rest) = inside
+            .map_or((CgroupPath::root(), text.as_str()), |(start, rest)| (start.clone(), rest));
+        Self(
+            rest.split('/')
+                .filter(|name| !name.is_empty())
+                .fold(start, |path, name| path.join(name.as_bytes())),
+        )
+    }
+}
+
+pub fn ring_size<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    let size = Some(u32::deserialize(input)?);
+    let size = size.filter(|size| size.is_power_of_two() && (4096..=1 << 30).contains(size));
+    size.ok_or_else(|| de::Error::custom("this must be a power of two from 4096 to 1073741824"))
+}
+
+impl MemoryConfig {
+    pub fn subtrees(&self) -> Vec<CgroupPath> {
+        self.reclaim_subtrees.iter().map(|subtree| subtree.0.clone()).collect()
+    }
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self {
+            interval: Duration::from_secs(15),
+            warn_dying: 10_000,
+            warn_ids: 45_000,
+            reclaim_above: 50,
+            reclaim_subtrees: Vec::new(),
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            grace: Duration::from_mins(1),
+            scan_interval: Duration::from_mins(10),
+            enforce: BTreeSet::new(),
+            cgroup_roots: Vec::new(),
+            audit_log: "/var/log/cgsteward/audit.jsonl".into(),
+            socket: "/run/cgsteward/control.sock".into(),
+            scheduler_accounts: None,
+            budget: BudgetConfig::default(),
+            ebpf: EbpfConfig::default(),
+            web: WebConfig::default(),
+            kill: KillConfig::default(),
+            slurm: Slurm::default(),
+            htcondor: Htcondor::default(),
+            memory: MemoryConfig::default(),
+            allocator: AllocatorConfig::default(),
+            job_metrics: JobMetricsConfig::default(),
+            check: CheckConfig::default(),
+        }
+    }
+}
+
+impl Default for BudgetConfig {
+    fn default() -> Self {
+        Self { remove: 6000, kill: 10, reattach: 10, reclaim: 6 }
+    }
+}
+
+impl Default for EbpfConfig {
+    fn default() -> Self {
+        Self { enabled: true, ring_buffer_bytes: 4 << 20 }
+    }
+}
+
+impl Config {
+    /// With no `path`, reads the default file if there is one.
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let file = path.unwrap_or(DEFAULT_PATH.as_ref());
+        match read(file) {
+            Err(error) if path.is_none() && error.kind() == ErrorKind::NotFound => {
+                Ok(Self::default())
+            }
+            Err(error) => Err(error.into()),
+            Ok(bytes) => Self::parse(&bytes),
+        }
+        .with_context(|| format!("config file {file:?}"))
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = text(bytes)?;
+        toml::from_str(&text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, printable(error.message()))
+        })
+    }
+
+    /// Takes back the keys that a running daemon cannot change, and names those that differed.
+    pub fn keep_fixed_keys(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+            std::mem::replace(new, old.clone()) != *old
+        }
+        let (allocator, allocating) = (&mut self.allocator, &running.allocator);
+        let keys = [
+            ("cgroup_roots", keep(&mut self.cgroup_roots, &running.cgroup_roots)),
+            ("socket", keep(&mut self.socket, &running.socket)),
+            ("ebpf", keep(&mut self.ebpf, &running.ebpf)),
+            ("web.listen_address", keep(&mut self.web.listen_address, &running.web.listen_address)),
+            (
+                "allocator.reserved_cpus",
+                keep(&mut allocator.reserved_cpus, &allocating.reserved_cpus),
+            ),
+            ("allocator.capacity", keep(&mut allocator.capacity, &allocating.capacity)),
+        ];
+        keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
+    }
+
+    /// This is where a scheduler is registered.
+    pub fn drivers(&self) -> Vec<Box<dyn Driver>> {
+        vec![
+            Box::new(self.slurm.clone()),
+            Box::new(self.htcondor.clone()),
+            Box::new(AllocatorDriver),
+        ]
+    }
+
+    pub fn registry(&self) -> Registry {
+        Registry::new(self.drivers(), self.scheduler_accounts.clone())
+    }
+
+    pub fn policy(
+        &self,
+        registry: &Registry,
+        daemon: Option<DaemonPolicy>,
+        seek_kill_proof: bool,
+    ) -> Policy {
+        Policy {
+            schedulers: Schedulers::clone(registry),
+            grace: self.grace,
+            trusted: registry.trusted.clone(),
+            daemon,
+            enforce: self.enforce.clone(),
+            critical: self.check.critical.clone(),
+            seek_kill_proof,
+            stuck_after: self.kill.stuck_after,
+            ask_interval: self.slurm.ask_interval,
+            usage: (daemon.is_some() && self.job_metrics.enabled).then_some(UsagePolicy {
+                interval: self.job_metrics.interval,
+                max_jobs: self.job_metrics.max_jobs,
+            }),
+            memory: MemoryPolicy {
+                interval: self.memory.interval,
+                warn_dying: self.memory.warn_dying,
+                warn_ids: self.memory.warn_ids,
+                reclaim_above: self.memory.reclaim_above,
+                subtrees: self.memory.subtrees(),
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(text: &str) -> String {
+        Config::parse(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        assert!(
+            error("grace = '5s'\n\n[web]\nlisten = 1\n")
+                .starts_with("line 4: unknown field `listen`")
+        );
+        assert!(error("\ngrace = 60").starts_with("line 2: time unit needed"));
+        for ambiguous in ["1M", "1h 5M", "2 M30s"] {
+            assert!(error(&format!("grace = '{ambiguous}'")).contains("is ambiguous"));
+        }
+        assert!(error("[check]\ncritical = ['leak']").contains("unknown variant `leak`"));
+        assert!(error("scan_interval = '0s'").contains("at least 100ms"));
+        assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));
+        assert!(error("[kill]\nexempt_users = ['no one']").contains("line 2: there is no user"));
+        assert!(!error("\"\\u001b[2J\" = 1").contains('\x1b'));
+    }
+
+    #[test]
+    fn a_file_as_editors_save_it_reads_like_a_clean_one() {
+        let config = Config::parse(b"\xef\xbb\xbf# caf\xe9\r\ngrace = \"5s\"").unwrap();
+        assert_eq!(config.grace, Duration::from_secs(5));
+    }
+
+    #[test]
+    fn the_manual_shows_the_real_defaults() {
+        let manual = include_str!("../../../docs/configuration.md");
+        let sample = manual.split("```").nth(1).unwrap().trim_start_matches("toml");
+        let shown = Config::parse(sample.as_bytes()).unwrap();
+        assert_eq!(format!("{shown:#?}"), format!("{:#?}", Config::default()));
+    }
+}

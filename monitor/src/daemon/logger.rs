@@ -1,0 +1,109 @@
+//! Logs what the daemon does, and each finding when it first appears.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use crate::domain::event::{Change, Event};
+use crate::domain::ids::Time;
+use crate::domain::model::{Input, Model};
+use crate::domain::outcome::{ActionResult, Busy, Outcome};
+use crate::domain::report::Kind;
+use crate::domain::roots::CgroupRef;
+use crate::domain::text::{Escaped, bytes};
+
+const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
+const LOCK_WARNING_INTERVAL: Duration = Duration::from_mins(10);
+
+#[derive(Default)]
+pub struct Logger {
+    findings: BTreeSet<(Kind, String)>,
+    notes: Vec<String>,
+    /// An input has come that can change the findings about jobs. The report is costly to make.
+    unreviewed: bool,
+    warned_of_loss: Option<Time>,
+    /// What was last said of each lock that another process holds, and when.
+    locks: BTreeMap<CgroupRef, (Busy, Time)>,
+    /// The last poll found a blocked process.
+    blocked: bool,
+}
+
+impl Logger {
+    pub fn record(&mut self, model: &Model, input: &Input, now: Time) {
+        self.unreviewed |= match input {
+            Input::Event(_)
+            | Input::EventsLost
+            | Input::Supervisors(_)
+            | Input::Measured(_)
+            | Input::Memory(_)
+            | Input::MemoryCounted(_)
+            | Input::MkdirFailed(_) => false,
+            Input::Blocked(found) => {
+                std::mem::replace(&mut self.blocked, !found.is_empty()) || self.blocked
+            }
+            _ => true,
+        };
+        match input {
+            Input::EventsLost
+                if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) =>
+            {
+                warn!("the event buffer overflowed; scanning again");
+                self.warned_of_loss = Some(now);
+            }
+            Input::Event(Event {
+                change: Change::OomKill { task, comm, limit_bytes },
+                path,
+                ..
+            }) => {
+                let Some(dir) = model.schedulers().job_of(path) else { return };
+                let cause = match limit_bytes {
+                    Some(limit) => format!("at the memory limit of {}", bytes(*limit)),
+                    None => "as the node ran out of memory".to_owned(),
+                };
+                let job = dir.key;
+                info!("OOM kill in {job}: process {} ({}), {cause}", task.pid, Escaped(comm));
+            }
+            Input::Acted(results) => results.iter().for_each(|result| self.log_result(result, now)),
+            _ => {}
+        }
+    }
+
+    fn log_result(&mut self, result: &ActionResult, now: Time) {
+        match &result.outcome {
+            Outcome::Busy(holder @ Busy::Locked { lock, .. }) => {
+                let said = |(last, then): &(Busy, Time)| {
+                    last == holder && now < *then + LOCK_WARNING_INTERVAL
+                };
+                if !self.locks.get(lock).is_some_and(said) {
+                    warn!("repairs wait, since {holder}");
+                    self.locks.insert(lock.clone(), (holder.clone(), now));
+                }
+            }
+            Outcome::Failed(_) | Outcome::Signalled(_) => warn!("{}", result.describe()),
+            _ => info!("{}", result.describe()),
+        }
+    }
+
+    pub fn review(&mut self, model: &Model, now: Time) {
+        let had_pressure = self.findings.iter().any(|(kind, _)| *kind == Kind::KmemPressure);
+        let has_pressure = model.memory_pressure().is_some();
+        if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure {
+            return;
+        }
+        let mut report = model.report(now);
+        report.notes.extend(report.unchecked.iter().map(|check| format!("not checked: {check}")));
+        for note in report.notes.iter().filter(|note| !self.notes.contains(note)) {
+            warn!("{note}");
+        }
+        self.notes = report.notes;
+        let known = std::mem::take(&mut self.findings);
+        for finding in report.findings.iter().filter(|finding| !finding.provisional) {
+            let name = (finding.kind, finding.subject());
+            if !known.contains(&name) {
+                warn!("{}: {}: {}", finding.kind.name(), name.1, finding.evidence);
+            }
+            self.findings.insert(name);
+        }
+    }
+}

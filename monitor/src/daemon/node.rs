@@ -1,0 +1,180 @@
+//! Carries out the model's tasks on this machine. The daemon and the one-pass commands share this.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::config::Config;
+use crate::domain::controller::ControllerAnswer;
+use crate::domain::memory::MemcgReading;
+use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
+use crate::domain::outcome::ActionResult;
+use crate::domain::roots::Roots;
+use crate::execute::Executor;
+use crate::kernel::ebpf::Programs;
+use crate::kernel::{self, mounts};
+use crate::observe::{self, processes};
+use crate::scheduler::Registry;
+use crate::scheduler::checks::{CheckOptions, check_all};
+use crate::scheduler::supervisors::SupervisorCache;
+
+pub struct Node {
+    pub config: Config,
+    pub registry: Arc<Registry>,
+    pub executor: Arc<Executor>,
+    /// Loaded when first needed.
+    programs: Arc<OnceLock<Result<Mutex<Programs>, String>>>,
+    cache: Mutex<SupervisorCache>,
+}
+
+impl Node {
+    pub fn new(config: Config) -> Self {
+        Self::after(None, config)
+    }
+
+    /// The same node under another config. Tasks that are under way end under the old one.
+    pub fn reconfigured(&self, config: Config) -> Self {
+        Self::after(Some(self), config)
+    }
+
+    fn after(earlier: Option<&Self>, config: Config) -> Self {
+        let registry = Arc::new(config.registry());
+        let mut executor = Executor::new(
+            config.enforce.clone(),
+            config.kill.clone(),
+            registry.clone(),
+            &config.audit_log,
+        );
+        earlier.inspect(|earlier| executor.replace(&earlier.executor));
+        Self {
+            executor: Arc::new(executor),
+            programs: earlier.map(|earlier| earlier.programs.clone()).unwrap_or_default(),
+            cache: Mutex::new(SupervisorCache::new(&registry)),
+            registry,
+            config,
+        }
+    }
+
+    pub fn policy(&self, daemon: Option<DaemonPolicy>, seek_kill_proof: bool) -> Policy {
+        self.config.policy(&self.registry, daemon, seek_kill_proof)
+    }
+
+    /// A model that has yet to see anything.
+    pub fn model(&self, policy: Policy) -> Result<Model> {
+        Ok(Model::new(
+            policy,
+            Arc::new(mounts::discover(&self.config.cgroup_roots)?),
+            kernel::now(),
+        ))
+    }
+
+    pub fn check_options(&self) -> CheckOptions {
+        CheckOptions { confined: !self.config.cgroup_roots.is_empty(), ..CheckOptions::default() }
+    }
+
+    /// Fails at the start if every action would.
+    pub fn prepare_to_act(&self, roots: &Roots) -> Result<()> {
+        if let Some(copy) = roots.iter().find(|root| root.is_copy) {
+            bail!(
+                "{} is not on a cgroup filesystem: it can be scanned, but not changed",
+                copy.show(&copy.top)
+            );
+        }
+        ensure!(kernel::is_root(), "only root can change cgroups that a scheduler made");
+        self.executor.recover(roots)?;
+        self.executor.check_audit_log()
+    }
+
+    pub fn programs(&self) -> Result<MutexGuard<'_, Programs>> {
+        ensure!(self.config.ebpf.enabled, "eBPF is switched off");
+        let load = || {
+            Programs::load(self.config.ebpf.ring_buffer_bytes)
+                .map(Mutex::new)
+                .map_err(|error| format!("{error:#}"))
+        };
+        let programs =
+            self.programs.get_or_init(load).as_ref().map_err(|error| anyhow!("{error}"))?;
+        Ok(programs.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Blocks until it is done.
+    pub fn perform(&self, task: Task, roots: &Roots) -> Input {
+        let registry = &self.registry;
+        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        match task {
+            Task::Scan => {
+                let scan = observe::scan(&self.config.cgroup_roots, registry);
+                Input::Scanned(scan.map_err(|error| format!("{error:#}")))
+            }
+            Task::Inspect(targets) => {
+                Input::Inspected(observe::inspect(roots, registry, &mut cache(), &targets))
+            }
+            Task::Measure(jobs) => Input::Measured(observe::usage::measure(roots, &jobs)),
+            Task::ReadSupervisors => Input::Supervisors(cache().update()),
+            Task::FindBlocked(jobs) if jobs.is_empty() => Input::Blocked(Vec::new()),
+            Task::FindBlocked(jobs) => {
+                let processes = cache().user_processes().unwrap_or_default();
+                Input::Blocked(processes::find_blocked(roots, registry, &processes, &jobs))
+            }
+            Task::FindEscaped(tasks) => Input::Escaped(processes::find_escaped(registry, &tasks)),
+            Task::AskController(query) => {
+                let answer =
+                    registry.driver(query.scheduler).ask_controller(&query, &registry.trusted);
+                let unfinished = Err("its driver knows of no controller".to_owned());
+                Input::ControllerAnswered(answer.unwrap_or(ControllerAnswer {
+                    asked: kernel::now(),
+                    query,
+                    unfinished,
+                }))
+            }
+            Task::CountMemory => Input::MemoryCounted(observe::memory::kernel_count(roots).ok()),
+            Task::Remove(actions) => Input::Acted(self.executor.remove(roots, actions)),
+            Task::ReadMemory { census, bases } => {
+                // Loading is not part of what a reading costs.
+                let programs =
+                    if census { self.programs() } else { Err(anyhow!("none was asked for")) };
+                let reading = observe::memory::read(roots, &bases, registry, || {
+                    programs?.census(&kernel::system::numa_nodes())
+                });
+                Input::Memory(reading.map_err(|error| format!("{error:#}")))
+            }
+            Task::CheckPlacement(queries) => {
+                Input::PlacementChecked(observe::check_placement(roots, registry, &queries))
+            }
+            Task::Reattach(action) => Input::Acted(vec![self.executor.reattach(roots, action)]),
+            Task::CheckSettings(input) => {
+                let options = CheckOptions {
+                    repeats_every: Some(self.config.scan_interval),
+                    ..self.check_options()
+                };
+                Input::SettingsChecked(check_all(registry, roots, &input, options).0)
+            }
+            Task::Reclaim(action) => {
+                let outcome = self.executor.reclaim(roots, &action, &|_| ());
+                Input::Acted(vec![ActionResult::unchanged(action, outcome)])
+            }
+            Task::Kill(action) => Input::Acted(vec![self.executor.kill(roots, action)]),
+        }
+    }
+
+    /// Gives the model a fresh reading of the memory cgroups, and returns it.
+    pub fn read_memory(&self, model: &mut Model, census: bool) -> Result<MemcgReading> {
+        let Input::Memory(reading) = self.perform(model.read_memory(census), model.roots()) else {
+            bail!("no reading")
+        };
+        model.apply(Input::Memory(reading.clone()), kernel::now());
+        reading.map_err(|error| anyhow!(error))
+    }
+
+    /// A model that has seen one scan.
+    pub fn scan(&self, policy: Policy) -> Result<Model> {
+        let mut model = self.model(policy)?;
+        for task in model.plan(kernel::now()) {
+            match self.perform(task, model.roots()) {
+                Input::Scanned(Err(error)) => bail!(error),
+                input => model.apply(input, kernel::now()),
+            }
+        }
+        Ok(model)
+    }
+}

@@ -1,0 +1,26 @@
+//! What a scheduler's controller is asked, and what it answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::ids::Time;
+use super::scheduler::Scheduler;
+
+/// `None` stands for this host, whatever the scheduler calls it.
+pub type Nodes = BTreeSet<Option<String>>;
+
+/// Asks whether these jobs are alive on these nodes.
+#[derive(Clone, Debug)]
+pub struct ControllerQuery {
+    pub scheduler: Scheduler,
+    pub nodes: Nodes,
+    pub jobs: BTreeSet<String>,
+}
+
+/// It says nothing of a job or a node that the query left out.
+#[derive(Clone, Debug)]
+pub struct ControllerAnswer {
+    pub asked: Time,
+    pub query: ControllerQuery,
+    /// The state of each job there that is not in a final one, or why there is no answer.
+    pub unfinished: Result<BTreeMap<String, String>, String>,
+}

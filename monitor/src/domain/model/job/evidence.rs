@@ -1,0 +1,124 @@
+//! Puts the judgement of one job, and its evidence, into words.
+
+use std::time::Duration;
+
+use super::{ControllerVerdict, Job, JobState};
+use crate::domain::evidence::Process;
+use crate::domain::job::JobKey;
+use crate::domain::model::Policy;
+use crate::domain::report::{Kind, State};
+use crate::domain::supervisors::Liveness;
+use crate::domain::text::{count, list, span};
+
+impl Job {
+    pub fn reported_state(&self, key: &JobKey, policy: &Policy) -> State {
+        match self.state(policy.grace) {
+            JobState::Running => State::Running,
+            JobState::Leaked { confirmed: true } => State::Ended,
+            // Nothing has ended while its processes outlive their kill.
+            _ if self.progress.killed.is_some() || self.is_stuck(policy) => State::Unknown,
+            _ if self.proof_expires(key, policy).is_some() => State::Ended,
+            _ => State::Unknown,
+        }
+    }
+
+    /// What is wrong with the job, and whether that has lasted the grace period.
+    pub fn finding(&self, policy: &Policy) -> Option<(Kind, bool)> {
+        match self.state(policy.grace) {
+            JobState::Running => self
+                .blocked
+                .longest(true)
+                .map(|(_, waited)| (Kind::Stuck, waited >= policy.stuck_after)),
+            JobState::Unknown => None,
+            JobState::Leaked { confirmed } => Some((Kind::Leaked, confirmed)),
+            JobState::Stray { .. } if self.is_stuck(policy) => Some((Kind::Stuck, true)),
+            JobState::Stray { confirmed } => Some((Kind::Stray, confirmed)),
+        }
+    }
+
+    fn since_kill(&self) -> Option<Duration> {
+        Some(self.inspected.as_ref()?.0.since(self.progress.killed?.0))
+    }
+
+    fn is_stuck(&self, policy: &Policy) -> bool {
+        let outlived_our_kill =
+            self.since_kill().is_some_and(|waited| waited >= policy.stuck_after)
+                && !self.members.sample.iter().all(is_freeing_memory);
+        outlived_our_kill
+            || self.blocked.longest(false).is_some_and(|(_, waited)| waited >= policy.stuck_after)
+    }
+
+    pub fn evidence(&self, key: &JobKey, policy: &Policy) -> String {
+        let running = self.state(policy.grace) == JobState::Running;
+        let told = self.progress.killed.is_some() && !self.members.sample.is_empty();
+        let blocked = self.blocked.longest(running).filter(|_| !told).map(|(processes, waited)| {
+            format!(
+                "{} unable to exit for {}: {}; ",
+                count(processes.len(), "process", "processes"),
+                span(waited),
+                list(processes.iter().take(2).copied().map(fate), processes.len())
+            )
+        });
+        blocked.unwrap_or_default() + &self.signs_of_life(key, policy)
+    }
+
+    fn signs_of_life(&self, key: &JobKey, policy: &Policy) -> String {
+        let supervisor = key.scheduler.supervisor();
+        let quiet = match (&self.inspected, self.quiet_since) {
+            (Some((_, Liveness::Supervised(found))), _) => {
+                return format!("{supervisor} {} is alive", found.process.pid);
+            }
+            (Some((_, Liveness::Active(evidence))), _) => return evidence.clone(),
+            (Some((_, Liveness::Unknown(doubt))), _) => return doubt.to_string(),
+            (Some((began, _)), Some(since)) if *began > since => {
+                format!("no {supervisor} for {}", span(began.since(since)))
+            }
+            (Some(_), Some(_)) => format!("no {supervisor}"),
+            _ => return "its scheduler has just used its cgroups".to_owned(),
+        };
+
+        let Self { members, progress, .. } = self;
+        let processes = count(members.count, "process", "processes");
+        let mut facts = vec![quiet];
+        facts.push(match (self.state(policy.grace), self.since_kill()) {
+            (JobState::Leaked { .. }, _) => {
+                let contents = self.trees.iter().filter_map(|tree| tree.contents);
+                let directories = contents.map(|contents| contents.directories).sum();
+                format!("no process in {}", count(directories, "cgroup", "cgroups"))
+            }
+            _ if members.sample.is_empty() => format!("{processes} left"),
+            (_, None) => format!("{processes} left: {}", list(&members.sample, members.count)),
+            (_, Some(waited)) => {
+                let fates = list(members.sample.iter().map(fate), members.count);
+                format!("{processes} left {} after SIGKILL: {fates}", span(waited))
+            }
+        });
+        facts.extend(progress.verdict.as_ref().map(|(_, verdict)| match verdict {
+            ControllerVerdict::Ended => {
+                "the controller does not count it as alive on this node".to_owned()
+            }
+            ControllerVerdict::Listed(state) => format!("the controller lists it as {state}"),
+            ControllerVerdict::NoAnswer(error) => {
+                format!("the controller gave no listing: {error}")
+            }
+        }));
+        let last_failure = progress.last_failure.as_ref().and_then(|outcome| outcome.reason());
+        facts.extend(last_failure.map(|reason| format!("last attempt: {reason}")));
+        facts.join("; ")
+    }
+}
+
+/// Giving back a large address space takes seconds of CPU time, and needs no help.
+fn is_freeing_memory(process: &Process) -> bool {
+    process.exiting && process.state == 'R'
+}
+
+fn fate(process: &Process) -> String {
+    let doing = match &process.wait_channel {
+        _ if is_freeing_memory(process) => "is exiting and still freeing its memory".to_owned(),
+        Some(function) => format!("is blocked in {function}"),
+        None => "has not exited".to_owned(),
+    };
+    let age = span(Duration::from_secs(process.age_seconds));
+    format!("{process} {doing}, state {}, age {age}", process.state)
+}

@@ -1,0 +1,294 @@
+//! The evidence about one job, and the judgement that follows from it.
+
+mod evidence;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::node::NodeState;
+use super::placement::PlacementState;
+use super::planners::BlockedProcesses;
+use super::{Policy, SETTLE};
+use crate::domain::action::Subject;
+use crate::domain::controller::Nodes;
+use crate::domain::evidence::{InspectTarget, JobSnapshot, Members, Tree};
+use crate::domain::ids::{HierarchyId, ProcessId, Time};
+use crate::domain::job::JobKey;
+use crate::domain::outcome::Outcome;
+use crate::domain::path::CgroupPath;
+use crate::domain::placement::Move;
+use crate::domain::scheduler::{Naming, ProofOfEnd, SignOfLife};
+use crate::domain::supervisors::Liveness;
+
+/// A requeued job can come back to this node, so a proof is good for a short time only.
+pub const PROOF_LIFETIME: Duration = Duration::from_secs(10);
+/// One path for each scheduler daemon that shares the machine, which is seldom more than one.
+const MAX_PATHS: usize = 64;
+/// In directories. Fewer can come and go all the time, in a tree that its user churns.
+const MUCH_PROGRESS: usize = 100;
+/// About fifty times what it costs to look at one.
+const INTERVAL_PER_DIRECTORY: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobState {
+    Running,
+    Unknown,
+    /// No supervisor and no process. It is confirmed once that has lasted the grace period.
+    Leaked {
+        confirmed: bool,
+    },
+    /// Processes, and no supervisor.
+    Stray {
+        confirmed: bool,
+    },
+}
+
+#[derive(Default)]
+pub struct Job {
+    /// Where its top directories may be, and when an event last said so.
+    paths: BTreeMap<CgroupPath, Option<Time>>,
+    pub trees: Vec<Tree>,
+    /// The latest look could not read all of it.
+    pub partial: bool,
+    pub members: Members,
+    label: Option<String>,
+    /// When the latest look began, and what it found.
+    pub inspected: Option<(Time, Liveness)>,
+    /// When the first look ended, of those since the last sign of life that found no supervisor.
+    pub quiet_since: Option<Time>,
+    last_life: Option<Time>,
+    last_event: Option<Time>,
+    pub progress: Progress,
+    pub placement: PlacementState,
+    pub blocked: BlockedProcesses,
+    /// Its place in the queue of looks.
+    pub due: Option<Time>,
+    /// An action on it is under way.
+    pub acting: bool,
+}
+
+/// How far the clean-up of a job has come. Any sign of life voids it.
+#[derive(Default)]
+pub struct Progress {
+    /// Looks and actions in a row that got nowhere.
+    pub retries: u32,
+    /// Why the last action did not go through.
+    pub last_failure: Option<Box<Outcome>>,
+    /// A dry run has said what would be done in this standing.
+    pub reported: Option<JobState>,
+    /// When the controller was last asked, and what it said.
+    pub verdict: Option<(Time, ControllerVerdict)>,
+    /// When its processes were first and last signalled.
+    pub killed: Option<(Time, Time)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ControllerVerdict {
+    Ended,
+    /// In this state, which is not final.
+    Listed(String),
+    /// With the error.
+    NoAnswer(String),
+}
+
+impl Job {
+    pub fn state(&self, grace: Duration) -> JobState {
+        match (&self.inspected, self.quiet_since) {
+            (Some((_, Liveness::Supervised(_) | Liveness::Active(_))), _) => JobState::Running,
+            (Some((began, Liveness::Absent)), Some(since)) if !self.trees.is_empty() => {
+                let confirmed = grace.is_zero() || *began >= since + grace;
+                let empty = |tree: &Tree| tree.contents.is_some_and(|contents| !contents.populated);
+                if self.trees.iter().all(empty) {
+                    JobState::Leaked { confirmed }
+                } else {
+                    JobState::Stray { confirmed }
+                }
+            }
+            _ => JobState::Unknown,
+        }
+    }
+
+    pub fn add_path(&mut self, top: CgroupPath, time: Time) {
+        if self.paths.len() < MAX_PATHS || self.paths.contains_key(&top) {
+            let announced = self.paths.entry(top).or_default();
+            *announced = Some(time).max(*announced);
+        }
+    }
+
+    pub fn note_change(&mut self, time: Time) {
+        self.last_event = self.last_event.max(Some(time));
+    }
+
+    pub fn note_life(&mut self, time: Time) {
+        self.last_life = self.last_life.max(Some(time));
+        self.restart_grace();
+    }
+
+    fn restart_grace(&mut self) {
+        self.quiet_since = None;
+        self.progress = Progress::default();
+    }
+
+    pub fn update(&mut self, snapshot: JobSnapshot) {
+        let JobSnapshot { job, began, ended, trees, partial, members, liveness, id } = snapshot;
+        // Looks overlap, so a supervisor counts even when a later look has already come in.
+        if matches!(liveness, Liveness::Supervised(_) | Liveness::Active(_)) {
+            let retries = self.progress.retries;
+            self.note_life(began);
+            // A fault in reading it has nothing to do with its life, and may last as long.
+            self.progress.retries = if partial { retries } else { 0 };
+        }
+        if self.inspected.as_ref().is_some_and(|(latest, _)| *latest > began) {
+            return;
+        }
+
+        let known = |tree: &Tree| self.trees.iter().find(|old| same_cgroup(old, tree));
+        if trees.iter().all(|tree| known(tree).is_none()) {
+            self.label = None;
+        }
+        let newest = |tree: &Tree| tree.contents.map(|contents| contents.newest);
+        if trees.iter().any(|tree| known(tree).is_none_or(|old| newest(tree) > newest(old))) {
+            self.restart_grace();
+        }
+        // A huge tree takes many turns to remove, and those are progress.
+        if size(&trees) + MUCH_PROGRESS < size(&self.trees) {
+            self.progress.retries = 0;
+        }
+        match &liveness {
+            Liveness::Supervised(supervisor) => {
+                self.label = id;
+                if job.scheduler.naming == Naming::Slot {
+                    self.placement.set_slot_supervisor(supervisor.process);
+                }
+            }
+            Liveness::Absent if self.last_life.is_none_or(|life| life < began) => {
+                self.quiet_since.get_or_insert(ended);
+            }
+            Liveness::Absent | Liveness::Active(_) | Liveness::Unknown(_) => {}
+        }
+        self.progress.killed = members.killed.map(|time| (time, time)).or(self.progress.killed);
+
+        // The mkdir tracepoint fires just before the directory becomes visible.
+        self.paths.retain(|_, announced| {
+            announced.take_if(|time| *time + SETTLE <= began);
+            partial || announced.is_some()
+        });
+        self.partial = partial;
+        for tree in &trees {
+            self.paths.entry(tree.cgroup.path.clone()).or_default();
+        }
+        (self.trees, self.members, self.inspected) = (trees, members, Some((began, liveness)));
+    }
+
+    /// Whether the latest look may have missed what an event has told us.
+    pub fn is_stale(&self) -> bool {
+        let unseen = |path: &CgroupPath| self.trees.iter().all(|tree| tree.cgroup.path != *path);
+        self.inspected.as_ref().is_none_or(|(began, _)| self.last_event >= Some(*began))
+            || self.paths.iter().any(|(path, announced)| announced.is_some() && unseen(path))
+    }
+
+    /// The least time between looks that events or setbacks cause. A user can make a tree huge and churn it.
+    pub fn min_interval(&self) -> Duration {
+        INTERVAL_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX)
+    }
+
+    /// Whether the job that we knew has ended, according to a snapshot that is not yet applied.
+    pub fn is_ended_by(&self, snapshot: &JobSnapshot) -> bool {
+        let rules = snapshot.job.scheduler;
+        let ended = match &snapshot.liveness {
+            Liveness::Supervised(found) => {
+                rules.naming == Naming::Slot
+                    && self.supervisor().is_some_and(|last| last != found.process)
+            }
+            Liveness::Absent => !rules.releases_its_jobs(),
+            Liveness::Active(_) | Liveness::Unknown(_) => false,
+        };
+        ended && self.inspected.as_ref().is_none_or(|(began, _)| *began <= snapshot.began)
+    }
+
+    /// Whether it could end with neither a cgroup event, nor a change in the supervisors, nor a
+    /// word from its scheduler.
+    pub fn needs_polling(&self, key: &JobKey) -> bool {
+        matches!(key.scheduler.life, SignOfLife::Other(_))
+            && !key.scheduler.releases_its_jobs()
+            && matches!(self.inspected, Some((_, Liveness::Active(_))))
+    }
+
+    pub fn supervisor(&self) -> Option<ProcessId> {
+        match &self.inspected {
+            Some((_, Liveness::Supervised(supervisor))) => Some(supervisor.process),
+            _ => None,
+        }
+    }
+
+    pub fn grace_ends(&self, policy: &Policy, now: Time) -> Time {
+        self.quiet_since.unwrap_or(now) + policy.grace
+    }
+
+    /// Until when the evidence allows a kill. `None` if it never did.
+    pub fn proof_expires(&self, key: &JobKey, policy: &Policy) -> Option<Time> {
+        if self.state(policy.grace) != (JobState::Stray { confirmed: true }) {
+            return None;
+        }
+        let proved = match (key.scheduler.end, &self.progress.verdict) {
+            (ProofOfEnd::Inspection, _) => self.inspected.as_ref()?.0,
+            (ProofOfEnd::Controller(_), Some((asked, ControllerVerdict::Ended))) => *asked,
+            (ProofOfEnd::Controller(_) | ProofOfEnd::Release, _) => return None,
+        };
+        Some(proved + PROOF_LIFETIME)
+    }
+
+    /// The nodes to ask its controller about, or why it cannot be asked.
+    pub fn controller_nodes(&self, key: &JobKey, node: &NodeState) -> Result<Nodes, &'static str> {
+        let ProofOfEnd::Controller(rules) = key.scheduler.end else {
+            return Err("its scheduler has no controller");
+        };
+        let dir = |tree: &Tree| {
+            node.policy.schedulers.job_of(&tree.cgroup.path).zip(node.roots.of(&tree.cgroup))
+        };
+        let dirs: Option<Vec<_>> = self.trees.iter().map(dir).collect();
+        (rules.nodes)(&self.id(key), &dirs.ok_or("some of its cgroups are no longer mounted")?)
+    }
+
+    /// A user can give a directory of their own a job's name, so a name proves nothing.
+    pub fn covers(&self, path: &CgroupPath) -> bool {
+        let tops = self.trees.iter().map(|tree| &tree.cgroup.path);
+        tops.chain(self.placement.paths()).any(|top| path.is_within(top))
+    }
+
+    pub fn moves(&self) -> Vec<Move> {
+        let mut moves = self.placement.moves();
+        moves.retain(|task| self.covers(&task.to.path));
+        moves
+    }
+
+    pub fn hierarchies(&self) -> BTreeSet<HierarchyId> {
+        self.trees.iter().map(|tree| tree.cgroup.hierarchy).collect()
+    }
+
+    pub fn is_gone(&self) -> bool {
+        let running = matches!(self.inspected, Some((_, Liveness::Supervised(_))));
+        self.paths.is_empty() && !(running && self.placement.has_escapes())
+    }
+
+    /// The id that its scheduler's own commands show, where we know it.
+    pub fn id(&self, key: &JobKey) -> String {
+        self.label.clone().unwrap_or_else(|| key.name.to_string())
+    }
+
+    pub fn target(&self, key: &JobKey) -> InspectTarget {
+        InspectTarget { job: key.clone(), paths: self.paths.keys().cloned().collect() }
+    }
+
+    pub fn subject(&self, key: &JobKey) -> Subject {
+        Subject::Job { key: key.clone(), id: self.id(key), trees: self.trees.clone() }
+    }
+}
+
+fn size(trees: &[Tree]) -> usize {
+    trees.iter().filter_map(|tree| Some(tree.contents?.directories)).sum()
+}
+
+fn same_cgroup(a: &Tree, b: &Tree) -> bool {
+    (a.cgroup.hierarchy, a.id) == (b.cgroup.hierarchy, b.id)
+}

@@ -1,0 +1,126 @@
+//! When to read a job's cgroups again, and when to read the supervisors.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::MAX_RETRIES;
+use super::Planner;
+use crate::domain::ids::Time;
+use crate::domain::job::JobKey;
+use crate::domain::model::job::Job;
+use crate::domain::model::node::NodeState;
+use crate::domain::model::{Policy, SETTLE, Task};
+use crate::domain::supervisors::Supervisors;
+
+const MIN_SETTLE: Duration = Duration::from_millis(20);
+const JOBS_PER_TASK: usize = 1024;
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
+
+/// The jobs that wait for an inspection. Each knows its own time, and so is in here only once.
+#[derive(Default)]
+pub struct InspectionQueue {
+    jobs: BTreeSet<(Time, JobKey)>,
+    /// The wait from an event to its inspection. It keeps those to about a tenth of the time.
+    settle: Duration,
+}
+
+impl InspectionQueue {
+    pub fn add(&mut self, key: &JobKey, job: &mut Job, at: Time) {
+        if job.due.is_none_or(|due| at < due) {
+            self.remove(key, job);
+            self.jobs.insert((at, key.clone()));
+            job.due = Some(at);
+        }
+    }
+
+    pub fn add_soon(&mut self, key: &JobKey, job: &mut Job, now: Time) {
+        self.add(key, job, now + self.settle.max(MIN_SETTLE).max(job.min_interval()));
+    }
+
+    /// It does not count as a retry if an inspection comes sooner anyway.
+    pub fn add_retry(&mut self, policy: &Policy, key: &JobKey, job: &mut Job, now: Time) {
+        let retries = job.progress.retries;
+        let delay = (SETTLE * (1 << retries.min(16))).min(MAX_RETRY_DELAY);
+        let at = now + delay.max(job.min_interval());
+        if job.due.is_some_and(|due| due <= at) {
+            return;
+        }
+        job.progress.retries = retries.saturating_add(1);
+        if policy.daemon.is_some() || retries < MAX_RETRIES {
+            self.add(key, job, at);
+        }
+    }
+
+    pub fn remove(&mut self, key: &JobKey, job: &mut Job) {
+        if let Some(due) = job.due.take() {
+            self.jobs.remove(&(due, key.clone()));
+        }
+    }
+}
+
+pub struct InspectPlanner {
+    /// When the task under way began.
+    began: Option<Time>,
+    supervisors_due: Time,
+}
+
+impl InspectPlanner {
+    pub fn new(now: Time) -> Self {
+        Self { began: None, supervisors_due: now }
+    }
+
+    pub fn finish(&mut self, node: &mut NodeState, now: Time) {
+        let cost = now.since(self.began.take().unwrap_or(now));
+        node.inspections.settle = (cost * 10).min(SETTLE);
+    }
+
+    /// Inspects each job that has gained or lost its supervisor.
+    pub fn on_supervisors(&mut self, node: &mut NodeState, supervisors: &Supervisors, now: Time) {
+        self.finish(node, now);
+        for (key, job) in &mut node.jobs {
+            let present = supervisors.all_of(key);
+            let changed = match job.supervisor() {
+                Some(process) => present.iter().all(|found| found.process != process),
+                None => !present.is_empty(),
+            };
+            if changed {
+                if !present.is_empty() {
+                    job.note_life(now);
+                }
+                node.inspections.add(key, job, now + Duration::from_millis(1));
+            } else if job.needs_polling(key) {
+                node.inspections.add(key, job, now);
+            }
+        }
+    }
+
+    fn supervisors_due(&self, node: &NodeState) -> Option<Time> {
+        (node.policy.daemon.is_some() && !node.jobs.is_empty()).then_some(self.supervisors_due)
+    }
+}
+
+impl Planner for InspectPlanner {
+    fn due(&self, node: &NodeState, _: Time) -> Option<Time> {
+        let first = node.inspections.jobs.first().map(|(due, _)| *due);
+        first.into_iter().chain(self.supervisors_due(node)).min().filter(|_| self.began.is_none())
+    }
+
+    fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
+        self.began = Some(now);
+        if self.supervisors_due(node).is_some_and(|due| due <= now) {
+            let interval = node.policy.grace.clamp(Duration::from_secs(1), Duration::from_secs(5));
+            self.supervisors_due = now + interval;
+            return Some(Task::ReadSupervisors);
+        }
+        let mut targets = Vec::new();
+        while targets.len() < JOBS_PER_TASK
+            && node.inspections.jobs.first().is_some_and(|(due, _)| *due <= now)
+            && let Some((_, key)) = node.inspections.jobs.pop_first()
+            && let Some(job) = node.jobs.get_mut(&key)
+        {
+            job.due = None;
+            targets.push(job.target(&key));
+        }
+        Some(Task::Inspect(targets))
+    }
+}

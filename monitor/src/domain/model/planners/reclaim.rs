@@ -1,0 +1,127 @@
+//! Plans where to reclaim the memory that keeps removed memory cgroups alive.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Planner;
+use crate::domain::action::{Action, ActionKind, Repair, Subject};
+use crate::domain::budget::Budget;
+use crate::domain::ids::Time;
+use crate::domain::ids::{CgroupId, HierarchyId};
+use crate::domain::job::JobKey;
+use crate::domain::layout::Role;
+use crate::domain::memory::MemcgReading;
+use crate::domain::model::job::JobState;
+use crate::domain::model::node::NodeState;
+use crate::domain::model::{Policy, Task};
+use crate::domain::outcome::{ActionResult, Outcome};
+use crate::domain::path::CgroupPath;
+use crate::domain::roots::CgroupRef;
+use crate::domain::text::count;
+
+/// Where reclaim has been tried, it is tried again after this, or once enough more have died.
+const RETRY_AFTER: Duration = Duration::from_mins(10);
+
+pub struct ReclaimPlanner {
+    /// Something has changed that could call for it.
+    pub reconsider: bool,
+    busy: bool,
+    budget: Budget,
+    /// For each target: when it was last tried, and the fewest that have been dying there since.
+    tried: BTreeMap<CgroupId, (Time, usize)>,
+}
+
+impl ReclaimPlanner {
+    pub fn new(policy: &Policy) -> Self {
+        let budget = Budget::new(policy.budget(Repair::Reclaim));
+        Self { reconsider: false, busy: false, budget, tried: BTreeMap::new() }
+    }
+
+    pub fn on_result(&mut self, ActionResult { action, outcome, .. }: &ActionResult) {
+        (self.busy, self.reconsider) = (false, !matches!(outcome, Outcome::Busy(_)));
+        if let (Outcome::Busy(_), Subject::ReclaimTarget { id, .. }) = (outcome, &action.subject) {
+            self.tried.remove(id);
+        }
+    }
+
+    /// An action for each target, with how many dying cgroups it could free.
+    pub fn actions(node: &NodeState) -> Vec<(Action, usize)> {
+        let Some(MemcgReading { hierarchy, census: Ok(census), .. }) = &node.memory.reading else {
+            return Vec::new();
+        };
+        let action = |((path, id), dying): ((CgroupPath, CgroupId), usize)| {
+            let role = node.policy.schedulers.classify(&path);
+            let is_allocators =
+                matches!(role, Some(Role::Base(owner)) if owner.releases_its_jobs());
+            let cgroup = node.roots.holding(*hierarchy, &path)?.cgroup(path);
+            let ended =
+                jobs_below(node, &cgroup).filter(|(_, ended)| *ended).map(|(key, _)| key.clone());
+            let action = Action {
+                kind: ActionKind::Reclaim {
+                    ended: ended.collect(),
+                    finishes_release: is_allocators && node.policy.daemon.is_some(),
+                },
+                subject: Subject::ReclaimTarget { cgroup, id },
+                evidence: format!(
+                    "{} below it could be freed",
+                    count(dying, "dying cgroup", "dying cgroups")
+                ),
+            };
+            Some((action, dying))
+        };
+        census
+            .reclaim_targets(&node.policy.memory.subtrees)
+            .into_iter()
+            .filter_map(action)
+            .collect()
+    }
+}
+
+/// Each job there, and whether it has ended.
+fn jobs_below<'a>(
+    node: &'a NodeState,
+    target: &CgroupRef,
+) -> impl Iterator<Item = (&'a JobKey, bool)> {
+    let is_below = |found: &CgroupRef| {
+        found.hierarchy == target.hierarchy && found.path.is_within(&target.path)
+    };
+    let jobs = node
+        .jobs
+        .iter()
+        .filter(move |(_, job)| job.trees.iter().any(|tree| is_below(&tree.cgroup)));
+    jobs.map(|(key, job)| {
+        (key, job.state(node.policy.grace) == JobState::Leaked { confirmed: true })
+    })
+}
+
+impl Planner for ReclaimPlanner {
+    fn due(&self, node: &NodeState, now: Time) -> Option<Time> {
+        let wanted = self.reconsider && !self.busy && node.policy.daemon.is_some() && node.scanned;
+        self.budget.available_at(now).filter(|_| wanted)
+    }
+
+    fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
+        self.reconsider = false;
+        self.tried.retain(|_, (when, _)| now < *when + RETRY_AFTER);
+        for (action, dying) in Self::actions(node) {
+            let Subject::ReclaimTarget { cgroup, id } = &action.subject else { continue };
+            let waits = cgroup.hierarchy != HierarchyId::UNIFIED
+                && jobs_below(node, cgroup).any(|(_, ended)| !ended);
+            let unfreeable = self.tried.get_mut(id).map_or(0, |(_, fewest)| {
+                *fewest = dying.min(*fewest);
+                *fewest
+            });
+            if !waits && dying > unfreeable + node.policy.memory.reclaim_above {
+                self.tried.insert(*id, (now, dying));
+                self.busy = self.budget.spend(now);
+                return Some(Task::Reclaim(action));
+            }
+        }
+        None
+    }
+
+    fn reconfigure(&mut self, node: &mut NodeState, _: Time) {
+        self.budget.per_minute = node.policy.budget(Repair::Reclaim);
+        self.tried.clear();
+    }
+}

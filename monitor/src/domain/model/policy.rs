@@ -1,0 +1,75 @@
+//! The settings that the model works under.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::domain::action::Repair;
+use crate::domain::ids::Uid;
+use crate::domain::path::CgroupPath;
+use crate::domain::report::Kind;
+use crate::domain::scheduler::Schedulers;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub schedulers: Schedulers,
+    pub grace: Duration,
+    /// Root, and the schedulers' accounts.
+    pub trusted: BTreeSet<Uid>,
+    /// `None` for a command that makes one pass, and soon gives up on what does not work.
+    pub daemon: Option<DaemonPolicy>,
+    /// The repairs that the executor will carry out. It only reports the others.
+    pub enforce: BTreeSet<Repair>,
+    /// The kinds of finding that the site counts as critical, besides ours.
+    pub critical: BTreeSet<Kind>,
+    /// Whether to seek the proof that killing needs.
+    pub seek_kill_proof: bool,
+    /// How long a killed process may take to go before it is reported as stuck.
+    pub stuck_after: Duration,
+    /// The least time between two questions to a controller.
+    pub ask_interval: Duration,
+    pub memory: MemoryPolicy,
+    /// `None` if the jobs' usage is not wanted.
+    pub usage: Option<UsagePolicy>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DaemonPolicy {
+    pub scan_interval: Duration,
+    pub removals_per_minute: usize,
+    pub kills_per_minute: usize,
+    pub reclaims_per_minute: usize,
+    pub reattachments_per_minute: usize,
+}
+
+impl Policy {
+    /// Whether a daemon will carry out the repair by itself.
+    pub fn will(&self, repair: Repair) -> bool {
+        self.daemon.is_some() && self.enforce.contains(&repair)
+    }
+
+    /// `None` is no limit.
+    pub fn budget(&self, repair: Repair) -> Option<usize> {
+        self.daemon.map(|daemon| match repair {
+            Repair::Remove => daemon.removals_per_minute,
+            Repair::Kill => daemon.kills_per_minute,
+            Repair::Reattach => daemon.reattachments_per_minute,
+            Repair::Reclaim => daemon.reclaims_per_minute,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct MemoryPolicy {
+    pub interval: Duration,
+    pub warn_dying: usize,
+    pub warn_ids: usize,
+    pub reclaim_above: usize,
+    /// Where to reclaim, beside the schedulers' trees.
+    pub subtrees: Vec<CgroupPath>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct UsagePolicy {
+    pub interval: Duration,
+    pub max_jobs: usize,
+}

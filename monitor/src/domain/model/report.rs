@@ -1,0 +1,204 @@
+//! What others can learn from the model: reports, counts, and the tasks that a command asks for.
+
+use std::sync::Arc;
+
+use super::job::{Job, JobState};
+use super::planners::{CensusPlanner, PlacementPlanner, ReclaimPlanner, StuckPlanner};
+use super::{Model, Task};
+use crate::domain::action::Action;
+use crate::domain::checks::CheckInput;
+use crate::domain::ids::Time;
+use crate::domain::job::JobKey;
+use crate::domain::memory::MemcgReading;
+use crate::domain::report::{Finding, JobReport, Kind, Report, SCHEMA, Totals};
+use crate::domain::roots::Roots;
+use crate::domain::scheduler::Schedulers;
+use crate::domain::usage::Measurement;
+
+impl Model {
+    pub fn roots(&self) -> &Arc<Roots> {
+        &self.node.roots
+    }
+
+    pub fn schedulers(&self) -> &Schedulers {
+        &self.node.policy.schedulers
+    }
+
+    /// Whether a whole scan has come in.
+    pub fn is_ready(&self) -> bool {
+        self.node.scanned
+    }
+
+    pub fn memory(&self) -> Option<&MemcgReading> {
+        self.node.memory.reading.as_ref()
+    }
+
+    /// The live memory cgroups, and the kernel's own count of the dying ones.
+    pub fn memcg_counts(&self) -> Option<(usize, usize)> {
+        self.node.memory.live(&self.node.inventory).zip(self.node.memory.kernel_dying())
+    }
+
+    pub fn memory_pressure(&self) -> Option<Finding> {
+        self.node.memory.finding(&self.node.policy, &self.node.inventory)
+    }
+
+    /// The latest of each job that still runs, and how many jobs the cap leaves out.
+    pub fn measurements(&self) -> Option<(Vec<Measurement>, usize)> {
+        self.planners.usage.current(&self.node)
+    }
+
+    pub fn check_input(&self) -> CheckInput {
+        self.node.check_input()
+    }
+
+    /// An action for each cgroup in which reclaim could help.
+    pub fn reclaim_actions(&self) -> impl Iterator<Item = Action> + use<> {
+        ReclaimPlanner::actions(&self.node).into_iter().map(|(action, _)| action)
+    }
+
+    pub fn read_memory(&self, census: bool) -> Task {
+        CensusPlanner::task(&self.node, census)
+    }
+
+    pub fn check_all_placements(&self) -> Task {
+        Task::CheckPlacement(PlacementPlanner::queries(&self.node, self.node.jobs.keys()))
+    }
+
+    pub fn find_blocked(&self) -> Task {
+        Task::FindBlocked(StuckPlanner::jobs(&self.node))
+    }
+
+    /// The task that measures every job, whatever its state.
+    pub fn measure_all(&self) -> Task {
+        Task::Measure(self.node.jobs.iter().map(|(key, job)| job.subject(key)).collect())
+    }
+
+    pub fn report(&self, now: Time) -> Report {
+        let mut report = Report {
+            schema: SCHEMA,
+            cgroups: self.totals().cgroups,
+            bases: self.node.bases.keys().map(|cgroup| self.node.roots.show(cgroup)).collect(),
+            notes: self.node.notes.clone(),
+            unchecked: self.node.settings.unchecked(),
+            roots: self.node.roots.iter().map(|root| root.show(&root.top)).collect(),
+            ..Report::default()
+        };
+        for (key, job) in self.node.seen_jobs() {
+            let evidence = job.evidence(key, &self.node.policy);
+            if let Some((kind, confirmed)) = job.finding(&self.node.policy) {
+                report.findings.push(Finding {
+                    kind,
+                    scheduler: Some(key.scheduler.name.to_owned()),
+                    job: Some(job.id(key)),
+                    evidence: evidence.clone(),
+                    advice: self.advice(key, job, kind, now),
+                    provisional: !confirmed,
+                    // One stuck process of a job that goes on takes nothing from the next job.
+                    critical: kind.is_critical()
+                        && !(job.state(self.node.policy.grace) == JobState::Running
+                            && job.blocked.job_goes_on),
+                });
+            }
+            report.findings.extend(self.placement_findings(key, job));
+            report.jobs.push(JobReport {
+                oom_kills: job.placement.oom_kills,
+                scheduler: key.scheduler.name.to_owned(),
+                id: job.id(key),
+                state: job.reported_state(key, &self.node.policy),
+                reason: evidence,
+                cgroups: job.trees.iter().map(|tree| self.node.roots.show(&tree.cgroup)).collect(),
+                cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
+            });
+        }
+        report.findings.extend(self.node_findings());
+        report.escalate(&self.node.policy.critical);
+        if report.bases.is_empty() && report.jobs.is_empty() {
+            let cgroups = report.roots.clone();
+            report.notes.push(match cgroups.as_slice() {
+                [] => {
+                    "no scheduler tree found: /proc/self/mountinfo lists no cgroup mount".to_owned()
+                }
+                _ => format!("no scheduler tree found; looked in {}", cgroups.join(", ")),
+            });
+        }
+        report
+    }
+
+    pub fn totals(&self) -> Totals {
+        let mut totals =
+            Totals { unchecked: self.node.settings.unchecked().len(), ..Totals::default() };
+        for root in self.node.roots.iter() {
+            totals.cgroups.insert(root.label.clone(), self.node.inventory.count(root.hierarchy));
+        }
+        for (key, job) in self.node.seen_jobs() {
+            let state = job.reported_state(key, &self.node.policy).name();
+            *totals.jobs.entry((key.scheduler.name, state)).or_default() += 1;
+            for finding in
+                self.placement_findings(key, job).iter().filter(|finding| !finding.provisional)
+            {
+                *totals.findings.entry(finding.kind).or_default() += 1;
+            }
+            let Some((kind, true)) = job.finding(&self.node.policy) else { continue };
+            *totals.findings.entry(kind).or_default() += 1;
+            for tree in job.trees.iter().filter(|_| kind == Kind::Leaked) {
+                let labels =
+                    (key.scheduler.name, self.node.roots.label(tree.cgroup.hierarchy).to_owned());
+                *totals.leaked_cgroups.entry(labels).or_default() +=
+                    tree.contents.map_or(1, |contents| contents.directories);
+            }
+        }
+        for finding in self.node_findings() {
+            *totals.findings.entry(finding.kind).or_default() += 1;
+        }
+        totals
+    }
+
+    fn advice(&self, key: &JobKey, job: &Job, kind: Kind, now: Time) -> String {
+        let Self { node, planners } = self;
+        match kind {
+            Kind::Stuck => {
+                "free what they wait for, often a filesystem or a device, or drain and reboot"
+                    .to_owned()
+            }
+            _ if key.scheduler.releases_its_jobs() => match node.policy.daemon {
+                Some(_) => "the daemon is releasing it".to_owned(),
+                None => "start `cgsteward daemon`, which releases it".to_owned(),
+            },
+            Kind::Stray => planners.kill.advice(node, &planners.controller, (key, job), now),
+            _ => planners.remove.advice(job, &node.policy, now),
+        }
+    }
+
+    /// The checks of settings can be minutes old, and what they said of a job goes with that job. Tasks that
+    /// are outside their job lack its limits too, which is no second finding.
+    fn node_findings(&self) -> impl Iterator<Item = Finding> {
+        let present = |id: &String| {
+            self.node
+                .jobs
+                .iter()
+                .any(|(key, job)| job.id(key) == *id && !job.placement.has_lost_tasks())
+        };
+        let current = self
+            .node
+            .settings
+            .findings()
+            .filter(move |finding| finding.job.as_ref().is_none_or(present));
+        current
+            .cloned()
+            .chain(self.planners.escaped.findings(&self.node))
+            .chain(self.memory_pressure())
+    }
+
+    fn placement_findings(&self, key: &JobKey, job: &Job) -> Vec<Finding> {
+        job.supervisor()
+            .map(|_| {
+                job.placement.findings(
+                    key,
+                    &job.id(key),
+                    &self.node.roots,
+                    self.planners.reattach.advice(&self.node.policy),
+                )
+            })
+            .unwrap_or_default()
+    }
+}

@@ -1,0 +1,64 @@
+//! What the model asks to have done, and what it is told.
+
+use crate::domain::action::{Action, Subject};
+use crate::domain::checks::{CheckInput, CheckResults};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::event::{Event, FailedMkdir};
+use crate::domain::evidence::{Blocked, InspectTarget, JobSnapshot, Process, Scan};
+use crate::domain::ids::ProcessId;
+use crate::domain::job::JobKey;
+use crate::domain::memory::{KernelCount, MemcgReading};
+use crate::domain::outcome::ActionResult;
+use crate::domain::placement::{PlacementQuery, PlacementReport};
+use crate::domain::roots::CgroupRef;
+use crate::domain::supervisors::Supervisors;
+use crate::domain::usage::Measurement;
+
+#[derive(Debug)]
+pub enum Task {
+    Scan,
+    Inspect(Vec<InspectTarget>),
+    /// Read the supervisors, since one can die without any cgroup event.
+    ReadSupervisors,
+    AskController(ControllerQuery),
+    Remove(Vec<Action>),
+    Kill(Action),
+    /// Check the settings of the node and its schedulers.
+    CheckSettings(CheckInput),
+    CheckPlacement(Vec<PlacementQuery>),
+    Reattach(Action),
+    ReadMemory {
+        census: bool,
+        bases: Vec<CgroupRef>,
+    },
+    /// Take only the kernel's own count of them.
+    CountMemory,
+    Reclaim(Action),
+    Measure(Vec<Subject>),
+    FindBlocked(Vec<Subject>),
+    FindEscaped(Vec<ProcessId>),
+}
+
+#[derive(Debug)]
+pub enum Input {
+    Event(Event),
+    /// Comes after every event that preceded the loss.
+    EventsLost,
+    /// A hierarchy has been mounted or unmounted.
+    Remounted,
+    Scanned(Result<Scan, String>),
+    Inspected(Vec<JobSnapshot>),
+    Supervisors(Supervisors),
+    ControllerAnswered(ControllerAnswer),
+    /// Something has changed about a job that no cgroup event shows.
+    Touched(JobKey),
+    SettingsChecked(CheckResults),
+    PlacementChecked(Vec<PlacementReport>),
+    Memory(Result<MemcgReading, String>),
+    MemoryCounted(Option<KernelCount>),
+    MkdirFailed(FailedMkdir),
+    Acted(Vec<ActionResult>),
+    Blocked(Vec<Blocked>),
+    Escaped(Vec<(ProcessId, Option<Process>)>),
+    Measured(Vec<Measurement>),
+}

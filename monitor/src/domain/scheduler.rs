@@ -1,0 +1,194 @@
+//! The pure part of a scheduler: which paths are its jobs, what counts as life, and what proves
+//! an end. The part that does I/O is its `Driver`.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
+
+use super::controller::Nodes;
+use super::job::JobKey;
+use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
+use super::path::CgroupPath;
+use super::report::{Finding, Kind};
+use super::roots::Root;
+
+/// No field has a default, so that the compiler asks each scheduler about each new one.
+pub struct Rules {
+    /// As it appears in JSON and in labels.
+    pub name: &'static str,
+    /// Takes the names in a path from some depth on, and says whether one of its trees starts there.
+    pub layout: fn(&[&[u8]]) -> Option<Layout>,
+    pub naming: Naming,
+    /// The child of its base cgroup in which its own daemons run.
+    pub daemons_cgroup: Option<&'static str>,
+    /// How many levels below a job's top it sets limits on cgroup v1.
+    pub v1_limit_depth: usize,
+    pub life: SignOfLife,
+    pub end: ProofOfEnd,
+}
+
+/// What a job's top directory is named after.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Naming {
+    Job,
+    /// A slot, which one job after another uses. Each job there has a new supervisor.
+    Slot,
+}
+
+#[derive(Clone, Copy)]
+pub enum SignOfLife {
+    /// Each job has one or more processes of this program.
+    Supervisor(&'static str),
+    /// The driver finds out in another way, such as from one daemon for the whole node. The word
+    /// is what messages say that an ended job lacks.
+    Other(&'static str),
+}
+
+/// What allows killing the processes of a job that has had no sign of life for the grace period.
+#[derive(Clone, Copy)]
+pub enum ProofOfEnd {
+    /// A recent inspection is enough.
+    Inspection,
+    /// Its controller has to confirm the end.
+    Controller(ControllerRules),
+    /// Nothing does. It kills and removes its own jobs, and the model only reports on them.
+    Release,
+}
+
+/// Takes a job's id and its directories. Gives the nodes to ask about, or why it cannot ask.
+type NodesToAsk = fn(&str, &[(JobDir, &Root)]) -> Result<Nodes, &'static str>;
+
+#[derive(Clone, Copy)]
+pub struct ControllerRules {
+    pub nodes: NodesToAsk,
+    /// How an administrator makes the controller end the job with this id.
+    pub cancel_advice: fn(&str) -> String,
+}
+
+impl Rules {
+    /// What messages call a job's sign of life.
+    pub fn supervisor(&self) -> &'static str {
+        match self.life {
+            SignOfLife::Supervisor(word) | SignOfLife::Other(word) => word,
+        }
+    }
+
+    /// Takes a program's name, to which a distribution may have added a suffix.
+    pub fn is_supervisor(&self, name: &[u8]) -> bool {
+        match self.life {
+            SignOfLife::Supervisor(program) => name.starts_with(program.as_bytes()),
+            SignOfLife::Other(_) => false,
+        }
+    }
+
+    pub fn releases_its_jobs(&self) -> bool {
+        matches!(self.end, ProofOfEnd::Release)
+    }
+
+    pub fn finding(
+        &self,
+        kind: Kind,
+        evidence: impl Into<String>,
+        advice: impl Into<String>,
+    ) -> Finding {
+        let finding = Finding::of_node(kind, evidence.into(), advice.into());
+        Finding { scheduler: Some(self.name.to_owned()), ..finding }
+    }
+}
+
+/// A registered scheduler. They sort in the order of their registration.
+#[derive(Clone, Copy)]
+pub struct Scheduler {
+    pub index: usize,
+    rules: &'static Rules,
+}
+
+impl Deref for Scheduler {
+    type Target = Rules;
+
+    fn deref(&self) -> &Rules {
+        self.rules
+    }
+}
+
+impl PartialEq for Scheduler {
+    fn eq(&self, other: &Self) -> bool {
+        self.index == other.index
+    }
+}
+
+impl Eq for Scheduler {}
+
+impl Ord for Scheduler {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.index.cmp(&other.index)
+    }
+}
+
+impl PartialOrd for Scheduler {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Hash for Scheduler {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.index.hash(state);
+    }
+}
+
+impl fmt::Debug for Scheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Schedulers(Vec<Scheduler>);
+
+impl FromIterator<&'static Rules> for Schedulers {
+    fn from_iter<I: IntoIterator<Item = &'static Rules>>(rules: I) -> Self {
+        let number = |(index, rules)| Scheduler { index, rules };
+        Self(rules.into_iter().enumerate().map(number).collect())
+    }
+}
+
+impl Schedulers {
+    pub fn iter(&self) -> impl Iterator<Item = Scheduler> {
+        self.0.iter().copied()
+    }
+
+    pub fn named(&self, name: &str) -> Option<Scheduler> {
+        self.iter().find(|scheduler| scheduler.name == name)
+    }
+
+    /// The outermost match wins, so that a user cannot imitate another job below their own.
+    pub fn classify(&self, path: &CgroupPath) -> Option<Role> {
+        let names: Vec<&[u8]> = path.components().take(MAX_DEPTH).collect();
+        let at = |start: usize| {
+            self.iter().find_map(|one| Some((one, start, (one.layout)(&names[start..])?)))
+        };
+        let (scheduler, start, layout) = (0..names.len()).find_map(at)?;
+        let level = |depth| path.truncate(start + depth);
+        match layout {
+            Layout::Permanent => None,
+            Layout::Base => Some(Role::Base(scheduler)),
+            Layout::JobParent { lock } => Some(Role::JobParent { scheduler, lock: level(lock) }),
+            Layout::Job { name, top, lock, node } => Some(Role::Job(JobDir {
+                key: JobKey { scheduler, name },
+                top: level(top),
+                lock: lock.map(level),
+                node,
+            })),
+        }
+    }
+
+    /// The job that a cgroup belongs to.
+    pub fn job_of(&self, path: &CgroupPath) -> Option<JobDir> {
+        match self.classify(path)? {
+            Role::Job(job) => Some(job),
+            Role::Base(_) | Role::JobParent { .. } => None,
+        }
+    }
+}

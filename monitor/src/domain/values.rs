@@ -1,0 +1,30 @@
+//! Durations, as the config file and the flags give them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de};
+
+const MAX_DURATION: Duration = Duration::from_hours(24 * 365);
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    // humantime reads it as months, where Slurm's users mean minutes.
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!("{text:?} is ambiguous; write \"m\" for minutes"));
+    }
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+        Ok(_) => Err(format!("{text:?} is longer than a year")),
+        Err(error) => Err(format!("{error}; write a duration such as \"90s\" or \"5m\"")),
+    }
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    let value = toml::Value::deserialize(input)?;
+    parse_duration(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        .map_err(de::Error::custom)
+}
+
+pub fn interval<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    let long_enough = Some(duration(input)?).filter(|&span| span >= Duration::from_millis(100));
+    long_enough.ok_or_else(|| de::Error::custom("this must be at least 100ms"))
+}
