@@ -13,7 +13,7 @@ use zerocopy::FromBytes;
 use crate::daemon::config::Config;
 use crate::domain::path::CgroupPath;
 use crate::kernel::ebpf::feed;
-use crate::scheduler::slurm::allocation::Booking;
+use crate::scheduler::slurm::allocation::NodeAllocation;
 use crate::scheduler::slurm::conf::Conf;
 use crate::scheduler::slurm::{controller, keys};
 use crate::scheduler::{Claim, Registry, htcondor, slurm};
@@ -103,8 +103,8 @@ fn scheduler_output(bytes: &[u8]) {
         }
         Err(error) => assert_text(error),
     }
-    match Booking::parse(account, listing) {
-        Ok(booking) => assert_text(booking.surplus().unwrap_or_default()),
+    match NodeAllocation::parse(account, listing) {
+        Ok(allocation) => assert_text(allocation.surplus().unwrap_or_default()),
         Err(error) => assert_text(error),
     }
     version.parse::<keys::Version>().map_or_else(assert_text, assert_text);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::tree::{JobTree, about};
+use super::tree::{JobTree, with_path};
 use crate::domain::allocation::JobId;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::path::CgroupPath;
@@ -17,8 +17,8 @@ impl JobTree {
         let pid = task.pid;
         let origins =
             process::cgroups(pid).with_context(|| format!("there is no process {pid}"))?;
-        let mut homes = origins.iter().filter_map(|origin| schedulers.job_of(&origin.cgroup.path));
-        if let Some(other) = homes.find(|dir| dir.key != self.key(job)) {
+        let mut lines = origins.iter().filter_map(|origin| schedulers.job_of(&origin.cgroup.path));
+        if let Some(other) = lines.find(|dir| dir.key != self.key(job)) {
             bail!("process {pid} belongs to {}", other.key);
         }
         let is_user_process =
@@ -31,7 +31,7 @@ impl JobTree {
         let move_to = |root, path: &CgroupPath| {
             let moved =
                 Dir::open(root, path).and_then(|dir| migrate(schedulers, task, root, path, &dir));
-            about(moved, &format!("write \"{pid}\" to"), root, &path.join(b"cgroup.procs"))
+            with_path(moved, &format!("write \"{pid}\" to"), root, &path.join(b"cgroup.procs"))
         };
         let mut joined = Vec::new();
         let attached = self.cgroups(job).try_for_each(|(root, path)| {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::limits::MemoryLimits;
 use super::record::{Phase, Record};
-use super::tree::{JobTree, about, write};
+use super::tree::{JobTree, with_path, write};
 use crate::domain::allocation::{Grant, JobId};
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::Limits;
@@ -25,8 +25,8 @@ impl JobTree {
         let mut build = || {
             for (root, path) in self.cgroups(job) {
                 let above = path.parent().unwrap_or_else(CgroupPath::root);
-                let parent = about(Dir::open(root, &above), "open", root, &above)?;
-                let dir = about(parent.make_child(path.name()), "make", root, &path)?;
+                let parent = with_path(Dir::open(root, &above), "open", root, &above)?;
+                let dir = with_path(parent.make_child(path.name()), "make", root, &path)?;
                 let inherited = if root.has_v1("cpuset") {
                     limits::of_new_parent(root, &parent)
                 } else {
@@ -40,7 +40,8 @@ impl JobTree {
                     inherited?.into_iter().chain(settings(root, &record.grant, cpus, memory))
                 {
                     write(root, &path, file, &value)?;
-                    let found = about(dir.read(file), "read", root, &path.join(file.as_bytes()))?;
+                    let found =
+                        with_path(dir.read(file), "read", root, &path.join(file.as_bytes()))?;
                     ensure!(
                         agrees(file, &value, &found),
                         "{}/{file} reads {found:?} after {value:?} was written",

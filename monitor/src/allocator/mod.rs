@@ -324,8 +324,8 @@ impl Allocator {
     }
 
     async fn end(self: &Arc<Self>, job: &Job, reason: &'static str) -> Result<Option<Usage>> {
-        let mut turn = job.record.lock().await;
-        let Some(record) = turn.as_mut() else { return Ok(None) };
+        let mut record_lock = job.record.lock().await;
+        let Some(record) = record_lock.as_mut() else { return Ok(None) };
         if !matches!(record.phase, Phase::Releasing { .. }) {
             record.phase = Phase::Releasing { since: kernel::now() };
         }
@@ -346,7 +346,7 @@ impl Allocator {
             bail!(message);
         };
         info!("{message}");
-        *turn = None;
+        *record_lock = None;
         self.forget(&job.id);
         Ok(Some(usage))
     }

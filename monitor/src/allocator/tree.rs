@@ -70,7 +70,7 @@ impl JobTree {
     pub fn jobs(&self) -> Result<BTreeMap<JobId, Record>> {
         let mut jobs = BTreeMap::<_, Option<Record>>::new();
         for (root, base) in &self.bases {
-            let names = about(
+            let names = with_path(
                 Dir::open(root, base).and_then(|dir| dir.children()).or_gone(),
                 "list",
                 root,
@@ -80,7 +80,7 @@ impl JobTree {
                 names.iter().flatten().filter_map(|name| Some((JobId::of_directory(name)?, name)))
             {
                 let path = base.join(name);
-                let found = about(
+                let found = with_path(
                     Dir::open(root, &path).and_then(|dir| record::read(&dir)).or_gone(),
                     "read",
                     root,
@@ -105,7 +105,7 @@ impl JobTree {
             let populated = Dir::open(root, &path).and_then(|top| {
                 Ok(TreeScan::new(top, &BTreeSet::new())?.finish()?.contents.populated)
             });
-            if about(populated.or_gone(), "read", root, &path)? == Some(true) {
+            if with_path(populated.or_gone(), "read", root, &path)? == Some(true) {
                 phase = Phase::Held;
             }
         }
@@ -114,7 +114,7 @@ impl JobTree {
 
     pub fn store(&self, job: &JobId, record: &Record) -> Result<()> {
         let (root, path) = self.cgroups(job).next().context("there is no hierarchy")?;
-        about(
+        with_path(
             Dir::open(root, &path).and_then(|dir| record::write(&dir, record)),
             "keep a record on",
             root,
@@ -140,9 +140,9 @@ impl JobTree {
         for (root, base) in &self.bases {
             for depth in root.top.components().count()..base.components().count() {
                 let (above, path) = (base.truncate(depth), base.truncate(depth + 1));
-                let parent = about(Dir::open(root, &above), "open", root, &above)?;
-                if about(parent.child(path.name()).or_gone(), "open", root, &path)?.is_none() {
-                    about(parent.make_child(path.name()), "make", root, &path)?;
+                let parent = with_path(Dir::open(root, &above), "open", root, &above)?;
+                if with_path(parent.child(path.name()).or_gone(), "open", root, &path)?.is_none() {
+                    with_path(parent.make_child(path.name()), "make", root, &path)?;
                 }
                 if root.has_v1("cpuset") && Dir::open(root, &path)?.read("cpuset.cpus")?.is_empty()
                 {
@@ -169,7 +169,7 @@ impl JobTree {
             .map(|depth| base.truncate(depth))
         {
             let lists = |file| {
-                let names = about(
+                let names = with_path(
                     Dir::open(root, &level).and_then(|dir| dir.read(file)),
                     "read",
                     root,
@@ -192,10 +192,10 @@ impl JobTree {
     /// systemd drops a scope with its last process, so an idle one keeps ours alive.
     fn hold_scope(&self) -> Result<()> {
         let (root, base) = self.bases.last().context("there is no hierarchy")?;
-        let seat = base.join(b"holder");
+        let holder_cgroup = base.join(b"holder");
         let members =
             |path| Dir::open(root, path).and_then(|dir| dir.processes()).unwrap_or_default();
-        if !members(&seat).is_empty() {
+        if !members(&holder_cgroup).is_empty() {
             return Ok(());
         }
         let populated = || {
@@ -210,17 +210,17 @@ impl JobTree {
             start_holder()?;
         }
         // On v2 a cgroup that passes controllers down can hold no process itself.
-        if Dir::open(root, &seat).is_err() {
-            about(
-                Dir::open(root, base).and_then(|dir| dir.make_child(seat.name())),
+        if Dir::open(root, &holder_cgroup).is_err() {
+            with_path(
+                Dir::open(root, base).and_then(|dir| dir.make_child(holder_cgroup.name())),
                 "make",
                 root,
-                &seat,
+                &holder_cgroup,
             )?;
         }
         members(base)
             .iter()
-            .try_for_each(|pid| write(root, &seat, "cgroup.procs", &pid.to_string()))
+            .try_for_each(|pid| write(root, &holder_cgroup, "cgroup.procs", &pid.to_string()))
     }
 }
 
@@ -259,7 +259,7 @@ fn start_holder() -> Result<()> {
 }
 
 /// Names the operation and the file. The cause, with its errno, follows.
-pub fn about<T>(
+pub fn with_path<T>(
     result: io::Result<T>,
     operation: &str,
     root: &Root,
@@ -270,5 +270,5 @@ pub fn about<T>(
 
 pub fn write(root: &Root, path: &CgroupPath, file: &str, value: &str) -> Result<()> {
     let written = Dir::open(root, path).and_then(|dir| dir.write(file, value));
-    about(written, &format!("write {value:?} to"), root, &path.join(file.as_bytes()))
+    with_path(written, &format!("write {value:?} to"), root, &path.join(file.as_bytes()))
 }

@@ -103,7 +103,7 @@ fn print(reading: &MemcgReading, dying: &[&Dying], named: &[CgroupPath]) -> Resu
         output::table(["OWNER", "DYING", "PINNED", "CACHE", "TMPFS", "KERNEL"], rows)?;
         output::line("")?;
     }
-    remedies(
+    advice_by_cause(
         dying.iter().copied(),
         named,
         |_| "`cgsteward reclaim` frees what is not dirty or in use",
@@ -138,12 +138,12 @@ fn row(name: String, group: &[&Dying]) -> [String; 6] {
 
 /// What holds them and what would free them, with how many each applies to. `next_step` says that
 /// for those below a parent that we may reclaim in.
-pub fn remedies<'a>(
+pub fn advice_by_cause<'a>(
     dying: impl Iterator<Item = &'a Dying>,
     named: &[CgroupPath],
     next_step: impl Fn(&CgroupPath) -> &'static str,
 ) -> BTreeMap<String, usize> {
-    let mut remedies = BTreeMap::new();
+    let mut advice_by_cause = BTreeMap::new();
     for dying in dying {
         let ancestor = &dying.ancestor.0;
         let reclaim = match dying.ancestor_kind {
@@ -168,7 +168,7 @@ pub fn remedies<'a>(
                 "with no memory left: the kernel releases them in its own time".to_owned()
             }
         };
-        *remedies.entry(remedy).or_default() += 1;
+        *advice_by_cause.entry(remedy).or_default() += 1;
     }
-    remedies
+    advice_by_cause
 }

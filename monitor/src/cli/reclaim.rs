@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::dying::remedies;
+use super::dying::advice_by_cause;
 use super::{output, signals, tell};
 use crate::daemon::config::{Config, Subtree};
 use crate::daemon::node::Node;
@@ -94,7 +94,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         Some((_, Outcome::DryRun)) => "without --dry-run, what is not dirty or in use is freed",
         _ => "try again once the reason above has gone",
     };
-    let remaining = remedies(census.dying.iter(), &node.config.memory.subtrees(), next_step);
+    let remaining = advice_by_cause(census.dying.iter(), &node.config.memory.subtrees(), next_step);
     let summary = Summary {
         schema: SCHEMA,
         dry_run: flags.dry_run,

@@ -14,7 +14,7 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     output::report(&inspect(&Node::new(config))?.1, json)
 }
 
-/// One look of our own, together with what a daemon has learnt by watching.
+/// One scan of our own, together with what a daemon has learnt by watching.
 pub fn inspect(node: &Node) -> Result<(Model, Report)> {
     let (model, mut report) = inspect_alone(node)?;
     if let Ok(watched) = control::status(&node.config.socket) {

@@ -1,4 +1,4 @@
-//! What one look at the node found.
+//! What an inspection or a scan found.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -19,7 +19,7 @@ use super::supervisors::Liveness;
 pub struct Tree {
     pub cgroup: CgroupRef,
     pub id: CgroupId,
-    /// `None` if only the top was looked at, which is enough for a running job.
+    /// `None` if only the top was read, which is enough for a running job.
     pub contents: Option<TreeContents>,
 }
 
@@ -72,7 +72,7 @@ pub struct Blocked {
     pub job_goes_on: bool,
 }
 
-/// A job to look at. Each path is tried in every hierarchy.
+/// A job to inspect. Each path is tried in every hierarchy.
 #[derive(Clone, Debug)]
 pub struct InspectTarget {
     pub job: JobKey,

@@ -16,7 +16,7 @@ const NEWBORN: Duration = Duration::from_secs(2);
 /// The control files to write, in order, to give a new cgroup the limits of the old one.
 pub type Limits = Vec<(&'static str, String)>;
 
-/// A running job to examine.
+/// A running job whose tasks are to be found.
 #[derive(Clone, Debug)]
 pub struct PlacementQuery {
     pub job: JobKey,
@@ -32,7 +32,7 @@ pub struct PlacementReport {
     pub supervisor: ProcessId,
     /// Where a task that was never attached would still be.
     pub inherited: Vec<CgroupRef>,
-    /// Its members and their kin, without its supervisors.
+    /// Its members and their relatives, without its supervisors.
     pub tasks: Vec<TaskInfo>,
     pub limits: BTreeMap<CgroupRef, Limits>,
     pub oom_kills: u64,
@@ -57,7 +57,7 @@ pub struct Misplacement {
     /// It looks to have been moved out, rather than never to have been attached.
     pub was_moved: bool,
     /// The path in the job that it belongs at.
-    pub home: Option<CgroupPath>,
+    pub belongs_in: Option<CgroupPath>,
 }
 
 /// One task to put back.
@@ -119,13 +119,13 @@ impl PlacementReport {
             for (cgroup, _) in
                 jobs().filter(|(cgroup, job)| job.is_none() && expected.contains(&cgroup.hierarchy))
             {
-                let deserted = !held.contains(&cgroup.hierarchy);
+                let has_none = !held.contains(&cgroup.hierarchy);
                 found.push(Misplacement {
                     process: task.process.clone(),
                     found: cgroup.clone(),
                     was_moved: own.contains(&cgroup.hierarchy)
-                        && (deserted || !self.inherited.contains(cgroup)),
-                    home: task
+                        && (has_none || !self.inherited.contains(cgroup)),
+                    belongs_in: task
                         .deepest_in(schedulers, &self.job)
                         .or_else(|| task.relative_cgroup.clone()),
                 });

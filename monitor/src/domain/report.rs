@@ -32,7 +32,7 @@ impl Report {
         }
     }
 
-    /// Replaces what one look found with what longer watching found in the same cgroups.
+    /// Replaces what one scan found with what longer watching found in the same cgroups.
     pub fn merge_daemon_report(&mut self, watched: &Self) {
         let mut agreed = BTreeMap::new();
         let watched_jobs: BTreeMap<_, _> =
@@ -78,7 +78,7 @@ impl Report {
             self.findings.retain(|finding| finding.kind != Kind::KmemPressure);
             self.findings.push(pressure.clone());
         }
-        // Nor can one look tie a task to the job that it left, once that has ended.
+        // Nor can one scan tie a task to the job that it left, once that has ended.
         let running: BTreeSet<_> = (watched.jobs.iter().filter(|job| job.state == State::Running))
             .map(|job| (Some(&job.scheduler), Some(&job.id)))
             .collect();

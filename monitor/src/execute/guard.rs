@@ -138,7 +138,7 @@ impl<'a> Guard<'a> {
         self.lock(&preconditions.locks).map(drop)
     }
 
-    /// Call this before each step. On success the locks are held, and the terms were met at a
+    /// Call this before each step. On success the locks are held, and the preconditions were met at a
     /// moment since they were taken. A supervisor that starts later has to wait for them.
     pub fn enter(&mut self, preconditions: &Preconditions) -> Attempt {
         self.shutdown.check()?;
@@ -184,7 +184,7 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// With no lock to keep a new supervisor out, the terms hold only for what was read before.
+    /// With no lock to keep a new supervisor out, the preconditions hold only for what was read before.
     pub fn check_again_if_unlocked(&mut self, preconditions: &Preconditions) -> Attempt {
         if !preconditions.locks.is_empty() {
             return Ok(());

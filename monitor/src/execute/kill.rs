@@ -24,7 +24,7 @@ use crate::observe::supervisor_ancestor;
 /// Bounds on the files that are open at once.
 const CGROUPS_PER_ROUND: usize = 256;
 const PIDFDS: usize = 64;
-const TURN: Duration = Duration::from_secs(5);
+const TIME_LIMIT: Duration = Duration::from_secs(5);
 /// How long processes that are all asleep get to act on their SIGKILL.
 const EXIT_TIME: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(5);
@@ -123,9 +123,9 @@ impl<'a, 'g> Killer<'a, 'g> {
                 threads.is_ok_and(|threads| threads.iter().any(|thread| thread.state == 'R'))
             };
             let waited = now().since(began);
-            let hopeful =
+            let may_exit =
                 waited < EXIT_TIME || waited < self.config.stuck_after && left.iter().any(runs);
-            if !hopeful || self.guard.shutdown.check().is_err() {
+            if !may_exit || self.guard.shutdown.check().is_err() {
                 return Err(Outcome::Signalled(left));
             }
             std::thread::sleep(POLL.max(waited / 4));
@@ -137,7 +137,7 @@ impl<'a, 'g> Killer<'a, 'g> {
             KillProof::Ended { .. } => Preconditions::ended(self.guard.registry, self.subject),
             KillProof::Released => Preconditions::released(),
         };
-        let (turn_ends, mut forking) = (now() + TURN, false);
+        let (deadline, mut forking) = (now() + TIME_LIMIT, false);
         loop {
             self.guard.leave();
             let tops = OpenCgroup::open_all(self.guard.roots, self.subject)?;
@@ -145,7 +145,7 @@ impl<'a, 'g> Killer<'a, 'g> {
             if targets.processes.is_empty() && targets.frozen.is_empty() {
                 return Ok(());
             }
-            if now() > turn_ends {
+            if now() > deadline {
                 return Err(Busy::TooManyProcesses.into());
             }
             // Processes that fork refill the room that each kill makes, so all are stopped first.

@@ -156,11 +156,11 @@ impl Reattacher<'_, '_> {
                 process::stat(pid)
                     .is_ok_and(|stat| stat.id.start_ticks >= self.supervisor.start_ticks)
             };
-            let survey = dir
+            let tree_scan = dir
                 .try_clone()
                 .and_then(|dir| TreeScan::new(dir, &self.guard.registry.trusted)?.finish());
             tasks.iter().any(|task| task.witnessed)
-                || survey.is_ok_and(|survey| survey.processes.iter().any(is_this_jobs))
+                || tree_scan.is_ok_and(|tree_scan| tree_scan.processes.iter().any(is_this_jobs))
         };
         let known = self.recorded.contains_key(&root.cgroup(top.clone()))
             || found.as_ref().is_some_and(in_use);
@@ -244,9 +244,9 @@ fn move_task(
     task: &Move,
 ) -> io::Result<bool> {
     let (pid, job) = (task.process.id.pid, schedulers.job_of(path).map(|dir| dir.key));
-    let homes = process::cgroups(pid)?;
-    let mut jobs = homes.iter().filter_map(|home| {
-        Some((home.cgroup.hierarchy, schedulers.job_of(&home.cgroup.path)?.key))
+    let lines = process::cgroups(pid)?;
+    let mut jobs = lines.iter().filter_map(|line| {
+        Some((line.cgroup.hierarchy, schedulers.job_of(&line.cgroup.path)?.key))
     });
     let spoken_for =
         jobs.any(|(hierarchy, found)| hierarchy == root.hierarchy || Some(found) != job);
@@ -259,13 +259,13 @@ fn move_task(
         return Ok(false);
     }
     if !is_same_user()? {
-        if let Some(home) = homes.iter().find(|home| home.cgroup.hierarchy == root.hierarchy) {
+        if let Some(line) = lines.iter().find(|line| line.cgroup.hierarchy == root.hierarchy) {
             migrate(
                 schedulers,
                 task.process.id,
                 root,
-                &home.cgroup.path,
-                &Dir::open(root, &home.cgroup.path)?,
+                &line.cgroup.path,
+                &Dir::open(root, &line.cgroup.path)?,
             )?;
         }
         return Err(io::Error::other(format!(

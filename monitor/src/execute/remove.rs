@@ -18,7 +18,7 @@ use crate::kernel::walk::{Step, Walk};
 use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
-const TURN: Duration = Duration::from_secs(2);
+const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 pub fn remove(
     guard: &mut Guard,
@@ -31,8 +31,8 @@ pub fn remove(
     if tops.is_empty() && !subject.cgroups().is_empty() {
         return Err(Refusal::Gone.into());
     }
-    // Each turn starts with that check, so a short one would be mostly checking.
-    let turn = TURN.max(now().since(began) * 4);
+    // Each attempt starts with that check, so a short one would be mostly checking.
+    let time_limit = TIME_LIMIT.max(now().since(began) * 4);
     if reclaim_first && subject.job().is_some() {
         guard.leave();
         guard.effect.changed = true;
@@ -43,7 +43,7 @@ pub fn remove(
             }
         }
     }
-    let turn_ends = now() + turn;
+    let deadline = now() + time_limit;
     for top in &tops {
         let roots = guard.roots;
         let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
@@ -53,7 +53,7 @@ pub fn remove(
                 guard.enter(preconditions)?;
                 walk.dir().remove_child(&name, id).or_gone().map_err(cannot)?;
                 guard.effect.changed = true;
-                if now() > turn_ends {
+                if now() > deadline {
                     return Err(Busy::TooManyCgroups.into());
                 }
             }
@@ -144,9 +144,10 @@ fn verify(
     let roots = guard.roots;
     let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
     guard.enter(preconditions)?;
-    let mut survey = TreeScan::new(top.dir.try_clone().map_err(cannot)?, &guard.registry.trusted)
-        .map_err(cannot)?;
-    while !survey.contents.populated && survey.step().map_err(cannot)?.is_some() {
+    let mut tree_scan =
+        TreeScan::new(top.dir.try_clone().map_err(cannot)?, &guard.registry.trusted)
+            .map_err(cannot)?;
+    while !tree_scan.contents.populated && tree_scan.step().map_err(cannot)?.is_some() {
         guard.enter(preconditions)?;
     }
     let newest_seen = match subject {
@@ -155,10 +156,10 @@ fn verify(
             .find(|tree| tree.cgroup == *top.cgroup)
             .and_then(|tree| Some(tree.contents?.newest)),
         Subject::Parent { .. } | Subject::ReclaimTarget { .. } => {
-            Some(top.dir.id).filter(|_| survey.contents.directories == 1)
+            Some(top.dir.id).filter(|_| tree_scan.contents.directories == 1)
         }
     };
-    let refusal = match survey.contents {
+    let refusal = match tree_scan.contents {
         contents if contents.populated => Refusal::HasProcess,
         contents if Some(contents.newest) > newest_seen => Refusal::HasNewCgroup,
         _ => return Ok(()),

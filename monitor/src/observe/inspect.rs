@@ -81,10 +81,11 @@ impl JobCgroups {
         }
         let id = top.id;
 
-        let survey = thorough.then(|| TreeScan::new(top, trusted)?.finish()).transpose();
-        let contents = survey.as_ref().ok().and_then(|survey| Some(survey.as_ref()?.contents));
+        let tree_scan = thorough.then(|| TreeScan::new(top, trusted)?.finish()).transpose();
+        let contents =
+            tree_scan.as_ref().ok().and_then(|tree_scan| Some(tree_scan.as_ref()?.contents));
         self.trees.push(Tree { cgroup: root.cgroup(path.clone()), id, contents });
-        self.processes.extend(survey?.into_iter().flat_map(|survey| survey.processes));
+        self.processes.extend(tree_scan?.into_iter().flat_map(|tree_scan| tree_scan.processes));
         Ok(())
     }
 

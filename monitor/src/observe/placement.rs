@@ -92,12 +92,12 @@ impl TaskFinder<'_> {
         queue.extend(query.suspects.iter().filter(same).map(|process| process.pid));
         // A supervisor's helpers stay where it is. A user's process that is elsewhere was moved.
         for supervisor in supervisors.iter().map(|supervisor| supervisor.process.pid) {
-            let (seat, children) =
+            let (own_cgroups, children) =
                 (cgroups(supervisor), self.relatives.get(&supervisor).into_iter().flatten());
             let users = children.filter(|&&pid| {
                 process::real_uid(pid).is_ok_and(|uid| !self.registry.trusted.contains(&uid))
             });
-            queue.extend(users.filter(|&&pid| cgroups(pid) != seat));
+            queue.extend(users.filter(|&&pid| cgroups(pid) != own_cgroups));
         }
 
         let mut tasks = BTreeMap::new();
@@ -123,14 +123,14 @@ impl TaskFinder<'_> {
                 queue.extend(self.relatives.get(&pid).into_iter().flatten());
             }
         }
-        let with_home = |task: &TaskInfo| {
+        let with_relative = |task: &TaskInfo| {
             let lost = task.deepest_in(self.registry, &query.job).is_none();
             TaskInfo {
                 relative_cgroup: lost.then(|| self.relative_cgroup(query, task, &tasks)).flatten(),
                 ..task.clone()
             }
         };
-        seen.tasks = tasks.values().map(with_home).collect();
+        seen.tasks = tasks.values().map(with_relative).collect();
         Ok(Some(seen))
     }
 
@@ -199,10 +199,10 @@ impl TaskFinder<'_> {
         let ancestors =
             std::iter::successors(Some(stat), |stat| self.table.get(&stat.parent)).take(MAX_TASKS);
         let mut relatives = ancestors.clone().map(|ancestor| ancestor.id.pid).chain([stat.session]);
-        if let Some(home) =
+        if let Some(path) =
             relatives.find_map(|pid| tasks.get(&pid)?.deepest_in(self.registry, &query.job))
         {
-            return Some(home);
+            return Some(path);
         }
         let supervisor =
             ancestors.into_iter().find(|ancestor| self.supervisors.find(ancestor.id).is_some());

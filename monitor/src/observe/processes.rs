@@ -53,8 +53,8 @@ fn blocked_in_dying(roots: &Roots, pid: Pid) -> Option<(Process, bool)> {
     let thread = process::describe(threads.iter().find(|one| one.state == 'D')?.id.pid).ok()?;
     // On v1 a suspended job's processes die when it is resumed.
     let frozen = roots.iter().filter(|root| root.has_v1("freezer")).any(|root| {
-        let home = process::cgroup_in(pid, root.hierarchy).and_then(|path| Dir::open(root, &path));
-        home.and_then(|dir| limits::is_frozen(root, &dir)).unwrap_or(false)
+        let line = process::cgroup_in(pid, root.hierarchy).and_then(|path| Dir::open(root, &path));
+        line.and_then(|dir| limits::is_frozen(root, &dir)).unwrap_or(false)
     });
     let killed = threads.iter().any(|one| one.killed);
     (!frozen).then_some((Process { id: leader.id, comm: leader.comm, ..thread }, killed))
@@ -70,8 +70,8 @@ fn members(roots: &Roots, trusted: &BTreeSet<Uid>, job: &Subject) -> BTreeSet<Pi
 }
 
 fn jobs_of(registry: &Registry, pid: Pid) -> impl Iterator<Item = JobKey> {
-    let homes = process::cgroups(pid).unwrap_or_default().into_iter();
-    homes.filter_map(|home| Some(registry.job_of(&home.cgroup.path)?.key))
+    let lines = process::cgroups(pid).unwrap_or_default().into_iter();
+    lines.filter_map(|line| Some(registry.job_of(&line.cgroup.path)?.key))
 }
 
 /// Describes each task that lives on in no job. One that cannot be read now is left out.

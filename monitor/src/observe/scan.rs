@@ -107,7 +107,7 @@ impl Scanner<'_> {
                 self.scan.empty_parents.insert(root.cgroup(path), dir.id);
             }
             Some(Role::Job(job)) if job.top == path && has_room(&job.key) && trusted_parent() => {
-                self.survey(root, job.key, path, dir.try_clone()?);
+                self.tree_scan(root, job.key, path, dir.try_clone()?);
                 return Ok(true);
             }
             _ => {}
@@ -115,18 +115,18 @@ impl Scanner<'_> {
         Ok(false)
     }
 
-    fn survey(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
+    fn tree_scan(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
         let (found, id) = (self.jobs.entry(job).or_default(), top.id);
         let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
-        let surveyed = TreeScan::new(top, &self.registry.trusted).and_then(|mut survey| {
-            while let Some(id) = survey.step()? {
+        let scanned = TreeScan::new(top, &self.registry.trusted).and_then(|mut tree_scan| {
+            while let Some(id) = tree_scan.step()? {
                 ids.insert(id);
             }
-            found.processes.append(&mut survey.processes);
-            Ok(survey.contents)
+            found.processes.append(&mut tree_scan.processes);
+            Ok(tree_scan.contents)
         });
-        let contents = surveyed.as_ref().ok().copied();
-        found.note(root, &path, surveyed.or_gone());
+        let contents = scanned.as_ref().ok().copied();
+        found.note(root, &path, scanned.or_gone());
         found.trees.push(Tree { cgroup: root.cgroup(path), id, contents });
     }
 }

@@ -36,9 +36,9 @@ pub fn check(result: &mut CheckResults, attached: anyhow::Result<Attached>) {
         "privileges",
         kernel::is_root().then(|| "root".to_owned()).ok_or_else(|| needs_root.to_owned()),
     );
-    let blind =
+    let hidden =
         process::hidden_processes().map(|reason| format!("{reason}; run on the host, as root"));
-    verdict("/proc", blind.map_or_else(|| Ok("every process is visible".to_owned()), Err));
+    verdict("/proc", hidden.map_or_else(|| Ok("every process is visible".to_owned()), Err));
     let btf =
         std::path::Path::new("/sys/kernel/btf/vmlinux").exists().then(|| "present".to_owned());
     verdict(

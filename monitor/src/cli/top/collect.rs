@@ -1,4 +1,4 @@
-//! Looks at the node on other threads, and turns what it sees into the rows of each pane.
+//! Reads the node on other threads, and turns what it sees into the rows of each pane.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ pub fn start(node: Node, interval: Duration) -> Receiver<Update> {
             if updates.into_iter().any(|update| sender.send(update).is_err()) {
                 return;
             }
-            // On a node where a look is slow, looking takes a fifth of the time at most.
+            // On a node where a refresh is slow, refreshing takes a fifth of the time at most.
             thread::sleep(interval.max(now().since(began) * 4));
         }
     });

@@ -23,7 +23,7 @@ const FRAME: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Flags {
-    /// The time between two looks at the node
+    /// The time between two refreshes
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
     interval: Duration,
 }

@@ -64,7 +64,7 @@ impl Cell {
 }
 
 pub struct Row {
-    /// The selection follows it from one look to the next.
+    /// The selection follows it from one refresh to the next.
     pub name: String,
     pub cells: Vec<Cell>,
     pub detail: Vec<String>,

@@ -141,7 +141,7 @@ impl PlacementState {
         let judge = |mut fault: Misplacement| {
             let escape = self.escapes.get(&name(&fault));
             if let Some(escape) = escape {
-                (fault.was_moved, fault.home) = (true, Some(escape.from.clone()));
+                (fault.was_moved, fault.belongs_in) = (true, Some(escape.from.clone()));
             }
             let lasted = fault.process.age_seconds >= policy.grace.as_secs();
             let sure = escape.is_some()
@@ -155,10 +155,10 @@ impl PlacementState {
         self.escapes.retain(|key, escape| {
             misplaced.contains(key) || escape.time + Duration::from_secs(5) > seen.began
         });
-        let astray: BTreeSet<_> =
+        let outside: BTreeSet<_> =
             misplaced.iter().chain(self.escapes.keys()).map(|(process, _)| *process).collect();
-        self.cpus.retain(|process, _| astray.contains(process));
-        let settled = seen.tasks.into_iter().filter(|task| !astray.contains(&task.process.id));
+        self.cpus.retain(|process, _| outside.contains(process));
+        let settled = seen.tasks.into_iter().filter(|task| !outside.contains(&task.process.id));
         self.cpus.extend(settled.map(|task| (task.process.id, task.cpus)));
 
         if self.limits.len() + seen.limits.len() > 2 * MAX_RECORDED_CGROUPS {
@@ -226,7 +226,8 @@ impl PlacementState {
 
     pub fn moves(&self) -> Vec<Move> {
         let plan = |(fault, _): &(Misplacement, bool)| {
-            let to = CgroupRef { hierarchy: fault.found.hierarchy, path: fault.home.clone()? };
+            let to =
+                CgroupRef { hierarchy: fault.found.hierarchy, path: fault.belongs_in.clone()? };
             Some(Move {
                 process: fault.process.clone(),
                 to,

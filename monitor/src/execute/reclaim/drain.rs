@@ -38,10 +38,10 @@ pub fn has_unwritten_pages(top: &OpenCgroup) -> io::Result<bool> {
 pub fn drain(
     top: &OpenCgroup,
     protection: Option<&Recorded>,
-    turn: Duration,
+    time_limit: Duration,
     should_stop: &mut StopCheck,
 ) -> io::Result<Option<ReclaimStop>> {
-    let deadline = now() + turn;
+    let deadline = now() + time_limit;
     let mut should_stop =
         || Ok(should_stop()?.or((now() > deadline).then_some(ReclaimStop::TimeUp)));
     if top.root.is_unified() {

@@ -26,8 +26,8 @@ use crate::scheduler::Registry;
 use crate::scheduler::supervisors::SupervisorCache;
 
 /// How long one reclaim on a parent may take, and one on a leaked job before its rmdir.
-const PARENT_TURN: Duration = Duration::from_secs(20);
-const JOB_TURN: Duration = Duration::from_secs(2);
+const PARENT_TIME_LIMIT: Duration = Duration::from_secs(20);
+const JOB_TIME_LIMIT: Duration = Duration::from_secs(2);
 /// Milliseconds to wait after each pass over a job that has pages still to be written.
 const WRITEBACK_PAUSES: [u64; 5] = [10, 20, 40, 80, 0];
 
@@ -75,10 +75,10 @@ impl<'a> Reclaimer<'a> {
     pub fn run(self, shutdown: &Shutdown, progress: &dyn Fn(u64)) -> Attempt {
         let Self { top, roots, registry, mut cache, ended, live, protection } = self;
         let cannot = |error: io::Error| failure("reclaim in", roots, top.cgroup, &error);
-        let turn = protection::try_lock().map_err(cannot)?;
-        let turn = turn.ok_or(Busy::AnotherReclaim)?;
+        let lock = protection::try_lock().map_err(cannot)?;
+        let lock = lock.ok_or(Busy::AnotherReclaim)?;
         let recorded = protection
-            .map(|protection| protection.record(&turn, &top, roots))
+            .map(|protection| protection.record(&lock, &top, roots))
             .transpose()
             .map_err(cannot)?;
         let mut should_stop = || -> io::Result<Option<ReclaimStop>> {
@@ -93,7 +93,7 @@ impl<'a> Reclaimer<'a> {
                 false => (arrived || leaving).then_some(ReclaimStop::JobCameOrWent),
             })
         };
-        match drain::drain(&top, recorded.as_ref(), PARENT_TURN, &mut should_stop)
+        match drain::drain(&top, recorded.as_ref(), PARENT_TIME_LIMIT, &mut should_stop)
             .map_err(cannot)?
         {
             Some(reason) => Err(Busy::ReclaimStopped(reason).into()),
@@ -108,7 +108,7 @@ pub fn before_removal(
     preconditions: &Preconditions,
     guard: &mut Guard,
 ) -> io::Result<()> {
-    let deadline = now() + JOB_TURN;
+    let deadline = now() + JOB_TIME_LIMIT;
     let mut should_stop = || {
         let stopping = guard.shutdown.check().is_err().then_some(ReclaimStop::Stopping);
         Ok(stopping.or((!guard.still_holds(preconditions)).then_some(ReclaimStop::JobCameOrWent)))

@@ -39,7 +39,7 @@ struct ProtectedCgroup {
     memory_min: String,
 }
 
-/// The right to reclaim. Two at once would each record the other's shield as the old value.
+/// The right to reclaim. Two at once would each record the other's `memory.min` as the old value.
 pub struct ReclaimLock(#[expect(dead_code, reason = "it holds the lock")] File);
 
 pub fn try_lock() -> io::Result<Option<ReclaimLock>> {
@@ -51,10 +51,10 @@ pub fn try_lock() -> io::Result<Option<ReclaimLock>> {
     }
 }
 
-/// Takes down the shields that a crash left within the roots. Returns how many values it restored.
+/// Restores each `memory.min` that a crash left raised within the roots. Returns how many values it restored.
 pub fn recover(roots: &Roots) -> io::Result<usize> {
     match left_by_a_crash(roots)? {
-        Some(turn) => recover_in(&turn, roots),
+        Some(lock) => recover_in(&lock, roots),
         None => Ok(0),
     }
 }
@@ -73,7 +73,7 @@ pub fn left_raised(roots: &Roots) -> io::Result<Vec<String>> {
     Ok(raised)
 }
 
-/// Takes the turn if there is a record that concerns these roots, and no reclaim is under way.
+/// Takes the lock if there is a record that concerns these roots, and no reclaim is under way.
 fn left_by_a_crash(roots: &Roots) -> io::Result<Option<ReclaimLock>> {
     let concerns = |(_, cgroups): &(_, Vec<ProtectedCgroup>)| {
         cgroups.is_empty() || cgroups.iter().any(|cgroup| cgroup.root(roots).is_some())
@@ -150,12 +150,12 @@ impl Protection {
 
     pub fn record<'a>(
         mut self,
-        turn: &ReclaimLock,
+        lock: &ReclaimLock,
         top: &OpenCgroup<'a>,
         roots: &Roots,
     ) -> io::Result<Recorded<'a>> {
-        recover_in(turn, roots)?;
-        // What was read before our turn may have been another's shield.
+        recover_in(lock, roots)?;
+        // What was read before we had the lock may have been raised by another reclaim.
         for cgroup in &mut self.cgroups {
             let current =
                 cgroup.open(top.root)?.map(|dir| dir.read("memory.min").or_gone()).transpose()?;

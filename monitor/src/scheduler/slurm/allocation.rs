@@ -7,7 +7,7 @@ use super::controller::{FINAL_STATES, squeue};
 use super::keys::Version;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Booking {
+pub struct NodeAllocation {
     cpus: u64,
     mebibytes: u64,
     threads_per_core: u64,
@@ -23,7 +23,7 @@ pub struct Job {
     mebibytes: Option<u64>,
 }
 
-impl Booking {
+impl NodeAllocation {
     pub fn ask(cluster: &Cluster, version: Option<Version>, node: &str) -> Result<Self> {
         let account = cluster.run("scontrol", &["--oneliner", "show", "node", node])?;
         let idle = Self::parse(&account, "")?;
@@ -130,7 +130,7 @@ mod tests {
     fn only_what_no_listed_job_can_explain_is_a_surplus() {
         let surplus = |cpus, memory, listing| {
             let account = format!("NodeName=n1 CPUAlloc={cpus} AllocMem={memory} ThreadsPerCore=2");
-            Booking::parse(&account, listing).unwrap().surplus()
+            NodeAllocation::parse(&account, listing).unwrap().surplus()
         };
         assert_eq!(
             surplus(8, 0, "5 FAILED 1 OK cpu=8").unwrap(),

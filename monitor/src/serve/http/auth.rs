@@ -37,13 +37,13 @@ impl TryFrom<String> for Hash {
 
 /// bcrypt is slow on purpose. Guesses take turns on one core, and a known password skips the queue.
 pub struct BasicAuth {
-    turn: Arc<Semaphore>,
+    permit: Arc<Semaphore>,
     admitted: Mutex<HashSet<(Hash, Vec<u8>)>>,
 }
 
 impl BasicAuth {
     pub fn new() -> Self {
-        Self { turn: Arc::new(Semaphore::new(1)), admitted: Mutex::default() }
+        Self { permit: Arc::new(Semaphore::new(1)), admitted: Mutex::default() }
     }
 
     pub async fn admits(&self, users: &Users, authorization: Option<&HeaderValue>) -> bool {
@@ -56,9 +56,9 @@ impl BasicAuth {
         if admitted().contains(&attempt) {
             return hash.is_some();
         }
-        let (turn, (Hash(expected), password)) =
-            (self.turn.clone().acquire_owned().await, attempt.clone());
-        let verify = move || turn.is_ok() && bcrypt::verify(password, &expected).unwrap_or(false);
+        let (permit, (Hash(expected), password)) =
+            (self.permit.clone().acquire_owned().await, attempt.clone());
+        let verify = move || permit.is_ok() && bcrypt::verify(password, &expected).unwrap_or(false);
         let valid = tokio::task::spawn_blocking(verify).await.unwrap_or(false) && hash.is_some();
         if valid {
             let mut admitted = admitted();

@@ -56,7 +56,7 @@ impl Job {
                 "{} unable to exit for {}: {}; ",
                 count(processes.len(), "process", "processes"),
                 span(waited),
-                list(processes.iter().take(2).copied().map(fate), processes.len())
+                list(processes.iter().take(2).copied().map(describe_exit), processes.len())
             )
         });
         blocked.unwrap_or_default() + &self.signs_of_life(key, policy)
@@ -89,7 +89,7 @@ impl Job {
             _ if members.sample.is_empty() => format!("{processes} left"),
             (_, None) => format!("{processes} left: {}", list(&members.sample, members.count)),
             (_, Some(waited)) => {
-                let fates = list(members.sample.iter().map(fate), members.count);
+                let fates = list(members.sample.iter().map(describe_exit), members.count);
                 format!("{processes} left {} after SIGKILL: {fates}", span(waited))
             }
         });
@@ -113,7 +113,7 @@ fn is_freeing_memory(process: &Process) -> bool {
     process.exiting && process.state == 'R'
 }
 
-fn fate(process: &Process) -> String {
+fn describe_exit(process: &Process) -> String {
     let doing = match &process.wait_channel {
         _ if is_freeing_memory(process) => "is exiting and still freeing its memory".to_owned(),
         Some(function) => format!("is blocked in {function}"),

@@ -26,7 +26,7 @@ pub const PROOF_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_PATHS: usize = 64;
 /// In directories. Fewer can come and go all the time, in a tree that its user churns.
 const MUCH_PROGRESS: usize = 100;
-/// About fifty times what it costs to look at one.
+/// About fifty times what it costs to inspect one.
 const INTERVAL_PER_DIRECTORY: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,20 +48,20 @@ pub struct Job {
     /// Where its top directories may be, and when an event last said so.
     paths: BTreeMap<CgroupPath, Option<Time>>,
     pub trees: Vec<Tree>,
-    /// The latest look could not read all of it.
+    /// The latest inspection could not read all of it.
     pub partial: bool,
     pub members: Members,
     label: Option<String>,
-    /// When the latest look began, and what it found.
+    /// When the latest inspection began, and what it found.
     pub inspected: Option<(Time, Liveness)>,
-    /// When the first look ended, of those since the last sign of life that found no supervisor.
+    /// When the first inspection ended, of those since the last sign of life that found no supervisor.
     pub quiet_since: Option<Time>,
     last_life: Option<Time>,
     last_event: Option<Time>,
     pub progress: Progress,
     pub placement: PlacementState,
     pub blocked: BlockedProcesses,
-    /// Its place in the queue of looks.
+    /// Its place in the queue of inspections.
     pub due: Option<Time>,
     /// An action on it is under way.
     pub acting: bool,
@@ -70,11 +70,11 @@ pub struct Job {
 /// How far the clean-up of a job has come. Any sign of life voids it.
 #[derive(Default)]
 pub struct Progress {
-    /// Looks and actions in a row that got nowhere.
+    /// Inspections and actions in a row that got nowhere.
     pub retries: u32,
     /// Why the last action did not go through.
     pub last_failure: Option<Box<Outcome>>,
-    /// A dry run has said what would be done in this standing.
+    /// A dry run has said what would be done in this state.
     pub reported: Option<JobState>,
     /// When the controller was last asked, and what it said.
     pub verdict: Option<(Time, ControllerVerdict)>,
@@ -131,7 +131,7 @@ impl Job {
 
     pub fn update(&mut self, snapshot: JobSnapshot) {
         let JobSnapshot { job, began, ended, trees, partial, members, liveness, id } = snapshot;
-        // Looks overlap, so a supervisor counts even when a later look has already come in.
+        // Inspections overlap, so a supervisor counts even when a later one has already come in.
         if matches!(liveness, Liveness::Supervised(_) | Liveness::Active(_)) {
             let retries = self.progress.retries;
             self.note_life(began);
@@ -150,7 +150,7 @@ impl Job {
         if trees.iter().any(|tree| known(tree).is_none_or(|old| newest(tree) > newest(old))) {
             self.restart_grace();
         }
-        // A huge tree takes many turns to remove, and those are progress.
+        // A huge tree takes many attempts to remove, and those are progress.
         if size(&trees) + MUCH_PROGRESS < size(&self.trees) {
             self.progress.retries = 0;
         }
@@ -180,14 +180,15 @@ impl Job {
         (self.trees, self.members, self.inspected) = (trees, members, Some((began, liveness)));
     }
 
-    /// Whether the latest look may have missed what an event has told us.
+    /// Whether the latest inspection may have missed what an event has told us.
     pub fn is_stale(&self) -> bool {
         let unseen = |path: &CgroupPath| self.trees.iter().all(|tree| tree.cgroup.path != *path);
         self.inspected.as_ref().is_none_or(|(began, _)| self.last_event >= Some(*began))
             || self.paths.iter().any(|(path, announced)| announced.is_some() && unseen(path))
     }
 
-    /// The least time between looks that events or setbacks cause. A user can make a tree huge and churn it.
+    /// The least time between inspections that events or retries cause. A user can make a tree
+    /// huge and churn it.
     pub fn min_interval(&self) -> Duration {
         INTERVAL_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX)
     }

@@ -7,7 +7,7 @@ use crate::domain::memory::{Census, ID_LIMIT, KernelCount, MemcgReading};
 /// A model that has had one reading, which cost so much that the next is hours away.
 fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> World {
     let mut world = World::new();
-    world.calm(Duration::from_secs(1));
+    world.run_normally(Duration::from_secs(1));
     world.tell(Input::Memory(Ok(MemcgReading {
         hierarchy: HIERARCHIES[0],
         live,
@@ -22,7 +22,7 @@ fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> W
 
 /// What the model asks for after one interval.
 fn next_reading(world: &mut World) -> Task {
-    world.happen(Happening::Pause(15_000));
+    world.apply(Step::Pause(15_000));
     let is_reading = |task: &mut Task| matches!(task, Task::CountMemory | Task::ReadMemory { .. });
     world.tasks.extract_if(.., is_reading).next().unwrap()
 }
@@ -78,10 +78,10 @@ fn enospc_is_forgotten_once_ids_are_freed_or_after_five_minutes() {
         emit(&mut world, Change::Mkdir, 0..5000);
         let actor = Actor { pid: Pid(7), uid: Uid(1000), comm: "mkdir".into() };
         world.tell(Input::MkdirFailed(FailedMkdir { errno: MkdirErrno::NoSpace, actor }));
-        world.calm(Duration::from_mins(1));
+        world.run_normally(Duration::from_mins(1));
         assert_eq!(is_critical(&world), Some(true));
         emit(&mut world, Change::Rmdir, 0..freed);
-        world.calm(Duration::from_mins(minutes) + Duration::from_secs(16));
+        world.run_normally(Duration::from_mins(minutes) + Duration::from_secs(16));
         assert_eq!(is_critical(&world), None);
     }
 }

@@ -28,7 +28,7 @@ const JOBS: usize = 4;
 const HIERARCHIES: [HierarchyId; 2] = [HierarchyId(1), HierarchyId(2)];
 
 #[derive(Clone, Debug)]
-enum Happening {
+enum Step {
     /// A supervisor starts, for the first time or again. It makes its cgroups later.
     Launch(usize),
     MakeCgroup(usize, usize),
@@ -50,12 +50,12 @@ enum Happening {
     Perform(usize),
     DeliverResult(usize),
     /// Everything works as it should for this many seconds.
-    Calm(u64),
+    RunNormally(u64),
     Pause(u64),
 }
 
-fn happening() -> impl Strategy<Value = Happening> {
-    use Happening::*;
+fn step() -> impl Strategy<Value = Step> {
+    use Step::*;
     let (job, index) = (|| 0..JOBS, || 0..64_usize);
     prop_oneof![
         3 => job().prop_map(Launch),
@@ -72,13 +72,13 @@ fn happening() -> impl Strategy<Value = Happening> {
         2 => index().prop_map(DropEvent),
         8 => index().prop_map(Perform),
         8 => index().prop_map(DeliverResult),
-        2 => (1..90_u64).prop_map(Calm),
+        2 => (1..90_u64).prop_map(RunNormally),
         4 => (1..70_000_u64).prop_map(Pause),
     ]
 }
 
 #[derive(Default)]
-struct Truth {
+struct SimulatedJob {
     supervisor: Option<ProcessId>,
     launches: u32,
     cgroups: [Option<CgroupId>; 2],
@@ -96,7 +96,7 @@ struct Truth {
 struct World {
     model: Model,
     now: Time,
-    jobs: [Truth; JOBS],
+    jobs: [SimulatedJob; JOBS],
     serial: u64,
     blind: bool,
     controller_down: bool,
@@ -165,26 +165,26 @@ impl World {
         }
     }
 
-    fn happen(&mut self, happening: Happening) {
+    fn apply(&mut self, step: Step) {
         self.now = self.now + Duration::from_micros(10);
         self.serial += 1;
-        match happening {
-            Happening::Launch(job) => {
-                let truth = &mut self.jobs[job];
+        match step {
+            Step::Launch(job) => {
+                let actual = &mut self.jobs[job];
                 // Few pids, so that they are reused.
-                truth.supervisor = Some(ProcessId {
+                actual.supervisor = Some(ProcessId {
                     pid: Pid(self.now.0.subsec_micros() % 3),
                     start_ticks: self.serial,
                 });
-                (truth.launches, truth.listed) = (truth.launches + 1, true);
+                (actual.launches, actual.listed) = (actual.launches + 1, true);
             }
-            Happening::MakeCgroup(job, hierarchy) if self.jobs[job].supervisor.is_some() => {
+            Step::MakeCgroup(job, hierarchy) if self.jobs[job].supervisor.is_some() => {
                 if self.jobs[job].cgroups[hierarchy].is_none() {
                     self.jobs[job].cgroups[hierarchy] = Some(CgroupId(self.serial));
                     self.emit(job, hierarchy, Change::Mkdir, Uid::ROOT);
                 }
             }
-            Happening::Attach(job) if self.jobs[job].cgroups[0].is_some() => {
+            Step::Attach(job) if self.jobs[job].cgroups[0].is_some() => {
                 if let Some(task) = self.jobs[job].supervisor {
                     self.jobs[job].populated = true;
                     // It has the pid of the task before it.
@@ -194,17 +194,17 @@ impl World {
                     self.emit(job, 0, Change::Attach { task, from: None }, Uid::ROOT);
                 }
             }
-            Happening::ProcessesExit(job) => self.empty(job),
-            Happening::EndCleanly(job) if self.jobs[job].supervisor.is_some() => {
+            Step::ProcessesExit(job) => self.empty(job),
+            Step::EndCleanly(job) if self.jobs[job].supervisor.is_some() => {
                 self.remove(job);
                 (self.jobs[job].supervisor, self.jobs[job].listed) = (None, false);
             }
-            Happening::LoseSupervisor(job) => self.jobs[job].supervisor = None,
-            Happening::Cancel(job) if self.jobs[job].supervisor.is_none() => {
+            Step::LoseSupervisor(job) => self.jobs[job].supervisor = None,
+            Step::Cancel(job) if self.jobs[job].supervisor.is_none() => {
                 self.jobs[job].listed = false
             }
-            Happening::UserMkdir(job) => self.emit(job, 0, Change::Mkdir, Uid(1000)),
-            Happening::Escape(job) => {
+            Step::UserMkdir(job) => self.emit(job, 0, Change::Mkdir, Uid(1000)),
+            Step::Escape(job) => {
                 if let Some(task) = self.jobs[job].task {
                     self.jobs[job].escaped = true;
                     let (change, actor) = (
@@ -221,30 +221,25 @@ impl World {
                     });
                 }
             }
-            Happening::ToggleProc => self.blind ^= true,
-            Happening::ToggleController => self.controller_down ^= true,
-            Happening::DeliverEvent { index, again } => {
+            Step::ToggleProc => self.blind ^= true,
+            Step::ToggleController => self.controller_down ^= true,
+            Step::DeliverEvent { index, again } => {
                 if let Some(event) = take(&mut self.events, index) {
                     self.events.extend(again.then(|| event.clone()));
                     self.tell(Input::Event(event));
                 }
             }
-            Happening::DropEvent(index) => drop(take(&mut self.events, index)),
-            Happening::Perform(index) => {
+            Step::DropEvent(index) => drop(take(&mut self.events, index)),
+            Step::Perform(index) => {
                 let result = take(&mut self.tasks, index).map(|task| self.perform(task));
                 self.results.extend(result);
             }
-            Happening::DeliverResult(index) => {
+            Step::DeliverResult(index) => {
                 take(&mut self.results, index).into_iter().for_each(|input| self.tell(input))
             }
-            Happening::Calm(seconds) => self.calm(Duration::from_secs(seconds)),
-            Happening::Pause(milliseconds) => {
-                self.now = self.now + Duration::from_millis(milliseconds)
-            }
-            Happening::MakeCgroup(..)
-            | Happening::Attach(_)
-            | Happening::EndCleanly(_)
-            | Happening::Cancel(_) => {}
+            Step::RunNormally(seconds) => self.run_normally(Duration::from_secs(seconds)),
+            Step::Pause(milliseconds) => self.now = self.now + Duration::from_millis(milliseconds),
+            Step::MakeCgroup(..) | Step::Attach(_) | Step::EndCleanly(_) | Step::Cancel(_) => {}
         }
         for task in self.model.plan(self.now) {
             match &task {
@@ -257,48 +252,48 @@ impl World {
         }
     }
 
-    fn calm(&mut self, span: Duration) {
+    fn run_normally(&mut self, span: Duration) {
         let (end, mut steps) = (self.now + span, 0);
         while self.now < end {
             steps += 1;
             assert!(steps < 1000 + span.as_secs() * 20, "the model spins");
-            let happening = match (self.events.len(), self.tasks.len(), self.results.len()) {
-                (1.., _, _) => Happening::DeliverEvent { index: 0, again: false },
-                (_, 1.., _) => Happening::Perform(0),
-                (_, _, 1..) => Happening::DeliverResult(0),
+            let step = match (self.events.len(), self.tasks.len(), self.results.len()) {
+                (1.., _, _) => Step::DeliverEvent { index: 0, again: false },
+                (_, 1.., _) => Step::Perform(0),
+                (_, _, 1..) => Step::DeliverResult(0),
                 _ => {
                     self.now = self.model.wake_at(self.now).unwrap_or(end).clamp(self.now, end);
-                    Happening::Pause(0)
+                    Step::Pause(0)
                 }
             };
-            self.happen(happening);
+            self.apply(step);
         }
     }
 
     /// The safety property.
     fn check(&self, action: &Action) {
         let key = action.subject.job().unwrap();
-        let truth = &self.jobs[index_of(key)];
+        let actual = &self.jobs[index_of(key)];
         assert!(
-            truth.told_alive.is_none_or(|alive| self.now >= alive + GRACE),
+            actual.told_alive.is_none_or(|alive| self.now >= alive + GRACE),
             "within the grace period"
         );
-        assert!(matches!(truth.told_by_look, Some((_, true))), "the job was running or unknown");
+        assert!(matches!(actual.told_by_look, Some((_, true))), "the job was running or unknown");
         let needs_controller = matches!(action.kind, ActionKind::Kill { .. })
             && matches!(key.scheduler.end, ProofOfEnd::Controller(_));
         if needs_controller {
             assert!(
-                truth.told_ended > truth.told_alive,
+                actual.told_ended > actual.told_alive,
                 "the controller's answer came before the loss"
             );
             assert!(
-                self.now.since(truth.told_ended.unwrap()) <= Duration::from_secs(10),
+                self.now.since(actual.told_ended.unwrap()) <= Duration::from_secs(10),
                 "a stale answer"
             );
         }
         // A job that has come back since the last look is for the executor's check to catch.
-        if truth.launches == 1 {
-            assert!(truth.supervisor.is_none() && !(needs_controller && truth.listed));
+        if actual.launches == 1 {
+            assert!(actual.supervisor.is_none() && !(needs_controller && actual.listed));
         }
     }
 
@@ -319,11 +314,11 @@ impl World {
     }
 
     fn check_placement(&self, job: usize) -> Option<PlacementReport> {
-        let truth = &self.jobs[job];
+        let actual = &self.jobs[job];
         let resident = |id| {
             let cgroup = |hierarchy| CgroupRef {
                 hierarchy,
-                path: if truth.escaped && hierarchy == HIERARCHIES[0] {
+                path: if actual.escaped && hierarchy == HIERARCHIES[0] {
                     CgroupPath::root()
                 } else {
                     path(job)
@@ -347,8 +342,8 @@ impl World {
         };
         let (inherited, limits, oom_kills) = Default::default();
         let (supervisor, tasks) = (
-            truth.supervisor.filter(|_| !self.blind)?,
-            truth.task.map(resident).into_iter().collect(),
+            actual.supervisor.filter(|_| !self.blind)?,
+            actual.task.map(resident).into_iter().collect(),
         );
         Some(PlacementReport {
             job: key(job),
@@ -390,8 +385,8 @@ impl World {
 
     fn supervisors(&self) -> Supervisors {
         let mut supervisors = Supervisors::default();
-        for (job, truth) in self.jobs.iter().enumerate().filter(|_| !self.blind) {
-            truth
+        for (job, actual) in self.jobs.iter().enumerate().filter(|_| !self.blind) {
+            actual
                 .supervisor
                 .inspect(|&process| supervisors.add(key(job), Supervisor { process, title: None }));
         }
@@ -402,9 +397,9 @@ impl World {
     }
 
     fn snapshot(&self, job: usize) -> JobSnapshot {
-        let truth = &self.jobs[job];
+        let actual = &self.jobs[job];
         let tree = |(hierarchy, id): (HierarchyId, Option<CgroupId>)| {
-            let populated = truth.populated && hierarchy == HIERARCHIES[0];
+            let populated = actual.populated && hierarchy == HIERARCHIES[0];
             let contents = Some(TreeContents { directories: 1, populated, newest: id? });
             Some(Tree { cgroup: CgroupRef { hierarchy, path: path(job) }, id: id?, contents })
                 .filter(|_| !self.unreadable)
@@ -413,7 +408,7 @@ impl World {
             job: key(job),
             began: self.now,
             ended: self.now,
-            trees: HIERARCHIES.into_iter().zip(truth.cgroups).filter_map(tree).collect(),
+            trees: HIERARCHIES.into_iter().zip(actual.cgroups).filter_map(tree).collect(),
             partial: self.unreadable,
             members: Members::default(),
             liveness: self.supervisors().of(&key(job)),
@@ -449,7 +444,7 @@ impl World {
             Task::CountMemory => Input::MemoryCounted(None),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
             Task::AskController(query) => {
-                let listed = (0_u32..).zip(&self.jobs).filter(|(_, truth)| truth.listed);
+                let listed = (0_u32..).zip(&self.jobs).filter(|(_, actual)| actual.listed);
                 let jobs = listed.map(|(id, _)| (id.to_string(), "RUNNING".to_owned())).collect();
                 let unfinished =
                     if self.controller_down { Err("down".to_owned()) } else { Ok(jobs) };
@@ -504,11 +499,11 @@ impl World {
             _ => &[],
         };
         for seen in snapshots {
-            let truth = &mut self.jobs[index_of(&seen.job)];
-            truth.told_by_look =
-                truth.told_by_look.max(Some((seen.began, seen.liveness == Liveness::Absent)));
+            let actual = &mut self.jobs[index_of(&seen.job)];
+            actual.told_by_look =
+                actual.told_by_look.max(Some((seen.began, seen.liveness == Liveness::Absent)));
             if matches!(seen.liveness, Liveness::Supervised(_)) {
-                truth.told_alive = truth.told_alive.max(Some(seen.began));
+                actual.told_alive = actual.told_alive.max(Some(seen.began));
             }
         }
         match &input {
@@ -519,8 +514,8 @@ impl World {
                 time,
                 ..
             }) if actor.uid == Uid::ROOT && *path != CgroupPath::root() => {
-                let truth = &mut self.jobs[index_of(&SCHEDULERS.job_of(path).unwrap().key)];
-                truth.told_alive = truth.told_alive.max(Some(*time));
+                let actual = &mut self.jobs[index_of(&SCHEDULERS.job_of(path).unwrap().key)];
+                actual.told_alive = actual.told_alive.max(Some(*time));
             }
             Input::PlacementChecked(reports) => {
                 for seen in reports {
@@ -532,11 +527,11 @@ impl World {
             Input::ControllerAnswered(ControllerAnswer {
                 asked, unfinished: Ok(listed), ..
             }) => {
-                for (_, truth) in (0_u32..)
+                for (_, actual) in (0_u32..)
                     .zip(&mut self.jobs)
                     .filter(|(id, _)| !listed.contains_key(&id.to_string()))
                 {
-                    truth.told_ended = truth.told_ended.max(Some(*asked));
+                    actual.told_ended = actual.told_ended.max(Some(*asked));
                 }
             }
             _ => {}
@@ -549,17 +544,17 @@ proptest! {
     #![proptest_config(seeded(1500))]
 
     #[test]
-    fn only_ended_jobs_are_acted_on_and_all_of_them_in_the_end(story in prop::collection::vec(happening(), 0..250)) {
+    fn only_ended_jobs_are_acted_on_and_all_of_them_in_the_end(story in prop::collection::vec(step(), 0..250)) {
         let mut world = World::new();
-        story.into_iter().for_each(|happening| world.happen(happening));
+        story.into_iter().for_each(|step| world.apply(step));
         (world.blind, world.controller_down) = (false, false);
-        world.calm(Duration::from_mins(100));
+        world.run_normally(Duration::from_mins(100));
 
         let mut left = Vec::new();
-        for (job, truth) in world.jobs.iter().enumerate().filter(|(_, truth)| truth.cgroups != [None; 2]) {
-            let protected = truth.populated && truth.listed && matches!(key(job).scheduler.end, ProofOfEnd::Controller(_));
-            prop_assert!(truth.supervisor.is_some() || protected, "job {job} was never cleaned up");
-            prop_assert!(!(truth.escaped && truth.supervisor.is_some()), "job {job} was never repaired");
+        for (job, actual) in world.jobs.iter().enumerate().filter(|(_, actual)| actual.cgroups != [None; 2]) {
+            let protected = actual.populated && actual.listed && matches!(key(job).scheduler.end, ProofOfEnd::Controller(_));
+            prop_assert!(actual.supervisor.is_some() || protected, "job {job} was never cleaned up");
+            prop_assert!(!(actual.escaped && actual.supervisor.is_some()), "job {job} was never repaired");
             left.push(key(job).name.to_string());
         }
         left.sort();

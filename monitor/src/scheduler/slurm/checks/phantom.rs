@@ -9,7 +9,7 @@ use crate::domain::report::{Finding, Kind};
 use crate::kernel;
 use crate::scheduler::checks::Checker;
 use crate::scheduler::slurm::SLURM;
-use crate::scheduler::slurm::allocation::Booking;
+use crate::scheduler::slurm::allocation::NodeAllocation;
 use crate::scheduler::slurm::cluster::Cluster;
 use crate::scheduler::slurm::keys::Version;
 
@@ -51,29 +51,29 @@ fn phantoms(
     ensure!(kernel::is_root(), "only root sees every job");
     let mut findings = Vec::new();
     for node in cluster.own_names()? {
-        let booking = Booking::ask(cluster, version, &node)?;
-        let found = compare(checker, &node, &booking);
+        let allocation = NodeAllocation::ask(cluster, version, &node)?;
+        let found = compare(checker, &node, &allocation);
         if !found.is_empty() {
             std::thread::sleep(BETWEEN_READINGS);
             ensure!(
-                Booking::ask(cluster, version, &node)? == booking,
+                NodeAllocation::ask(cluster, version, &node)? == allocation,
                 "two readings differed, as jobs came and went"
             );
             findings.extend(found);
-        } else if !booking.is_comparable() {
+        } else if !allocation.is_comparable() {
             return Ok(None);
         }
     }
     Ok(Some(findings))
 }
 
-fn compare(checker: &Checker, node: &str, booking: &Booking) -> Vec<Finding> {
+fn compare(checker: &Checker, node: &str, allocation: &NodeAllocation) -> Vec<Finding> {
     let finding = |evidence, advice| SLURM.finding(Kind::PhantomAllocation, evidence, advice);
     let here = |id: &str| {
         checker.input.jobs.iter().find(|job| job.key.scheduler == checker.scheduler && job.id == id)
     };
     // An allocation with no step has no cgroups at all, and so is never found empty.
-    let empty = booking
+    let empty = allocation
         .jobs
         .iter()
         .filter(|job| job.state == "RUNNING" && here(&job.id).is_some_and(|job| job.is_empty));
@@ -84,9 +84,9 @@ fn compare(checker: &Checker, node: &str, booking: &Booking) -> Vec<Finding> {
                 format!("if it has no other steps to run, `scancel {}` frees its resources", job.id),
             )
         });
-    let unlisted =
-        (checker.running_jobs()).any(|job| booking.jobs.iter().all(|listed| listed.id != job.id));
-    let surplus = booking.surplus().filter(|_| !unlisted).map(|surplus| {
+    let unlisted = (checker.running_jobs())
+        .any(|job| allocation.jobs.iter().all(|listed| listed.id != job.id));
+    let surplus = allocation.surplus().filter(|_| !unlisted).map(|surplus| {
         let advice = "restart slurmctld, which recounts from its jobs and disturbs none of them";
         finding(format!("the controller has booked {node} with {surplus}"), advice.to_owned())
     });
