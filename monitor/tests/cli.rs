@@ -188,3 +188,11 @@ fn a_key_that_slurm_ignores_is_a_note() {
         "{output}"
     );
 }
+
+#[test]
+fn every_released_command_keeps_its_name() {
+    let commands = "daemon scan status clean events dying reclaim doctor check run alloc attach release top generate";
+    for command in commands.split(' ') {
+        assert_eq!(Site::new(&[]).run(&format!("{command} --help")).0, 0, "{command}");
+    }
+}

@@ -1,14 +1,10 @@
 //! The allocator as the model sees it: one more scheduler, with a layout and a sign of life.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 
 use super::record::{self, Phase, Record};
 use crate::domain::allocation::JobId;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::evidence::Tree;
-use crate::domain::ids::Uid;
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::layout::Layout;
 use crate::domain::roots::Roots;
@@ -17,7 +13,7 @@ use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::kernel::dir::Dir;
 use crate::kernel::{OrGone, process};
 use crate::scheduler::checks::Checker;
-use crate::scheduler::{Driver, JobLife, SupervisorProcesses};
+use crate::scheduler::{Controller, Driver, JobLife, SupervisorProcesses};
 
 /// The directory that holds our jobs: under systemd, and without it.
 pub const SCOPE: &str = "cgsteward-jobs.scope";
@@ -30,7 +26,7 @@ pub static RULES: Rules = Rules {
     daemons_cgroup: None,
     v1_limit_depth: 0,
     life: SignOfLife::Other("owner"),
-    end: ProofOfEnd::Release,
+    end: ProofOfEnd::SelfManaged,
 };
 
 pub fn key(scheduler: Scheduler, job: &JobId) -> JobKey {
@@ -115,7 +111,7 @@ impl Driver for AllocatorDriver {
         }
     }
 
-    fn ask_controller(&self, _: &ControllerQuery, _: &BTreeSet<Uid>) -> Option<ControllerAnswer> {
+    fn controller(&self) -> Option<&dyn Controller> {
         None
     }
 

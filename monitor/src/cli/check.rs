@@ -74,8 +74,7 @@ fn diagnose(mut config: Config, flags: Flags) -> Result<Report> {
         return Ok(report);
     }
     ensure!(kernel::is_root(), "only root can tell running jobs from ended ones");
-    config.slurm.timeout = config.slurm.timeout.min(flags.timeout / 4);
-    config.htcondor.timeout = config.htcondor.timeout.min(flags.timeout / 4);
+    config.limit_scheduler_timeouts(flags.timeout / 4);
     let node = Node::new(config);
     let (model, mut report) = scan::inspect_alone(&node)?;
     let (results, read) =

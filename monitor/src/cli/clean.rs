@@ -13,7 +13,7 @@ use crate::daemon::node::Node;
 use crate::domain::action::Repair;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{ActionResult, Outcome};
-use crate::domain::report::{Kind, Report};
+use crate::domain::report::{FindingKind, Report};
 use crate::domain::text::{count, span};
 use crate::kernel::{mounts, now};
 
@@ -33,14 +33,14 @@ pub struct Flags {
 #[derive(Serialize)]
 struct Summary {
     dry_run: bool,
-    actions: Vec<Done>,
+    actions: Vec<ActionReport>,
     /// What is left.
     #[serde(flatten)]
     report: Report,
 }
 
 #[derive(Serialize)]
-struct Done {
+struct ActionReport {
     action: &'static str,
     scheduler: Option<&'static str>,
     job: Option<String>,
@@ -64,7 +64,7 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
         signals::stop_actions(node.executor.shutdown.clone(), die)?;
     }
     let mut model = node.scan(node.policy(None, flags.kill))?;
-    let waits = |kind| kind == Kind::Leaked || flags.kill && kind == Kind::Stray;
+    let waits = |kind| kind == FindingKind::Leaked || flags.kill && kind == FindingKind::Stray;
     if model.report(now()).findings.iter().any(|finding| finding.provisional && waits(finding.kind))
     {
         tell(&format!("checking again in {}, the grace period", span(node.config.grace)));
@@ -75,12 +75,13 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
     let is_undone = |result: &&ActionResult| match result.outcome {
         Outcome::Failed(_) | Outcome::Busy(_) => true,
         Outcome::Signalled(_) => report.findings.iter().any(|finding| {
-            finding.kind != Kind::Leaked && finding.subject() == result.action.subject.to_string()
+            finding.kind != FindingKind::Leaked
+                && finding.subject() == result.action.subject.to_string()
         }),
         Outcome::Done | Outcome::DryRun | Outcome::Refused(_) => false,
     };
     let undone = results.iter().filter(is_undone).count();
-    let done = |ActionResult { action, outcome, .. }: &ActionResult| Done {
+    let done = |ActionResult { action, outcome, .. }: &ActionResult| ActionReport {
         action: action.name(),
         scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
         job: action.subject.id().map(str::to_owned),
@@ -119,7 +120,7 @@ fn work(node: &Node, model: &mut Model) -> Vec<ActionResult> {
 
 fn print(Summary { dry_run, actions, mut report }: Summary) -> Result<()> {
     actions.iter().try_for_each(|done| output::line(&done.message))?;
-    report.findings.retain(|finding| !dry_run || finding.kind != Kind::Leaked);
+    report.findings.retain(|finding| !dry_run || finding.kind != FindingKind::Leaked);
     output::findings(&report.findings)?;
     report.notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
     let (verb, result) =

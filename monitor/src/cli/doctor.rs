@@ -11,7 +11,7 @@ use crate::daemon::config::Config;
 use crate::daemon::node::Node;
 use crate::domain::checks::{Check, CheckResults, Status};
 use crate::domain::memory::ID_LIMIT;
-use crate::domain::report::{Finding, Kind, Report};
+use crate::domain::report::{Finding, FindingKind, Report};
 use crate::domain::roots::Roots;
 use crate::domain::text::{count, list};
 use crate::execute::left_raised;
@@ -58,7 +58,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     let mut results = CheckResults::default();
     self_check::check(&mut results, node.programs().and_then(|mut programs| programs.attach()));
     let verdict = |found| if found { Status::Failed } else { Status::Passed };
-    let pressed = report.findings.iter().any(|finding| finding.kind == Kind::KmemPressure);
+    let pressed = report.findings.iter().any(|finding| finding.kind == FindingKind::KmemPressure);
     match model.memory() {
         Some(memory) => results.note(
             "memory cgroups",
@@ -100,8 +100,8 @@ fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {
         list(raised.iter().take(2), raised.len())
     );
     let advice = "run `cgsteward reclaim` or start the daemon, which restore the old values";
-    let found =
-        (!raised.is_empty()).then(|| Finding::of_node(Kind::Config, evidence, advice.into()));
+    let found = (!raised.is_empty())
+        .then(|| Finding::of_node(FindingKind::Config, evidence, advice.into()));
     results.expect_none(NAME, "none left a memory.min to restore", found);
 }
 

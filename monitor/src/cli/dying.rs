@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::output;
 use crate::daemon::config::Config;
 use crate::daemon::node::Node;
-use crate::domain::memory::{AncestorKind, Cause, Dying, ID_LIMIT, MemcgReading, Split};
+use crate::domain::memory::{AncestorKind, Cause, Dying, ID_LIMIT, MemcgReading, PinnedBytes};
 use crate::domain::path::CgroupPath;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
@@ -18,7 +18,7 @@ use crate::domain::text::{bytes, count};
 const MAX_ROWS: usize = 20;
 
 #[derive(Serialize)]
-struct ControllerAnswer<'a> {
+struct DyingReport<'a> {
     schema: u32,
     count: usize,
     kernel_count: usize,
@@ -38,7 +38,7 @@ struct Entry {
     job: Option<String>,
     pinned_bytes: u64,
     #[serde(flatten)]
-    split: Option<Split>,
+    split: Option<PinnedBytes>,
     cause: Cause,
 }
 
@@ -60,7 +60,7 @@ pub fn run(config: Config, json: bool) -> Result<()> {
         split: dying.split,
         cause: dying.cause,
     };
-    output::json(&ControllerAnswer {
+    output::json(&DyingReport {
         schema: SCHEMA,
         count: reading.dying(),
         kernel_count: reading.kernel_dying,
@@ -128,7 +128,7 @@ fn merge<'a>(groups: &[(String, Vec<&'a Dying>)]) -> Vec<&'a Dying> {
 }
 
 fn row(name: String, group: &[&Dying]) -> [String; 6] {
-    let mut split = Split::default();
+    let mut split = PinnedBytes::default();
     group.iter().filter_map(|dying| dying.split).for_each(|part| split += part);
     let pinned = group.iter().map(|dying| dying.pinned_bytes).sum();
     let [pinned, file, tmpfs, kernel] =

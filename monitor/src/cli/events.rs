@@ -12,9 +12,9 @@ use super::{output, tell};
 use crate::daemon::config::Config;
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::roots::Roots;
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{mounts, now};
 use crate::scheduler::Registry;
@@ -56,7 +56,7 @@ pub struct Line<'a> {
     from: Option<String>,
     /// `escaped`, for a move that takes a task out of the job.
     #[serde(skip_serializing_if = "Option::is_none")]
-    finding: Option<Kind>,
+    finding: Option<FindingKind>,
 }
 
 pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
@@ -134,9 +134,9 @@ impl<'a> Line<'a> {
             job: job.map(|key| key.name.to_string()),
             pid: event.actor.pid,
             uid: event.actor.uid,
-            comm: Escaped(&event.actor.comm).to_string(),
+            comm: Printable(&event.actor.comm).to_string(),
             task,
-            finding: left.map(|_| Kind::Escaped),
+            finding: left.map(|_| FindingKind::Escaped),
             from: from.map(ToString::to_string),
         })
     }

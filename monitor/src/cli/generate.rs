@@ -8,22 +8,22 @@ use clap::{Command, Subcommand};
 use clap_complete::Shell;
 
 #[derive(Subcommand)]
-pub enum Product {
+pub enum GenerateTarget {
     /// Print the completions for a shell
     Completions { shell: Shell },
     /// Write a man page for each command into a directory
     Man { dir: PathBuf },
 }
 
-pub fn run(mut cli: Command, product: &Product) -> Result<()> {
+pub fn run(mut cli: Command, product: &GenerateTarget) -> Result<()> {
     match product {
-        Product::Completions { shell } => {
+        GenerateTarget::Completions { shell } => {
             // clap_complete panics on a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut cli, "cgsteward", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-        Product::Man { dir } => {
+        GenerateTarget::Man { dir } => {
             clap_mangen::generate_to(cli, dir).with_context(|| format!("cannot write to {dir:?}"))
         }
     }

@@ -83,10 +83,10 @@ enum Command {
     /// Kill what remains of a job, and free its resources
     Release(alloc::JobFlag),
     /// Show jobs, findings, dying cgroups and events as they change
-    OpenCgroup(top::Flags),
+    Top(top::Flags),
     /// Make shell completions or man pages
     #[command(subcommand)]
-    Generate(generate::Product),
+    Generate(generate::GenerateTarget),
 }
 
 #[derive(Args)]
@@ -137,7 +137,7 @@ pub fn main() -> ExitCode {
         .log_internal_errors(false);
     match command {
         // A line would tear the screen.
-        Command::OpenCgroup(_) => {}
+        Command::Top(_) => {}
         // The journal has its own times.
         Command::Daemon(_) if std::env::var_os("NOTIFY_SOCKET").is_some() => {
             log.without_time().init()
@@ -158,7 +158,7 @@ pub fn main() -> ExitCode {
         (Command::Status, Ok(config)) => status::run(&config, json),
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
-        (Command::OpenCgroup(flags), Ok(config)) => top::run(config, &flags, json),
+        (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),
         (Command::Dying, Ok(config)) => dying::run(config, json),
         (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
         (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),

@@ -13,7 +13,7 @@ use crate::allocator::{AllocatorConfig, AllocatorDriver};
 use crate::domain::action::Repair;
 use crate::domain::model::{DaemonPolicy, MemoryPolicy, Policy, UsagePolicy};
 use crate::domain::path::CgroupPath;
-use crate::domain::report::Kind;
+use crate::domain::report::FindingKind;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::text::printable;
 use crate::domain::values::{duration, interval};
@@ -54,7 +54,7 @@ pub struct Config {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct CheckConfig {
-    pub critical: BTreeSet<Kind>,
+    pub critical: BTreeSet<FindingKind>,
 }
 
 /// Jobs a minute.
@@ -222,6 +222,13 @@ impl Config {
         ]
     }
 
+    /// For a command that has to answer in time.
+    pub fn limit_scheduler_timeouts(&mut self, longest: Duration) {
+        for timeout in [&mut self.slurm.timeout, &mut self.htcondor.timeout] {
+            *timeout = longest.min(*timeout);
+        }
+    }
+
     pub fn registry(&self) -> Registry {
         Registry::new(self.drivers(), self.scheduler_accounts.clone())
     }
@@ -241,7 +248,10 @@ impl Config {
             critical: self.check.critical.clone(),
             seek_kill_proof,
             stuck_after: self.kill.stuck_after,
-            ask_interval: self.slurm.ask_interval,
+            ask_intervals: registry
+                .iter()
+                .filter_map(|one| Some((one, registry.driver(one).controller()?.ask_interval())))
+                .collect(),
             usage: (daemon.is_some() && self.job_metrics.enabled).then_some(UsagePolicy {
                 interval: self.job_metrics.interval,
                 max_jobs: self.job_metrics.max_jobs,

@@ -9,16 +9,16 @@ use crate::domain::event::{Change, Event};
 use crate::domain::ids::Time;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{ActionResult, Busy, Outcome};
-use crate::domain::report::Kind;
+use crate::domain::report::FindingKind;
 use crate::domain::roots::CgroupRef;
-use crate::domain::text::{Escaped, bytes};
+use crate::domain::text::{Printable, bytes};
 
 const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
 const LOCK_WARNING_INTERVAL: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Logger {
-    findings: BTreeSet<(Kind, String)>,
+    findings: BTreeSet<(FindingKind, String)>,
     notes: Vec<String>,
     /// An input has come that can change the findings about jobs. The report is costly to make.
     unreviewed: bool,
@@ -62,7 +62,7 @@ impl Logger {
                     None => "as the node ran out of memory".to_owned(),
                 };
                 let job = dir.key;
-                info!("OOM kill in {job}: process {} ({}), {cause}", task.pid, Escaped(comm));
+                info!("OOM kill in {job}: process {} ({}), {cause}", task.pid, Printable(comm));
             }
             Input::Acted(results) => results.iter().for_each(|result| self.log_result(result, now)),
             _ => {}
@@ -86,7 +86,7 @@ impl Logger {
     }
 
     pub fn review(&mut self, model: &Model, now: Time) {
-        let had_pressure = self.findings.iter().any(|(kind, _)| *kind == Kind::KmemPressure);
+        let had_pressure = self.findings.iter().any(|(kind, _)| *kind == FindingKind::KmemPressure);
         let has_pressure = model.memory_pressure().is_some();
         if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure {
             return;

@@ -129,7 +129,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
                 let model = &daemon.model;
                 calls::answer(call, &allocator, || model.is_ready().then(|| model.report(now())));
             }
-            Some(job) = unreleased.recv() => daemon.apply(Input::Touched(job)),
+            Some(job) = unreleased.recv() => daemon.apply(Input::JobChanged(job)),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Ok(()) = nodes.changed() => {
                 daemon.node = nodes.borrow().clone();

@@ -29,15 +29,15 @@ pub struct Node {
 
 impl Node {
     pub fn new(config: Config) -> Self {
-        Self::after(None, config)
+        Self::build(None, config)
     }
 
     /// The same node under another config. Tasks that are under way end under the old one.
     pub fn reconfigured(&self, config: Config) -> Self {
-        Self::after(Some(self), config)
+        Self::build(Some(self), config)
     }
 
-    fn after(earlier: Option<&Self>, config: Config) -> Self {
+    fn build(earlier: Option<&Self>, config: Config) -> Self {
         let registry = Arc::new(config.registry());
         let mut executor = Executor::new(
             config.enforce.clone(),
@@ -45,7 +45,7 @@ impl Node {
             registry.clone(),
             &config.audit_log,
         );
-        earlier.inspect(|earlier| executor.replace(&earlier.executor));
+        earlier.inspect(|earlier| executor.inherit_from(&earlier.executor));
         Self {
             executor: Arc::new(executor),
             programs: earlier.map(|earlier| earlier.programs.clone()).unwrap_or_default(),
@@ -116,10 +116,14 @@ impl Node {
                 let processes = cache().user_processes().unwrap_or_default();
                 Input::Blocked(processes::find_blocked(roots, registry, &processes, &jobs))
             }
-            Task::FindEscaped(tasks) => Input::Escaped(processes::find_escaped(registry, &tasks)),
+            Task::FindEscaped(tasks) => {
+                Input::EscapedFound(processes::find_escaped(registry, &tasks))
+            }
             Task::AskController(query) => {
-                let answer =
-                    registry.driver(query.scheduler).ask_controller(&query, &registry.trusted);
+                let answer = registry
+                    .driver(query.scheduler)
+                    .controller()
+                    .map(|one| one.ask(&query, &registry.trusted));
                 let unfinished = Err("its driver knows of no controller".to_owned());
                 Input::ControllerAnswered(answer.unwrap_or(ControllerAnswer {
                     asked: kernel::now(),

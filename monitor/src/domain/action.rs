@@ -69,7 +69,7 @@ pub enum Subject {
 pub enum ActionKind {
     /// The repair that it falls under: a kill includes removing the cgroups that it emptied.
     Remove {
-        under: Repair,
+        allowed_by: Repair,
     },
     /// Removes only these cgroups of an ended job, which a reattachment made. Parents come first.
     RemoveRecreated(Vec<(CgroupRef, CgroupId)>),
@@ -145,8 +145,8 @@ impl Action {
     /// If not, it is a dry run.
     pub fn is_enforced(&self, enforce: &BTreeSet<Repair>) -> bool {
         match &self.kind {
-            ActionKind::Remove { under } => {
-                enforce.contains(under) || enforce.contains(&Repair::Remove)
+            ActionKind::Remove { allowed_by } => {
+                enforce.contains(allowed_by) || enforce.contains(&Repair::Remove)
             }
             ActionKind::Kill { .. } => enforce.contains(&Repair::Kill),
             ActionKind::Reattach { .. } | ActionKind::RemoveRecreated(_) => {

@@ -71,7 +71,7 @@ pub struct Usage {
     pub oom_kills: u64,
 }
 
-/// `8G`, `1.5GiB` or `512`. As in Slurm, units are binary and the default is MiB. Rounds up.
+/// `8G`, `1.5GiB` or `512`. Units are binary and the default is MiB. Rounds up.
 pub fn parse_mebibytes(text: &str) -> Result<u64, String> {
     let parse = || {
         let text = text.trim().to_ascii_uppercase();

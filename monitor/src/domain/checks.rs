@@ -120,7 +120,7 @@ impl CheckResults {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::domain::report::Kind;
+    use crate::domain::report::FindingKind;
 
     fn after(earlier: CheckResults, name: &'static str, status: Status) -> CheckResults {
         let mut next = CheckResults::default();
@@ -137,7 +137,7 @@ mod tests {
             "",
             [Finding {
                 scheduler: Some("toy".into()),
-                ..Finding::of_node(Kind::Config, "a".into(), "b".into())
+                ..Finding::of_node(FindingKind::Config, "a".into(), "b".into())
             }],
         );
         for name in ["Toy keys", "Toy", "Toy keys"] {

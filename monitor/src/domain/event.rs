@@ -9,7 +9,7 @@ use super::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
 use super::path::CgroupPath;
 use super::scheduler::Schedulers;
-use super::text::Escaped;
+use super::text::Printable;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -85,7 +85,7 @@ pub struct Actor {
 
 impl fmt::Display for Actor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pid {} ({}, uid {})", self.pid, Escaped(&self.comm), self.uid.0)
+        write!(f, "pid {} ({}, uid {})", self.pid, Printable(&self.comm), self.uid.0)
     }
 }
 

@@ -84,7 +84,7 @@ pub struct InspectTarget {
 pub struct JobSnapshot {
     pub job: JobKey,
     pub began: Time,
-    pub ended: Time,
+    pub finished: Time,
     pub trees: Vec<Tree>,
     /// Some of it could not be read, so a tree that is missing here may still exist.
     pub partial: bool,

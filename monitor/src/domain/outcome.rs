@@ -150,7 +150,7 @@ impl Outcome {
     }
 
     /// Whether the action was tried and did not get through.
-    pub fn is_stopped(&self) -> bool {
+    pub fn was_unsuccessful(&self) -> bool {
         matches!(self, Self::Busy(_) | Self::Refused(_) | Self::Failed(_))
     }
 
@@ -316,7 +316,7 @@ impl ActionResult {
     }
 
     /// Whether it counts against its budget. A failure does, so that it cannot repeat without end.
-    pub fn is_charged(&self) -> bool {
+    pub fn uses_budget(&self) -> bool {
         self.effect.changed || matches!(self.outcome, Outcome::Done | Outcome::Failed(_))
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::text::Escaped;
+use super::text::Printable;
 
 /// A path from the root of a hierarchy, as `/proc/PID/cgroup` shows it: `/`, or `/a/b`.
 ///
@@ -74,7 +74,7 @@ impl CgroupPath {
 
 impl fmt::Display for CgroupPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Escaped(&self.0).fmt(f)
+        Printable(&self.0).fmt(f)
     }
 }
 

@@ -22,7 +22,7 @@ pub struct PlacementQuery {
     pub job: JobKey,
     pub trees: Vec<Tree>,
     /// Tasks that were seen to leave it, which nothing else may tie to it any more.
-    pub suspects: Vec<ProcessId>,
+    pub seen_leaving: Vec<ProcessId>,
 }
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub struct PlacementReport {
     pub began: Time,
     pub supervisor: ProcessId,
     /// Where a task that was never attached would still be.
-    pub inherited: Vec<CgroupRef>,
+    pub supervisor_cgroups: Vec<CgroupRef>,
     /// Its members and their relatives, without its supervisors.
     pub tasks: Vec<TaskInfo>,
     pub limits: BTreeMap<CgroupRef, Limits>,
@@ -124,7 +124,7 @@ impl PlacementReport {
                     process: task.process.clone(),
                     found: cgroup.clone(),
                     was_moved: own.contains(&cgroup.hierarchy)
-                        && (has_none || !self.inherited.contains(cgroup)),
+                        && (has_none || !self.supervisor_cgroups.contains(cgroup)),
                     belongs_in: task
                         .deepest_in(schedulers, &self.job)
                         .or_else(|| task.relative_cgroup.clone()),

@@ -26,7 +26,7 @@ pub struct Report {
 
 impl Report {
     /// Applies `critical` under `[check]`.
-    pub fn escalate(&mut self, kinds: &BTreeSet<Kind>) {
+    pub fn escalate(&mut self, kinds: &BTreeSet<FindingKind>) {
         for finding in &mut self.findings {
             finding.critical |= kinds.contains(&finding.kind);
         }
@@ -50,7 +50,7 @@ impl Report {
                     (
                         finding.scheduler.clone(),
                         finding.job.as_ref(),
-                        finding.kind.without_history(),
+                        finding.kind.as_seen_by_scan(),
                     ),
                     finding,
                 )
@@ -62,7 +62,7 @@ impl Report {
             if let Some(&better) = watched_findings.get(&(
                 finding.scheduler.clone(),
                 Some(&other.id),
-                finding.kind.without_history(),
+                finding.kind.as_seen_by_scan(),
             )) && (finding.provisional || !better.provisional)
             {
                 finding.clone_from(better);
@@ -70,12 +70,10 @@ impl Report {
             }
         }
         // Only a daemon sees a mkdir fail.
-        if let Some(pressure) = watched
-            .findings
-            .iter()
-            .find(|finding| finding.kind == Kind::KmemPressure && watched.roots == self.roots)
-        {
-            self.findings.retain(|finding| finding.kind != Kind::KmemPressure);
+        if let Some(pressure) = watched.findings.iter().find(|finding| {
+            finding.kind == FindingKind::KmemPressure && watched.roots == self.roots
+        }) {
+            self.findings.retain(|finding| finding.kind != FindingKind::KmemPressure);
             self.findings.push(pressure.clone());
         }
         // Nor can one scan tie a task to the job that it left, once that has ended.
@@ -83,7 +81,7 @@ impl Report {
             .map(|job| (Some(&job.scheduler), Some(&job.id)))
             .collect();
         let outlived = watched.findings.iter().filter(|finding| {
-            finding.kind == Kind::Escaped
+            finding.kind == FindingKind::Escaped
                 && !running.contains(&(finding.scheduler.as_ref(), finding.job.as_ref()))
         });
         self.findings.extend(outlived.filter(|_| watched.roots == self.roots).cloned());
@@ -128,7 +126,7 @@ impl State {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
-    pub kind: Kind,
+    pub kind: FindingKind,
     pub scheduler: Option<String>,
     pub job: Option<String>,
     pub evidence: String,
@@ -140,7 +138,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn of_node(kind: Kind, evidence: String, advice: String) -> Self {
+    pub fn of_node(kind: FindingKind, evidence: String, advice: String) -> Self {
         Self {
             kind,
             scheduler: None,
@@ -161,7 +159,7 @@ impl Finding {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum FindingKind {
     Leaked,
     Stray,
     Stuck,
@@ -174,7 +172,7 @@ pub enum Kind {
     Config,
 }
 
-impl Kind {
+impl FindingKind {
     pub const ALL: [Self; 10] = [
         Self::Leaked,
         Self::Stray,
@@ -208,7 +206,7 @@ impl Kind {
     }
 
     /// What the same state looks like to someone who does not know its history.
-    fn without_history(self) -> Self {
+    fn as_seen_by_scan(self) -> Self {
         match self {
             Self::Stuck => Self::Stray,
             Self::Escaped => Self::PartialAttach,
@@ -223,6 +221,6 @@ pub struct Totals {
     pub cgroups: BTreeMap<String, usize>,
     pub leaked_cgroups: BTreeMap<(&'static str, String), usize>,
     pub jobs: BTreeMap<(&'static str, &'static str), usize>,
-    pub findings: BTreeMap<Kind, usize>,
+    pub findings: BTreeMap<FindingKind, usize>,
     pub unchecked: usize,
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::ids::HierarchyId;
 use super::path::CgroupPath;
-use super::text::Escaped;
+use super::text::Printable;
 
 /// Where a cgroup is. Over time, many cgroups can have the same place.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,7 +53,7 @@ impl Root {
             Some(rest) => self.mount_point.join(OsStr::from_bytes(rest)),
             None => return format!("{}:{path}", self.label),
         };
-        Escaped(directory.as_os_str().as_bytes()).to_string()
+        Printable(directory.as_os_str().as_bytes()).to_string()
     }
 }
 

@@ -10,7 +10,7 @@ use super::controller::Nodes;
 use super::job::JobKey;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
 use super::path::CgroupPath;
-use super::report::{Finding, Kind};
+use super::report::{Finding, FindingKind};
 use super::roots::Root;
 
 /// No field has a default, so that the compiler asks each scheduler about each new one.
@@ -53,7 +53,7 @@ pub enum ProofOfEnd {
     /// Its controller has to confirm the end.
     Controller(ControllerRules),
     /// Nothing does. It kills and removes its own jobs, and the model only reports on them.
-    Release,
+    SelfManaged,
 }
 
 /// Takes a job's id and its directories. Gives the nodes to ask about, or why it cannot ask.
@@ -83,12 +83,12 @@ impl Rules {
     }
 
     pub fn releases_its_jobs(&self) -> bool {
-        matches!(self.end, ProofOfEnd::Release)
+        matches!(self.end, ProofOfEnd::SelfManaged)
     }
 
     pub fn finding(
         &self,
-        kind: Kind,
+        kind: FindingKind,
         evidence: impl Into<String>,
         advice: impl Into<String>,
     ) -> Finding {

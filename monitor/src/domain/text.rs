@@ -5,9 +5,9 @@ use std::time::Duration;
 
 /// Displays bytes as printable ASCII, with `\n`, `\xff` and the like for the rest.
 #[derive(Clone, Copy)]
-pub struct Escaped<'a>(pub &'a [u8]);
+pub struct Printable<'a>(pub &'a [u8]);
 
-impl fmt::Display for Escaped<'_> {
+impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.escape_ascii().fmt(f)
     }
@@ -70,6 +70,6 @@ mod tests {
 
     #[test]
     fn control_and_invalid_bytes_are_spelled_out() {
-        assert_eq!(Escaped(b"a\n\x1b[2J\xff\\").to_string(), r"a\n\x1b[2J\xff\\");
+        assert_eq!(Printable(b"a\n\x1b[2J\xff\\").to_string(), r"a\n\x1b[2J\xff\\");
     }
 }

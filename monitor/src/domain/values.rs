@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, de};
 const MAX_DURATION: Duration = Duration::from_hours(24 * 365);
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    // humantime reads it as months, where Slurm's users mean minutes.
+    // humantime reads it as months, where people often mean minutes.
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         return Err(format!("{text:?} is ambiguous; write \"m\" for minutes"));
     }

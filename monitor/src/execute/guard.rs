@@ -100,7 +100,7 @@ pub struct Guard<'a> {
     /// What the present action has changed so far.
     pub effect: Effect,
     /// Exiting processes that have been found in a `cgroup.procs`.
-    pub listed: BTreeSet<Pid>,
+    pub located_exiting: BTreeSet<Pid>,
     supervisors: Supervisors,
     fully_read: Option<Time>,
     hold: Option<Hold>,
@@ -116,7 +116,8 @@ struct Hold {
 
 impl<'a> Guard<'a> {
     pub fn new(roots: &'a Roots, registry: &'a Arc<Registry>, shutdown: &'a Shutdown) -> Self {
-        let (effect, listed, supervisors, fully_read, hold, contended) = Default::default();
+        let (effect, located_exiting, supervisors, fully_read, hold, contended) =
+            Default::default();
         let cache = SupervisorCache::new(registry);
         Self {
             roots,
@@ -124,7 +125,7 @@ impl<'a> Guard<'a> {
             shutdown,
             cache,
             effect,
-            listed,
+            located_exiting,
             supervisors,
             fully_read,
             hold,
@@ -146,7 +147,7 @@ impl<'a> Guard<'a> {
             let hidden = process::hidden_processes().map(Doubt::ProcessesHidden);
             return hidden.map_or(Ok(()), |doubt| Err(Refusal::Unknown(doubt).into()));
         }
-        if self.is_due()
+        if self.hold_expired()
             || self.hold.as_ref().is_some_and(|hold| hold.cgroups != preconditions.locks)
         {
             self.take(preconditions)?;
@@ -194,7 +195,7 @@ impl<'a> Guard<'a> {
     }
 
     /// Whether the time for this hold is up.
-    pub fn is_due(&self) -> bool {
+    pub fn hold_expired(&self) -> bool {
         self.hold.as_ref().is_none_or(|hold| now() >= hold.until)
     }
 

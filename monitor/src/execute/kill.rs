@@ -14,7 +14,7 @@ use crate::domain::action::Subject;
 use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, Time};
 use crate::domain::outcome::{Busy, Exemption, Outcome, Refusal};
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 use crate::kernel::dir::Dir;
 use crate::kernel::task::Handle;
 use crate::kernel::walk::Walk;
@@ -198,7 +198,7 @@ impl<'a, 'g> Killer<'a, 'g> {
             pids.retain(|pid| !self.has_sent(signal, pid));
             for pids in pids.chunks(PIDFDS) {
                 self.signal(preconditions, dir, pids, signal)?;
-                if self.guard.is_due() {
+                if self.guard.hold_expired() {
                     return Ok(());
                 }
             }
@@ -285,7 +285,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         } else if self.config.exempt_users.iter().any(|account| account.0 == found.uid) {
             Exemption::User
         } else if self.config.exempt_executables.iter().any(|name| is(name)) {
-            Exemption::Executable(Escaped(program.as_os_str().as_encoded_bytes()).to_string())
+            Exemption::Executable(Printable(program.as_os_str().as_encoded_bytes()).to_string())
         } else if let Some(other) = jobs.find(|dir| Some(&dir.key) != self.subject.job()) {
             Exemption::AlsoIn(other.top)
         } else if let Some(doubt) = supervisor_ancestor(pid, self.guard.supervisors()) {

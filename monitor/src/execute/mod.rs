@@ -61,7 +61,7 @@ impl Executor {
     }
 
     /// Takes over the counts and the actions under way, after a reload.
-    pub fn replace(&mut self, earlier: &Self) {
+    pub fn inherit_from(&mut self, earlier: &Self) {
         self.audit.count_failures_with(&earlier.audit);
         self.shutdown = earlier.shutdown.clone();
     }

@@ -113,7 +113,7 @@ fn open_verified<'a: 's, 's>(
 fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
     let is_exiting =
         |pid: &Pid| process::stat(*pid).is_ok_and(|stat| !process::dying_threads(&stat).is_empty());
-    let suspects = guard.cache.exiting().filter(|pid| !guard.listed.contains(pid));
+    let suspects = guard.cache.exiting().filter(|pid| !guard.located_exiting.contains(pid));
     let mut unlisted: BTreeSet<_> = suspects.filter(is_exiting).collect();
     if unlisted.is_empty() {
         return Ok(());
@@ -124,7 +124,9 @@ fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
         while !unlisted.is_empty()
             && let Some(dir) = walk.enter_next()?
         {
-            guard.listed.extend(dir.processes()?.into_iter().filter(|pid| unlisted.remove(pid)));
+            guard
+                .located_exiting
+                .extend(dir.processes()?.into_iter().filter(|pid| unlisted.remove(pid)));
             unlisted.retain(is_exiting);
         }
         Ok(())

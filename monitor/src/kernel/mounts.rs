@@ -57,7 +57,7 @@ fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {
     let dir = dir.canonicalize()?;
     let metadata = dir.metadata()?;
     ensure!(metadata.is_dir(), "not a directory");
-    let open_or_create = |start: &CgroupPath, rest: &Path| {
+    let join_all = |start: &CgroupPath, rest: &Path| {
         rest.iter().fold(start.clone(), |path, name| path.join(name.as_bytes()))
     };
 
@@ -65,7 +65,7 @@ fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {
         .filter_map(|mount| Some((mount, dir.strip_prefix(&mount.mount_point).ok()?)))
         .min_by_key(|(_, rest)| rest.iter().count());
     if let Some((mount, rest)) = around {
-        return Ok(vec![Root { top: open_or_create(&mount.mount_root, rest), ..mount.clone() }]);
+        return Ok(vec![Root { top: join_all(&mount.mount_root, rest), ..mount.clone() }]);
     }
     // On v1, /sys/fs/cgroup is a tmpfs that holds the mounts.
     let within = mounts.iter().filter(|mount| mount.mount_point.starts_with(&dir));
@@ -74,7 +74,7 @@ fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {
         roots.push(Root {
             hierarchy: HierarchyId::COPY,
             label: "copy".to_owned(),
-            top: open_or_create(&CgroupPath::root(), dir.strip_prefix("/")?),
+            top: join_all(&CgroupPath::root(), dir.strip_prefix("/")?),
             mount_point: "/".into(),
             mount_root: CgroupPath::root(),
             device: metadata.dev(),

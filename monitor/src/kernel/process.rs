@@ -19,7 +19,7 @@ use crate::domain::ids::{HierarchyId, Pid, ProcessId, Uid};
 use crate::domain::job::decimal;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::CgroupRef;
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 
 /// The kernel gives its first cgroup namespace this inode number.
 const INITIAL_CGROUP_NAMESPACE: u64 = 0xEFFF_FFFB;
@@ -120,7 +120,7 @@ pub fn stat(pid: Pid) -> io::Result<Stat> {
         id: ProcessId { pid, start_ticks: stat.starttime },
         parent: other(stat.ppid)?,
         session: other(stat.session)?,
-        comm: Escaped(stat.comm.as_bytes()).to_string(),
+        comm: Printable(stat.comm.as_bytes()).to_string(),
         state: stat.state,
         threads: stat.num_threads.cast_unsigned(),
         killed: stat.signal & 1 << (libc::SIGKILL - 1) != 0
@@ -238,7 +238,7 @@ pub fn describe(pid: Pid) -> io::Result<Process> {
         uid: real_uid(pid)?,
         state: stat.state,
         age_seconds: stat.age().as_secs(),
-        wait_channel: channel.map(|name| Escaped(&name).to_string()),
+        wait_channel: channel.map(|name| Printable(&name).to_string()),
         exiting: stat.is_exiting(),
         comm: stat.comm,
     })

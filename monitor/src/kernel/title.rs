@@ -13,7 +13,7 @@ use super::{now, process};
 use crate::domain::ids::{Pid, ProcessId, Time};
 
 /// A process that has kept a reader waiting for this long is stuck.
-const MAX_RETRIES: Duration = Duration::from_secs(1);
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(1);
 const MAX_WAITING: usize = 256;
 
@@ -80,7 +80,7 @@ pub fn environment(process: ProcessId) -> io::Result<Option<Words>> {
 fn read(process: ProcessId, file: &'static str, wait: Wait) -> io::Result<Option<Words>> {
     loop {
         match waiting_since(process)? {
-            Some(since) if now() >= since + MAX_RETRIES => return Ok(None),
+            Some(since) if now() >= since + STUCK_AFTER => return Ok(None),
             Some(_) if wait == Wait::Never => return Err(io::ErrorKind::WouldBlock.into()),
             Some(_) => thread::sleep(POLL),
             None => return ask(process, file, wait),
@@ -110,7 +110,7 @@ fn ask(process: ProcessId, file: &'static str, wait: Wait) -> io::Result<Option<
                 return answer.map(Some);
             }
             Err(RecvTimeoutError::Timeout) => {
-                let stuck = now() >= asked + MAX_RETRIES;
+                let stuck = now() >= asked + STUCK_AFTER;
                 if stuck || wait == Wait::Never && reader.is_blocked() {
                     readers().waiting.push((process, asked, reader));
                     return if stuck { Ok(None) } else { Err(io::ErrorKind::WouldBlock.into()) };

@@ -138,7 +138,7 @@ impl JobCgroups {
         JobSnapshot {
             job,
             began,
-            ended: kernel::now(),
+            finished: kernel::now(),
             trees: self.trees,
             partial,
             members,

@@ -77,7 +77,7 @@ impl TaskFinder<'_> {
             job: query.job.clone(),
             began: kernel::now(),
             supervisor: first.process,
-            inherited: supervisors
+            supervisor_cgroups: supervisors
                 .iter()
                 .flat_map(|supervisor| cgroups(supervisor.process.pid))
                 .collect(),
@@ -89,7 +89,7 @@ impl TaskFinder<'_> {
         let same = |process: &&ProcessId| {
             self.table.get(&process.pid).is_some_and(|stat| stat.id == **process)
         };
-        queue.extend(query.suspects.iter().filter(same).map(|process| process.pid));
+        queue.extend(query.seen_leaving.iter().filter(same).map(|process| process.pid));
         // A supervisor's helpers stay where it is. A user's process that is elsewhere was moved.
         for supervisor in supervisors.iter().map(|supervisor| supervisor.process.pid) {
             let (own_cgroups, children) =

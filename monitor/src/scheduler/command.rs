@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 
@@ -33,7 +33,7 @@ pub fn output(command: std::process::Command, timeout: Duration) -> Result<Strin
         let status = child.wait().await?;
         let complaint = stderr.lines().next().unwrap_or_default();
         let complaint = &complaint.as_bytes()[..complaint.len().min(200)];
-        ensure!(status.success(), "failed ({status}): {}", Escaped(complaint));
+        ensure!(status.success(), "failed ({status}): {}", Printable(complaint));
         Ok(stdout)
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -12,6 +12,7 @@ pub mod toy;
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -45,14 +46,18 @@ pub trait Driver: Send + Sync {
     fn liveness(&self, job: &JobKey, trees: &[Tree], node: (&Roots, &Supervisors)) -> JobLife;
 
     /// `None` unless its proof of an end is `ProofOfEnd::Controller`.
-    fn ask_controller(
-        &self,
-        query: &ControllerQuery,
-        trusted: &BTreeSet<Uid>,
-    ) -> Option<ControllerAnswer>;
+    fn controller(&self) -> Option<&dyn Controller>;
 
     /// Fails only if a config file that the user named cannot be read.
     fn check_settings(&self, checker: &mut Checker) -> Result<()>;
+}
+
+/// The central daemon, such as slurmctld, of a scheduler with `ProofOfEnd::Controller`.
+pub trait Controller {
+    /// The least time between two queries.
+    fn ask_interval(&self) -> Duration;
+
+    fn ask(&self, query: &ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer;
 }
 
 /// For a scheduler with `SignOfLife::Supervisor`.
@@ -100,7 +105,7 @@ impl From<Liveness> for JobLife {
 pub enum Claim {
     Supervises(JobName),
     /// It runs a supervisor's program, and supervises no job that has a cgroup of ours to judge.
-    Nothing,
+    NoJob,
     /// It is a supervisor, of a job that we cannot make out.
     Unreadable,
 }

@@ -10,7 +10,7 @@ use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{Doubt, DoubtScope, Supervisor, Supervisors};
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 use crate::kernel::process::Stat;
 use crate::kernel::title::{self, Wait};
 use crate::kernel::{OrGone, process};
@@ -157,14 +157,14 @@ impl SupervisorCache {
             let settled = stat.age() > YOUNG && !stat.has_not_executed() && !untitled;
             return entry(settled, None);
         };
-        if claim == Claim::Nothing {
+        if claim == Claim::NoJob {
             return entry(stat.age() > YOUNG, None);
         }
 
         let flaw = match process::executable(pid).or_gone() {
             Ok(Some(path)) => {
                 let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-                let shown = Escaped(path.as_os_str().as_encoded_bytes());
+                let shown = Printable(path.as_os_str().as_encoded_bytes());
                 (!scheduler.is_supervisor(name)).then(|| format!("it runs {shown}"))
             }
             Ok(None) => Some("it is exiting".to_owned()),
@@ -201,7 +201,7 @@ impl Candidate {
         let (pid, program) = (process.pid, scheduler.supervisor());
         let title = match claim {
             Claim::Supervises(job) => Some(job),
-            Claim::Unreadable | Claim::Nothing => None,
+            Claim::Unreadable | Claim::NoJob => None,
         };
         for name in BTreeSet::from_iter(title.into_iter().chain(in_job)) {
             let job = JobKey { scheduler: *scheduler, name: name.clone() };

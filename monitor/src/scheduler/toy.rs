@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::checks::Checker;
-use super::{Driver, JobLife, SupervisorProcesses};
+use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::action::ActionKind;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::evidence::{JobSnapshot, Members, Scan, Tree, TreeContents};
@@ -81,24 +81,26 @@ impl Driver for Toy {
         if listed { Liveness::Active("toyd has it".into()) } else { Liveness::Absent }.into()
     }
 
-    fn ask_controller(
-        &self,
-        query: &ControllerQuery,
-        _: &BTreeSet<Uid>,
-    ) -> Option<ControllerAnswer> {
-        CLUSTER.with_borrow(|cluster| {
-            let unfinished =
-                Ok(cluster.in_server.iter().map(|id| (id.to_string(), "R".into())).collect());
-            Some(ControllerAnswer {
-                asked: Time(cluster.seconds),
-                query: query.clone(),
-                unfinished,
-            })
-        })
+    fn controller(&self) -> Option<&dyn Controller> {
+        Some(self)
     }
 
     fn check_settings(&self, _: &mut Checker) -> anyhow::Result<()> {
         Ok(())
+    }
+}
+
+impl Controller for Toy {
+    fn ask_interval(&self) -> Duration {
+        Duration::from_secs(5)
+    }
+
+    fn ask(&self, query: &ControllerQuery, _: &BTreeSet<Uid>) -> ControllerAnswer {
+        CLUSTER.with_borrow(|cluster| {
+            let unfinished =
+                Ok(cluster.in_server.iter().map(|id| (id.to_string(), "R".into())).collect());
+            ControllerAnswer { asked: Time(cluster.seconds), query: query.clone(), unfinished }
+        })
     }
 }
 
@@ -119,7 +121,7 @@ impl Node {
         JobSnapshot {
             job,
             began: now,
-            ended: now,
+            finished: now,
             trees,
             partial: false,
             members: Members::default(),
@@ -146,8 +148,8 @@ impl Node {
             Task::ReadSupervisors => return Some(Input::Supervisors(Supervisors::default())),
             Task::AskController(query) => {
                 let answer =
-                    registry().driver(query.scheduler).ask_controller(&query, &BTreeSet::new());
-                return answer.map(Input::ControllerAnswered);
+                    registry().driver(query.scheduler).controller()?.ask(&query, &BTreeSet::new());
+                return Some(Input::ControllerAnswered(answer));
             }
             Task::Kill(action) => vec![action],
             Task::Remove(actions) => actions,

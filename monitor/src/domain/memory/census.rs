@@ -11,7 +11,7 @@ use crate::domain::layout::Role;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::Schedulers;
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 
 /// A cgroup that lies deeper than this goes by its ancestor's path.
 const MAX_PATH_BYTES: usize = 1024;
@@ -27,11 +27,11 @@ pub struct Memcg {
     /// Includes its descendants.
     pub usage_bytes: u64,
     /// Its own file cache and its own tmpfs pages, where the kernel's lists could be read.
-    pub listed_bytes: Option<(u64, u64)>,
+    pub lru_bytes: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Split {
+pub struct PinnedBytes {
     pub file_bytes: u64,
     /// Also anonymous memory of a process that moved away, and locked pages.
     pub tmpfs_bytes: u64,
@@ -39,7 +39,7 @@ pub struct Split {
     pub kernel_bytes: u64,
 }
 
-impl AddAssign for Split {
+impl AddAssign for PinnedBytes {
     fn add_assign(&mut self, other: Self) {
         self.file_bytes += other.file_bytes;
         self.tmpfs_bytes += other.tmpfs_bytes;
@@ -64,7 +64,7 @@ pub struct Dying {
     pub path: CgroupPath,
     /// Without what its descendants pin.
     pub pinned_bytes: u64,
-    pub split: Option<Split>,
+    pub split: Option<PinnedBytes>,
     /// A dying child keeps its parent, so this covers its descendants too.
     pub cause: Cause,
     /// Its nearest living ancestor, through which it can be reclaimed.
@@ -102,7 +102,7 @@ impl AncestorKind {
 impl Dying {
     /// A scheduler, or a top-level subtree.
     pub fn owner(&self) -> String {
-        let top = || Escaped(self.path.components().next().unwrap_or_default()).to_string();
+        let top = || Printable(self.path.components().next().unwrap_or_default()).to_string();
         self.scheduler.map_or_else(top, str::to_owned)
     }
 
@@ -137,16 +137,16 @@ impl Census {
         let mut splits = vec![None; tree.len()];
         for (index, memcg) in tree.iter().enumerate().rev() {
             // The counters are read at different moments, so a difference can come out negative.
-            let listed = memcg.listed_bytes.map_or(0, |(file, tmpfs)| file + tmpfs);
+            let listed = memcg.lru_bytes.map_or(0, |(file, tmpfs)| file + tmpfs);
             own[index] = own[index].max(listed);
-            splits[index] = memcg.listed_bytes.map(|(file_bytes, tmpfs_bytes)| Split {
+            splits[index] = memcg.lru_bytes.map(|(file_bytes, tmpfs_bytes)| PinnedBytes {
                 file_bytes,
                 tmpfs_bytes,
                 kernel_bytes: own[index] - listed,
             });
             causes[index] = causes[index].max(match splits[index] {
-                Some(Split { tmpfs_bytes: 1.., .. }) => Cause::Tmpfs,
-                Some(Split { file_bytes: 1.., .. }) => Cause::Cache,
+                Some(PinnedBytes { tmpfs_bytes: 1.., .. }) => Cause::Tmpfs,
+                Some(PinnedBytes { file_bytes: 1.., .. }) => Cause::Cache,
                 _ if own[index] == 0 => Cause::Reference,
                 Some(_) => Cause::Kernel,
                 None => Cause::Unknown,
@@ -230,7 +230,7 @@ mod tests {
             id: CgroupId(id),
             dying,
             usage_bytes,
-            listed_bytes: Some(listed),
+            lru_bytes: Some(listed),
         };
         let tree: Vec<_> = (0..).zip(rows).map(memcg).collect();
         Census::new(

@@ -4,7 +4,7 @@ mod census;
 
 use std::time::Duration;
 
-pub use self::census::{AncestorKind, Cause, Census, Dying, Memcg, Split};
+pub use self::census::{AncestorKind, Cause, Census, Dying, Memcg, PinnedBytes};
 use super::ids::HierarchyId;
 
 /// `MEM_CGROUP_ID_MAX`. Past it, mkdir fails with ENOSPC.

@@ -8,7 +8,7 @@ use crate::domain::event::{FailedMkdir, MkdirErrno};
 use crate::domain::ids::Time;
 use crate::domain::inventory::Inventory;
 use crate::domain::memory::{ID_LIMIT, KernelCount, MemcgReading};
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::{bytes, list};
 
 /// A failed mkdir stays a finding for this long.
@@ -153,7 +153,7 @@ impl MemoryState {
         let critical = self.is_out_of_ids() || confirmed.is_some_and(is_near_the_limit);
         (!facts.is_empty()).then(|| Finding {
             critical,
-            ..Finding::of_node(Kind::KmemPressure, facts.join("; "), advice)
+            ..Finding::of_node(FindingKind::KmemPressure, facts.join("; "), advice)
         })
     }
 }

@@ -52,7 +52,7 @@ impl Model {
     pub fn reconfigure(&mut self, policy: Policy, now: Time) {
         self.node.policy = policy;
         for job in self.node.jobs.values_mut() {
-            job.progress.reported = None;
+            job.progress.dry_run_logged = None;
         }
         for planner in self.planners.all() {
             planner.reconfigure(&mut self.node, now);
@@ -92,7 +92,7 @@ impl Model {
                 snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
             }
             Input::Supervisors(found) => planners.inspect.on_supervisors(node, &found, now),
-            Input::Touched(key) => node.inspect_at(&key, now),
+            Input::JobChanged(key) => node.inspect_at(&key, now),
             Input::PlacementChecked(reports) => {
                 for key in planners.placement.on_reports(node, reports, now) {
                     planners.reattach.consider(node, &key, now);
@@ -113,7 +113,7 @@ impl Model {
             }
             Input::Acted(results) => results.iter().for_each(|result| self.on_result(result, now)),
             Input::Blocked(found) => planners.stuck.on_blocked(node, found, now),
-            Input::Escaped(found) => planners.escaped.update(found, now),
+            Input::EscapedFound(found) => planners.escaped.update(found, now),
         }
     }
 

@@ -11,7 +11,7 @@ use crate::domain::job::JobKey;
 use crate::domain::outcome::Outcome;
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::{Limits, Misplacement, Move, PlacementReport};
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::text::{count, list};
 
@@ -180,7 +180,7 @@ impl PlacementState {
                 ..key.scheduler.finding(kind, evidence, advice)
             })
         };
-        [(Kind::Escaped, true), (Kind::PartialAttach, false)]
+        [(FindingKind::Escaped, true), (FindingKind::PartialAttach, false)]
             .into_iter()
             .filter_map(finding)
             .collect()

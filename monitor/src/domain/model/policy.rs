@@ -1,13 +1,13 @@
 //! The settings that the model works under.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::domain::action::Repair;
 use crate::domain::ids::Uid;
 use crate::domain::path::CgroupPath;
-use crate::domain::report::Kind;
-use crate::domain::scheduler::Schedulers;
+use crate::domain::report::FindingKind;
+use crate::domain::scheduler::{Scheduler, Schedulers};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -20,13 +20,13 @@ pub struct Policy {
     /// The repairs that the executor will carry out. It only reports the others.
     pub enforce: BTreeSet<Repair>,
     /// The kinds of finding that the site counts as critical, besides ours.
-    pub critical: BTreeSet<Kind>,
+    pub critical: BTreeSet<FindingKind>,
     /// Whether to seek the proof that killing needs.
     pub seek_kill_proof: bool,
     /// How long a killed process may take to go before it is reported as stuck.
     pub stuck_after: Duration,
-    /// The least time between two questions to a controller.
-    pub ask_interval: Duration,
+    /// The least time between two questions to each controller.
+    pub ask_intervals: BTreeMap<Scheduler, Duration>,
     pub memory: MemoryPolicy,
     /// `None` if the jobs' usage is not wanted.
     pub usage: Option<UsagePolicy>,
@@ -43,7 +43,7 @@ pub struct DaemonPolicy {
 
 impl Policy {
     /// Whether a daemon will carry out the repair by itself.
-    pub fn will(&self, repair: Repair) -> bool {
+    pub fn daemon_enforces(&self, repair: Repair) -> bool {
         self.daemon.is_some() && self.enforce.contains(&repair)
     }
 

@@ -10,7 +10,7 @@ use crate::domain::checks::CheckInput;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::memory::MemcgReading;
-use crate::domain::report::{Finding, JobReport, Kind, Report, SCHEMA, Totals};
+use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, Totals};
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::usage::Measurement;
@@ -140,7 +140,7 @@ impl Model {
             }
             let Some((kind, true)) = job.finding(&self.node.policy) else { continue };
             *totals.findings.entry(kind).or_default() += 1;
-            for tree in job.trees.iter().filter(|_| kind == Kind::Leaked) {
+            for tree in job.trees.iter().filter(|_| kind == FindingKind::Leaked) {
                 let labels =
                     (key.scheduler.name, self.node.roots.label(tree.cgroup.hierarchy).to_owned());
                 *totals.leaked_cgroups.entry(labels).or_default() +=
@@ -153,10 +153,10 @@ impl Model {
         totals
     }
 
-    fn advice(&self, key: &JobKey, job: &Job, kind: Kind, now: Time) -> String {
+    fn advice(&self, key: &JobKey, job: &Job, kind: FindingKind, now: Time) -> String {
         let Self { node, planners } = self;
         match kind {
-            Kind::Stuck => {
+            FindingKind::Stuck => {
                 "free what they wait for, often a filesystem or a device, or drain and reboot"
                     .to_owned()
             }
@@ -164,8 +164,9 @@ impl Model {
                 Some(_) => "the daemon is releasing it".to_owned(),
                 None => "start `cgsteward daemon`, which releases it".to_owned(),
             },
-            Kind::Stray => planners.kill.advice(node, &planners.controller, (key, job), now),
-            _ => planners.remove.advice(job, &node.policy, now),
+            FindingKind::Stray => planners.kill.advice(node, &planners.controller, (key, job), now),
+            FindingKind::Leaked => planners.remove.advice(job, &node.policy, now),
+            _ => "run `cgsteward doctor`".to_owned(),
         }
     }
 

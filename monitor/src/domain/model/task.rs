@@ -51,7 +51,7 @@ pub enum Input {
     Supervisors(Supervisors),
     ControllerAnswered(ControllerAnswer),
     /// Something has changed about a job that no cgroup event shows.
-    Touched(JobKey),
+    JobChanged(JobKey),
     SettingsChecked(CheckResults),
     PlacementChecked(Vec<PlacementReport>),
     Memory(Result<MemcgReading, String>),
@@ -59,6 +59,6 @@ pub enum Input {
     MkdirFailed(FailedMkdir),
     Acted(Vec<ActionResult>),
     Blocked(Vec<Blocked>),
-    Escaped(Vec<(ProcessId, Option<Process>)>),
+    EscapedFound(Vec<(ProcessId, Option<Process>)>),
     Measured(Vec<Measurement>),
 }

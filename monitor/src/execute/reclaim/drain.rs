@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::protection::Recorded;
+use super::protection::SavedMinimums;
 use crate::domain::outcome::ReclaimStop;
 use crate::execute::OpenCgroup;
 use crate::kernel::dir::value_of;
@@ -37,7 +37,7 @@ pub fn has_unwritten_pages(top: &OpenCgroup) -> io::Result<bool> {
 /// Returns why it stopped before the kernel had nothing more to give.
 pub fn drain(
     top: &OpenCgroup,
-    protection: Option<&Recorded>,
+    protection: Option<&SavedMinimums>,
     time_limit: Duration,
     should_stop: &mut StopCheck,
 ) -> io::Result<Option<ReclaimStop>> {
@@ -53,7 +53,7 @@ pub fn drain(
 
 fn in_steps(
     top: &OpenCgroup,
-    protection: Option<&Recorded>,
+    protection: Option<&SavedMinimums>,
     should_stop: &mut StopCheck,
 ) -> io::Result<Option<ReclaimStop>> {
     let mut step = SMALLEST_STEP;
@@ -61,7 +61,7 @@ fn in_steps(
         if let Some(reason) = should_stop()? {
             return Ok(Some(reason));
         }
-        let raised = protection.map(Recorded::raise).transpose()?;
+        let raised = protection.map(SavedMinimums::raise).transpose()?;
         let started = now();
         let result = top.dir.write("memory.reclaim", &step.to_string());
         let quick = now().since(started) < STEP_TIME;

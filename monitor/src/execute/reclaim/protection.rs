@@ -153,7 +153,7 @@ impl Protection {
         lock: &ReclaimLock,
         top: &OpenCgroup<'a>,
         roots: &Roots,
-    ) -> io::Result<Recorded<'a>> {
+    ) -> io::Result<SavedMinimums<'a>> {
         recover_in(lock, roots)?;
         // What was read before we had the lock may have been raised by another reclaim.
         for cgroup in &mut self.cgroups {
@@ -164,7 +164,7 @@ impl Protection {
         self.cgroups.retain(|cgroup| cgroup.memory_min != FULL);
         let file = format!("{DIRECTORY}/{}.json", top.dir.id.0);
         fs::write(&file, serde_json::to_vec(&self)?)?;
-        Ok(Recorded { protection: self, root: top.root, file, intact: true.into() })
+        Ok(SavedMinimums { protection: self, root: top.root, file, intact: true.into() })
     }
 }
 
@@ -201,7 +201,7 @@ impl ProtectedCgroup {
 }
 
 /// Dropping this removes the record, unless a value could not be restored.
-pub struct Recorded<'a> {
+pub struct SavedMinimums<'a> {
     protection: Protection,
     root: &'a Root,
     file: String,
@@ -209,11 +209,11 @@ pub struct Recorded<'a> {
 }
 
 /// Dropping this restores the old values.
-pub struct Raised<'a>(&'a Recorded<'a>);
+pub struct ProtectionGuard<'a>(&'a SavedMinimums<'a>);
 
-impl Recorded<'_> {
-    pub fn raise(&self) -> io::Result<Raised<'_>> {
-        let raised = Raised(self);
+impl SavedMinimums<'_> {
+    pub fn raise(&self) -> io::Result<ProtectionGuard<'_>> {
+        let raised = ProtectionGuard(self);
         for cgroup in &self.protection.cgroups {
             cgroup
                 .open(self.root)?
@@ -224,7 +224,7 @@ impl Recorded<'_> {
     }
 }
 
-impl Drop for Raised<'_> {
+impl Drop for ProtectionGuard<'_> {
     fn drop(&mut self) {
         for cgroup in &self.0.protection.cgroups {
             if let Err(error) = cgroup.lower(self.0.root) {
@@ -238,7 +238,7 @@ impl Drop for Raised<'_> {
     }
 }
 
-impl Drop for Recorded<'_> {
+impl Drop for SavedMinimums<'_> {
     fn drop(&mut self) {
         if self.intact.get() {
             // If it stays, the next start finds nothing to restore and removes it.

@@ -97,7 +97,7 @@ impl Programs {
             id: CgroupId(node.cgroup_id),
             dying,
             usage_bytes,
-            listed_bytes: listed_pages.map(|(file, other)| (file * page, other * page)),
+            lru_bytes: listed_pages.map(|(file, other)| (file * page, other * page)),
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Checker;
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
 use crate::domain::path::CgroupPath;
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::text::printable;
@@ -63,7 +63,7 @@ pub fn check_release_agents(roots: &Roots, input: &CheckInput, result: &mut Chec
         );
         let advice = "nothing removes ended jobs there: run the daemon with `--enforce remove`, which needs no agent, \
                           and write 0 to notify_on_release in the scheduler's tree";
-        found.insert(root.hierarchy, scheduler.finding(Kind::Config, evidence, advice));
+        found.insert(root.hierarchy, scheduler.finding(FindingKind::Config, evidence, advice));
     }
     result.expect_none(
         "release agent",
@@ -124,7 +124,7 @@ impl Checker<'_> {
                 "the {controller} controller is not enabled in {}, whose cgroup.controllers reads {listed:?}",
                 root.show(&level)
             );
-            Some(scheduler.finding(Kind::ControllerMissing, evidence, advice))
+            Some(scheduler.finding(FindingKind::ControllerMissing, evidence, advice))
         };
         let mut suspects = Vec::from_iter(needed.iter().filter(|_| !self.is_v1()));
         suspects.retain(|controller| lacking(controller).is_some());
@@ -172,7 +172,7 @@ impl Checker<'_> {
         let advice = "look for a failed mkdir or write in the scheduler's log, fix that, and requeue the job";
         let finding = |job: &&JobSummary| Finding {
             job: Some(job.id.clone()),
-            ..job.key.scheduler.finding(Kind::Unlimited, &evidence, advice)
+            ..job.key.scheduler.finding(FindingKind::Unlimited, &evidence, advice)
         };
         suspects.iter().map(finding).collect()
     }

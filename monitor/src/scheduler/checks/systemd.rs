@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Checker;
 use crate::domain::checks::Status;
-use crate::domain::report::Kind;
+use crate::domain::report::FindingKind;
 use crate::scheduler::command;
 
 impl Checker<'_> {
@@ -22,7 +22,7 @@ impl Checker<'_> {
             Err(error) => return self.result.note(NAME, Status::Unchecked, error.to_string()),
         };
         let finding = self.scheduler.finding(
-            Kind::Config,
+            FindingKind::Config,
             format!("{unit} does not have Delegate=yes, so systemd moves its jobs' tasks whenever another unit changes"),
             format!("put `Delegate=yes` under [Service] with `systemctl edit {unit}`, and restart it"),
         );

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{HTCONDOR, Htcondor};
 use crate::domain::checks::JobSummary;
 use crate::domain::layout::is_systemd_unit;
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::scheduler::checks::Checker;
 use crate::scheduler::htcondor::query::{self, POLICY};
 use crate::scheduler::htcondor::starter::local_name;
@@ -46,7 +46,7 @@ fn try_check(config: &Htcondor, checker: &mut Checker) -> Result<()> {
     }
     let mut unlimited = Vec::from_iter(odd.filter(|_| ignored).map(|kind| {
         HTCONDOR.finding(
-            Kind::Unlimited,
+            FindingKind::Unlimited,
             format!("{} sets no limit in this release of HTCondor", kind.setting),
             "set it to `hard`, in lower case, or to `none` if no limit is meant",
         )
@@ -82,12 +82,12 @@ fn base_finding(checker: &Checker, base: &str, limited: Option<&SlotType>) -> Op
             "{} asks for a limit, but BASE_CGROUP is empty, which turns cgroups off",
             limited?.setting
         );
-        return Some(HTCONDOR.finding(Kind::Unlimited, evidence, advice));
+        return Some(HTCONDOR.finding(FindingKind::Unlimited, evidence, advice));
     }
     // On v2 the base lies below HTCondor's own unit, whatever it is called.
     let managed = checker.is_v1() && base.split('/').any(|name| is_systemd_unit(name.as_bytes()));
     let evidence = format!(
         "BASE_CGROUP = {base} lies in a subtree that systemd manages, where it moves tasks and removes cgroups"
     );
-    managed.then(|| HTCONDOR.finding(Kind::Config, evidence, advice))
+    managed.then(|| HTCONDOR.finding(FindingKind::Config, evidence, advice))
 }

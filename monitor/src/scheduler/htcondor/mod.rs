@@ -5,7 +5,6 @@ mod layout;
 mod query;
 pub mod starter;
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,10 +12,8 @@ use anyhow::Result;
 use serde::Deserialize;
 
 use super::checks::Checker;
-use super::{Driver, JobLife, SupervisorProcesses};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::evidence::Tree;
-use crate::domain::ids::Uid;
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, SignOfLife};
@@ -75,7 +72,7 @@ impl Driver for Htcondor {
         supervisors.of(job).into()
     }
 
-    fn ask_controller(&self, _: &ControllerQuery, _: &BTreeSet<Uid>) -> Option<ControllerAnswer> {
+    fn controller(&self) -> Option<&dyn Controller> {
         None
     }
 

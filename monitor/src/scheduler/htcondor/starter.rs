@@ -11,7 +11,7 @@ use crate::domain::path::CgroupPath;
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{DoubtScope, Supervisor};
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 use crate::kernel::dir::Dir;
 use crate::kernel::process;
 use crate::kernel::title::{self, Wait};
@@ -69,7 +69,7 @@ pub fn claim(arguments: &[Vec<u8>]) -> Option<Claim> {
             // The startd runs this to learn what the starter can do.
             b"-classad" => return None,
             // The schedd runs this for a local-universe job, which has no slot.
-            b"-job-cluster" => return Some(Claim::Nothing),
+            b"-job-cluster" => return Some(Claim::NoJob),
             _ => {}
         }
     }
@@ -84,7 +84,7 @@ pub fn local_name(starter: ProcessId) -> Result<Option<String>> {
         arguments.with_context(|| format!("condor_starter {} is stuck", starter.pid))?;
     let mut ours = arguments.iter().take_while(|word| *word != b"-a2");
     let name = ours.find(|word| *word == b"-local-name").and_then(|_| ours.next());
-    Ok(name.map(|name| Escaped(name).to_string()))
+    Ok(name.map(|name| Printable(name).to_string()))
 }
 
 /// `Cluster.Proc`. The job's owner can rewrite the file that it comes from, so it is only a label.
@@ -113,7 +113,7 @@ mod tests {
         assert_eq!(claim("condor_starter|-classad"), None);
         let renamed = Some(Claim::Supervises(JobName::Text("a100_1_4".into())));
         assert_eq!(claim("condor_starter|-f|-a|big_a100_1_4|host"), renamed);
-        assert_eq!(claim("condor_starter|-f|-job-cluster|3|-job-proc|0"), Some(Claim::Nothing));
+        assert_eq!(claim("condor_starter|-f|-job-cluster|3|-job-proc|0"), Some(Claim::NoJob));
         assert_eq!(claim("condor_starter|-a2|-job-cluster|-a|slot1_4|host"), slot);
         assert_eq!(claim("less|condor_starter|-a|slot1_4"), None);
     }

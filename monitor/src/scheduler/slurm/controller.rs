@@ -10,7 +10,7 @@ use super::cluster::Cluster;
 use super::keys::Version;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::ids::Uid;
-use crate::domain::text::Escaped;
+use crate::domain::text::Printable;
 use crate::kernel;
 use crate::scheduler::command;
 
@@ -128,7 +128,7 @@ pub fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let row = line.split_once(' ').filter(|(_, state)| is_state(state));
         let row = row.and_then(|(id, state)| Some((id.parse().ok()?, state)));
-        let start = Escaped(&line.as_bytes()[..line.len().min(80)]);
+        let start = Printable(&line.as_bytes()[..line.len().min(80)]);
         let (id, state) = row.with_context(|| format!("squeue printed \"{start}\""))?;
         if !FINAL_STATES.contains(&state) {
             unfinished.insert(id, state.to_owned());

@@ -18,7 +18,7 @@ use serde::Deserialize;
 
 use self::keys::Version;
 use super::checks::Checker;
-use super::{Driver, JobLife, SupervisorProcesses};
+use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::Uid;
@@ -97,15 +97,21 @@ impl Driver for Slurm {
         supervisors.of(job).into()
     }
 
-    fn ask_controller(
-        &self,
-        query: &ControllerQuery,
-        trusted: &BTreeSet<Uid>,
-    ) -> Option<ControllerAnswer> {
-        Some(controller::ask(self, trusted, query))
+    fn controller(&self) -> Option<&dyn Controller> {
+        Some(self)
     }
 
     fn check_settings(&self, checker: &mut Checker) -> Result<()> {
         checks::check(self, checker)
+    }
+}
+
+impl Controller for Slurm {
+    fn ask_interval(&self) -> Duration {
+        self.ask_interval
+    }
+
+    fn ask(&self, query: &ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer {
+        controller::ask(self, trusted, query)
     }
 }

@@ -28,7 +28,7 @@ impl SupervisorProcesses for Slurm {
             Claim::Supervises(JobName::Text(_)) | Claim::Unreadable => {
                 Some(DoubtScope::Scheduler(slurm))
             }
-            Claim::Nothing => None,
+            Claim::NoJob => None,
         }
     }
 
@@ -76,7 +76,7 @@ pub fn claim(arguments: &[Vec<u8>]) -> Option<Claim> {
     let end = step.iter().position(|byte| b".:]".contains(byte)).unwrap_or(0);
     let job = decimal(&step[..end]).map(JobName::Number).or_else(|| sluid(&step[..end]));
     Some(match job {
-        Some(_) if step[end..].starts_with(b":namespace") => Claim::Nothing,
+        Some(_) if step[end..].starts_with(b":namespace") => Claim::NoJob,
         Some(job) => Claim::Supervises(job),
         None => Claim::Unreadable,
     })
@@ -95,7 +95,7 @@ mod tests {
         }
         let sluid = JobName::Text("s8FXKTA79XAR00".into());
         assert_eq!(claim("slurmstepd: [s8FXKTA79XAR00.0]"), Some(Claim::Supervises(sluid)));
-        assert_eq!(claim("slurmstepd: [123:namespace]"), Some(Claim::Nothing));
+        assert_eq!(claim("slurmstepd: [123:namespace]"), Some(Claim::NoJob));
         assert_eq!(claim("slurmstepd: [Invalid]"), Some(Claim::Unreadable));
         assert_eq!(claim("slurmstepd: [12"), Some(Claim::Unreadable));
         assert_eq!(claim("/usr/sbin/slurmstepd"), None);

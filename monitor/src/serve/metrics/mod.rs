@@ -20,7 +20,7 @@ use crate::domain::event::{Change, MkdirErrno};
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::Outcome;
-use crate::domain::report::{Kind, State};
+use crate::domain::report::{FindingKind, State};
 use crate::domain::scheduler::Schedulers;
 use crate::domain::usage::OwnUsage;
 
@@ -333,7 +333,7 @@ impl Metrics {
                 );
             }
         }
-        for kind in Kind::ALL {
+        for kind in FindingKind::ALL {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
         set(&self.unchecked, &[], totals.unchecked);

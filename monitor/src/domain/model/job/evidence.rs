@@ -6,7 +6,7 @@ use super::{ControllerVerdict, Job, JobState};
 use crate::domain::evidence::Process;
 use crate::domain::job::JobKey;
 use crate::domain::model::Policy;
-use crate::domain::report::{Kind, State};
+use crate::domain::report::{FindingKind, State};
 use crate::domain::supervisors::Liveness;
 use crate::domain::text::{count, list, span};
 
@@ -23,16 +23,16 @@ impl Job {
     }
 
     /// What is wrong with the job, and whether that has lasted the grace period.
-    pub fn finding(&self, policy: &Policy) -> Option<(Kind, bool)> {
+    pub fn finding(&self, policy: &Policy) -> Option<(FindingKind, bool)> {
         match self.state(policy.grace) {
             JobState::Running => self
                 .blocked
                 .longest(true)
-                .map(|(_, waited)| (Kind::Stuck, waited >= policy.stuck_after)),
+                .map(|(_, waited)| (FindingKind::Stuck, waited >= policy.stuck_after)),
             JobState::Unknown => None,
-            JobState::Leaked { confirmed } => Some((Kind::Leaked, confirmed)),
-            JobState::Stray { .. } if self.is_stuck(policy) => Some((Kind::Stuck, true)),
-            JobState::Stray { confirmed } => Some((Kind::Stray, confirmed)),
+            JobState::Leaked { confirmed } => Some((FindingKind::Leaked, confirmed)),
+            JobState::Stray { .. } if self.is_stuck(policy) => Some((FindingKind::Stuck, true)),
+            JobState::Stray { confirmed } => Some((FindingKind::Stray, confirmed)),
         }
     }
 

@@ -51,7 +51,7 @@ pub struct Job {
     /// The latest inspection could not read all of it.
     pub partial: bool,
     pub members: Members,
-    label: Option<String>,
+    scheduler_id: Option<String>,
     /// When the latest inspection began, and what it found.
     pub inspected: Option<(Time, Liveness)>,
     /// When the first inspection ended, of those since the last sign of life that found no supervisor.
@@ -75,7 +75,7 @@ pub struct Progress {
     /// Why the last action did not go through.
     pub last_failure: Option<Box<Outcome>>,
     /// A dry run has said what would be done in this state.
-    pub reported: Option<JobState>,
+    pub dry_run_logged: Option<JobState>,
     /// When the controller was last asked, and what it said.
     pub verdict: Option<(Time, ControllerVerdict)>,
     /// When its processes were first and last signalled.
@@ -130,7 +130,7 @@ impl Job {
     }
 
     pub fn update(&mut self, snapshot: JobSnapshot) {
-        let JobSnapshot { job, began, ended, trees, partial, members, liveness, id } = snapshot;
+        let JobSnapshot { job, began, finished, trees, partial, members, liveness, id } = snapshot;
         // Inspections overlap, so a supervisor counts even when a later one has already come in.
         if matches!(liveness, Liveness::Supervised(_) | Liveness::Active(_)) {
             let retries = self.progress.retries;
@@ -144,7 +144,7 @@ impl Job {
 
         let known = |tree: &Tree| self.trees.iter().find(|old| same_cgroup(old, tree));
         if trees.iter().all(|tree| known(tree).is_none()) {
-            self.label = None;
+            self.scheduler_id = None;
         }
         let newest = |tree: &Tree| tree.contents.map(|contents| contents.newest);
         if trees.iter().any(|tree| known(tree).is_none_or(|old| newest(tree) > newest(old))) {
@@ -156,13 +156,13 @@ impl Job {
         }
         match &liveness {
             Liveness::Supervised(supervisor) => {
-                self.label = id;
+                self.scheduler_id = id;
                 if job.scheduler.naming == Naming::Slot {
                     self.placement.set_slot_supervisor(supervisor.process);
                 }
             }
             Liveness::Absent if self.last_life.is_none_or(|life| life < began) => {
-                self.quiet_since.get_or_insert(ended);
+                self.quiet_since.get_or_insert(finished);
             }
             Liveness::Absent | Liveness::Active(_) | Liveness::Unknown(_) => {}
         }
@@ -234,7 +234,7 @@ impl Job {
         let proved = match (key.scheduler.end, &self.progress.verdict) {
             (ProofOfEnd::Inspection, _) => self.inspected.as_ref()?.0,
             (ProofOfEnd::Controller(_), Some((asked, ControllerVerdict::Ended))) => *asked,
-            (ProofOfEnd::Controller(_) | ProofOfEnd::Release, _) => return None,
+            (ProofOfEnd::Controller(_) | ProofOfEnd::SelfManaged, _) => return None,
         };
         Some(proved + PROOF_LIFETIME)
     }
@@ -252,14 +252,14 @@ impl Job {
     }
 
     /// A user can give a directory of their own a job's name, so a name proves nothing.
-    pub fn covers(&self, path: &CgroupPath) -> bool {
+    pub fn contains_path(&self, path: &CgroupPath) -> bool {
         let tops = self.trees.iter().map(|tree| &tree.cgroup.path);
         tops.chain(self.placement.paths()).any(|top| path.is_within(top))
     }
 
     pub fn moves(&self) -> Vec<Move> {
         let mut moves = self.placement.moves();
-        moves.retain(|task| self.covers(&task.to.path));
+        moves.retain(|task| self.contains_path(&task.to.path));
         moves
     }
 
@@ -274,7 +274,7 @@ impl Job {
 
     /// The id that its scheduler's own commands show, where we know it.
     pub fn id(&self, key: &JobKey) -> String {
-        self.label.clone().unwrap_or_else(|| key.name.to_string())
+        self.scheduler_id.clone().unwrap_or_else(|| key.name.to_string())
     }
 
     pub fn target(&self, key: &JobKey) -> InspectTarget {

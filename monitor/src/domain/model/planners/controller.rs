@@ -1,6 +1,7 @@
 //! When to ask a scheduler's controller about stray jobs. Ten thousand nodes may share it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::Planner;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
@@ -21,6 +22,7 @@ pub struct ControllerPlanner(BTreeMap<Scheduler, Controller>);
 struct Controller {
     waiting: BTreeSet<JobKey>,
     asking: bool,
+    interval: Duration,
     not_before: Time,
     /// Queries in a row that led to no kill.
     fruitless: u32,
@@ -38,15 +40,22 @@ impl ControllerPlanner {
         else {
             return;
         };
-        let idle =
-            Controller { waiting: BTreeSet::new(), asking: false, not_before: now, fruitless: 0 };
+        let interval = node.policy.ask_intervals.get(&key.scheduler).copied().unwrap_or_default();
+        let idle = Controller {
+            waiting: BTreeSet::new(),
+            asking: false,
+            interval,
+            not_before: now,
+            fruitless: 0,
+        };
         let controller = self.0.entry(key.scheduler).or_insert(idle);
+        controller.interval = interval;
         let first_time = job.progress.verdict.is_none();
         let queued =
             (first_time || node.policy.daemon.is_some()) && controller.waiting.insert(key.clone());
         if queued && first_time {
             controller.fruitless = 0;
-            controller.not_before = controller.not_before.min(now + node.policy.ask_interval);
+            controller.not_before = controller.not_before.min(now + controller.interval);
         }
     }
 
@@ -88,7 +97,7 @@ impl ControllerPlanner {
 
         controller.fruitless = if fruitful { 0 } else { controller.fruitless.saturating_add(1) };
         let doublings = controller.fruitless.saturating_sub(1).min(MAX_DOUBLINGS);
-        controller.not_before = now + node.policy.ask_interval * (1 << doublings);
+        controller.not_before = now + controller.interval * (1 << doublings);
         controller.asking = false;
         proved
     }

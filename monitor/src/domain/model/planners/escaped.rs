@@ -10,7 +10,7 @@ use crate::domain::ids::{ProcessId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::model::Task;
 use crate::domain::model::node::NodeState;
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::{count, list};
 
 const MAX_TASKS: usize = 4096;
@@ -75,7 +75,7 @@ impl EscapedPlanner {
             let advice = "end it by hand: cgsteward kills only what is in a job's cgroups";
             Finding {
                 job: Some(id.clone()),
-                ..key.scheduler.finding(Kind::Escaped, evidence, advice)
+                ..key.scheduler.finding(FindingKind::Escaped, evidence, advice)
             }
         };
         jobs.into_iter().map(finding).collect()

@@ -39,7 +39,7 @@ impl KillPlanner {
         let NodeState { jobs, inspections, policy, .. } = node;
         let Some(job) = jobs.get_mut(key) else { return };
         let is_daemon = policy.daemon.is_some();
-        let mut wanted = policy.seek_kill_proof && job.progress.reported != Some(STRAY);
+        let mut wanted = policy.seek_kill_proof && job.progress.dry_run_logged != Some(STRAY);
 
         if let Some((first, last)) = job.progress.killed {
             if now < first + policy.stuck_after {
@@ -60,7 +60,7 @@ impl KillPlanner {
             }
             ProofOfEnd::Inspection => inspections.add(key, job, now + SETTLE),
             ProofOfEnd::Controller(_) => controller.add(node, key, now),
-            ProofOfEnd::Release => {}
+            ProofOfEnd::SelfManaged => {}
         }
     }
 
@@ -99,9 +99,9 @@ impl KillPlanner {
                 Ok(_) => Some((rules.cancel_advice)(&job.id(key))),
                 Err(reason) => return format!("end its processes by hand: {reason}"),
             },
-            ProofOfEnd::Inspection | ProofOfEnd::Release => None,
+            ProofOfEnd::Inspection | ProofOfEnd::SelfManaged => None,
         };
-        if !policy.will(Repair::Kill) {
+        if !policy.daemon_enforces(Repair::Kill) {
             let kill = "run `cgsteward clean --kill`, or the daemon with `--enforce kill`";
             return cancel
                 .map_or_else(|| kill.to_owned(), |cancel| format!("{cancel}; then {kill}"));

@@ -59,7 +59,7 @@ impl PlacementPlanner {
         if let Change::Attach { task, from: Some(from) } = &event.change
             && let Some(key) = event.job_left(&node.policy.schedulers, &node.policy.trusted)
             && node.roots.holding(event.hierarchy, from).is_some()
-            && let Some(job) = node.jobs.get_mut(&key).filter(|job| job.covers(from))
+            && let Some(job) = node.jobs.get_mut(&key).filter(|job| job.contains_path(from))
             && job.placement.add_escape(*task, from, event)
         {
             node.placement_checks.add(&node.policy, &key, now + SETTLE);
@@ -109,7 +109,7 @@ impl PlacementPlanner {
             Some(PlacementQuery {
                 job: key.clone(),
                 trees: job.trees.clone(),
-                suspects: job.placement.escaped_tasks(),
+                seen_leaving: job.placement.escaped_tasks(),
             })
         };
         keys.into_iter().filter_map(query).collect()

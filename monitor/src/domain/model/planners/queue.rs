@@ -56,7 +56,7 @@ impl WorkQueue {
     /// Refunds an action that changed nothing.
     pub fn finish(&mut self, result: &ActionResult) {
         self.busy = false;
-        if !result.is_charged() {
+        if !result.uses_budget() {
             self.budget.refund();
         }
     }
@@ -75,11 +75,11 @@ impl WorkQueue {
         let job = node.jobs.get_mut(key)?;
         job.acting = false;
         job.progress.last_failure =
-            result.outcome.is_stopped().then(|| Box::new(result.outcome.clone()));
+            result.outcome.was_unsuccessful().then(|| Box::new(result.outcome.clone()));
         match &result.outcome {
             Outcome::Done | Outcome::Signalled(_) => {}
             Outcome::DryRun if job.state(node.policy.grace) != planned => return Some(key),
-            Outcome::DryRun => job.progress.reported = Some(planned),
+            Outcome::DryRun => job.progress.dry_run_logged = Some(planned),
             Outcome::Busy(Busy::Locked { lock, .. }) => {
                 self.locks.add(&node.policy, lock, key, now)
             }

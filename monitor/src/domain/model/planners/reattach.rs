@@ -48,7 +48,7 @@ impl ReattachPlanner {
         attempts.not_before = Some(now + FIRST_BACK_OFF * (1 << attempts.count.min(7)));
         attempts.count += 1;
         attempts.enforced |= *outcome != Outcome::DryRun;
-        attempts.last_failure = outcome.is_stopped().then(|| Box::new(outcome.clone()));
+        attempts.last_failure = outcome.was_unsuccessful().then(|| Box::new(outcome.clone()));
         if *outcome == Outcome::Done {
             attempts.done += 1;
             job.placement.clear_faults();
@@ -57,7 +57,7 @@ impl ReattachPlanner {
     }
 
     pub fn advice(&self, policy: &Policy) -> &'static str {
-        match policy.will(Repair::Reattach) {
+        match policy.daemon_enforces(Repair::Reattach) {
             true => "the daemon puts it back if it can; `cgsteward doctor` looks for the cause",
             false => {
                 "run the daemon with `--enforce reattach`; `cgsteward doctor` looks for the cause"

@@ -42,7 +42,7 @@ impl RemovePlanner {
 
     /// Takes a job whose leak has lasted the grace period.
     pub fn consider(&mut self, node: &NodeState, key: &JobKey) {
-        if node.jobs.get(key).is_some_and(|job| job.progress.reported != Some(LEAKED)) {
+        if node.jobs.get(key).is_some_and(|job| job.progress.dry_run_logged != Some(LEAKED)) {
             self.queue.waiting.insert(key.clone());
         }
     }
@@ -86,7 +86,7 @@ impl RemovePlanner {
                 Outcome::Done | Outcome::Refused(_) | Outcome::DryRun,
             ) => {
                 job.placement.recreated.clear();
-                job.progress.reported = None;
+                job.progress.dry_run_logged = None;
             }
             (_, Outcome::Done) => job.trees.clear(),
             _ => return changed,
@@ -96,7 +96,7 @@ impl RemovePlanner {
     }
 
     pub fn advice(&self, job: &Job, policy: &Policy, now: Time) -> String {
-        match policy.will(Repair::Remove) {
+        match policy.daemon_enforces(Repair::Remove) {
             true => format!("the daemon removes it {}", self.queue.when(job, policy, now)),
             false => "run `cgsteward clean`, or the daemon with `--enforce remove`".to_owned(),
         }
@@ -115,7 +115,7 @@ impl RemovePlanner {
                         cgroup: cgroup.clone(),
                         id: parent.id,
                     },
-                    kind: ActionKind::Remove { under: Repair::Remove },
+                    kind: ActionKind::Remove { allowed_by: Repair::Remove },
                     evidence: "it held no job, and a grace period has passed".to_owned(),
                 }));
             }
@@ -144,11 +144,11 @@ impl Planner for RemovePlanner {
             job.acting = self.queue.spend(now);
             let recreated = &job.placement.recreated;
             let kind = match job.progress.killed {
-                Some(_) => ActionKind::Remove { under: Repair::Kill },
+                Some(_) => ActionKind::Remove { allowed_by: Repair::Kill },
                 None if !recreated.is_empty() && !node.policy.enforce.contains(&Repair::Remove) => {
                     ActionKind::RemoveRecreated(recreated.clone())
                 }
-                None => ActionKind::Remove { under: Repair::Remove },
+                None => ActionKind::Remove { allowed_by: Repair::Remove },
             };
             let evidence = job.evidence(&key, &node.policy);
             actions.push(Action { subject: job.subject(&key), kind, evidence });

@@ -144,7 +144,7 @@ impl World {
             }),
             seek_kill_proof: true,
             stuck_after: Duration::from_secs(10),
-            ask_interval: Duration::from_secs(15),
+
             ..policy()
         };
         let now = Time(Duration::from_secs(1));
@@ -340,7 +340,7 @@ impl World {
                 cpus: Vec::new(),
             }
         };
-        let (inherited, limits, oom_kills) = Default::default();
+        let (supervisor_cgroups, limits, oom_kills) = Default::default();
         let (supervisor, tasks) = (
             actual.supervisor.filter(|_| !self.blind)?,
             actual.task.map(resident).into_iter().collect(),
@@ -349,7 +349,7 @@ impl World {
             job: key(job),
             began: self.now,
             supervisor,
-            inherited,
+            supervisor_cgroups,
             tasks,
             limits,
             oom_kills,
@@ -407,7 +407,7 @@ impl World {
         JobSnapshot {
             job: key(job),
             began: self.now,
-            ended: self.now,
+            finished: self.now,
             trees: HIERARCHIES.into_iter().zip(actual.cgroups).filter_map(tree).collect(),
             partial: self.unreadable,
             members: Members::default(),
@@ -439,7 +439,7 @@ impl World {
             Task::CheckSettings(_) => Input::SettingsChecked(CheckResults::default()),
             Task::FindBlocked(_) => Input::Blocked(Vec::new()),
             Task::FindEscaped(tasks) => {
-                Input::Escaped(tasks.into_iter().map(|task| (task, None)).collect())
+                Input::EscapedFound(tasks.into_iter().map(|task| (task, None)).collect())
             }
             Task::CountMemory => Input::MemoryCounted(None),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),

@@ -11,7 +11,7 @@ use anyhow::Result;
 use self::settings::Settings;
 use super::{SLURM, Slurm};
 use crate::domain::checks::Status;
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::printable;
 use crate::scheduler::checks::{Checker, read};
 use crate::scheduler::slurm::cluster::{self, Cluster, USUAL_PLACES};
@@ -151,7 +151,7 @@ fn mount_point_finding(checker: &Checker, settings: &Settings) -> Option<Finding
         "CgroupMountpoint is {expected} ({source}), but the cgroups are mounted at {right}"
     );
     Some(SLURM.finding(
-        Kind::Config,
+        FindingKind::Config,
         evidence,
         format!("set `CgroupMountpoint={right}` in cgroup.conf"),
     ))
@@ -171,7 +171,7 @@ fn mode_finding(checker: &Checker, settings: &Settings) -> Option<Finding> {
     let advice = format!(
         "set `CgroupPlugin=autodetect`, or boot with systemd.unified_cgroup_hierarchy={other_way}"
     );
-    Some(SLURM.finding(Kind::Config, evidence, advice))
+    Some(SLURM.finding(FindingKind::Config, evidence, advice))
 }
 
 /// 22.05 and 23.02.0 keep the newline on the last word of the root's `cgroup.controllers`.
@@ -188,5 +188,5 @@ fn last_word_finding(checker: &Checker, settings: &Settings, needed: &[&str]) ->
         "the {last} controller is enabled, but Slurm {version} will say that it is not: it misreads the last word of cgroup.controllers, {listed:?}"
     );
     let advice = "upgrade to Slurm 23.02.1 or later, or boot with a controller that is listed after it, such as pids";
-    Some(SLURM.finding(Kind::Config, evidence, advice))
+    Some(SLURM.finding(FindingKind::Config, evidence, advice))
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::domain::report::Kind;
+use crate::domain::report::FindingKind;
 use crate::scheduler::checks::Checker;
 use crate::scheduler::slurm::SLURM;
 
@@ -16,7 +16,7 @@ pub fn check(checker: &mut Checker) {
         |module| modules.iter().find(|(_, name)| name.ends_with(module)).map(|(file, _)| file);
     let found = file_with("pam_slurm_adopt.so").and(file_with("pam_systemd.so")).map(|file| {
             SLURM.finding(
-                Kind::Config,
+                FindingKind::Config,
                 format!("ssh logins run both pam_slurm_adopt and, from {PAM}/{file}, pam_systemd, which takes them out of the job again"),
                 format!("comment out the pam_systemd.so line in {PAM}/{file}"),
             )

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::domain::checks::Status;
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::kernel;
 use crate::scheduler::checks::Checker;
 use crate::scheduler::slurm::SLURM;
@@ -68,7 +68,8 @@ fn phantoms(
 }
 
 fn compare(checker: &Checker, node: &str, allocation: &NodeAllocation) -> Vec<Finding> {
-    let finding = |evidence, advice| SLURM.finding(Kind::PhantomAllocation, evidence, advice);
+    let finding =
+        |evidence, advice| SLURM.finding(FindingKind::PhantomAllocation, evidence, advice);
     let here = |id: &str| {
         checker.input.jobs.iter().find(|job| job.key.scheduler == checker.scheduler && job.id == id)
     };

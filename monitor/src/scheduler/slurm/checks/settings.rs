@@ -1,6 +1,6 @@
 //! Judges `slurm.conf` and `cgroup.conf` against each other and against the release of Slurm.
 
-use crate::domain::report::{Finding, Kind};
+use crate::domain::report::{Finding, FindingKind};
 use crate::scheduler::slurm::SLURM;
 use crate::scheduler::slurm::conf::{Conf, Entry};
 use crate::scheduler::slurm::keys::{self, Verdict, Version};
@@ -84,7 +84,7 @@ impl Settings {
         let syntax =
             self.slurm.refusals.iter().chain(&self.cgroup.refusals).map(|(line, reason)| {
                 SLURM.finding(
-                    Kind::Config,
+                    FindingKind::Config,
                     format!("{line}: {slurm} will not start: {reason}"),
                     format!("correct {line}"),
                 )
@@ -101,7 +101,7 @@ impl Settings {
                     format!("make {key} {form}"),
                 ),
             };
-            Some(SLURM.finding(Kind::Config, format!("{line}: {effect}"), advice))
+            Some(SLURM.finding(FindingKind::Config, format!("{line}: {effect}"), advice))
         });
         syntax.chain(keys).take(MAX_KEY_FINDINGS).collect()
     }
@@ -137,7 +137,7 @@ impl Settings {
         let evidence = format!(
             "ConstrainKmemSpace is on ({source}), which keeps removed memory cgroups alive until mkdir fails with ENOSPC"
         );
-        Some(SLURM.finding(Kind::Config, evidence, advice))
+        Some(SLURM.finding(FindingKind::Config, evidence, advice))
     }
 
     pub fn plugin_findings(&self) -> Vec<Finding> {
@@ -156,7 +156,7 @@ impl Settings {
         let loose = ["linuxproc", "pgid"].iter().any(|name| self.names("ProctrackType", name));
         let Entry { value, line, .. } = self.slurm.entry("ProctrackType").filter(|_| loose)?;
         Some(SLURM.finding(
-            Kind::Config,
+            FindingKind::Config,
             format!(
                 "{line}: {value} loses a process that detaches, so processes can outlive their job"
             ),
@@ -168,7 +168,7 @@ impl Settings {
         let removed = self.names("SelectType", "cons_res") && self.is_since((23, 11));
         let Entry { value, line, .. } = self.slurm.entry("SelectType").filter(|_| removed)?;
         Some(SLURM.finding(
-            Kind::Config,
+            FindingKind::Config,
             format!("{line}: {} will not start: {value} was removed in 23.11", self.slurm_name()),
             "set `SelectType=select/cons_tres` in slurm.conf",
         ))
@@ -179,7 +179,7 @@ impl Settings {
         let unlimited =
             self.constrains_memory() && !self.schedules_memory() && self.is_since((23, 2));
         unlimited.then(|| SLURM.finding(
-            Kind::Unlimited,
+            FindingKind::Unlimited,
             "cgroup.conf asks for a memory limit, but memory is not a consumable resource in \
              SelectTypeParameters, so no job gets one",
             "use a `SelectTypeParameters` with memory in it, such as CR_Core_Memory, and set DefMemPerCPU",
@@ -192,7 +192,7 @@ impl Settings {
             && !self.is_before((18, 8));
         let line = &self.slurm.entry("JobAcctGatherParams").filter(|_| both)?.line;
         Some(SLURM.finding(
-            Kind::Config,
+            FindingKind::Config,
             format!(
                 "{line}: {} will not start: OverMemoryKill and task/cgroup cannot both limit memory",
                 self.slurm_name()
@@ -206,7 +206,7 @@ impl Settings {
         let needs = CGROUP_PLUGINS.iter().find(|key| disabled && self.loads(key))?;
         let line = &self.cgroup.entry("CgroupPlugin")?.line;
         Some(SLURM.finding(
-            Kind::Config,
+            FindingKind::Config,
             format!(
                 "{line}: {} will not start: cgroups are disabled, and {needs} needs them",
                 self.slurm_name()
@@ -230,7 +230,7 @@ impl Settings {
         );
         (!asked.is_empty()).then(|| {
             SLURM.finding(
-                Kind::Unlimited,
+                FindingKind::Unlimited,
                 evidence,
                 format!("set `TaskPlugin={plugins}` in slurm.conf, and restart Slurm"),
             )
