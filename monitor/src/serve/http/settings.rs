@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use hyper::HeaderMap;
 use hyper::header::HeaderName;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::auth::Users;
 use super::tls::{Tls, TlsFile};
@@ -32,7 +32,9 @@ pub struct WebSettings {
 #[serde(default, deny_unknown_fields)]
 struct File {
     tls_server_config: Option<TlsFile>,
+    #[serde(deserialize_with = "or_default")]
     http_server_config: HttpFile,
+    #[serde(deserialize_with = "or_default")]
     basic_auth_users: Users,
 }
 
@@ -42,7 +44,15 @@ struct HttpFile {
     /// Prometheus speaks HTTP/1.1 where HTTP/2 is not offered.
     #[serde(rename = "http2")]
     _http2: bool,
-    headers: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default")]
+    headers: BTreeMap<String, Option<String>>,
+}
+
+/// A key with nothing after it is YAML's null, which the toolkit takes for an empty section.
+pub(super) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
 }
 
 /// The error names a line and quotes none, since the file holds keys.
@@ -80,7 +90,7 @@ impl WebSettings {
             tls: tls.context("tls_server_config")?,
             users: file.basic_auth_users,
             headers: headers
-                .filter(|(_, value)| !value.is_empty())
+                .filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?)))
                 .map(header)
                 .collect::<Result<_>>()?,
         })
@@ -100,6 +110,22 @@ impl WebSettings {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_key_with_no_value_is_an_empty_section() {
+        for text in [
+            "",
+            "basic_auth_users:\nhttp_server_config:\ntls_server_config:",
+            "http_server_config:\n  headers:",
+            "\u{feff}http_server_config:\r\n  headers:\r\n    X-Frame-Options:",
+        ] {
+            let web = WebSettings::new(&WebConfig::default(), parse(text).unwrap(), Path::new(""))
+                .unwrap();
+            assert!(web.tls.is_none() && web.users.is_empty() && web.headers.is_empty(), "{text}");
+        }
+        let lists = parse("tls_server_config:\n  cipher_suites:\n  curve_preferences:").unwrap();
+        assert!(lists.tls_server_config.is_some());
+    }
 
     #[test]
     fn a_file_that_was_cut_short_at_any_line_is_refused_or_more_open() {

@@ -16,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use webpki::EndEntityCert;
 
+use super::settings::or_default;
 use crate::serve::file::read;
 
 #[derive(Default, Deserialize)]
@@ -31,8 +32,10 @@ pub struct TlsFile {
     client_allowed_sans: Option<Vec<String>>,
     min_version: Option<Version>,
     max_version: Option<Version>,
+    #[serde(deserialize_with = "or_default")]
     cipher_suites: Vec<String>,
     prefer_server_cipher_suites: Option<bool>,
+    #[serde(deserialize_with = "or_default")]
     curve_preferences: Vec<Curve>,
 }
 
