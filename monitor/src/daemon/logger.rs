@@ -24,7 +24,7 @@ pub struct Logger {
     unreviewed: bool,
     warned_of_loss: Option<Time>,
     /// What was last said of each lock that another process holds, and when.
-    locks: BTreeMap<CgroupRef, (Busy, Time)>,
+    locks: BTreeMap<CgroupRef, (String, Time)>,
     /// The last poll found a blocked process.
     blocked: bool,
 }
@@ -71,13 +71,14 @@ impl Logger {
 
     fn log_result(&mut self, result: &ActionResult, now: Time) {
         match &result.outcome {
-            Outcome::Busy(holder @ Busy::Locked { lock, .. }) => {
-                let said = |(last, then): &(Busy, Time)| {
-                    last == holder && now < *then + LOCK_WARNING_INTERVAL
+            Outcome::Busy(reason @ Busy::Locked { lock, .. }) => {
+                let holder = reason.to_string();
+                let said = |(last, then): &(String, Time)| {
+                    *last == holder && now < *then + LOCK_WARNING_INTERVAL
                 };
                 if !self.locks.get(lock).is_some_and(said) {
                     warn!("repairs wait, since {holder}");
-                    self.locks.insert(lock.clone(), (holder.clone(), now));
+                    self.locks.insert(lock.clone(), (holder, now));
                 }
             }
             Outcome::Failed(_) | Outcome::Signalled(_) => warn!("{}", result.describe()),

@@ -49,11 +49,11 @@ pub const BARE: Guest = guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None);
 /// Each module of tests on each cgroup version that it concerns. The slowest come first, so that
 /// the last few end at about the same time.
 pub static USUAL: [Guest; 7] = [
-    SLURM_V1,
-    guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
-    SLURM_V2,
-    BARE,
     guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
+    guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
+    BARE,
+    SLURM_V1,
+    SLURM_V2,
     guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
     guest("prometheus", "prometheus", Cgroups::V2, "6.12", None),
 ];
