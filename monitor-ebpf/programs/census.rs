@@ -11,10 +11,10 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use cgsteward_ebpf::Field;
-use cgsteward_ebpf::census::{BATCH_NODES, Batch, CSS_RELEASED, Css, DONE, MORE, Pages, STALE};
+use cgsteward_ebpf::census::{BATCH_NODES, Batch, Css, DONE, MORE, Pages, STALE};
 use zerocopy::IntoBytes;
 
-use crate::kernel::{cgroup_id, cgroup_name, element, lookup, member, read};
+use crate::kernel::{cgroup_id, cgroup_name, element, lookup, member, read, string, validate};
 
 /// How far below the root the caller's own memory cgroup may be.
 const CALLER_DEPTH: u32 = 64;
@@ -101,17 +101,10 @@ fn visit(batch: &mut Batch, css: u64) -> Option<()> {
     node.flags = member(css, Field::CssFlags)?;
     // A `mem_cgroup` begins with its css.
     node.usage_pages = member(css, Field::MemcgUsage)?;
-    node.name_length = cgroup_name(cgroup, &mut node.name)?;
+    node.name_length = string(cgroup_name(cgroup)?, &mut node.name)?;
     (batch.cursor, batch.climbing) = (node.css, 0);
     batch.count += 1;
     Some(())
-}
-
-/// The kernel sets `CSS_RELEASED` before it unlinks a css, and frees it a grace period later.
-#[inline(always)]
-fn validate(css: Css) -> Option<()> {
-    let same = member::<u64>(css.address, Field::CssSerial)? == css.serial;
-    (same && member::<u32>(css.address, Field::CssFlags)? & CSS_RELEASED == 0).then_some(())
 }
 
 #[inline(always)]

@@ -1,21 +1,26 @@
 //! Reports each mkdir, rmdir, attach and change of population through a ring buffer.
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{
     bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_ktime_get_ns,
 };
-use aya_ebpf::macros::{fentry, fexit, map, raw_tracepoint};
+use aya_ebpf::macros::{fentry, fexit, kprobe, kretprobe, map, raw_tracepoint};
 use aya_ebpf::maps::{Array, PerCpuArray, RingBuf};
-use aya_ebpf::programs::{FEntryContext, FExitContext, RawTracePointContext};
+use aya_ebpf::programs::{
+    FEntryContext, FExitContext, ProbeContext, RawTracePointContext, RetProbeContext,
+};
 use aya_log_ebpf::warn;
 use cgsteward_ebpf::Field;
+use cgsteward_ebpf::census::NAME_BYTES;
 use cgsteward_ebpf::event::{self, Header, PATH_BYTES};
 use zerocopy::IntoBytes;
 
-use crate::kernel::{cgroup_id, cgroup_name, element, lookup, member, string};
+use crate::kernel::{append_name, cgroup_id, cgroup_name, element, has, lookup, member, string};
 
 /// An origin's path is cut below this depth. Its top says which job it belongs to.
-const ORIGIN_LEVELS: u64 = 12;
-const NAME_BYTES: usize = 256;
+const ORIGIN_LEVELS: u32 = 12;
+/// Where a cgroup does not list its ancestors, one that lies this much deeper has no known path.
+const MAX_CLIMB: u32 = 256;
 /// A power of two with room for both paths, so that masking shows the verifier a bound.
 const TEXT_BYTES: usize = 4096;
 
@@ -77,10 +82,49 @@ pub fn attach(context: RawTracePointContext) -> u32 {
     })
 }
 
-/// Notes where a task is before it moves, since the tracepoint fires afterwards.
+// Each probe on a function has a kprobe as well, for kernels that have no BPF trampolines.
+
 #[fentry(function = "cgroup_attach_task")]
 pub fn attach_origin(context: FEntryContext) -> u32 {
-    let (destination, task) = (context.arg(0), context.arg(1));
+    note_origin(context.arg(0), context.arg(1))
+}
+
+#[kprobe]
+pub fn attach_origin_kprobe(context: ProbeContext) -> u32 {
+    note_origin(register(&context, Field::FirstArgument), register(&context, Field::SecondArgument))
+}
+
+#[fexit(function = "cgroup_mkdir")]
+pub fn mkdir_failure(context: FExitContext) -> u32 {
+    report_mkdir_result(context.arg(3))
+}
+
+#[kretprobe]
+#[expect(clippy::cast_possible_truncation, reason = "the function returns an int")]
+pub fn mkdir_failure_kprobe(context: RetProbeContext) -> u32 {
+    report_mkdir_result(register(&context, Field::ReturnValue) as i32)
+}
+
+#[fentry(function = "mem_cgroup_get_oom_group")]
+pub fn oom_kill(context: FEntryContext) -> u32 {
+    report_oom_kill(context.arg(0), context.arg(1))
+}
+
+#[kprobe]
+pub fn oom_kill_kprobe(context: ProbeContext) -> u32 {
+    let victim = register(&context, Field::FirstArgument);
+    report_oom_kill(victim, register(&context, Field::SecondArgument))
+}
+
+/// A kprobe's context is the `pt_regs` of the call.
+#[inline(always)]
+fn register(context: &impl EbpfContext, which: Field) -> u64 {
+    member(context.as_ptr() as u64, which).unwrap_or(0)
+}
+
+/// Notes where a task is before it moves, since the tracepoint fires afterwards.
+#[inline(always)]
+fn note_origin(destination: u64, task: u64) -> u32 {
     let origin = current_cgroup(task, destination).unwrap_or(0);
     // An array's only slot can always be written.
     let _ = MIGRATION.set(0, Migration { task, destination, origin }, 0);
@@ -88,20 +132,18 @@ pub fn attach_origin(context: FEntryContext) -> u32 {
 }
 
 /// A failed mkdir fires no tracepoint.
-#[fexit(function = "cgroup_mkdir")]
-pub fn mkdir_failure(context: FExitContext) -> u32 {
-    let result: i32 = context.arg(3);
+#[inline(always)]
+fn report_mkdir_result(result: i32) -> u32 {
     if result < 0 {
         submit(Header { errno: result.unsigned_abs(), ..header(event::MKDIR_FAILED) }.as_bytes());
     }
     0
 }
 
-/// The OOM killer calls this once for each victim that it chooses. The cgroup's own counter is of
-/// no use, since the scheduler removes the cgroup within milliseconds.
-#[fentry(function = "mem_cgroup_get_oom_group")]
-pub fn oom_kill(context: FEntryContext) -> u32 {
-    let (victim, oom_domain): (u64, u64) = (context.arg(0), context.arg(1));
+/// The OOM killer calls `mem_cgroup_get_oom_group` once for each victim that it chooses. The
+/// cgroup's own counter is of no use, since the scheduler removes the cgroup within milliseconds.
+#[inline(always)]
+fn report_oom_kill(victim: u64, oom_domain: u64) -> u32 {
     let described = OOM_SCRATCH.get_ptr_mut(0).and_then(|record| {
         // SAFETY: the slot is valid, and ours while the kernel holds `oom_lock`.
         let record = unsafe { &mut *record };
@@ -219,19 +261,37 @@ fn current_cgroup(task: u64, other: u64) -> Option<u64> {
 /// Appends the origin's path to the record. Leaves its length zero on any failure.
 #[inline(always)]
 fn describe_origin(record: &mut Record, origin: u64) -> Option<()> {
-    let depth = u64::from(member::<u32>(origin, Field::CgroupLevel)?);
+    let mut cgroup = cut_to_levels(origin)?;
     let start = record.header.path_length as usize % PATH_BYTES;
     record.text[start] = b'/';
     let mut end = record.header.path_length;
-    for level in 1..=ORIGIN_LEVELS {
-        if level > depth {
+    for _ in 0..ORIGIN_LEVELS {
+        if member::<u32>(cgroup, Field::CgroupLevel)? == 0 {
             break;
         }
-        let slash = core::hint::black_box(end) as usize % TEXT_BYTES;
-        record.text[slash] = b'/';
-        let ancestor = element(origin, Field::CgroupAncestors, level)?;
-        end += 1 + cgroup_name(ancestor, record.text.get_mut(slash + 1..slash + 1 + NAME_BYTES)?)?;
+        end = append_name::<TEXT_BYTES>(&mut record.text, end, cgroup_name(cgroup)?)?;
+        cgroup = parent(cgroup)?;
     }
     record.header.origin_length = (end - record.header.path_length).max(1);
     Some(())
+}
+
+/// The cgroup itself, or its ancestor at `ORIGIN_LEVELS` if it lies deeper.
+#[inline(always)]
+fn cut_to_levels(mut cgroup: u64) -> Option<u64> {
+    for _ in 0..MAX_CLIMB {
+        if member::<u32>(cgroup, Field::CgroupLevel)? <= ORIGIN_LEVELS {
+            return Some(cgroup);
+        }
+        if has(Field::CgroupAncestors) {
+            return element(cgroup, Field::CgroupAncestors, ORIGIN_LEVELS.into());
+        }
+        cgroup = parent(cgroup)?;
+    }
+    None
+}
+
+#[inline(always)]
+fn parent(cgroup: u64) -> Option<u64> {
+    member(member(cgroup, Field::CgroupParent)?, Field::CssCgroup)
 }

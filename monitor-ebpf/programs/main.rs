@@ -3,6 +3,7 @@
 #![no_main]
 #![allow(unsafe_code, reason = "kernel memory is reached through raw pointers and helpers")]
 
+mod cache;
 mod census;
 mod events;
 mod kernel;

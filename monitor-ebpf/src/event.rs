@@ -1,4 +1,5 @@
 //! One record in the event ring buffer: a [`Header`], the cgroup's path, and the origin's path.
+//! The origin's has its last name first.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 

@@ -1,20 +1,24 @@
 //! Records that the kernel programs and the daemon share.
 #![no_std]
 
+pub mod cache;
 pub mod census;
 pub mod event;
 
 /// A fact about the running kernel's structures, which the loader looks up in its BTF.
 ///
 /// Rust has no CO-RE relocations, so the programs read these from a table indexed by this enum.
-/// All are byte offsets, unless their names say otherwise.
+/// All are byte offsets, unless their names say otherwise. One that the kernel lacks is zero.
+/// Registers are looked up in the same way, so one object serves every architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Field {
     CgroupKn,
     CgroupRoot,
     CgroupLevel,
     CgroupAncestors,
+    CgroupParent,
     KernfsId,
+    KernfsGeneration,
     KernfsName,
     RootHierarchyId,
     RootSubsysMask,
@@ -38,6 +42,26 @@ pub enum Field {
     NodeLruSizesLength,
     NodeGenerationSizes,
     NodeGenerationSizesLength,
+    NodeLists,
+    NodeGenerationLists,
+    NodeObjcg,
+    FolioLru,
+    FolioMemcg,
+    FolioMapping,
+    FolioIndex,
+    FolioPages,
+    HeadFlagBit,
+    MappingHost,
+    InodeNumber,
+    InodeSuperblock,
+    InodeAliases,
+    SuperblockDevice,
+    DentryAlias,
+    DentryParent,
+    DentryName,
+    FirstArgument,
+    SecondArgument,
+    ReturnValue,
     MemorySubsysIndex,
 }
 

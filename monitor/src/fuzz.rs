@@ -113,7 +113,7 @@ fn scheduler_output(bytes: &[u8]) {
 fn event_record(bytes: &[u8]) {
     let Ok((header, text)) = Header::read_from_prefix(bytes) else { return };
     if let Some(event) = feed::decode(&header, text) {
-        assert!(event.path.as_bytes().len() <= text.len());
+        assert!(event.path.as_bytes().len() <= text.len() + 1);
         path(event.path.as_bytes());
     }
 }

@@ -1,5 +1,7 @@
 //! The allocator as the model sees it: one more scheduler, with a layout and a sign of life.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::record::{self, Phase, Record};
@@ -11,6 +13,7 @@ use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, SignOfLife};
 use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::kernel::dir::Dir;
+use crate::kernel::tree::TreeScan;
 use crate::kernel::{OrGone, process};
 use crate::scheduler::checks::Checker;
 use crate::scheduler::{Controller, Driver, JobLife, SupervisorProcesses};
@@ -63,6 +66,17 @@ fn read_record(roots: &Roots, trees: &[Tree]) -> Result<Record, Doubt> {
     Err(NO_RECORD)
 }
 
+/// A release is recorded before its kill, which may then be refused or fail.
+fn has_unsignalled_process(roots: &Roots, trees: &[Tree]) -> bool {
+    let nobody = BTreeSet::new();
+    let processes = |tree: &Tree| {
+        let top = Dir::open(roots.of(&tree.cgroup)?, &tree.cgroup.path).ok()?;
+        Some(TreeScan::new(top, &nobody).and_then(TreeScan::finish).ok()?.processes)
+    };
+    let stats = trees.iter().filter_map(processes).flatten().map(process::stat);
+    stats.flatten().any(|stat| !stat.killed && !stat.is_exiting())
+}
+
 const NO_RECORD: Doubt = Doubt::Other("it is being allocated, or its record needs root to read");
 
 pub struct AllocatorDriver;
@@ -106,7 +120,8 @@ impl Driver for AllocatorDriver {
                 Liveness::Active(format!("its owner {} is alive", owner.pid)).into()
             }
             (Phase::Releasing { since }, _) => {
-                JobLife { liveness: Liveness::Absent, killed: Some(since) }
+                let killed = (!has_unsignalled_process(roots, trees)).then_some(since);
+                JobLife { liveness: Liveness::Absent, killed }
             }
         }
     }

@@ -102,10 +102,7 @@ impl JobTree {
     fn default_record(&self, job: &JobId) -> Result<Record> {
         let mut phase = Phase::Preparing;
         for (root, path) in self.cgroups(job) {
-            let populated = Dir::open(root, &path).and_then(|top| {
-                Ok(TreeScan::new(top, &BTreeSet::new())?.finish()?.contents.populated)
-            });
-            if with_path(populated.or_gone(), "read", root, &path)? == Some(true) {
+            if with_path(is_populated(root, &path).or_gone(), "read", root, &path)? == Some(true) {
                 phase = Phase::Held;
             }
         }
@@ -198,13 +195,8 @@ impl JobTree {
         if !members(&holder_cgroup).is_empty() {
             return Ok(());
         }
-        let populated = || {
-            Dir::open(root, base)
-                .and_then(|dir| dir.read_key("cgroup.events", "populated"))
-                .is_ok_and(|flag| flag == Some(1))
-        };
         if members(base).is_empty() {
-            if populated() {
+            if is_populated(root, base).unwrap_or(false) {
                 return Ok(());
             }
             start_holder()?;
@@ -222,6 +214,10 @@ impl JobTree {
             .iter()
             .try_for_each(|pid| write(root, &holder_cgroup, "cgroup.procs", &pid.to_string()))
     }
+}
+
+fn is_populated(root: &Root, path: &CgroupPath) -> io::Result<bool> {
+    Ok(TreeScan::new(Dir::open(root, path)?, &BTreeSet::new())?.finish()?.contents.populated)
 }
 
 fn start_holder() -> Result<()> {

@@ -15,6 +15,7 @@ use crate::domain::report::{Finding, FindingKind, Report};
 use crate::domain::roots::Roots;
 use crate::domain::text::{count, list};
 use crate::execute::left_raised;
+use crate::observe::features::{self, Feature};
 use crate::observe::self_check;
 use crate::scheduler::checks::{CheckOptions, check_all};
 use crate::scheduler::slurm::keys::Version;
@@ -44,6 +45,7 @@ struct Diagnosis {
     #[serde(flatten)]
     report: Report,
     checks: Vec<Check>,
+    features: Vec<Feature>,
 }
 
 pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
@@ -56,7 +58,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     read.map_err(BadInput)?;
 
     let mut results = CheckResults::default();
-    self_check::check(&mut results, node.programs().and_then(|mut programs| programs.attach()));
+    let features = check_kernel(&mut results, &node, model.roots());
     let verdict = |found| if found { Status::Failed } else { Status::Passed };
     let pressed = report.findings.iter().any(|finding| finding.kind == FindingKind::KmemPressure);
     match model.memory() {
@@ -85,8 +87,20 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     report.findings.extend(results.findings().cloned());
     report.escalate(&node.config.check.critical);
 
-    let diagnosis = Diagnosis { report, checks: results.checks };
+    let diagnosis = Diagnosis { report, checks: results.checks, features };
     if json { output::json(&diagnosis) } else { print(diagnosis) }
+}
+
+fn check_kernel(results: &mut CheckResults, node: &Node, roots: &Roots) -> Vec<Feature> {
+    let mut programs = node.programs().map_err(|error| format!("{error:#}"));
+    let attached = match &mut programs {
+        Ok(programs) => programs.attach().map_err(|error| format!("{error:#}")),
+        Err(reason) => Err(reason.clone()),
+    };
+    let attached = attached.as_ref().map_err(String::as_str);
+    self_check::check(results, attached);
+    let no_ebpf = "it needs eBPF: see the probes check";
+    features::probe(roots, programs.as_deref_mut().or(Err(no_ebpf)), attached.or(Err(no_ebpf)))
 }
 
 fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {
@@ -105,7 +119,7 @@ fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {
     results.expect_none(NAME, "none left a memory.min to restore", found);
 }
 
-fn print(Diagnosis { mut report, checks }: Diagnosis) -> Result<()> {
+fn print(Diagnosis { mut report, checks, features }: Diagnosis) -> Result<()> {
     let rows = checks.into_iter().map(|check| {
         let status = match check.status {
             Status::Passed => "ok",
@@ -115,6 +129,15 @@ fn print(Diagnosis { mut report, checks }: Diagnosis) -> Result<()> {
         [check.name.to_owned(), status.to_owned(), check.detail]
     });
     output::table(["CHECK", "RESULT", "DETAIL"], rows)?;
+    output::line("")?;
+    let rows = features.into_iter().map(|Feature { name, detail, consequence, .. }| {
+        let (here, detail) = match consequence {
+            Some(consequence) => ("MISSING", format!("{detail}\nso {consequence}")),
+            None => ("ok", detail),
+        };
+        [name.to_owned(), here.to_owned(), detail]
+    });
+    output::table(["FEATURE", "HERE", "DETAIL"], rows)?;
     report.findings.sort_by_key(|finding| finding.kind);
     for alike in report.findings.chunk_by(|a, b| a.kind == b.kind) {
         for finding in alike.iter().take(MAX_SHOWN) {

@@ -49,6 +49,9 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     let mut dying: Vec<_> = reading.census.iter().flat_map(|census| &census.dying).collect();
     dying.sort_by_key(|dying| Reverse(dying.pinned_bytes));
     if !json {
+        if !dying.is_empty() && node.programs().is_ok_and(|programs| programs.reparents_pages()) {
+            output::line("note: this kernel hands a removed cgroup's pages to its parent")?;
+        }
         return print(&reading, &dying, &node.config.memory.subtrees());
     }
     let entry = |dying: &&Dying| Entry {

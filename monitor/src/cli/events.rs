@@ -62,7 +62,11 @@ pub struct Line<'a> {
 pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
     let roots = mounts::discover(&config.cgroup_roots)?;
     let mut programs = Programs::load(config.ebpf.ring_buffer_bytes)?;
-    let mut feed = programs.attach()?.feed;
+    let attached = programs.attach()?;
+    for (probe, reason) in attached.missing() {
+        tell(&format!("running without the probe {}: {reason}", probe.name));
+    }
+    let mut feed = attached.feed;
     tell("watching cgroup events");
     if flags.findings {
         control::status(&config.socket)?;

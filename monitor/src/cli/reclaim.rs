@@ -89,7 +89,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     let failed = results.values().any(|(_, outcome)| matches!(outcome, Outcome::Failed(_)));
     let next_step = |parent: &CgroupPath| match results.get(&parent.to_string()) {
         Some((_, Outcome::Done)) => {
-            "the kernel could not free it, so it is dirty, mapped or open; it goes when that ends"
+            "it is dirty or in use, or dropping files from the cache could not reach it"
         }
         Some((_, Outcome::DryRun)) => "without --dry-run, what is not dirty or in use is freed",
         _ => "try again once the reason above has gone",
@@ -126,7 +126,7 @@ fn take_census(node: &Node, model: &mut Model) -> Result<Census> {
 
 fn reclaim(node: &Node, model: &Model, action: &Action) -> Outcome {
     let told = Cell::new(now());
-    node.executor.reclaim(model.roots(), action, &|charged| {
+    node.executor.reclaim(model.roots(), action, &|| node.programs(), &|charged| {
         if now().since(told.get()) > PROGRESS_INTERVAL {
             told.set(now());
             tell(&format!("reclaiming in {}: {} charged", action.subject, bytes(charged)));

@@ -16,8 +16,7 @@ use crate::daemon::config::Config;
 use crate::domain::allocation::JobId;
 use crate::domain::ids::Pid;
 use crate::domain::text::count;
-use crate::kernel::process;
-use crate::kernel::task::Handle;
+use crate::kernel::{process, task};
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 
@@ -78,12 +77,12 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
 }
 
 /// Passes on the signals that are sent to us. The terminal's reach the command by themselves.
+/// All that could fail comes before the command starts, so that no failure leaves it running.
 fn wait_for(command: &mut Command) -> Result<ExitStatus> {
     // One that the caller ignores, as nohup does, has to stay ignored for the command.
     let watched = signals::unless_ignored(&FORWARDED)?.into_iter();
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(watched.chain([SIGCHLD]))?;
     let mut child = command.spawn().context("cannot start the command")?;
-    let handle = Handle::open(Pid(child.id()))?;
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
@@ -92,8 +91,9 @@ fn wait_for(command: &mut Command) -> Result<ExitStatus> {
             .wait()
             .filter(|signal| signal.si_signo != SIGCHLD && signal.si_code != libc::SI_KERNEL)
         {
-            // It may have ended just now.
-            let _ = handle.send(signal.si_signo);
+            if let Err(error) = task::signal_child(&mut child, signal.si_signo) {
+                tell(&format!("cannot pass signal {} on: {error}", signal.si_signo));
+            }
         }
     }
 }

@@ -25,13 +25,14 @@ use self::settings::Settings;
 use self::systemd::Notifier;
 use crate::domain::ids::Time;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
-use crate::kernel::ebpf::{Batch, PROBES};
+use crate::kernel::ebpf::Batch;
+use crate::kernel::ebpf::probes::PROBES;
 use crate::kernel::{self, now};
 use crate::serve::control;
 use crate::serve::http::{self, WebSettings};
 use crate::serve::metrics::Metrics;
 
-/// With no events, scans are all that we have.
+/// Without every kind of event, only scans find some changes.
 const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(30);
 /// Gauges are recounted at most this often.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
@@ -72,7 +73,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let config = &node.config;
 
     let metrics = Arc::new(Metrics::new(&node.registry, kernel::system::own_usage)?);
-    PROBES.iter().for_each(|probe| metrics.set_probe(probe, false));
+    PROBES.iter().for_each(|probe| metrics.set_probe(probe.name, false));
     metrics.publish_config(&config.enforce, true);
     let listener = http::bind(config.web.listen_address.0)?;
     info!("listening on {}://{}", web.borrow().scheme(), listener.local_addr()?);
@@ -98,9 +99,10 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
 
     // The probes come first, so that nothing can happen unseen between them and the first scan.
     let (sender, mut batches) = mpsc::channel(4);
-    let probes = attach(&node, &metrics, sender.clone())
-        .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"));
-    let model = node.model(policy(&node, probes.is_ok()))?;
+    let has_events = attach(&node, &metrics, sender.clone())
+        .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"))
+        .unwrap_or(false);
+    let model = node.model(policy(&node, has_events))?;
     let (logger, tasks, notifier) = (Logger::default(), JoinSet::new(), Notifier::new(now()));
     let mut daemon = Daemon {
         node,
@@ -133,7 +135,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Ok(()) = nodes.changed() => {
                 daemon.node = nodes.borrow().clone();
-                daemon.model.reconfigure(policy(&daemon.node, probes.is_ok()), now());
+                daemon.model.reconfigure(policy(&daemon.node, has_events), now());
             }
             () = tokio::time::sleep(pause) => {}
             _ = terminate.recv() => break Ok(()),
@@ -165,16 +167,17 @@ fn policy(node: &Node, has_events: bool) -> Policy {
     node.policy(Some(daemon), true)
 }
 
-fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<()> {
+/// Returns whether the events will tell of every change to the cgroup tree.
+fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<bool> {
     let mut attached = node.programs()?.attach()?;
-    for (probe, error) in &attached.missing {
-        warn!("this kernel does not take the optional probe {probe}: {error:#}");
+    for (probe, reason) in attached.missing() {
+        let remedy = if probe.follows_the_tree() { ", and scanning more often" } else { "" };
+        warn!("running without the probe {}{remedy}: {reason}", probe.name);
     }
-    for probe in PROBES {
-        metrics.set_probe(probe, attached.missing.iter().all(|(missing, _)| *missing != probe));
-    }
+    attached.probes.iter().for_each(|(probe, hook)| metrics.set_probe(probe.name, hook.is_ok()));
+    let sees_every_change = attached.sees_every_change();
     thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
-    Ok(())
+    Ok(sees_every_change)
 }
 
 fn watch_mounts(config: &Config) -> mpsc::Receiver<()> {

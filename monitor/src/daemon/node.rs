@@ -154,7 +154,7 @@ impl Node {
                 Input::SettingsChecked(check_all(registry, roots, &input, options).0)
             }
             Task::Reclaim(action) => {
-                let outcome = self.executor.reclaim(roots, &action, &|_| ());
+                let outcome = self.executor.reclaim(roots, &action, &|| self.programs(), &|_| ());
                 Input::Acted(vec![ActionResult::unchanged(action, outcome)])
             }
             Task::Kill(action) => Input::Acted(vec![self.executor.kill(roots, action)]),

@@ -48,6 +48,8 @@ pub enum Busy {
     Unprotectable {
         living: String,
         reason: Unprotectable,
+        /// Why the files that pin the dying cgroups cannot be found either.
+        lack: String,
     },
     ReclaimStopped(ReclaimStop),
 }
@@ -92,6 +94,8 @@ pub enum Refusal {
     JobActive(String),
     Unknown(Doubt),
     ProofExpired,
+    /// The kernel has only `kill`, which could reach a later process with the same pid.
+    CannotSignal,
     NoProcessLeft,
     Spared(Box<Process>, Exemption),
     SupervisorGone,
@@ -213,8 +217,8 @@ impl Display for Busy {
                 write!(f, "its processes outlive SIGKILL, so it keeps its resources")
             }
             Self::AnotherReclaim => write!(f, "another reclaim is under way"),
-            Self::Unprotectable { living, reason } => {
-                write!(f, "it waits for {living} to end, since {reason}")
+            Self::Unprotectable { living, reason, lack } => {
+                write!(f, "it waits for {living} to end, since {reason}, and {lack}")
             }
             Self::ReclaimStopped(reason) => write!(
                 f,
@@ -263,6 +267,10 @@ impl Display for Refusal {
             Self::JobActive(evidence) => evidence.fmt(f),
             Self::Unknown(doubt) => doubt.fmt(f),
             Self::ProofExpired => write!(f, "the proof that it has ended is too old"),
+            Self::CannotSignal => write!(
+                f,
+                "this kernel has no pidfd_send_signal, and a signal to a bare pid could reach another process"
+            ),
             Self::NoProcessLeft => write!(f, "it had no process left to signal"),
             Self::Spared(process, exemption) => match exemption {
                 Exemption::InitOrOurselves => write!(f, "{process} is not the job's"),

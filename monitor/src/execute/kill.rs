@@ -16,14 +16,14 @@ use crate::domain::ids::{Pid, Time};
 use crate::domain::outcome::{Busy, Exemption, Outcome, Refusal};
 use crate::domain::text::Printable;
 use crate::kernel::dir::Dir;
-use crate::kernel::task::Handle;
+use crate::kernel::task::{self, Handle};
 use crate::kernel::walk::Walk;
 use crate::kernel::{OrGone, now, process};
 use crate::observe::supervisor_ancestor;
 
 /// Bounds on the files that are open at once.
 const CGROUPS_PER_ROUND: usize = 256;
-const PIDFDS: usize = 64;
+const HANDLES: usize = 64;
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 /// How long processes that are all asleep get to act on their SIGKILL.
 const EXIT_TIME: Duration = Duration::from_secs(1);
@@ -66,6 +66,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         subject: &'a Subject,
         proof: KillProof,
     ) -> Attempt<Self> {
+        task::handle_kind().ok_or(Refusal::CannotSignal)?;
         let (victims_by_pid, stopped, killed) = Default::default();
         let mut killer = Self { guard, config, subject, proof, victims_by_pid, stopped, killed };
         let tops = OpenCgroup::open_all(killer.guard.roots, killer.subject)?;
@@ -196,7 +197,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         for dir in &targets.occupied {
             let mut pids = dir.processes().map_err(cannot)?;
             pids.retain(|pid| !self.has_sent(signal, pid));
-            for pids in pids.chunks(PIDFDS) {
+            for pids in pids.chunks(HANDLES) {
                 self.signal(preconditions, dir, pids, signal)?;
                 if self.guard.hold_expired() {
                     return Ok(());
@@ -212,7 +213,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         Ok(())
     }
 
-    /// A pid that is still listed after its pidfd was opened is the process behind that pidfd,
+    /// A pid that is still listed after its handle was opened is the process behind that handle,
     /// unless that one has died, and then the signal goes nowhere.
     fn signal(
         &mut self,
@@ -221,7 +222,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         pids: &[Pid],
         signal: i32,
     ) -> Attempt {
-        let cannot = |error: io::Error| Outcome::failed("signal through", "a pidfd", error);
+        let cannot = |error: io::Error| Outcome::failed("signal", "its processes", error);
         let open = |&pid| Handle::open(pid).map(|handle| (pid, handle)).or_gone().transpose();
         let handles =
             pids.iter().filter_map(open).collect::<io::Result<Vec<_>>>().map_err(cannot)?;

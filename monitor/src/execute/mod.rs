@@ -21,8 +21,8 @@ pub use self::config::KillConfig;
 use self::guard::{Guard, Preconditions};
 use self::kill::{KillProof, Killer};
 use self::reattach::Reattacher;
-use self::reclaim::Reclaimer;
 pub use self::reclaim::left_raised;
+use self::reclaim::{LendPrograms, Reclaimer};
 use self::shutdown::InFlight;
 pub use self::shutdown::Shutdown;
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
@@ -204,16 +204,22 @@ impl Executor {
         conclude(action, attempt, &mut guard)
     }
 
-    pub fn reclaim(&self, roots: &Roots, action: &Action, progress: &dyn Fn(u64)) -> Outcome {
+    pub fn reclaim(
+        &self,
+        roots: &Roots,
+        action: &Action,
+        programs: &LendPrograms,
+        progress: &dyn Fn(u64),
+    ) -> Outcome {
         let attempt = || {
             let (ActionKind::Reclaim { ended, .. }, Some(top)) =
                 (&action.kind, OpenCgroup::open_all(roots, &action.subject)?.pop())
             else {
                 return Err(Refusal::Gone.into());
             };
-            let reclaimer = Reclaimer::prepare(top, roots, &self.registry, ended)?;
+            let reclaimer = Reclaimer::prepare(top, roots, &self.registry, ended, programs)?;
             self.audited(action, AuditRecord::intent(action, roots), |_| {
-                reclaimer.run(&self.shutdown, progress)
+                reclaimer.run(&self.shutdown, programs, progress)
             })
         };
         attempt().err().unwrap_or(Outcome::Done)

@@ -85,6 +85,10 @@ impl Dir {
         Ok(names)
     }
 
+    pub fn has(&self, file: &str) -> bool {
+        fs::statat(&self.fd, file, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
     /// A control file's text, without its final newline.
     pub fn read(&self, file: &str) -> io::Result<String> {
         let fd = fs::openat(&self.fd, file, CAREFUL | OFlags::NONBLOCK, Mode::empty())?;

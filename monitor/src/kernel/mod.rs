@@ -6,6 +6,7 @@ pub mod ebpf;
 pub mod instance_lock;
 pub mod limits;
 pub mod mounts;
+pub mod page_cache;
 pub mod process;
 pub mod system;
 pub mod task;

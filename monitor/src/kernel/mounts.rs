@@ -19,6 +19,16 @@ use crate::domain::roots::{Root, Roots};
 
 const TABLE: &str = "/proc/self/mountinfo";
 
+pub struct Mount {
+    pub device: u64,
+    /// The directory of its filesystem that is mounted.
+    pub root: Vec<u8>,
+    pub mount_point: PathBuf,
+    pub kind: Vec<u8>,
+    /// Those of the filesystem, not of the mount.
+    options: Vec<u8>,
+}
+
 /// The roots that `--cgroup-root` names, or with none of those, every cgroup mount.
 pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
     let table = fs::read(TABLE).with_context(|| format!("cannot read {TABLE}"))?;
@@ -85,16 +95,31 @@ fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {
     Ok(roots)
 }
 
-fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
+/// The lines of a mountinfo file.
+pub fn all(table: &[u8]) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-        let [_, _, device, mount_root, mount_point, .., b"-", kind, _, options] = fields[..] else {
+        let [_, _, device, root, mount_point, .., b"-", kind, _, options] = fields[..] else {
             return None;
         };
+        let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
+        Some(Mount {
+            device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
+            root: unescape(root),
+            mount_point: OsString::from_vec(unescape(mount_point)).into(),
+            kind: kind.to_vec(),
+            options: options.to_vec(),
+        })
+    };
+    table.split(|&byte| byte == b'\n').filter_map(mount).collect()
+}
+
+fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
+    let root = |mount: Mount| {
         let mounted = |name: &str| {
-            options.split(|&byte| byte == b',').any(|option| option == name.as_bytes())
+            mount.options.split(|&byte| byte == b',').any(|option| option == name.as_bytes())
         };
-        let (hierarchy, label) = match kind {
+        let (hierarchy, label) = match &mount.kind[..] {
             b"cgroup2" => (HierarchyId::UNIFIED, "unified"),
             b"cgroup" => {
                 let found = own.iter().find(|line| line.controllers.split(',').all(mounted))?;
@@ -102,20 +127,19 @@ fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
             }
             _ => return None,
         };
-        let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
-        let mount_root = CgroupPath::new(unescape(mount_root));
+        let mount_root = CgroupPath::new(mount.root);
         Some(Root {
             hierarchy,
             label: label.to_owned(),
             top: mount_root.clone(),
-            mount_point: OsString::from_vec(unescape(mount_point)).into(),
+            mount_point: mount.mount_point,
             mount_root,
-            device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
+            device: mount.device,
             is_copy: false,
             recursive_protection: mounted("memory_recursiveprot"),
         })
     };
-    table.split(|&byte| byte == b'\n').filter_map(mount).collect()
+    all(table).into_iter().filter_map(root).collect()
 }
 
 /// The kernel writes a blank or a backslash as a backslash and three octal digits.

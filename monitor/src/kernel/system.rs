@@ -44,10 +44,15 @@ pub fn disable_transparent_huge_pages() -> io::Result<()> {
     Ok(rustix::thread::disable_transparent_huge_pages(true)?)
 }
 
+/// As `uname -rm` prints them.
+pub fn release_and_machine() -> String {
+    let name = rustix::system::uname();
+    format!("{} {}", name.release().to_string_lossy(), name.machine().to_string_lossy())
+}
+
 /// The running kernel's major and minor version.
 pub fn release() -> (u32, u32) {
-    let name = rustix::system::uname();
-    let release = name.release().to_string_lossy();
+    let release = release_and_machine();
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
@@ -102,6 +107,11 @@ pub fn cores(permitted: Option<&str>, reserved: &[usize]) -> io::Result<Vec<Core
 pub fn raise_file_limit() -> io::Result<()> {
     let limit = getrlimit(Resource::Nofile);
     Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
+}
+
+/// Before Linux 5.11, and on RHEL 8, eBPF maps count against this limit.
+pub fn unlimit_locked_memory() -> io::Result<()> {
+    Ok(setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None })?)
 }
 
 /// Reads the kernel's `0-3,8` notation.

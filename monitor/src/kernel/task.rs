@@ -1,12 +1,15 @@
 //! Acts on a process: signals it, or binds it to CPUs.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command};
 
+use rustix::io::Errno;
 use rustix::process::{
-    PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
+    PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal,
+    set_parent_process_death_signal,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::io::Interest;
@@ -14,29 +17,50 @@ use tokio::io::unix::AsyncFd;
 
 use crate::domain::ids::Pid;
 
-/// A pidfd, which cannot reach a later process with the same pid.
+/// A pidfd or an open `/proc/PID`, neither of which can reach a later process with the same pid.
 pub struct Handle(OwnedFd);
 
 impl Handle {
-    /// Needs Linux 5.3.
+    /// RHEL 8 has no `pidfd_open`, and a system call filter that does not know it gives EPERM.
     pub fn open(pid: Pid) -> io::Result<Self> {
-        Ok(Self(pidfd_open(raw(pid)?, PidfdFlags::empty())?))
+        match pidfd_open(raw(pid)?, PidfdFlags::empty()) {
+            Err(Errno::NOSYS | Errno::PERM) => Ok(Self(File::open(format!("/proc/{pid}"))?.into())),
+            pidfd => Ok(Self(pidfd?)),
+        }
     }
 
     pub fn send(&self, signal: i32) -> io::Result<()> {
-        Ok(pidfd_send_signal(
-            &self.0,
-            Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?,
-        )?)
+        Ok(pidfd_send_signal(&self.0, named(signal)?)?)
     }
 
-    /// Completes when the process ends.
+    /// Completes when the process ends. Fails at once for a `/proc/PID`, which cannot be polled.
     #[allow(unsafe_code, reason = "tokio cannot check that a descriptor stays open")]
     pub async fn exit(self) -> io::Result<()> {
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let pidfd = unsafe { AsyncFd::register_with_interest(self.0, Interest::READABLE) }?;
         pidfd.readable().await.map(drop)
     }
+}
+
+/// What a [`Handle`] is on this kernel, or `None` if it cannot signal through one.
+pub fn handle_kind() -> Option<&'static str> {
+    // The root directory is no process, so where the call exists it fails with EBADF.
+    let refusal = pidfd_send_signal(File::open("/").ok()?, Signal::CONT);
+    let has_pidfds = || pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).is_ok();
+    (refusal == Err(Errno::BADF))
+        .then(|| if has_pidfds() { "a pidfd" } else { "an open /proc/PID" })
+}
+
+/// A child keeps its pid until it has been waited for, which the borrow rules out meanwhile.
+pub fn signal_child(child: &mut Child, signal: i32) -> io::Result<()> {
+    match child.try_wait()? {
+        Some(_) => Ok(()),
+        None => Ok(kill_process(raw(Pid(child.id()))?, named(signal)?)?),
+    }
+}
+
+fn named(signal: i32) -> io::Result<Signal> {
+    Ok(Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?)
 }
 
 /// Has the kernel kill the command's process when the thread that starts it ends, however it does.

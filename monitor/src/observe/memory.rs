@@ -76,7 +76,7 @@ fn stat(dir: &Dir, key: &str) -> io::Result<Option<usize>> {
     Ok(dir.read_key("cgroup.stat", key)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
 }
 
-fn memory_root(roots: &Roots) -> Result<&Root> {
+pub(super) fn memory_root(roots: &Roots) -> Result<&Root> {
     roots.iter().find(|root| has_memory(root)).context("no cgroup root has the memory controller")
 }
 

@@ -1,5 +1,6 @@
 //! Gathers evidence for the model. Nothing here changes anything.
 
+pub mod features;
 mod inspect;
 pub mod memory;
 mod placement;

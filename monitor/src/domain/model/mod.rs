@@ -207,7 +207,7 @@ impl Model {
         job.update(snapshot);
         if job.is_gone() {
             node.forget(&key);
-            // On v1 this may be the idle moment that reclaim has been waiting for.
+            // This may be the idle moment that reclaim has been waiting for.
             planners.reclaim.reconsider = true;
         } else {
             self.follow_up(&key, now);

@@ -27,6 +27,11 @@ pub fn charged(top: &OpenCgroup) -> io::Result<u64> {
     top.dir.read(file)?.parse().map_err(io::Error::other)
 }
 
+/// v2 has had `memory.reclaim` since Linux 5.19, RHEL 8.8 and RHEL 9.2.
+pub fn is_supported(top: &OpenCgroup) -> bool {
+    !top.root.is_unified() || top.dir.has("memory.reclaim")
+}
+
 /// The kernel's counts can lag by 2 s.
 pub fn has_unwritten_pages(top: &OpenCgroup) -> io::Result<bool> {
     let stat = top.dir.read("memory.stat")?;
@@ -71,11 +76,6 @@ fn in_steps(
                 step = if quick { step * 2 } else { step / 2 }.clamp(SMALLEST_STEP, LARGEST_STEP)
             }
             Err(error) if is_errno(&error, Errno::AGAIN) => return Ok(None),
-            Err(error) if is_errno(&error, Errno::NOENT) => {
-                return Err(io::Error::other(
-                    "there is no memory.reclaim, which came with Linux 5.19",
-                ));
-            }
             Err(error) => return Err(error),
         }
     }

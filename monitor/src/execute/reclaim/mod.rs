@@ -1,6 +1,7 @@
 //! Frees the pages that keep removed memory cgroups alive, and spares the cache of live jobs.
 
 mod drain;
+mod files;
 mod protection;
 
 use std::collections::BTreeSet;
@@ -8,6 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::files::LendPrograms;
 use self::protection::Protection;
 pub use self::protection::{left_raised, recover};
 use super::guard::{Guard, Preconditions};
@@ -20,8 +22,8 @@ use crate::domain::layout::{JobDir, Role};
 use crate::domain::outcome::{Busy, ReclaimStop};
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Liveness;
-use crate::kernel::now;
 use crate::kernel::walk::Walk;
+use crate::kernel::{ebpf, now};
 use crate::scheduler::Registry;
 use crate::scheduler::supervisors::SupervisorCache;
 
@@ -39,7 +41,13 @@ pub struct Reclaimer<'a> {
     cache: SupervisorCache,
     ended: &'a BTreeSet<JobKey>,
     live: LiveCgroups,
-    protection: Option<Protection>,
+    method: Method,
+}
+
+enum Method {
+    /// The kernel reclaims from all that is below the ancestor and is not protected.
+    Kernel(Option<Protection>),
+    FileByFile,
 }
 
 /// What is alive below the parent, down to the tops of jobs.
@@ -57,24 +65,54 @@ impl<'a> Reclaimer<'a> {
         roots: &'a Roots,
         registry: &'a Arc<Registry>,
         ended: &'a BTreeSet<JobKey>,
+        programs: &LendPrograms,
     ) -> Attempt<Self> {
         let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
         let mut cache = SupervisorCache::new(registry);
         let live = LiveCgroups::of(&top, (roots, registry), &mut cache, ended).map_err(cannot)?;
-        let protection = match &live.living {
-            Some(living) => {
-                let waits = |reason| Busy::Unprotectable { living: living.clone(), reason };
-                Some(Protection::plan(&top).map_err(cannot)?.map_err(waits)?)
-            }
-            None => None,
+        let file_by_file = || {
+            let checked = programs().and_then(|mut lent| lent.check_cached_files());
+            checked.map(|()| Method::FileByFile).map_err(|error| ebpf::brief(&error))
         };
-        Ok(Self { top, roots, registry, cache, ended, live, protection })
+        let method = match &live.living {
+            _ if !drain::is_supported(&top) => file_by_file().map_err(|lack| {
+                let error = format!("there is no memory.reclaim, and {lack}");
+                failure("reclaim in", roots, top.cgroup, &io::Error::other(error))
+            })?,
+            Some(living) => match Protection::plan(&top).map_err(cannot)? {
+                Ok(protection) => Method::Kernel(Some(protection)),
+                Err(reason) => file_by_file().map_err(|lack| Busy::Unprotectable {
+                    living: living.clone(),
+                    reason,
+                    lack,
+                })?,
+            },
+            None => Method::Kernel(None),
+        };
+        Ok(Self { top, roots, registry, cache, ended, live, method })
     }
 
     /// Tells `progress` how many bytes are still charged, as it goes.
-    pub fn run(self, shutdown: &Shutdown, progress: &dyn Fn(u64)) -> Attempt {
-        let Self { top, roots, registry, mut cache, ended, live, protection } = self;
+    pub fn run(
+        self,
+        shutdown: &Shutdown,
+        programs: &LendPrograms,
+        progress: &dyn Fn(u64),
+    ) -> Attempt {
+        let Self { top, roots, registry, mut cache, ended, live, method } = self;
         let cannot = |error: io::Error| failure("reclaim in", roots, top.cgroup, &error);
+        let conclude = |stopped: io::Result<Option<ReclaimStop>>| match stopped.map_err(cannot)? {
+            Some(reason) => Err(Busy::ReclaimStopped(reason).into()),
+            None => Ok(()),
+        };
+        let Method::Kernel(protection) = method else {
+            let deadline = now() + PARENT_TIME_LIMIT;
+            return conclude(files::drain(top.dir.id, programs, &mut || {
+                drain::charged(&top).inspect(|&bytes| progress(bytes)).ok();
+                let stopping = shutdown.check().is_err().then_some(ReclaimStop::Stopping);
+                Ok(stopping.or((now() > deadline).then_some(ReclaimStop::TimeUp)))
+            }));
+        };
         let lock = protection::try_lock().map_err(cannot)?;
         let lock = lock.ok_or(Busy::AnotherReclaim)?;
         let recorded = protection
@@ -93,12 +131,7 @@ impl<'a> Reclaimer<'a> {
                 false => (arrived || leaving).then_some(ReclaimStop::JobCameOrWent),
             })
         };
-        match drain::drain(&top, recorded.as_ref(), PARENT_TIME_LIMIT, &mut should_stop)
-            .map_err(cannot)?
-        {
-            Some(reason) => Err(Busy::ReclaimStopped(reason).into()),
-            None => Ok(()),
-        }
+        conclude(drain::drain(&top, recorded.as_ref(), PARENT_TIME_LIMIT, &mut should_stop))
     }
 }
 
@@ -115,7 +148,7 @@ pub fn before_removal(
     };
     // The kernel answers a dirty page by starting to write it, so only a later pass can free it.
     for pause in WRITEBACK_PAUSES {
-        if !drain::charged(top).is_ok_and(|bytes| bytes > 0) {
+        if !drain::charged(top).is_ok_and(|bytes| bytes > 0) || !drain::is_supported(top) {
             break;
         }
         let unwritten = drain::has_unwritten_pages(top)?;

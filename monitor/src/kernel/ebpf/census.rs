@@ -2,59 +2,98 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow};
-use aya::maps::Array;
-use aya::programs::RawTracePoint;
-use aya::{RawTracePointRunOptions, TestRun};
+use anyhow::{Context, Result};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::census::{
     Batch, CSS_DYING, CSS_ONLINE, CSS_RELEASED, Css, DONE, MORE, Node, Pages,
 };
-use zerocopy::FromBytes;
 
-use super::Programs;
+use super::{OnDemand, Programs};
 use crate::domain::ids::CgroupId;
 use crate::domain::memory::Memcg;
 
-const FIELDS: &[Field] = &[
-    Field::TaskCgroups,
-    Field::SetSubsys,
-    Field::MemorySubsysIndex,
-    Field::CssCgroup,
-    Field::CssParent,
-    Field::CssChildren,
-    Field::CssSibling,
-    Field::CssSerial,
-    Field::CssFlags,
-    Field::CgroupKn,
-    Field::KernfsId,
-    Field::KernfsName,
-    Field::MemcgUsage,
-];
-const PAGE_FIELDS: &[Field] =
-    &[Field::MemcgNodeinfo, Field::NodeLruSizes, Field::NodeLruSizesLength];
+/// What a program needs to tell that a cgroup has not been freed.
+pub(super) const VALIDATION: &[Field] = &[Field::CssSerial, Field::CssFlags];
+
+pub(super) const CENSUS: OnDemand = OnDemand {
+    name: "census",
+    fields: &[
+        VALIDATION,
+        &[Field::TaskCgroups, Field::SetSubsys, Field::MemorySubsysIndex],
+        &[Field::CssCgroup, Field::CssParent, Field::CssChildren, Field::CssSibling],
+        &[Field::CgroupKn, Field::KernfsId, Field::KernfsName, Field::MemcgUsage],
+    ],
+};
+pub(super) const PAGE_COUNTS: OnDemand = OnDemand {
+    name: "census_pages",
+    fields: &[VALIDATION, &[Field::MemcgNodeinfo, Field::NodeLruSizes, Field::NodeLruSizesLength]],
+};
 /// Bounds the walk to about half a million cgroups, however fast they are made.
 const MAX_RUNS: usize = 8192;
 /// Inactive and active anonymous, inactive and active file, unevictable.
 const LISTS: usize = 5;
+pub(super) const FILE_LISTS: [usize; 2] = [2, 3];
+
+/// Names one memory cgroup to the programs, for as long as the kernel has not freed it.
+#[derive(Clone, Copy)]
+pub struct MemcgHandle(pub(super) Css);
 
 impl Programs {
     /// Every memory cgroup, parents first, and whether some may have been missed.
     pub fn census(&mut self, numa_nodes: &[usize]) -> Result<(Vec<Memcg>, bool)> {
-        self.require(FIELDS)?;
-        for name in ["census", "census_pages"] {
-            let program: &mut RawTracePoint = self.program(name)?.try_into()?;
-            if program.fd().is_err() {
-                program.load().context("the kernel does not take the census program")?;
+        self.walk_memcgs(numa_nodes, |_, memcg| memcg)
+    }
+
+    /// The dying cgroups that hold page cache and have this nearest living ancestor, with the
+    /// smallest first.
+    pub fn dying_with_cache(
+        &mut self,
+        ancestor: CgroupId,
+        numa_nodes: &[usize],
+    ) -> Result<Vec<MemcgHandle>> {
+        let (tree, _) = self.walk_memcgs(numa_nodes, |css, memcg| (MemcgHandle(css), memcg))?;
+        let (mut is_below, mut found) = (Vec::with_capacity(tree.len()), Vec::new());
+        for (handle, memcg) in tree {
+            let is_wanted = memcg.dying && memcg.parent.is_some_and(|parent| is_below[parent]);
+            is_below.push(is_wanted || !memcg.dying && memcg.id == ancestor);
+            if let (true, Some((cache @ 1.., _))) = (is_wanted, memcg.lru_bytes) {
+                found.push((cache, handle));
             }
         }
+        found.sort_by_key(|&(cache, _)| cache);
+        Ok(found.into_iter().map(|(_, handle)| handle).collect())
+    }
 
+    /// Whether the kernel hands a removed cgroup's pages to its parent.
+    pub fn reparents_pages(&self) -> bool {
+        self.layout.get(Field::NodeObjcg).is_some()
+    }
+
+    /// Fails with what the kernel lacks to take a census.
+    pub fn check_census(&mut self) -> Result<()> {
+        self.prepare(&CENSUS)?;
+        self.run(&CENSUS, &[0; 3]).map(drop)
+    }
+
+    /// Fails with what the kernel lacks to tell page cache from tmpfs and kernel memory.
+    pub fn check_page_counts(&mut self) -> Result<()> {
+        self.check_census()?;
+        self.prepare(&PAGE_COUNTS)
+    }
+
+    fn walk_memcgs<T>(
+        &mut self,
+        numa_nodes: &[usize],
+        keep: impl Fn(Css, Memcg) -> T,
+    ) -> Result<(Vec<T>, bool)> {
+        self.prepare(&CENSUS)?;
+        let numa_nodes = self.prepare(&PAGE_COUNTS).ok().map(|()| numa_nodes);
         let (mut tree, mut positions) = (Vec::new(), HashMap::new());
         // The cgroups visited so far, from any of which the walk can go on.
         let mut trail: Vec<Css> = Vec::new();
         let (mut cursor, mut climbing, mut partial) = (Css::default(), 0, false);
         for _ in 0..MAX_RUNS {
-            let status = self.run("census", [cursor.address, cursor.serial, climbing.into()])?;
+            let status = self.run(&CENSUS, &[cursor.address, cursor.serial, climbing.into()])?;
             let batch: Batch = self.slot::<_, { size_of::<Batch>() }>("BATCH")?;
             for node in batch.nodes.iter().take(batch.count as usize) {
                 let parent = positions.get(&node.parent_serial).copied();
@@ -64,7 +103,7 @@ impl Programs {
                     && !positions.contains_key(&node.css.serial)
                 {
                     positions.insert(node.css.serial, tree.len());
-                    tree.push(self.describe(node, parent, numa_nodes));
+                    tree.push(keep(node.css, self.describe(node, parent, numa_nodes)));
                     trail.push(node.css);
                 }
             }
@@ -81,15 +120,20 @@ impl Programs {
         Ok((tree, true))
     }
 
-    fn describe(&self, node: &Node, parent: Option<usize>, numa_nodes: &[usize]) -> Memcg {
+    /// With no `numa_nodes`, the pages are not counted.
+    fn describe(&self, node: &Node, parent: Option<usize>, numa_nodes: Option<&[usize]>) -> Memcg {
         let page = rustix::param::page_size() as u64;
         // One that is being made is not online yet either, but has not been killed.
         let dying = node.flags & CSS_DYING != 0 && node.flags & CSS_ONLINE == 0;
-        let usage_bytes = node.usage_pages.max(0).cast_unsigned() * page;
+        // Once its pages are its parent's, a cgroup's own counter stays at what it last was.
+        let usage_bytes = match dying && self.reparents_pages() {
+            true => 0,
+            false => node.usage_pages.max(0).cast_unsigned() * page,
+        };
         let listed_pages = match usage_bytes {
             _ if !dying => None,
             0 => Some((0, 0)),
-            _ => self.listed_pages(node.css, numa_nodes),
+            _ => numa_nodes.and_then(|nodes| self.listed_pages(node.css, nodes)),
         };
         Memcg {
             parent,
@@ -103,37 +147,34 @@ impl Programs {
 
     /// File pages, and the others. These counts are exact, which `memory.stat`'s are not.
     fn listed_pages(&self, css: Css, numa_nodes: &[usize]) -> Option<(u64, u64)> {
-        self.require(PAGE_FIELDS).ok()?;
-        let words = |field| self.layout.get(field).unwrap_or(0) as usize / size_of::<i64>();
-        let zones = words(Field::NodeLruSizesLength) / LISTS;
         let (mut file, mut other) = (0, 0);
         for &numa_node in numa_nodes {
-            self.run("census_pages", [css.address, css.serial, numa_node as u64])
+            self.run(&PAGE_COUNTS, &[css.address, css.serial, numa_node as u64])
                 .ok()
                 .filter(|&status| status == DONE)?;
             let pages: Pages = self.slot::<_, { size_of::<Pages>() }>("PAGES").ok()?;
-            for (index, count) in pages.lists.iter().enumerate().take(zones * LISTS) {
-                *if matches!(index % LISTS, 2 | 3) { &mut file } else { &mut other } += count;
+            for (index, count) in pages.lists.iter().enumerate().take(self.zones() * LISTS) {
+                *if FILE_LISTS.contains(&(index % LISTS)) { &mut file } else { &mut other } +=
+                    count;
             }
-            for (index, count) in
-                pages.generations.iter().enumerate().take(words(Field::NodeGenerationSizesLength))
-            {
-                *if index / zones % 2 == 1 { &mut file } else { &mut other } += count;
+            for (is_file, count) in self.generation_lists().zip(pages.generations) {
+                *if is_file { &mut file } else { &mut other } += count;
             }
         }
         u64::try_from(file).ok().zip(u64::try_from(other).ok())
     }
 
-    fn run(&self, name: &str, arguments: [u64; 3]) -> Result<u32> {
-        let program: &RawTracePoint =
-            self.ebpf.program(name).context("no such program")?.try_into()?;
-        let mut options = RawTracePointRunOptions::new();
-        options.args[..3].copy_from_slice(&arguments);
-        Ok(program.test_run(options).context("the kernel cannot run the census")?.return_value)
+    /// For each of multi-gen LRU's lists, whether it holds file pages.
+    pub(super) fn generation_lists(&self) -> impl Iterator<Item = bool> {
+        let zones = self.zones();
+        (0..self.words(Field::NodeGenerationSizesLength)).map(move |index| index / zones % 2 == 1)
     }
 
-    fn slot<T: FromBytes, const BYTES: usize>(&self, map: &str) -> Result<T> {
-        let array: Array<_, [u8; BYTES]> = self.ebpf.map(map).context("no such map")?.try_into()?;
-        T::read_from_bytes(&array.get(&0, 0)?).map_err(|_| anyhow!("{map} has the wrong size"))
+    fn zones(&self) -> usize {
+        self.words(Field::NodeLruSizesLength) / LISTS
+    }
+
+    fn words(&self, length: Field) -> usize {
+        self.layout.get(length).unwrap_or(0) as usize / size_of::<i64>()
     }
 }

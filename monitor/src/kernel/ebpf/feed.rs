@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use zerocopy::FromBytes;
 
+use super::path_from_last_name;
 use crate::domain::event::{Actor, Change, Event, FailedMkdir, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::path::CgroupPath;
@@ -108,10 +109,9 @@ pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
         event::RMDIR => Change::Rmdir,
         event::POPULATED => Change::Populated,
         event::EMPTIED => Change::Emptied,
-        event::ATTACH => Change::Attach {
-            task,
-            from: (!origin.is_empty()).then(|| CgroupPath::new(origin.to_vec())),
-        },
+        event::ATTACH => {
+            Change::Attach { task, from: (!origin.is_empty()).then(|| path_from_last_name(origin)) }
+        }
         event::OOM_KILL => Change::OomKill {
             task,
             comm: comm(&header.task_comm),
@@ -124,7 +124,10 @@ pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
         change,
         hierarchy: HierarchyId(header.hierarchy_id),
         id: CgroupId(header.cgroup_id),
-        path: CgroupPath::new(if header.kind == event::OOM_KILL { origin } else { path }.to_vec()),
+        path: match header.kind {
+            event::OOM_KILL => path_from_last_name(origin),
+            _ => CgroupPath::new(path.to_vec()),
+        },
         time: Time(Duration::from_nanos(header.time_ns)),
         actor: actor(header),
     })

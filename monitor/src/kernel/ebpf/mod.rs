@@ -1,35 +1,24 @@
 //! Loads the kernel programs, which `cargo xtask build-ebpf` builds from `monitor-ebpf`.
+//!
+//! Vendors backport features, so nothing here goes by the kernel's version. Each program names the
+//! fields that it reads and is loaded by itself, so that what a kernel lacks costs only that program.
 
 mod btf;
+pub mod cache;
 mod census;
 pub mod feed;
+pub mod probes;
 
-use anyhow::{Context, Result, ensure};
-use aya::programs::{FEntry, FExit, Program, RawTracePoint};
-use aya::{Btf, Ebpf, EbpfLoader};
+use anyhow::{Context, Result, anyhow};
+use aya::maps::Array;
+use aya::programs::{Program, RawTracePoint};
+use aya::{Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use cgsteward_ebpf::Field;
+use zerocopy::FromBytes;
 
 use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
-
-/// The programs that report events. The first four are needed, and the rest only add detail.
-pub const PROBES: [&str; 7] =
-    ["mkdir", "rmdir", "attach", "populated", "attach_origin", "mkdir_failure", "oom_kill"];
-
-const IDENTITY: &[Field] =
-    &[Field::CgroupKn, Field::KernfsId, Field::CgroupRoot, Field::RootHierarchyId];
-const TASK: &[Field] = &[Field::TaskLeader, Field::TaskTgid, Field::TaskStartBoottime];
-const ORIGIN: &[Field] = &[
-    Field::TaskCgroups,
-    Field::SetDefaultCgroup,
-    Field::SetSubsys,
-    Field::RootSubsysMask,
-    Field::MemorySubsysIndex,
-    Field::CssCgroup,
-    Field::CgroupLevel,
-    Field::CgroupAncestors,
-    Field::KernfsName,
-];
+use crate::domain::path::CgroupPath;
 
 /// Dropping this detaches the probes.
 pub struct Programs {
@@ -37,15 +26,17 @@ pub struct Programs {
     layout: Layout,
 }
 
-pub struct Attached {
-    pub feed: Feed,
-    /// The optional probes that this kernel does not take, and why.
-    pub missing: Vec<(&'static str, anyhow::Error)>,
+/// A program that is attached to nothing, and that we run ourselves.
+struct OnDemand {
+    name: &'static str,
+    fields: &'static [&'static [Field]],
 }
 
 impl Programs {
     pub fn load(ring_buffer_bytes: u32) -> Result<Self> {
         let layout = Layout::read().context("cannot read the kernel's BTF")?;
+        // If this fails and matters, so does the load.
+        super::system::unlimit_locked_memory().ok();
         let loaded = EbpfLoader::new()
             .override_global("FIELDS", &layout.table(), true)
             .map_max_entries("EVENTS", ring_buffer_bytes)
@@ -58,61 +49,48 @@ impl Programs {
         Ok(Self { ebpf, layout })
     }
 
-    pub fn attach(&mut self) -> Result<Attached> {
-        let feed = Feed::new(&mut self.ebpf)?;
-        self.require(IDENTITY)?;
-        self.require(TASK)?;
-        let tracepoints =
-            ["cgroup_mkdir", "cgroup_rmdir", "cgroup_attach_task", "cgroup_notify_populated"];
-        for (probe, tracepoint) in PROBES.into_iter().zip(tracepoints) {
-            let attach = |program: &mut Program| -> Result<()> {
-                let program: &mut RawTracePoint = program.try_into()?;
-                program.load()?;
-                Ok(program.attach(tracepoint).map(drop)?)
-            };
-            attach(self.program(probe)?)
-                .with_context(|| format!("cannot attach to {tracepoint}"))?;
-        }
-
-        let btf = Btf::from_sys_fs()?;
-        let optional = [
-            ("attach_origin", self.attach_entry("attach_origin", "cgroup_attach_task", &btf)),
-            ("oom_kill", self.attach_oom_kill(&btf)),
-            ("mkdir_failure", self.attach_failure(&btf)),
-        ];
-        drop(btf);
-        btf::release_memory();
-        let missing =
-            optional.into_iter().filter_map(|(probe, result)| Some((probe, result.err()?)));
-        Ok(Attached { feed, missing: missing.collect() })
-    }
-
-    fn attach_entry(&mut self, probe: &str, function: &str, btf: &Btf) -> Result<()> {
-        self.require(ORIGIN)?;
-        let program: &mut FEntry = self.program(probe)?.try_into()?;
-        program.load(function, btf)?;
-        Ok(program.attach().map(drop)?)
-    }
-
-    fn attach_oom_kill(&mut self, btf: &Btf) -> Result<()> {
-        self.require(&[Field::TaskComm, Field::MemcgMax])?;
-        self.attach_entry("oom_kill", "mem_cgroup_get_oom_group", btf)
-    }
-
-    fn attach_failure(&mut self, btf: &Btf) -> Result<()> {
-        let program: &mut FExit = self.program("mkdir_failure")?.try_into()?;
-        program.load("cgroup_mkdir", btf)?;
-        Ok(program.attach().map(drop)?)
-    }
-
     fn program(&mut self, name: &str) -> Result<&mut Program> {
         self.ebpf.program_mut(name).with_context(|| format!("the object has no program {name}"))
     }
 
-    fn require(&self, fields: &[Field]) -> Result<()> {
-        for &field in fields {
-            ensure!(self.layout.get(field).is_some(), "this kernel's BTF does not give {field:?}");
+    /// Loads it, unless that has been done.
+    fn prepare(&mut self, &OnDemand { name, fields }: &OnDemand) -> Result<()> {
+        self.layout.require(fields)?;
+        let program: &mut RawTracePoint = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program
+                .load()
+                .with_context(|| format!("the kernel does not take the program {name}"))?;
         }
         Ok(())
+    }
+
+    fn run(&self, program: &OnDemand, arguments: &[u64]) -> Result<u32> {
+        let program: &RawTracePoint =
+            self.ebpf.program(program.name).context("no such program")?.try_into()?;
+        let mut options = RawTracePointRunOptions::new();
+        options.args[..arguments.len()].copy_from_slice(arguments);
+        let result = program.test_run(options);
+        Ok(result.context("the kernel cannot run a raw tracepoint program on demand")?.return_value)
+    }
+
+    /// What the last run left in a map.
+    fn slot<T: FromBytes, const BYTES: usize>(&self, map: &str) -> Result<T> {
+        let array: Array<_, [u8; BYTES]> = self.ebpf.map(map).context("no such map")?.try_into()?;
+        T::read_from_bytes(&array.get(&0, 0)?).map_err(|_| anyhow!("{map} has the wrong size"))
+    }
+}
+
+/// The programs climb from a name to the root, and so write each path with its last name first.
+fn path_from_last_name(text: &[u8]) -> CgroupPath {
+    let names = text.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty());
+    names.fold(CgroupPath::root(), |path, name| path.join(name))
+}
+
+/// What failed and the kernel's answer, without the verifier's log, which can run to megabytes.
+pub fn brief(error: &anyhow::Error) -> String {
+    match error.chain().len() {
+        1 => error.to_string(),
+        _ => format!("{error}: {}", error.root_cause()),
     }
 }

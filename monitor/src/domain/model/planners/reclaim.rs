@@ -6,8 +6,7 @@ use std::time::Duration;
 use super::Planner;
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
 use crate::domain::budget::Budget;
-use crate::domain::ids::Time;
-use crate::domain::ids::{CgroupId, HierarchyId};
+use crate::domain::ids::{CgroupId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::layout::Role;
 use crate::domain::memory::MemcgReading;
@@ -104,14 +103,12 @@ impl Planner for ReclaimPlanner {
         self.reconsider = false;
         self.tried.retain(|_, (when, _)| now < *when + RETRY_AFTER);
         for (action, dying) in Self::actions(node) {
-            let Subject::ReclaimTarget { cgroup, id } = &action.subject else { continue };
-            let waits = cgroup.hierarchy != HierarchyId::UNIFIED
-                && jobs_below(node, cgroup).any(|(_, ended)| !ended);
+            let Subject::ReclaimTarget { id, .. } = &action.subject else { continue };
             let unfreeable = self.tried.get_mut(id).map_or(0, |(_, fewest)| {
                 *fewest = dying.min(*fewest);
                 *fewest
             });
-            if !waits && dying > unfreeable + node.policy.memory.reclaim_above {
+            if dying > unfreeable + node.policy.memory.reclaim_above {
                 self.tried.insert(*id, (now, dying));
                 self.busy = self.budget.spend(now);
                 return Some(Task::Reclaim(action));
@@ -123,5 +120,7 @@ impl Planner for ReclaimPlanner {
     fn reconfigure(&mut self, node: &mut NodeState, _: Time) {
         self.budget.per_minute = node.policy.budget(Repair::Reclaim);
         self.tried.clear();
+        // The next census can be a long way off.
+        self.reconsider = true;
     }
 }

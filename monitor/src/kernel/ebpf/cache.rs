@@ -1,0 +1,144 @@
+//! Runs the programs that find which parts of which files are charged to a memory cgroup.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::ops::Range;
+
+use anyhow::Result;
+use cgsteward_ebpf::Field;
+use cgsteward_ebpf::cache::{BATCH_FOLIOS, FilePath, Folio, FolioBatch};
+use cgsteward_ebpf::census::{DONE, MORE};
+
+pub use super::census::MemcgHandle;
+use super::census::{FILE_LISTS, VALIDATION};
+use super::{OnDemand, Programs, path_from_last_name};
+use crate::kernel::page_cache::FileId;
+use crate::kernel::system::page_size;
+
+pub(super) const FOLIOS: OnDemand = OnDemand {
+    name: "cached_folios",
+    fields: &[
+        VALIDATION,
+        &[Field::MemcgNodeinfo, Field::NodeLists, Field::FolioLru, Field::FolioMemcg],
+        &[Field::FolioMapping, Field::FolioIndex, Field::HeadFlagBit, Field::MappingHost],
+        &[Field::InodeNumber, Field::InodeSuperblock, Field::SuperblockDevice],
+    ],
+};
+pub(super) const FILE_PATH: OnDemand = OnDemand {
+    name: "cached_file_path",
+    fields: &[
+        &[Field::FolioMapping, Field::MappingHost, Field::InodeAliases],
+        &[Field::DentryAlias, Field::DentryParent, Field::DentryName],
+    ],
+};
+
+/// These bound one walk's time and memory. A later one goes on with what is left.
+const MAX_FOLIOS: usize = 1 << 18;
+const MAX_FILES: usize = 2048;
+const LIST_HEAD_BYTES: usize = 16;
+const MINOR_BITS: u32 = 20;
+
+/// The parts of one file that are charged to the cgroup.
+pub struct CachedFile {
+    pub id: FileId,
+    /// Its names from its filesystem's root. There are none if the kernel no longer has them.
+    pub names: Vec<Vec<u8>>,
+    pub byte_ranges: Vec<Range<u64>>,
+}
+
+impl Programs {
+    /// Fails with what the kernel lacks to find the files that pin a dying cgroup.
+    pub fn check_cached_files(&mut self) -> Result<()> {
+        self.check_page_counts()?;
+        self.prepare(&FOLIOS)?;
+        self.prepare(&FILE_PATH)
+    }
+
+    /// Call [`Self::check_cached_files`] first.
+    pub fn cached_files(
+        &self,
+        memcg: MemcgHandle,
+        numa_nodes: &[usize],
+    ) -> Result<Vec<CachedFile>> {
+        let (mut files, mut runs) = (BTreeMap::new(), 0);
+        let lists = self.file_lists();
+        for (&numa_node, &list) in
+            numa_nodes.iter().flat_map(|node| lists.iter().map(move |list| (node, list)))
+        {
+            let mut cursor = 0;
+            while runs < MAX_FOLIOS / BATCH_FOLIOS && files.len() < MAX_FILES {
+                let arguments = [memcg.0.address, memcg.0.serial, numa_node as u64, list, cursor];
+                let status = self.run(&FOLIOS, &arguments)?;
+                let batch: FolioBatch = self.slot::<_, { size_of::<FolioBatch>() }>("FOLIOS")?;
+                for folio in batch.folios.iter().take(batch.count.try_into()?) {
+                    self.add_folio(&mut files, folio)?;
+                }
+                if status != MORE {
+                    break;
+                }
+                (cursor, runs) = (batch.cursor, runs + 1);
+            }
+        }
+        files.values_mut().for_each(|file| join_ranges(&mut file.byte_ranges));
+        Ok(files.into_values().collect())
+    }
+
+    /// The offset of each list of file pages in a `mem_cgroup_per_node`.
+    fn file_lists(&self) -> Vec<u64> {
+        let head = |array, index: usize| {
+            Some(u64::from(self.layout.get(array)?) + (index * LIST_HEAD_BYTES) as u64)
+        };
+        let generations = self.generation_lists().enumerate().filter(|&(_, is_file)| is_file);
+        (generations.filter_map(|(index, _)| head(Field::NodeGenerationLists, index)))
+            .chain(FILE_LISTS.into_iter().filter_map(|index| head(Field::NodeLists, index)))
+            .collect()
+    }
+
+    fn add_folio(&self, files: &mut BTreeMap<FileId, CachedFile>, folio: &Folio) -> Result<()> {
+        let page = page_size() as u64;
+        let start = folio.index.checked_mul(page).filter(|_| folio.inode != 0);
+        let Some(start) = start else { return Ok(()) };
+        let (major, minor) = (folio.device >> MINOR_BITS, folio.device % (1 << MINOR_BITS));
+        let id = FileId { device: rustix::fs::makedev(major, minor), inode: folio.inode };
+        let file = match files.entry(id) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(CachedFile { id, names: self.names(folio)?, byte_ranges: Vec::new() })
+            }
+        };
+        file.byte_ranges.push(start..start.saturating_add(u64::from(folio.pages) * page));
+        Ok(())
+    }
+
+    fn names(&self, folio: &Folio) -> Result<Vec<Vec<u8>>> {
+        if self.run(&FILE_PATH, &[folio.address])? != DONE {
+            return Ok(Vec::new());
+        }
+        let path: FilePath = self.slot::<_, { size_of::<FilePath>() }>("FILE_PATH")?;
+        let text = path.text.get(..path.length.try_into()?).unwrap_or_default();
+        Ok(path_from_last_name(text).components().map(<[u8]>::to_vec).collect())
+    }
+}
+
+/// Joins those that touch. A gap stays, since its pages may be a running job's.
+fn join_ranges(ranges: &mut Vec<Range<u64>>) {
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_are_joined_only_where_they_touch() {
+        let mut ranges = vec![8..12, 0..4, 20..24, 4..8, 5..6, 13..14];
+        join_ranges(&mut ranges);
+        assert_eq!(ranges, [0..12, 13..14, 20..24]);
+    }
+}
