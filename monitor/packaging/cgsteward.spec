@@ -1,11 +1,11 @@
 # `cargo xtask package` builds the files, and passes their directory as %%stage.
 %global __os_install_post %{nil}
 %global _build_id_links none
-%global _binary_payload w9.gzdio
+%global _binary_payload w6.gzdio
 
 Name: cgsteward
 Version: @VERSION@
-Release: 1
+Release: %{package_release}
 Summary: Finds and repairs the cgroups that batch schedulers leak
 License: MIT OR Apache-2.0
 
@@ -16,6 +16,11 @@ it is told to.
 
 %install
 cp -a "%{stage}/." "%{buildroot}"
+
+%post
+if [ -d /run/systemd/system ]; then
+  systemctl daemon-reload || :
+fi
 
 %preun
 if [ "$1" -eq 0 ] && [ -d /run/systemd/system ]; then

@@ -11,7 +11,7 @@ use crate::{kill, require_guest, wait_until, write};
 
 pub fn is_v1() -> bool {
     require_guest();
-    Path::new("/sys/fs/cgroup/unified").exists()
+    !Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 
 /// Where a controller's hierarchy is mounted.

@@ -5,6 +5,7 @@ pub mod fake;
 pub mod fault;
 pub mod health;
 pub mod htcondor;
+pub mod kernel;
 pub mod prometheus;
 pub mod service;
 pub mod slurm;

@@ -9,7 +9,16 @@ pub struct Service;
 
 impl Service {
     pub fn install() -> Self {
-        sh("dpkg -i /guest/cgsteward_*.deb && systemctl enable --now cgsteward");
+        Self::start_after("dpkg -i /guest/cgsteward_*.deb")
+    }
+
+    /// Debian's rpm knows of no package that could meet a dependency.
+    pub fn install_rpm() -> Self {
+        Self::start_after("rpm --install --nodeps /guest/cgsteward-*-1.*.rpm")
+    }
+
+    fn start_after(install: &str) -> Self {
+        sh(&format!("{install} && systemctl enable --now cgsteward"));
         Self
     }
 
@@ -50,7 +59,11 @@ impl Drop for Service {
         if std::thread::panicking() {
             eprintln!("{}", self.log());
         }
-        try_sh("dpkg --purge cgsteward; systemctl stop cgsteward-jobs.scope");
+        try_sh(
+            "dpkg --purge cgsteward; rpm --erase cgsteward
+             rm -rf /etc/cgsteward /var/log/cgsteward
+             systemctl stop cgsteward-jobs.scope; journalctl --rotate; journalctl --vacuum-time=1us",
+        );
         // On v1, systemd leaves the scope in each hierarchy that it does not manage.
         for controller in ["memory", "freezer", "cpuset", "pids", "cpuacct"] {
             destroy(&mount(controller).join("system.slice/cgsteward-jobs.scope"));

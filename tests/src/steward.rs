@@ -282,6 +282,14 @@ impl Report {
         self.list("findings").iter().map(brief).collect()
     }
 
+    /// What `doctor` says of a feature: whether it is there, and how or why not.
+    #[track_caller]
+    pub fn feature(&self, name: &str) -> (bool, &str) {
+        let found = self.list("features").iter().find(|feature| feature["name"] == name);
+        let found = found.unwrap_or_else(|| panic!("no {name} in {}", self.0));
+        (found["available"] == true, text(&found["detail"]))
+    }
+
     pub fn finding(&self, kind: &str, job: &str) -> Option<Value> {
         let wanted = |finding: &&Value| finding["kind"] == kind && text(&finding["job"]) == job;
         self.list("findings").iter().find(wanted).cloned()

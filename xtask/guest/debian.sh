@@ -1,20 +1,19 @@
 #!/bin/bash
-# Makes disk.img in the current directory: Debian $SUITE with systemd, Slurm and, in trixie, HTCondor.
+# Makes disk.img in the current directory: Debian $NAME with systemd, Slurm and, in trixie, HTCondor.
 set -euo pipefail
 
-packages=systemd,systemd-sysv,dbus,procps,iproute2,munge
+packages=systemd,systemd-sysv,dbus,procps,iproute2,munge,rpm
 packages+=,slurmd,slurmctld,slurm-client,slurm-wlm-basic-plugins,slurm-wlm-plugins
-if [ "$SUITE" = trixie ]; then # what HTCondor links against, and sudo for its health check
+if [ "$NAME" = trixie ]; then # what HTCondor links against, and sudo for its health check
   packages+=,libgssapi-krb5-2,libscitokens0t64,libvomsapi1t64,libgomp1,libpcre2-8-0,libsqlite3-0,libexpat1,sudo
 fi
 
-apt-get update -qq
 mirror=$(apt-get download --print-uris hostname | sed -E "s#^'(.*)/pool/.*#\1#")
 mkdir -p root/etc/dpkg/dpkg.cfg.d
 echo force-unsafe-io >root/etc/dpkg/dpkg.cfg.d/fast
-debootstrap --variant=minbase --include="$packages" "$SUITE" root "$mirror" >debootstrap.log
+debootstrap --variant=minbase --include="$packages" "$NAME" root "$mirror" >debootstrap.log
 
-if [ "$SUITE" = trixie ]; then # unpacked only: its maintainer scripts would start daemons here
+if [ "$NAME" = trixie ]; then # unpacked only: its maintainer scripts would start daemons here
   chroot root sh -c 'apt-get update -qq && cd /tmp && apt-get download -qq condor'
   dpkg -x root/tmp/condor_*.deb root/tmp/condor
   cp -a root/tmp/condor/usr/. root/usr/

@@ -5,6 +5,9 @@ set -eu
 mkdir -p /dev /proc /sys /run /tmp /var/tmp /disk
 mount -t devtmpfs dev /dev
 mount -t sysfs sys /sys
+for module in /modules/*; do
+  [ ! -e "$module" ] || insmod "$module"
+done
 # Namespaces are named in the order in which they are found, which varies.
 until [ -e /dev/nvme0n1 ] && [ -e /dev/nvme0n2 ]; do sleep 0.1; done
 for disk in nvme0n1 nvme0n2; do
@@ -36,8 +39,12 @@ if grep -q unified_cgroup_hierarchy=0 /proc/cmdline; then
     mkdir "/sys/fs/cgroup/$controllers"
     mount -t cgroup -o "$controllers" cgroup "/sys/fs/cgroup/$controllers"
   done
-  mkdir -p /sys/fs/cgroup/unified /cgroup/freezer
-  mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified
+  echo 1 >/sys/fs/cgroup/memory/memory.use_hierarchy # as systemd does; the default from 5.11
+  if ! grep -q legacy_systemd_cgroup_controller=1 /proc/cmdline; then
+    mkdir /sys/fs/cgroup/unified
+    mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified
+  fi
+  mkdir -p /cgroup/freezer
   mount -t cgroup -o freezer cgroup /cgroup/freezer # where Slurm before 16.05 expected it
 else
   mount -t cgroup2 cgroup2 /sys/fs/cgroup

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::setup::{EbpfToolchain, ebpf_toolchain};
+use crate::setup::{EbpfToolchain, build_std_environment, ebpf_toolchain, rust_library};
 use crate::shell::{cache, cargo, cargo_build, executables, read, run, workspace};
 
 const OBJECT: &str = "monitor/src/kernel/ebpf/programs.o";
@@ -41,6 +41,7 @@ pub fn clippy() -> Result<()> {
 
 fn bpf_cargo(subcommand: &str, toolchain: &EbpfToolchain) -> Result<Command> {
     let mut flags = vec![
+        // aya wants one. No program uses its register layout, so the object serves arm64 too.
         r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
         "-Cdebuginfo=2".to_owned(),
         "-Clink-arg=--btf".to_owned(),
@@ -50,7 +51,7 @@ fn bpf_cargo(subcommand: &str, toolchain: &EbpfToolchain) -> Result<Command> {
     let sources = [
         (workspace(), "/cgsteward"),
         (&registry_sources()?, "/registry"),
-        (&toolchain.library, "/library"),
+        (&rust_library()?, "/library"),
     ];
     flags.extend(sources.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
 
@@ -60,8 +61,7 @@ fn bpf_cargo(subcommand: &str, toolchain: &EbpfToolchain) -> Result<Command> {
         .args(["--locked", "--package=cgsteward-ebpf", "--features=programs", "--profile=ebpf"])
         .args(["--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
         .arg(cache()?.join("ebpf-target"))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", &toolchain.library)
+        .envs(build_std_environment()?)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     Ok(command)
 }

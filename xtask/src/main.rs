@@ -1,5 +1,6 @@
 //! Builds and tests cgsteward. Run it as `cargo xtask`.
 
+mod arch;
 mod bench;
 mod dashboards;
 mod ebpf;
@@ -9,13 +10,15 @@ mod package;
 mod setup;
 mod shell;
 mod suite;
+mod tally;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::package::Profile;
+use crate::arch::{Arch, Profile};
+use crate::guest::{Guest, Kernel};
 use crate::suite::Selection;
 
 #[derive(Parser)]
@@ -31,7 +34,7 @@ enum Task {
     },
     /// Run rustfmt, clippy and the tests, here and in guests.
     Test {
-        /// Boot every pair of kernel and scheduler, and package the release build.
+        /// Boot every kernel, scheduler and architecture, and package the release build.
         #[arg(long)]
         full: bool,
     },
@@ -39,7 +42,16 @@ enum Task {
     Guest {
         /// Boot only this guest. May be repeated.
         #[arg(long = "on", value_name = "GUEST", value_parser = guest::parser())]
-        guests: Vec<&'static guest::Guest>,
+        guests: Vec<Guest>,
+        /// Boot this kernel image. Unless guests are named, run the kernel suite on v1 and v2.
+        #[arg(long, value_name = "FILE")]
+        kernel: Option<PathBuf>,
+        /// That kernel's modules, such as /lib/modules/VERSION, unless NVMe and ext4 are built in.
+        #[arg(long, value_name = "DIR", requires = "kernel")]
+        modules: Option<PathBuf>,
+        /// Use the release build in the packages, and on arm64.
+        #[arg(long, conflicts_with_all = ["binary", "script"])]
+        release: bool,
         /// Run the slow tests, which take many minutes each, instead of the others.
         #[arg(long)]
         slow: bool,
@@ -54,6 +66,8 @@ enum Task {
     },
     /// Build the .deb, the .rpm and the tarball.
     Package {
+        #[arg(long, value_enum, default_value_t)]
+        arch: Arch,
         /// Where to put them [default: dist, in the cache]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -80,33 +94,54 @@ enum Task {
 }
 
 fn main() -> Result<()> {
+    let (task, called_in) = (Task::parse(), std::env::current_dir()?);
     std::env::set_current_dir(shell::workspace())?;
-    match Task::parse() {
+    match task {
         Task::Setup => {
-            guest::build_images()?;
+            guest::USUAL.iter().try_for_each(Guest::build_images)?;
             setup::ebpf_toolchain().map(drop)
         }
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Test { full } => suite::everything(full),
-        Task::Guest { guests, script: Some(script), .. } => suite::script(&guests, &script),
-        Task::Guest { guests, slow, binary, filters, script: None } => {
-            suite::in_guests(Selection { guests, filters, slow, binary, profile: Profile::Dev })
+        Task::Guest { mut guests, kernel, modules, release, slow, binary, filters, script } => {
+            let [kernel, modules, binary, script] =
+                [kernel, modules, binary, script].map(|path| Some(called_in.join(path?)));
+            if guests.is_empty() {
+                guests = if kernel.is_some() {
+                    guest::FOR_ANY_KERNEL.into()
+                } else {
+                    guest::USUAL.into()
+                };
+            }
+            if let Some(kernel) = kernel.map(|file| Kernel::File(file, modules)) {
+                guests.iter_mut().for_each(|guest| guest.kernel = kernel.clone());
+            }
+            let profile = if release { Profile::Release } else { Profile::Dev };
+            match script {
+                Some(script) => suite::script(&guests, &script),
+                None => suite::in_guests(Selection { guests, filters, slow, binary, profile }),
+            }
         }
         Task::Fuzz { minutes } => fuzz::run_each(minutes.into()),
         Task::Soak => suite::in_guests(Selection {
-            guests: vec![&guest::SLURM_V1, &guest::SLURM_V2],
+            guests: vec![guest::SLURM_V1, guest::SLURM_V2],
             filters: vec!["::soak::".into()],
             slow: true,
             ..Selection::default()
         }),
         Task::Dashboards => dashboards::check(),
-        Task::Package { out } => {
-            let package::Packages { deb, rpm, tarball } =
-                package::build(&package::binary(Profile::Release)?, out)?;
+        Task::Package { arch, out } => {
+            let binary = &package::binary(arch, Profile::Release)?;
+            let native = match arch {
+                Arch::Amd64 => binary,
+                Arch::Arm64 => &package::binary(Arch::Amd64, Profile::Dev)?,
+            };
+            let contents = package::Contents { arch, binary, native, release: 1 };
+            let package::Packages { deb, rpm, tarball } = package::build(&contents, out)?;
             [deb, rpm, tarball].iter().for_each(|file| println!("{}", file.display()));
             Ok(())
         }
         Task::Bench { rows, rounds } => bench::run(&rows, rounds.into()),
-        Task::Demo => suite::script(&[&guest::DEMO], "xtask/guest/demo.sh".as_ref()),
+        Task::Demo => suite::script(&[guest::DEMO], "xtask/guest/demo.sh".as_ref()),
     }
 }

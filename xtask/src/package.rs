@@ -7,12 +7,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::arch::{Arch, GLIBC_MINOR, Profile};
 use crate::setup;
-use crate::shell::{cache, cargo_build, executables, read, run};
+use crate::shell::{cache, executables, read, run};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// RHEL 8's. A static glibc would not do, since accounts come through its NSS modules.
-const GLIBC_MINOR: u32 = 28;
 const SOURCES: &str = "monitor/packaging";
 
 /// Where each file or folder of the checkout is installed.
@@ -38,42 +37,37 @@ pub struct Packages {
     pub tarball: PathBuf,
 }
 
-#[derive(Clone, Copy, Default)]
-pub enum Profile {
-    /// Shares all but the last step with the build that the tests need anyway.
-    #[default]
-    Dev,
-    Release,
+/// What goes into the packages.
+pub struct Contents<'a> {
+    pub arch: Arch,
+    pub binary: &'a Path,
+    /// A build that runs here, to write the manual pages and the completions.
+    pub native: &'a Path,
+    /// The rpm's release number. A test of an upgrade needs a second.
+    pub release: u32,
 }
 
 /// The binary, linked against an old glibc.
-pub fn binary(profile: Profile) -> Result<PathBuf> {
-    let sysroot = setup::conda_forge(&format!("sysroot_linux-64=2.{GLIBC_MINOR}"))?;
-    let sysroot = sysroot.join("x86_64-conda-linux-gnu/sysroot");
-    let link = |argument: String| format!("-Clink-arg={argument}");
-    let flags = [
-        link(format!("--sysroot={}", sysroot.display())),
-        link(format!("-B{}", sysroot.join("usr/lib64").display())),
-        // The compiler's own libgcc_s wants a later glibc. Each node has one that fits its own.
-        link("-Wl,--allow-shlib-undefined".to_owned()),
-    ];
-    let mut build = cargo_build("rustc --locked --package cgsteward --bin cgsteward");
-    build.args(matches!(profile, Profile::Release).then_some("--release")).arg("--").args(flags);
+pub fn binary(arch: Arch, profile: Profile) -> Result<PathBuf> {
+    let mut build =
+        arch.cargo_build("rustc --locked --package cgsteward --bin cgsteward", profile)?;
+    build.arg("--").args(arch.old_glibc()?.iter().map(|flag| format!("-Clink-arg={flag}")));
     Ok(executables(&mut build)?.pop().context("cargo built no binary")?.1)
 }
 
-pub fn build(binary: &Path, out: Option<PathBuf>) -> Result<Packages> {
+pub fn build(contents: &Contents, out: Option<PathBuf>) -> Result<Packages> {
+    let (machine, debian_name) = (contents.arch.machine(), contents.arch.debian_name());
     setup::install(&[("rpmbuild", "rpm"), ("dpkg-deb", "dpkg")])?;
     let out = std::path::absolute(out.map_or_else(|| cache().map(|dir| dir.join("dist")), Ok)?)?;
     fs::create_dir_all(&out)?;
     let (work, name) =
-        (tempfile::tempdir_in(cache()?)?, format!("cgsteward-{VERSION}-linux-x86_64"));
+        (tempfile::tempdir_in(cache()?)?, format!("cgsteward-{VERSION}-linux-{machine}"));
     let stage = work.path().join(&name);
-    fill(&stage, binary)?;
+    fill(&stage, contents)?;
 
     let packages = Packages {
-        deb: out.join(format!("cgsteward_{VERSION}_amd64.deb")),
-        rpm: out.join(format!("cgsteward-{VERSION}-1.x86_64.rpm")),
+        deb: out.join(format!("cgsteward_{VERSION}_{debian_name}.deb")),
+        rpm: out.join(format!("cgsteward-{VERSION}-{}.{machine}.rpm", contents.release)),
         tarball: out.join(format!("{name}.tar.gz")),
     };
     run(Command::new("tar")
@@ -81,9 +75,9 @@ pub fn build(binary: &Path, out: Option<PathBuf>) -> Result<Packages> {
         .arg(&packages.tarball)
         .arg(name)
         .current_dir(&work))?;
-    rpm(&stage, work.path(), &packages.rpm)?;
-    inspect(&packages.rpm, &stage)?;
-    deb(&stage, &packages.deb)?;
+    rpm(contents, &stage, work.path(), &packages.rpm)?;
+    inspect(contents.arch, &packages.rpm, &stage)?;
+    deb(contents.arch, &stage, &packages.deb)?;
     Ok(packages)
 }
 
@@ -93,7 +87,7 @@ fn put(stage: &Path, name: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn fill(stage: &Path, binary: &Path) -> Result<()> {
+fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> {
     fs::copy(binary, put(stage, "usr/bin/cgsteward")?)?;
     for (from, to) in FILES {
         run(Command::new("cp").args(["-rT", from]).arg(put(stage, to)?))?;
@@ -101,12 +95,12 @@ fn fill(stage: &Path, binary: &Path) -> Result<()> {
     let config = commented_config(&fs::read_to_string("docs/configuration.md")?)?;
     fs::write(put(stage, "etc/cgsteward/config.toml")?, config)?;
     for (shell, to) in COMPLETIONS {
-        let script = read(Command::new(binary).args(["generate", "completions", shell]))?;
+        let script = read(Command::new(native).args(["generate", "completions", shell]))?;
         fs::write(put(stage, to)?, script + "\n")?;
     }
     let pages = stage.join("usr/share/man/man1");
     fs::create_dir_all(&pages)?;
-    run(Command::new(binary).args(["generate", "man"]).arg(&pages))?;
+    run(Command::new(native).args(["generate", "man"]).arg(&pages))?;
     run(Command::new("gzip").arg("-9nr").arg(&pages))?;
     run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(stage))
 }
@@ -125,18 +119,18 @@ fn commented_config(manual: &str) -> Result<String> {
     ))
 }
 
-fn expand(template: &str, to: &Path) -> Result<()> {
+fn expand(arch: Arch, template: &str, to: &Path) -> Result<()> {
     let text = fs::read_to_string(Path::new(SOURCES).join(template))?;
-    Ok(fs::write(
-        to,
-        text.replace("@VERSION@", VERSION).replace("@GLIBC@", &format!("2.{GLIBC_MINOR}")),
-    )?)
+    let text = text.replace("@VERSION@", VERSION).replace("@ARCH@", arch.debian_name());
+    Ok(fs::write(to, text.replace("@GLIBC@", &format!("2.{GLIBC_MINOR}")))?)
 }
 
-fn rpm(stage: &Path, work: &Path, to: &Path) -> Result<()> {
+fn rpm(contents: &Contents, stage: &Path, work: &Path, to: &Path) -> Result<()> {
     let spec = work.join("cgsteward.spec");
-    expand("cgsteward.spec", &spec)?;
+    expand(contents.arch, "cgsteward.spec", &spec)?;
     let mut build = Command::new("rpmbuild");
+    build.args(["--target", &format!("{}-linux", contents.arch.machine())]);
+    build.args(["--define", &format!("package_release {}", contents.release)]);
     for (name, dir) in [("stage", stage), ("_topdir", work), ("_rpmdir", work)] {
         build.args(["--define", &format!("{name} {}", dir.display())]);
     }
@@ -153,11 +147,11 @@ fn rpm(stage: &Path, work: &Path, to: &Path) -> Result<()> {
     Ok(fs::copy(work.join("built.rpm"), to).map(drop)?)
 }
 
-fn deb(stage: &Path, to: &Path) -> Result<()> {
+fn deb(arch: Arch, stage: &Path, to: &Path) -> Result<()> {
     let (zsh, control) = (stage.join("usr/share/zsh"), stage.join("DEBIAN"));
     fs::rename(zsh.join("site-functions"), zsh.join("vendor-completions"))?;
     run(Command::new("cp").arg("-rT").arg(Path::new(SOURCES).join("deb")).arg(&control))?;
-    expand("deb/control", &control.join("control"))?;
+    expand(arch, "deb/control", &control.join("control"))?;
     let sums =
         "find usr -type f | sort | xargs md5sum >DEBIAN/md5sums && chmod -R u=rwX,go=rX DEBIAN";
     run(Command::new("sh").args(["-c", sums]).current_dir(stage))?;
@@ -170,9 +164,11 @@ fn deb(stage: &Path, to: &Path) -> Result<()> {
 }
 
 /// rpm works out what the binary needs from the binary itself.
-fn inspect(rpm: &Path, stage: &Path) -> Result<()> {
+fn inspect(arch: Arch, rpm: &Path, stage: &Path) -> Result<()> {
     let query = |what: &[&str]| read(Command::new("rpm").args(what).arg(rpm));
     query(&["--checksig", "--nosignature"])?;
+    let built_for = query(&["-qp", "--qf", "%{ARCH}"])?;
+    ensure!(built_for == arch.machine(), "the .rpm is for {built_for}");
     let needs = query(&["-qp", "--requires"])?;
     let minor =
         |line: &str| line.split_once("(GLIBC_2.")?.1.split([')', '.']).next()?.parse::<u32>().ok();

@@ -1,5 +1,6 @@
 //! Installs the tools that a fresh machine lacks.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -32,17 +33,27 @@ pub fn install(tools: &[(&str, &str)]) -> Result<()> {
         return Ok(());
     }
     require_debian_root(&format!("installing {packages:?}"))?;
+    update_apt()?;
     let _turn = apt_turn();
-    run(Command::new("apt-get").args(["update", "-qq"]))?;
     run(Command::new("apt-get")
         .args(["install", "-y", "-qq", "--no-install-recommends"])
         .args(packages)
         .env("DEBIAN_FRONTEND", "noninteractive"))
 }
 
-/// apt fails rather than waits while another one runs.
-fn apt_turn() -> MutexGuard<'static, ()> {
-    static APT: Mutex<()> = Mutex::new(());
+/// Once in each run.
+pub fn update_apt() -> Result<()> {
+    let mut updated = apt_turn();
+    if !*updated {
+        run(Command::new("apt-get").args(["update", "-qq"]))?;
+    }
+    *updated = true;
+    Ok(())
+}
+
+/// apt fails rather than waits while another one runs. This also says whether its lists are fresh.
+fn apt_turn() -> MutexGuard<'static, bool> {
+    static APT: Mutex<bool> = Mutex::new(false);
     APT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -55,8 +66,8 @@ pub fn prometheus() -> Result<PathBuf> {
 pub fn unpacked(package: &str) -> Result<PathBuf> {
     let dir = cached(package, |dir| {
         require_debian_root(&format!("fetching {package}"))?;
-        let _turn = apt_turn();
-        let fetch = r#"apt-get update -qq && apt-get download -qq -o APT::Sandbox::User=root "$0" && dpkg -x ./*.deb ."#;
+        update_apt()?;
+        let fetch = r#"apt-get download -qq -o APT::Sandbox::User=root "$0" && dpkg -x ./*.deb ."#;
         run(Command::new("sh").args(["-c", fetch, package]).current_dir(dir))
     })?;
     Ok(dir.join("usr/bin"))
@@ -83,33 +94,40 @@ pub fn require_debian_root(purpose: &str) -> Result<()> {
 pub struct EbpfToolchain {
     pub sysroot: PathBuf,
     pub linker: PathBuf,
-    /// The source of `core`, which has no prebuilt form for the BPF target.
-    pub library: PathBuf,
 }
 
 pub fn ebpf_toolchain() -> Result<EbpfToolchain> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-
-    let version = read(Command::new("rustc").arg("--version"))?;
-    let pinned = version.split(' ').nth(1) == Some(RUST);
-    ensure!(pinned, "the eBPF object is built with Rust {RUST}, and this is {version}");
-    let sysroot = PathBuf::from(read(Command::new("rustc").args(["--print", "sysroot"]))?);
-
+    let sysroot = pinned_sysroot()?;
     let linker = cached(&format!("bpf-linker-{BPF_LINKER}"), |dir| {
         run(cargo("install bpf-linker --locked --version").arg(BPF_LINKER).arg("--root").arg(dir))
     })?;
+    Ok(EbpfToolchain { sysroot, linker: linker.join("bin/bpf-linker") })
+}
 
+fn pinned_sysroot() -> Result<PathBuf> {
+    let version = read(Command::new("rustc").arg("--version"))?;
+    let pinned = version.split(' ').nth(1) == Some(RUST);
+    ensure!(pinned, "the eBPF object and arm64 are built with Rust {RUST}, and this is {version}");
+    Ok(read(Command::new("rustc").args(["--print", "sysroot"]))?.into())
+}
+
+/// The source of the standard library, which has no prebuilt form for the BPF target.
+pub fn rust_library() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+
+    let sysroot = pinned_sysroot()?;
     let source = if sysroot.join(LIBRARY).exists() {
-        sysroot.clone()
+        sysroot
     } else if on_path("micromamba") {
         conda_forge(&format!("rust-src={RUST}"))?
     } else {
         run(Command::new("rustup").args(["component", "add", "rust-src"]))?;
-        sysroot.clone()
+        sysroot
     };
-    Ok(EbpfToolchain {
-        sysroot,
-        linker: linker.join("bin/bpf-linker"),
-        library: source.join(LIBRARY),
-    })
+    Ok(source.join(LIBRARY))
+}
+
+/// What cargo's `-Zbuild-std` needs on a stable toolchain.
+pub fn build_std_environment() -> Result<[(&'static str, OsString); 2]> {
+    Ok([("RUSTC_BOOTSTRAP", "1".into()), ("__CARGO_TESTS_ONLY_SRC_ROOT", rust_library()?.into())])
 }

@@ -6,12 +6,10 @@ use anyhow::{Result, ensure};
 
 use super::{Bench, Sample, print_ratio};
 use crate::guest::{self, Guest, Payload};
-use crate::setup;
 
 impl Bench {
     /// The numbers on each line that starts with `=`.
     fn in_guest(&self, guest: &Guest, script: &str) -> Result<Vec<Vec<f64>>> {
-        setup::guest_tools()?;
         let payload = Payload {
             programs: &[("cgsteward".to_owned(), self.binary.clone())],
             files: &[],

@@ -12,6 +12,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use self::scratch::Scratch;
+use crate::arch::{Arch, Profile};
 use crate::{package, setup};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -49,7 +50,7 @@ struct Bench {
 pub fn run(rows: &[Row], rounds: usize) -> Result<()> {
     setup::require_debian_root("the benchmark")?;
     setup::install(&[("time", "time")])?;
-    let bench = Bench { binary: package::binary(package::Profile::Release)?, rounds };
+    let bench = Bench { binary: package::binary(Arch::Amd64, Profile::Release)?, rounds };
     for row in if rows.is_empty() { Row::value_variants() } else { rows } {
         match row {
             Row::Events => bench.events(&Scratch::new()?),

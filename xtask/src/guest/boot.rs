@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use super::{Cgroups, Guest, kernels};
+use super::{Cgroups, Guest};
+use crate::arch::Arch;
 use crate::shell::{cache, read, run};
 
 pub struct Payload<'a> {
@@ -29,8 +30,9 @@ pub struct Verdict {
 
 /// Passes each line of the script's output to `show` as it comes. No verdict is an error.
 pub fn boot(guest: &Guest, payload: &Payload, show: impl Fn(&str)) -> Result<Verdict> {
+    guest.build_images()?;
     let work = tempfile::tempdir_in(cache()?)?;
-    let initramfs = initramfs(work.path(), payload)?;
+    let initramfs = initramfs(guest, work.path(), payload)?;
     let console = cache()?.join(format!("console-{}.log", guest.name));
 
     let mut qemu = qemu(guest, payload, &initramfs, &console)?.spawn()?;
@@ -54,45 +56,58 @@ pub fn boot(guest: &Guest, payload: &Payload, show: impl Fn(&str)) -> Result<Ver
 }
 
 fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> Result<Command> {
+    let legacy = "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
     let mode = match guest.cgroups {
-        Cgroups::V1 => "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
+        Cgroups::V1 => &format!("{legacy} systemd.legacy_systemd_cgroup_controller=1"),
+        Cgroups::Hybrid => legacy,
         Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1",
+    };
+    let (machine, cpu, ports, output) = match guest.arch {
+        // QEMU 7.2 now and then corrupts the flags after a cmpxchg16b, and the guest panics.
+        Arch::Amd64 => ("q35", "Nehalem,-cx16", "console=ttyS0 guest.port=ttyS1", "isa-serial"),
+        Arch::Arm64 => ("virt", "neoverse-n1", "console=ttyAMA0 guest.port=ttyS0", "pci-serial"),
     };
     // QEMU finds translated code by its virtual address, so with random addresses it would
     // translate each program again every time that it starts.
-    let emulation =
-        "norandmaps init_on_alloc=0 mitigations=off tsc=reliable no_timer_check cryptomgr.notests";
+    let emulation = "norandmaps init_on_alloc=0 mitigations=off tsc=reliable no_timer_check cryptomgr.notests \
+         lsm=capability audit=0 hardened_usercopy=off nowatchdog";
     let mut command = Command::new("timeout");
     command
-        .args(["--foreground", &payload.timeout.as_secs().to_string(), "qemu-system-x86_64"])
+        .args(["--foreground", &payload.timeout.as_secs().to_string()])
+        .arg(format!("qemu-system-{}", guest.arch.machine()))
         // With a thread for each CPU, QEMU can keep running the breakpoint that the kernel plants
         // while it patches its own code, as it does for each probe. The guest then hangs or panics.
-        .args(["-accel", "tcg,thread=single", "-machine", "q35", "-cpu", "Nehalem", "-smp", "2"])
+        .args(["-accel", "tcg,thread=single", "-machine", machine, "-cpu", cpu, "-smp", "2"])
         .args(["-m", &payload.memory_mib.to_string()])
         .args(["-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"])
         .arg("-kernel")
-        .arg(kernels()?.join(format!("vmlinuz-{}", guest.kernel)))
+        .arg(guest.kernel_files()?.0)
         .arg("-initrd")
         .arg(initramfs)
-        .args(["-append", &format!("console=ttyS0 loglevel=5 panic=-1 {emulation} {mode}")])
+        .args(["-append", &format!("{ports} loglevel=5 panic=-1 {emulation} {mode}")])
         .arg("-drive")
         .arg(format!("file={},format=raw,if=none,id=disk,snapshot=on", guest.disk()?.display()))
         // A filesystem that a test can freeze, where the first is the root.
         .arg("-drive")
         .arg(format!(
             "file={},format=raw,if=none,id=spare,snapshot=on",
-            kernels()?.join("disk.img").display()
+            guest.busybox()?.join("disk.img").display()
         ))
         .args(["-device", "nvme,serial=guest"])
         .args(["-device", "nvme-ns,drive=disk,nsid=1", "-device", "nvme-ns,drive=spare,nsid=2"])
         .args(["-serial", &format!("file:{}", console.display())])
-        .args(["-chardev", "stdio,id=output,signal=off", "-serial", "chardev:output"])
+        .args([
+            "-chardev",
+            "stdio,id=output,signal=off",
+            "-device",
+            &format!("{output},chardev=output"),
+        ])
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
     Ok(command)
 }
 
-fn initramfs(work: &Path, payload: &Payload) -> Result<PathBuf> {
+fn initramfs(guest: &Guest, work: &Path, payload: &Payload) -> Result<PathBuf> {
     let root = work.join("root");
     let install = |from: &Path, to: &str| -> Result<()> {
         let to = root.join(to.trim_start_matches('/'));
@@ -102,7 +117,11 @@ fn initramfs(work: &Path, payload: &Payload) -> Result<PathBuf> {
     };
 
     let recipes = Path::new("xtask/guest");
-    install(&kernels()?.join("busybox"), "bin/busybox")?;
+    run(Command::new("cp").arg("-r").arg(guest.busybox()?.join("root")).arg(&root))?;
+    for (turn, module) in guest.kernel_files()?.1.iter().enumerate() {
+        let name = module.file_name().context("no name")?.display();
+        install(module, &format!("modules/{turn:02}-{name}"))?;
+    }
     install(&recipes.join("init.sh"), "init")?;
     install(&recipes.join("run.sh"), "guest/run")?;
     for config in ["slurm.conf", "cgroup.conf", "condor_config"] {
@@ -114,6 +133,9 @@ fn initramfs(work: &Path, payload: &Payload) -> Result<PathBuf> {
     fs::write(root.join("guest/main"), &payload.script)?;
     for (name, program) in payload.programs {
         install(program, &format!("guest/bin/{name}"))?;
+        if guest.arch != Arch::Amd64 {
+            continue;
+        }
         let libraries = read(Command::new("ldd").arg(program))?;
         for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
             install(library.as_ref(), library)?;

@@ -1,109 +1,131 @@
-//! The QEMU guests: which there are, and the images that they boot.
+//! The QEMU guests, and which tests run in each.
 
 mod boot;
+mod images;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::process::Command;
-use std::thread;
 
-use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use self::Cgroups::{Hybrid, V1, V2};
 pub use self::boot::{Payload, Verdict, boot};
-use crate::setup;
-use crate::shell::{cached, run};
+pub use self::images::build_images_during;
+use crate::arch::Arch;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Cgroups {
-    /// Hybrid mode: the controllers are on v1, beside a v2 hierarchy that has none.
+    /// No cgroup2 at all, as on RHEL 8.
     V1,
+    /// The controllers are on v1, beside a v2 hierarchy that has none.
+    Hybrid,
     V2,
 }
 
+#[derive(Clone)]
+pub enum Kernel {
+    /// Its name in `kernel.sh`, and each `Need` of the tests that it is known not to meet.
+    Debian(&'static str, &'static [&'static str]),
+    /// Any image, with the directory of its modules if NVMe and ext4 are not built in.
+    File(PathBuf, Option<PathBuf>),
+}
+
+#[derive(Clone)]
 pub struct Guest {
     pub name: &'static str,
     /// The module of `tests/tests/guest` that runs here.
     pub tests: &'static str,
+    /// If there are any, only the tests whose names contain one of these.
+    pub only: &'static [&'static str],
     pub cgroups: Cgroups,
-    kernel: &'static str,
+    pub kernel: Kernel,
+    pub arch: Arch,
     /// The Debian release on its disk. Without one, it has only busybox.
     suite: Option<&'static str>,
 }
 
-const fn guest(
-    name: &'static str,
-    tests: &'static str,
-    cgroups: Cgroups,
-    kernel: &'static str,
-    suite: Option<&'static str>,
-) -> Guest {
-    Guest { name, tests, cgroups, kernel, suite }
+const LINUX_5_10: Kernel = Kernel::Debian("5.10", &["KernelReclaim"]);
+const LINUX_6_1: Kernel = Kernel::Debian("6.1", &[]);
+const LINUX_6_12: Kernel = Kernel::Debian("6.12", &[]);
+const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin"]);
+const LINUX_6_12_ARM64: Kernel = Kernel::Debian("6.12-arm64", &[]);
+
+/// A test of each feature that depends on the kernel or the architecture.
+const SHORT_SUITE: &[&str] = &[
+    "limits_hold_and_run_behaves_like_env",
+    "each_feature_is_there",
+    "a_known_sequence_gives_exactly_those_events",
+    "every_probe_reports",
+    "frozen_forking_and_numerous_processes_all_die",
+    "earlier_jobs_are_named",
+    "file_by_file_spares",
+    "a_removed_cgroup_comes_back_with_its_limit",
+    "a_dry_run_changes_nothing",
+];
+
+const fn bare(name: &'static str, cgroups: Cgroups, kernel: Kernel) -> Guest {
+    Guest { name, tests: "kernel", only: &[], cgroups, kernel, arch: Arch::Amd64, suite: None }
 }
 
-pub const SLURM_V1: Guest = guest("slurm22-v1", "slurm", Cgroups::V1, "6.1", Some("bookworm"));
-pub const SLURM_V2: Guest = guest("slurm24-v2", "slurm", Cgroups::V2, "6.12", Some("trixie"));
-pub const DEMO: Guest = guest("slurm22-v2", "slurm", Cgroups::V2, "6.1", Some("bookworm"));
-pub const BARE: Guest = guest("6.12-v2", "kernel", Cgroups::V2, "6.12", None);
+const fn short(name: &'static str, cgroups: Cgroups, kernel: Kernel, arch: Arch) -> Guest {
+    Guest { name, tests: "kernel", only: SHORT_SUITE, cgroups, kernel, arch, suite: None }
+}
+
+const fn with(
+    tests: &'static str,
+    name: &'static str,
+    cgroups: Cgroups,
+    kernel: Kernel,
+    suite: Option<&'static str>,
+) -> Guest {
+    Guest { name, tests, only: &[], cgroups, kernel, arch: Arch::Amd64, suite }
+}
+
+pub const SLURM_V1: Guest = with("slurm", "slurm22-v1", V1, LINUX_6_1, Some("bookworm"));
+pub const SLURM_V2: Guest = with("slurm", "slurm24-v2", V2, LINUX_6_12, Some("trixie"));
+pub const DEMO: Guest = with("slurm", "slurm22-v2", V2, LINUX_6_1, Some("bookworm"));
+pub const BARE: Guest = bare("6.12-v2", V2, LINUX_6_12);
 
 /// Each module of tests on each cgroup version that it concerns. The slowest come first, so that
 /// the last few end at about the same time.
-pub static USUAL: [Guest; 7] = [
-    guest("htcondor-v1", "htcondor", Cgroups::V1, "6.1", Some("trixie")),
-    guest("6.1-v1", "kernel", Cgroups::V1, "6.1", None),
+pub const USUAL: [Guest; 9] = [
+    bare("6.1-hybrid", Hybrid, LINUX_6_1),
     BARE,
+    with("htcondor", "htcondor-hybrid", Hybrid, LINUX_6_1, Some("trixie")),
     SLURM_V1,
     SLURM_V2,
-    guest("htcondor-v2", "htcondor", Cgroups::V2, "6.12", Some("trixie")),
-    guest("prometheus", "prometheus", Cgroups::V2, "6.12", None),
+    with("htcondor", "htcondor-v2", V2, LINUX_6_12, Some("trixie")),
+    with("prometheus", "prometheus", V2, LINUX_6_12, None),
+    short("5.10-v1", V1, LINUX_5_10, Arch::Amd64),
+    short("5.10-v2", V2, LINUX_5_10, Arch::Amd64),
 ];
 
-/// The other pairs of kernel and scheduler.
-static OTHERS: [Guest; 2] = [DEMO, guest("6.1-v2", "kernel", Cgroups::V2, "6.1", None)];
+/// The other kernels, and the other pairs of kernel and scheduler.
+const OTHERS: [Guest; 5] = [
+    bare("7.3-v2", V2, LINUX_7_3),
+    bare("6.1-v2", V2, LINUX_6_1),
+    short("arm64", V2, LINUX_6_12_ARM64, Arch::Arm64),
+    with("slurm", "slurm22-hybrid", Hybrid, LINUX_6_1, Some("bookworm")),
+    DEMO,
+];
 
-pub fn all() -> impl Iterator<Item = &'static Guest> {
-    OTHERS.iter().chain(&USUAL)
+/// Where `--kernel` runs the whole kernel suite, unless other guests are named.
+pub const FOR_ANY_KERNEL: [Guest; 2] = [bare("v1", V1, LINUX_5_10), bare("v2", V2, LINUX_5_10)];
+
+pub fn all() -> Vec<Guest> {
+    OTHERS.into_iter().chain(USUAL).collect()
 }
 
-pub fn parser() -> impl TypedValueParser<Value = &'static Guest> {
-    PossibleValuesParser::new(all().map(|guest| guest.name))
-        .try_map(|name| all().find(|guest| guest.name == name).ok_or("no such guest"))
-}
-
-pub fn build_images() -> Result<()> {
-    setup::guest_tools()?;
-    all().try_for_each(|guest| guest.disk().map(drop))
-}
-
-/// Builds the images while `work` runs. That mostly waits for downloads and for dpkg.
-pub fn build_images_during<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    thread::scope(|scope| {
-        let images = scope.spawn(build_images);
-        let made = work()?;
-        images.join().expect("building images does not panic").map(|()| made)
-    })
+pub fn parser() -> impl TypedValueParser<Value = Guest> {
+    let guests = || all().into_iter().chain(FOR_ANY_KERNEL);
+    PossibleValuesParser::new(guests().map(|guest| guest.name))
+        .try_map(move |name| guests().find(|guest| guest.name == name).ok_or("no such guest"))
 }
 
 impl Guest {
-    fn disk(&self) -> Result<PathBuf> {
-        let dir = match self.suite {
-            Some(suite) => image(suite, include_str!("../../guest/debian.sh"))?,
-            None => kernels()?,
-        };
-        Ok(dir.join("disk.img"))
+    pub fn may_lack(&self, need: &str) -> bool {
+        match self.kernel {
+            Kernel::Debian(_, lacks) => lacks.contains(&need),
+            Kernel::File(..) => true,
+        }
     }
-}
-
-fn kernels() -> Result<PathBuf> {
-    image("kernels", include_str!("../../guest/kernels.sh"))
-}
-
-/// Runs a recipe once. Its text is part of the cache key, so a change rebuilds the image.
-fn image(name: &str, recipe: &str) -> Result<PathBuf> {
-    let mut key = DefaultHasher::new();
-    recipe.hash(&mut key);
-    cached(&format!("{name}-{:016x}", key.finish()), |dir| {
-        setup::require_debian_root("building a guest image")?;
-        run(Command::new("bash").args(["-c", recipe]).env("SUITE", name).current_dir(dir))
-    })
 }

@@ -13,7 +13,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 const HOSTILE: &[u8] = b"\x1b[2J\r\xff\"}$(reboot) ";
@@ -65,9 +65,16 @@ fn main() -> Result<()> {
         ["write", cgroup, file, bytes] => {
             let block = vec![1; 4096];
             std::fs::write(format!("{cgroup}/cgroup.procs"), "0")?;
-            let mut file = std::fs::File::create(file)?;
+            let mut file = std::fs::File::options().create(true).append(true).open(file)?;
             Ok((0..bytes.parse::<usize>()? / block.len())
                 .try_for_each(|_| file.write_all(&block))?)
+        }
+        // It dies of SIGIO if anyone else opens the file.
+        ["lease", file] => {
+            let file = std::fs::File::open(file)?;
+            // SAFETY: this takes no pointer.
+            ensure!(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) } == 0);
+            idle()
         }
         ["eat", mebibytes] => {
             cue()?;

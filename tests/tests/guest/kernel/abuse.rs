@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make, mount};
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, json_lines};
 use cgsteward_tests::{FrozenDisk, is_alive, read, sh, wait_until};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -75,6 +76,9 @@ fn three_thousand_children_with_hostile_names_delay_no_other_leak() {
 /// The first rmdir is held up for longer than a turn, as if the job were huge.
 #[test]
 fn a_removal_that_takes_long_gives_way_to_other_leaks() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
     let (step, other) = (tree.plant(1).remove(0), mount("freezer").join("_x_slot1@h"));
     (0..20).for_each(|child| drop(make(step.join(child.to_string()))));
@@ -115,6 +119,9 @@ fn with_the_audit_logs_disk_full_nothing_is_done_and_a_metric_says_so() {
 
 #[test]
 fn running_out_of_files_harms_no_job_and_loses_none() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     let (tree, task, _stepds) = (SlurmTree::new(), fake::task(), [1, 2].map(fake::stepd));
     tree.plant(1);
     tree.plant_with(2, task.pid());

@@ -11,6 +11,7 @@ use cgsteward_tests::cgroup::{
 };
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Daemon, Steward};
 use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, wait_for, wait_until};
 
@@ -193,6 +194,9 @@ fn twenty_callers_wait_on_through_a_restart() {
 
 #[test]
 fn an_attach_that_fails_moves_no_namesake_of_its_process() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     let (steward, trap, task) = (Steward::new(""), Trap::new(Calls::Changes), fake::task());
     let daemon = trap.around(|| steward.daemon("--no-ebpf"));
     steward.text("alloc --job a");
@@ -279,13 +283,17 @@ fn callers_without_the_right_and_bad_requests_are_refused() {
 /// Each mkdir, record and write of a whole `run`, its release included, is a step.
 #[test]
 fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     let (steward, trap) = (Steward::new(""), Trap::new(Calls::Changes));
     let start = || trap.around(|| steward.daemon("--no-ebpf"));
     let mut daemon = start();
     let flags = "--cpus 1 --mem 64M --pids 9";
     let ran = "grep -c cgsteward.jobs /proc/self/cgroup";
     let whole = said(&script(&steward, flags, ran).output().unwrap());
-    assert_eq!(whole, (Some(0), if is_v1() { "6\n" } else { "1\n" }.to_owned()));
+    let hierarchies = if is_v1() { 5 + usize::from(mount("unified").exists()) } else { 1 };
+    assert_eq!(whole, (Some(0), format!("{hierarchies}\n")));
 
     for victim in ["the call", "the client", "the daemon"] {
         for step in 0.. {
@@ -347,6 +355,9 @@ fn dying(steward: &Steward, owner: &str) -> usize {
 /// With no eBPF there is no census, so only the reclaim at each release is at work.
 #[test]
 fn concurrent_jobs_leave_no_directory_an_empty_ledger_and_few_dying_cgroups() {
+    if lacks(&[Need::KernelReclaim]) {
+        return;
+    }
     let steward = Steward::new("");
     let (daemon, before) = (steward.daemon("--no-ebpf"), dying(&steward, "cgsteward"));
     run_writers(&steward, 32);
@@ -368,6 +379,9 @@ mod slow {
 
     #[test]
     fn two_thousand_jobs_leave_a_tenth_of_the_dying_that_a_plain_rmdir_does() {
+        if lacks(&[Need::PagesThatPin]) {
+            return;
+        }
         let (steward, plain) = (Steward::new(""), make(mount("memory").join("plain")));
         sh(&format!(
             "cd {plain:?}; echo +memory >cgroup.subtree_control; for i in $(seq 2000); do mkdir $i; (echo 0 >$i/cgroup.procs; echo x >/var/tmp/plain.$i); rmdir $i; done"

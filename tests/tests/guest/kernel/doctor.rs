@@ -1,6 +1,7 @@
 //! `doctor` on states of the kernel that the schedulers' guests cannot be put in.
 
-use cgsteward_tests::cgroup::SlurmTree;
+use cgsteward_tests::cgroup::{SlurmTree, is_v1, mount};
+use cgsteward_tests::kernel::Need;
 use cgsteward_tests::steward::{Report, Steward, text};
 use cgsteward_tests::{sh, wait_until};
 
@@ -22,6 +23,22 @@ fn our_own_needs_are_met_and_a_lack_of_btf_is_said_loudly() {
     let without = failed();
     sh("umount /sys/kernel/btf");
     assert_eq!(without, ["BTF", "probes"]);
+}
+
+#[test]
+fn each_feature_is_there_unless_the_kernel_lacks_its_file() {
+    let _tree = SlurmTree::new();
+    let report = Steward::new("").json("doctor");
+    let missing = report.list("features").iter().filter(|feature| feature["available"] == false);
+    let missing: Vec<_> = missing.map(|feature| text(&feature["name"])).collect();
+    let can_read = |file| std::fs::read(mount("memory").join("system.slice").join(file)).is_ok();
+    let expected = [
+        ("reclaim", Need::KernelReclaim.is_met()),
+        ("peak memory", is_v1() || can_read("memory.peak")),
+        ("pressure", can_read("cpu.pressure")),
+    ];
+    let expected = expected.into_iter().filter_map(|(name, is_there)| (!is_there).then_some(name));
+    assert_eq!(missing, Vec::from_iter(expected), "{report:?}");
 }
 
 mod v1 {
@@ -49,7 +66,7 @@ mod v1 {
 }
 
 mod v2 {
-    use cgsteward_tests::cgroup::{destroy, mount};
+    use cgsteward_tests::cgroup::destroy;
     use rustix::process::{WaitOptions, wait};
 
     use super::*;

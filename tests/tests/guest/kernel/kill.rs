@@ -7,6 +7,7 @@ use cgsteward_tests::cgroup::{
     SlurmTree, attach, destroy, is_frozen, make, members, mount, set_frozen,
 };
 use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{is_alive, pids_of, sh, wait_for, wait_until};
 
@@ -297,6 +298,9 @@ mod v1 {
 
     #[test]
     fn a_pid_that_is_reused_just_before_its_signal_is_spared() {
+        if lacks(&[Need::SeccompNotifications]) {
+            return;
+        }
         let (tree, task, steward) = (SlurmTree::new(), fake::task(), with_squeue("true", ""));
         let pid = task.pid();
         tree.plant_with(1, pid);
@@ -313,6 +317,9 @@ mod v1 {
 
     #[test]
     fn a_slot_that_gets_a_starter_just_before_the_signal_is_spared() {
+        if lacks(&[Need::SeccompNotifications]) {
+            return;
+        }
         let (slot, task) = (make(mount("freezer").join("condor_x_slot1@n1")), fake::task());
         attach(&slot, task.pid());
         let (steward, start) = (Steward::new("grace = '0s'"), || fake::starter("-a slot1 host"));
@@ -324,6 +331,9 @@ mod v1 {
 
     #[test]
     fn a_kill_that_is_refused_after_its_first_signal_has_spent_its_budget() {
+        if lacks(&[Need::SeccompNotifications]) {
+            return;
+        }
         let base = make(mount("freezer").join("htcondor"));
         let tasks = ["_x_slot1@h", "_x_slot1@h/below", "_x_slot2@h"].map(|dir| {
             let task = fake::task();
@@ -345,6 +355,9 @@ mod v1 {
 
     #[test]
     fn a_kill_that_is_refused_half_way_leaves_no_process_stopped() {
+        if lacks(&[Need::SeccompNotifications]) {
+            return;
+        }
         let (tree, first) = (SlurmTree::new(), fake::task());
         let steward = with_squeue("true", "kill.exempt_executables = ['backup']");
         let (steps, pid) = (tree.plant_with(1, first.pid()), first.pid());

@@ -4,6 +4,7 @@ use std::fs::File;
 
 use cgsteward_tests::cgroup::{SlurmTree, directories, make, mount, picture};
 use cgsteward_tests::fault::{Calls, Trap};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{FrozenDisk, fake, sh, wait_until};
 
@@ -51,6 +52,9 @@ fn a_lock_that_stays_held_costs_one_line_that_names_its_holder_and_no_audit_reco
 
 #[test]
 fn a_stepd_that_starts_just_before_the_lock_is_seen_inside_it() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
     tree.plant(1);
     let (before, clean) = (picture(&tree.bases), || steward.text("clean"));
@@ -63,6 +67,9 @@ fn a_stepd_that_starts_just_before_the_lock_is_seen_inside_it() {
 /// A slurmstepd with no title yet is read again inside the lock. These get stuck just before it.
 #[test]
 fn no_title_is_waited_for_inside_the_lock() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     const STUCK: usize = 5;
     let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
     tree.plant(1);

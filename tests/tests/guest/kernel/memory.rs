@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, is_v1, make, mount};
 use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::kernel::{AlteredBtf, Need, lacks};
 use cgsteward_tests::steward::{Report, Steward, text};
-use cgsteward_tests::{read, sh, wait_for, wait_until, write};
+use cgsteward_tests::{is_alive, read, sh, wait_for, wait_until, write};
 use serde_json::Value;
 
 const FILE_BYTES: u64 = 64 << 10;
@@ -34,9 +35,7 @@ impl Node {
     fn write_files(&self, ids: std::ops::Range<u32>, dir: &str, bytes: u64) -> Vec<PathBuf> {
         let run = |id| {
             let cgroup = self.job(id);
-            let mut writer = Command::new(fake::program("task"));
-            let part = format!("write {} {dir}/job.{id} {bytes}", cgroup.display());
-            assert!(writer.env("ACT", part).status().unwrap().success());
+            append(&cgroup, &format!("{dir}/job.{id}"), bytes);
             cgroup
         };
         let cgroups = ids.map(run).collect();
@@ -55,11 +54,16 @@ impl Node {
             write(self.job(999).join("cgroup.subtree_control"), "+memory");
         }
         let step = self.tree.plant_with(999, task.pid()).pop().unwrap();
-        let part = format!("write {} /var/tmp/job.999 {}", step.display(), 40 << 20);
-        assert!(Command::new(fake::program("task")).env("ACT", part).status().unwrap().success());
+        append(&step, "/var/tmp/job.999", 40 << 20);
         sh("sync");
         ([stepd, task], step)
     }
+}
+
+/// The new pages are charged to the cgroup.
+fn append(cgroup: &Path, file: &str, bytes: u64) {
+    let part = format!("write {} {file} {bytes}", cgroup.display());
+    assert!(Command::new(fake::program("task")).env("ACT", part).status().unwrap().success());
 }
 
 fn cache(cgroup: &Path) -> u64 {
@@ -79,6 +83,9 @@ fn dying_jobs(steward: &Steward, ids: std::ops::Range<u32>) -> usize {
 
 #[test]
 fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
+    if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+        return;
+    }
     let node = Node::new();
     node.end_jobs(100..200, "/var/tmp", FILE_BYTES);
     node.end_jobs(200..210, "/dev/shm", FILE_BYTES);
@@ -135,7 +142,35 @@ fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
 }
 
 #[test]
+fn a_removed_cgroup_is_said_to_pin_its_files_only_where_it_does() {
+    let (node, steward) = (Node::new(), Steward::new(""));
+    let job = node.write_files(1..2, "/var/tmp", 12 << 20).remove(0);
+    // A process that has not been waited for keeps its cgroup on every kernel.
+    let zombie = fake::task();
+    attach(&job, zombie.pid());
+    destroy(&job);
+    let report = wait_for("it to be dying", || {
+        Some(steward.json("dying")).filter(|report| !of_jobs(report, 1..2).is_empty())
+    });
+    let entry = of_jobs(&report, 1..2)[0];
+    let mebibytes = ["pinned_bytes", "file_bytes", "kernel_bytes"]
+        .map(|name| entry[name].as_u64().unwrap() >> 20);
+    let (expected, pins) = match Need::PagesThatPin.is_met() {
+        true => (([12, 12, 0], "cache"), true),
+        false => (([0; 3], "reference"), false),
+    };
+    assert_eq!((mebibytes, text(&entry["cause"])), expected, "{entry}");
+    assert_eq!(
+        steward.text("dying").contains("hands a removed cgroup's pages to its parent"),
+        !pins
+    );
+}
+
+#[test]
 fn a_leak_that_is_reclaimed_first_leaves_nothing_dying() {
+    if lacks(&[Need::KernelReclaim]) {
+        return;
+    }
     let node = Node::new();
     node.write_files(300..350, "/var/tmp", FILE_BYTES);
     let steward = Steward::new("");
@@ -146,6 +181,9 @@ fn a_leak_that_is_reclaimed_first_leaves_nothing_dying() {
 
 #[test]
 fn a_services_subtree_is_reclaimed_only_when_it_is_named() {
+    if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+        return;
+    }
     let (node, steward) = (Node::new(), Steward::new(""));
     let slice = make(mount("memory").join("cron.slice"));
     if !is_v1() {
@@ -173,6 +211,9 @@ fn a_services_subtree_is_reclaimed_only_when_it_is_named() {
 
 #[test]
 fn with_no_census_the_kernels_count_is_given_with_the_reason() {
+    if lacks(&[Need::PagesThatPin]) {
+        return;
+    }
     let node = Node::new();
     node.end_jobs(400..405, "/dev/shm", FILE_BYTES);
     let report = Steward::new("ebpf.enabled = false").json("dying");
@@ -182,6 +223,9 @@ fn with_no_census_the_kernels_count_is_given_with_the_reason() {
 
 #[test]
 fn a_launch_during_a_reclaim_succeeds_and_ends_it() {
+    if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+        return;
+    }
     let (node, steward) = (Node::new(), Steward::new(""));
     node.end_jobs(500..504, "/var/tmp", 120 << 20);
 
@@ -215,6 +259,9 @@ fn a_launch_during_a_reclaim_succeeds_and_ends_it() {
 
 #[test]
 fn the_census_ends_under_churn_and_invents_nothing() {
+    if lacks(&[Need::PagesThatPin]) {
+        return;
+    }
     let (node, steward) = (Node::new(), Steward::new(""));
     node.end_jobs(600..800, "/dev/shm", 4096);
     let parent = node.job(1).parent().unwrap().to_owned();
@@ -256,24 +303,90 @@ fn the_census_ends_under_churn_and_invents_nothing() {
     }
 }
 
-mod v1 {
-    use super::*;
-
-    #[test]
-    fn the_daemon_waits_for_the_job_to_end_and_then_drains() {
-        let node = Node::new();
-        let (processes, step) = node.busy_job();
-        node.end_jobs(1000..1100, "/var/tmp", FILE_BYTES);
-        let (steward, before) = (Steward::new(QUICK), cache(&step));
-        assert!(steward.text("reclaim").contains("it waits for slurm job 999 to end"));
-        let daemon = steward.daemon("--enforce reclaim");
-        wait_until("a census", || daemon.metrics().contains_key("memcg_live"));
-        assert_eq!((dying_jobs(&steward, 1000..1100), cache(&step)), (100, before));
-
-        drop(processes);
-        node.tree.job(999).iter().for_each(|job| destroy(job));
-        wait_until("the drain", || dying_jobs(&steward, 1000..1100) <= 10);
+/// 100 ended jobs and a running one, in a tree where the kernel's own reclaim would take its cache.
+fn unprotectable_node() -> (Node, [Running; 2], PathBuf) {
+    let node = Node::new();
+    let (processes, step) = node.busy_job();
+    if !is_v1() {
+        write(node.memory.join("memory.max"), "2G");
     }
+    node.end_jobs(1000..1100, "/var/tmp", FILE_BYTES);
+    (node, processes, step)
+}
+
+#[test]
+fn beside_a_job_that_cannot_be_protected_the_daemon_drains_file_by_file() {
+    if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+        return;
+    }
+    let (_node, _processes, step) = unprotectable_node();
+    let (steward, before) = (Steward::new(QUICK), cache(&step));
+    assert_eq!(dying_jobs(&steward, 1000..1100), 100);
+    let _daemon = steward.daemon("--enforce reclaim");
+    wait_until("a reclaim", || steward.audited("result", "done") > 0);
+    let left = wait_for("the kernel to release them", || {
+        Some(dying_jobs(&steward, 1000..1100)).filter(|&left| left <= 15)
+    });
+    println!("dropping their files from the cache left {left} of 100");
+    assert!(cache(&step) >= before && before > 39 << 20);
+    assert_eq!(sh("cat /var/tmp/job.10?? | wc -c"), (100 * FILE_BYTES).to_string());
+}
+
+#[test]
+fn file_by_file_spares_a_running_jobs_part_of_a_file_and_opens_none_with_a_lease() {
+    if lacks(&[Need::PagesThatPin]) {
+        return;
+    }
+    let (node, steward) = (Node::new(), Steward::new(""));
+    let (_processes, step) = node.busy_job();
+    if !is_v1() {
+        write(node.memory.join("memory.max"), "2G");
+    }
+    let (ended, leased, hidden) = (node.job(1), node.job(2), node.job(3));
+    let (shared, part) = ("/var/tmp/job.dir/a/b\x1b/shared", 4 << 20);
+    sh("mkdir -p /var/tmp/job.dir/a/b\x1b /var/tmp/job.hidden");
+    [&ended, &step, &ended].into_iter().for_each(|cgroup| append(cgroup, shared, part));
+    append(&leased, "/var/tmp/job.leased", part);
+    append(&hidden, "/var/tmp/job.hidden/file", part);
+    // What lies at that file's path now is a pipe, which could block whoever opens it.
+    sh("sync; mount -t tmpfs none /var/tmp/job.hidden && mkfifo /var/tmp/job.hidden/file");
+    let mut holder = Command::new(fake::program("task"));
+    let holder = Running::start(holder.env("ACT", "lease /var/tmp/job.leased"));
+    wait_until("the lease", || read("/proc/locks").contains("LEASE"));
+    [ended, leased, hidden].iter().for_each(|job| destroy(job));
+
+    let before = cache(&step);
+    steward.text("reclaim");
+    sh("umount /var/tmp/job.hidden");
+    let report = steward.json("dying");
+    let still_cached = [1, 2, 3].map(|job| {
+        let entries = of_jobs(&report, job..job + 1);
+        entries.iter().any(|entry| entry["file_bytes"].as_u64() >= Some(part / 4))
+    });
+    assert_eq!(still_cached, [false, true, true], "{report:?}");
+    assert!(cache(&step) >= before && is_alive(holder.pid()));
+}
+
+#[test]
+fn where_the_files_cannot_be_found_the_daemon_waits_for_the_job_to_end_and_then_drains() {
+    if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+        return;
+    }
+    let (node, processes, step) = unprotectable_node();
+    let _btf = AlteredBtf::rename(&[("d_parent", "hidden")]);
+    let (steward, before) = (Steward::new(QUICK), cache(&step));
+    let said = steward.text("reclaim");
+    let reason = if is_v1() { "cannot protect a cache" } else { "could turn into an OOM kill" };
+    for words in ["it waits for slurm job 999 to end", reason, "BTF has no dentry.d_parent"] {
+        assert!(said.contains(words), "{said}");
+    }
+    let daemon = steward.daemon("--enforce reclaim");
+    wait_until("a census", || daemon.metrics().contains_key("memcg_live"));
+    assert_eq!((dying_jobs(&steward, 1000..1100), cache(&step)), (100, before));
+
+    drop(processes);
+    node.tree.job(999).iter().for_each(|job| destroy(job));
+    wait_until("the drain", || dying_jobs(&steward, 1000..1100) <= 10);
 }
 
 mod v2 {
@@ -290,6 +403,9 @@ mod v2 {
 
     #[test]
     fn a_busy_parent_is_drained_and_the_running_job_keeps_its_cache() {
+        if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+            return;
+        }
         for (recursive, ids) in [(true, 1000..1100), (false, 1100..1200)] {
             set_recursive_protection(recursive);
             let (node, steward) = (Node::new(), Steward::new(""));
@@ -310,8 +426,11 @@ mod v2 {
 
     #[test]
     fn no_shield_goes_up_below_a_memory_limit() {
+        if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+            return;
+        }
         let (node, steward) = (Node::new(), Steward::new(""));
-        let _job = node.busy_job();
+        let (_job, _btf) = (node.busy_job(), AlteredBtf::rename(&[("d_parent", "hidden")]));
         node.end_jobs(1200..1205, "/var/tmp", FILE_BYTES);
         for (recursive, limited) in [(true, node.memory.clone()), (false, node.job(999))] {
             set_recursive_protection(recursive);
@@ -324,6 +443,9 @@ mod v2 {
 
     #[test]
     fn a_shield_that_a_crash_left_is_reported_and_any_daemon_takes_it_down() {
+        if lacks(&[Need::PagesThatPin, Need::KernelReclaim, Need::SeccompNotifications]) {
+            return;
+        }
         let (node, steward, other) = (Node::new(), Steward::new(""), Steward::new(""));
         let _job = node.busy_job();
         let floor = node.job(999).join("memory.min");
@@ -361,6 +483,9 @@ mod slow {
 
     #[test]
     fn a_reclaim_clears_the_finding_while_the_census_is_backing_off() {
+        if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+            return;
+        }
         let node = Node::new();
         node.end_jobs(10_000..12_000, "/var/tmp", 4096);
         let steward = Steward::new("memory = { interval = '100ms', warn_dying = 1000 }");

@@ -7,6 +7,7 @@ mod cluster;
 mod daemon;
 mod doctor;
 mod events;
+mod fallback;
 mod kill;
 mod liveness;
 mod lock;

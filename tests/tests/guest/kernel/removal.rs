@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use cgsteward_tests::cgroup::{SlurmTree, directories, make, picture};
 use cgsteward_tests::fault::{Calls, Trap, after};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{fake, pids_of, read, sh, signal, wait_until};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
@@ -53,6 +54,9 @@ fn whatever_a_user_built_below_a_job_goes_with_it() {
 
 #[test]
 fn results_are_written_as_they_come_and_a_sigterm_leaves_no_intent_without_one() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
     for command in ["clean", "daemon --no-ebpf --enforce remove --web.listen-address 127.0.0.1:0"] {
         let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
         (1..=100).for_each(|job| drop(make(&tree.job(job)[0])));

@@ -1,4 +1,4 @@
-//! The .deb's whole life beside real jobs, with every repair made inside the unit's sandbox.
+//! Each package's whole life beside real jobs, with every repair made inside the unit's sandbox.
 
 use std::path::Path;
 use std::process::Command;
@@ -7,6 +7,7 @@ use cgsteward_tests::cgroup::{attach, destroy, is_v1, make, mount};
 use cgsteward_tests::fake::Running;
 use cgsteward_tests::service::Service;
 use cgsteward_tests::slurm::Slurm;
+use cgsteward_tests::steward::Steward;
 use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until};
 
 const ENFORCING: &str = "grace = '2s'
@@ -22,6 +23,11 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
     let place = |pid: u32| read(format!("/proc/{pid}/cgroup"));
     let home = place(sleep);
     let leaked = slurm.leak();
+    // Only the first census is sure to come soon, since the daemon paces the others by their cost.
+    let spent = make(mount("memory").join("spent"));
+    sh(&format!(
+        "cd {spent:?}; echo +memory >cgroup.subtree_control; mkdir job && ACT='write job /var/tmp/spent 400000' actor && sync && rmdir job"
+    ));
 
     let service = Service::install();
     let metrics = service.metrics();
@@ -50,11 +56,6 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
     let limit = format!("cgroup_memory_total_bytes{{jobid=\"{healthy}\"}} {}", 200 << 20);
     wait_until("the job's series", || service.metrics().contains(&limit));
 
-    // Early, while censuses are still frequent.
-    let spent = make(mount("memory").join("spent"));
-    sh(&format!(
-        "cd {spent:?}; echo +memory >cgroup.subtree_control; mkdir job && ACT='write job /var/tmp/spent 400000' actor && sync && rmdir job"
-    ));
     wait_until("the reclaim", || service.log().contains("reclaimed in /spent"));
     destroy(&spent);
 
@@ -96,4 +97,43 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
     );
     assert_eq!((place(sleep), place(own), healthy.state()), (home, own_home, "RUNNING".to_owned()));
     assert!(is_alive(own));
+}
+
+#[test]
+fn the_rpm_drains_beside_a_job_that_goes_on_through_an_upgrade_and_a_removal() {
+    let slurm = Slurm::idle();
+    let (healthy, sleep) = slurm.sleeper("");
+    let home = read(format!("/proc/{sleep}/cgroup"));
+    // The unit has a /var/tmp of its own, and Slurm removes this job's cgroups itself.
+    let writer =
+        slurm.submit("", "dd if=/dev/zero of=/var/tmp/$SLURM_JOB_ID bs=1M count=4 conv=fsync");
+    wait_until("the writer to end", || {
+        slurm.outcomes().iter().any(|(job, _)| *job == writer.0) && writer.cgroups().is_empty()
+    });
+    let cached = || {
+        let dying = Steward::new("").json("dying");
+        let own = dying.list("cgroups").iter().filter(|entry| entry["job"] == writer.to_string());
+        own.map(|entry| entry["file_bytes"].as_u64().unwrap()).sum::<u64>()
+    };
+    assert!(cached() >= 4 << 20);
+
+    let service = Service::install_rpm();
+    assert_eq!(sh("rpm --verify --nodeps cgsteward"), "");
+    service.reload_with(ENFORCING);
+    service.wait_until_done("reclaim");
+    wait_until("the file to leave the cache", || cached() < 1 << 20);
+
+    let pid = service.show("MainPID");
+    sh("rpm --upgrade --nodeps /guest/cgsteward-*-2.*.rpm");
+    assert_eq!(sh("rpm --query --queryformat '%{RELEASE}' cgsteward"), "2");
+    assert_ne!(service.show("MainPID"), pid);
+    assert_eq!(sh("systemctl is-enabled cgsteward"), "enabled");
+    assert!(service.metrics().contains("enforcing{action=\"kill\"} 1"));
+
+    sh("rpm --erase cgsteward");
+    assert_eq!(service.show("ActiveState"), "inactive");
+    assert_eq!(read("/etc/cgsteward/config.toml.rpmsave"), ENFORCING);
+    assert!(!Path::new("/usr/bin/cgsteward").exists());
+    assert!(Path::new("/var/log/cgsteward/audit.jsonl").exists());
+    assert_eq!((read(format!("/proc/{sleep}/cgroup")), healthy.state()), (home, "RUNNING".into()));
 }

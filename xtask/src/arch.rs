@@ -1,0 +1,85 @@
+//! The architectures that are packaged, and how to build for each on an x86-64 machine.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::setup;
+use crate::shell::cargo_build;
+
+/// RHEL 8's. A static glibc would not do, since accounts come through its NSS modules.
+pub const GLIBC_MINOR: u32 = 28;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Arch {
+    #[default]
+    Amd64,
+    Arm64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Profile {
+    /// Shares all but the last step with the build that the tests need anyway.
+    #[default]
+    Dev,
+    Release,
+}
+
+impl Arch {
+    pub fn debian_name(self) -> &'static str {
+        match self {
+            Self::Amd64 => "amd64",
+            Self::Arm64 => "arm64",
+        }
+    }
+
+    /// As `uname -m` and rpm give it.
+    pub fn machine(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64",
+            Self::Arm64 => "aarch64",
+        }
+    }
+
+    /// The C compiler's flags for linking against the old glibc.
+    pub fn old_glibc(self) -> Result<Vec<String>> {
+        let sysroot = self.sysroot()?;
+        Ok(vec![
+            format!("--sysroot={}", sysroot.display()),
+            format!("-B{}", sysroot.join("usr/lib64").display()),
+            // Debian's cross compiler looks in its own glibc before any sysroot.
+            format!("-L{}", sysroot.join("usr/lib64").display()),
+            // The compiler's own libgcc_s wants a later glibc. Each node has one that fits its own.
+            "-Wl,--allow-shlib-undefined".to_owned(),
+        ])
+    }
+
+    fn sysroot(self) -> Result<PathBuf> {
+        let platform = if self == Self::Amd64 { "64" } else { self.machine() };
+        let prefix = setup::conda_forge(&format!("sysroot_linux-{platform}=2.{GLIBC_MINOR}"))?;
+        Ok(prefix.join(format!("{}-conda-linux-gnu/sysroot", self.machine())))
+    }
+
+    /// A [`cargo_build`] for this architecture. For arm64 it builds the standard library too.
+    pub fn cargo_build(self, arguments: &str, profile: Profile) -> Result<Command> {
+        let mut build = cargo_build(arguments);
+        build.args(matches!(profile, Profile::Release).then_some("--release"));
+        if self == Self::Arm64 {
+            let compiler = "aarch64-linux-gnu-gcc";
+            setup::install(&[(compiler, "gcc-aarch64-linux-gnu")])?;
+            let flags = self.old_glibc()?.into_iter().map(|flag| format!("-Clink-arg={flag}"));
+            let sysroot = self.sysroot()?.display().to_string();
+            build
+                .args(["--target=aarch64-unknown-linux-gnu", "-Zbuild-std"])
+                .envs(setup::build_std_environment()?)
+                .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", compiler)
+                .env("CARGO_ENCODED_RUSTFLAGS", Vec::from_iter(flags).join("\x1f"))
+                .env(
+                    "CFLAGS_aarch64_unknown_linux_gnu",
+                    format!("--sysroot={sysroot} -isystem {sysroot}/usr/include"),
+                );
+        }
+        Ok(build)
+    }
+}
