@@ -34,11 +34,13 @@ fn cached_folios(context: *mut c_void) -> u32 {
     walk(css, context.arg(2), context.arg(3), context.arg(4)).unwrap_or(STALE)
 }
 
-/// Argument: the address of a folio.
+/// Arguments: the address of a folio, and the inode number that its file should have.
+/// A file that is in use gives no path.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 fn cached_file_path(context: *mut c_void) -> u32 {
-    copy_path(RawTracePointContext::new(context).arg(0)).map_or(STALE, |()| DONE)
+    let context = RawTracePointContext::new(context);
+    copy_path(context.arg(0), context.arg(1)).map_or(STALE, |()| DONE)
 }
 
 #[inline(always)]
@@ -96,12 +98,15 @@ fn describe(folio: &mut Folio) -> Option<()> {
 }
 
 #[inline(always)]
-fn copy_path(folio: u64) -> Option<()> {
+fn copy_path(folio: u64, number: u64) -> Option<()> {
     // SAFETY: the slot is valid, and its one user runs one program at a time.
     let path = unsafe { &mut *FILE_PATH.get_ptr_mut(0)? };
     let inode = member(member(folio, Field::FolioMapping)?, Field::MappingHost)?;
     let alias = member::<u64>(inode, Field::InodeAliases).filter(|&first| first != 0)?;
     let (mut dentry, mut end) = (alias - lookup(Field::DentryAlias), 0);
+    if member::<u64>(inode, Field::InodeNumber)? != number || is_in_use(inode, dentry)? {
+        return None;
+    }
     for _ in 0..=PATH_LEVELS {
         let parent = member(dentry, Field::DentryParent)?;
         if parent == dentry {
@@ -112,4 +117,14 @@ fn copy_path(folio: u64) -> Option<()> {
         dentry = parent;
     }
     None
+}
+
+/// It is open or mapped under this name, or has a lease under any.
+#[inline(always)]
+fn is_in_use(inode: u64, dentry: u64) -> Option<bool> {
+    let has_lease = match member::<u64>(inode, Field::InodeLocks)? {
+        0 => false,
+        locks => member::<u64>(locks, Field::LocksLeases)? != locks + lookup(Field::LocksLeases),
+    };
+    Some(has_lease || member::<u32>(dentry, Field::DentryReferences)? != 0)
 }

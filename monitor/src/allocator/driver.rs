@@ -1,6 +1,7 @@
 //! The allocator as the model sees it: one more scheduler, with a layout and a sign of life.
 
 use std::collections::BTreeSet;
+use std::io;
 
 use anyhow::Result;
 
@@ -55,7 +56,7 @@ fn read_record(roots: &Roots, trees: &[Tree]) -> Result<Record, Doubt> {
         trees.iter().filter_map(|tree| Some((roots.of(&tree.cgroup)?, &tree.cgroup.path)))
     {
         let found = Dir::open(root, path).and_then(|top| record::read(&top)).or_gone();
-        let unreadable = |error: std::io::Error| Doubt::Unreadable {
+        let unreadable = |error: io::Error| Doubt::Unreadable {
             what: format!("all of {}", root.show(path)),
             error: error.to_string(),
         };
@@ -67,14 +68,15 @@ fn read_record(roots: &Roots, trees: &[Tree]) -> Result<Record, Doubt> {
 }
 
 /// A release is recorded before its kill, which may then be refused or fail.
-fn has_unsignalled_process(roots: &Roots, trees: &[Tree]) -> bool {
-    let nobody = BTreeSet::new();
-    let processes = |tree: &Tree| {
-        let top = Dir::open(roots.of(&tree.cgroup)?, &tree.cgroup.path).ok()?;
-        Some(TreeScan::new(top, &nobody).and_then(TreeScan::finish).ok()?.processes)
-    };
-    let stats = trees.iter().filter_map(processes).flatten().map(process::stat);
-    stats.flatten().any(|stat| !stat.killed && !stat.is_exiting())
+fn is_dying(roots: &Roots, tree: &Tree) -> io::Result<bool> {
+    let root = roots.of(&tree.cgroup).ok_or(io::ErrorKind::NotFound)?;
+    let Some(top) = Dir::open(root, &tree.cgroup.path).or_gone()? else { return Ok(true) };
+    for pid in TreeScan::new(top, &BTreeSet::new())?.finish()?.processes {
+        if process::stat(pid).or_gone()?.is_some_and(|stat| !stat.killed && !stat.is_exiting()) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 const NO_RECORD: Doubt = Doubt::Other("it is being allocated, or its record needs root to read");
@@ -120,7 +122,10 @@ impl Driver for AllocatorDriver {
                 Liveness::Active(format!("its owner {} is alive", owner.pid)).into()
             }
             (Phase::Releasing { since }, _) => {
-                let killed = (!has_unsignalled_process(roots, trees)).then_some(since);
+                let killed = trees
+                    .iter()
+                    .all(|tree| is_dying(roots, tree).unwrap_or(false))
+                    .then_some(since);
                 JobLife { liveness: Liveness::Absent, killed }
             }
         }

@@ -74,6 +74,7 @@ pub enum ReclaimStop {
     Stopping,
     JobCameOrWent,
     TimeUp,
+    SlowFilesystem,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -227,6 +228,7 @@ impl Display for Busy {
                     ReclaimStop::Stopping => "cgsteward is stopping",
                     ReclaimStop::JobCameOrWent => "a job came or went below it",
                     ReclaimStop::TimeUp => "its time was up",
+                    ReclaimStop::SlowFilesystem => "a filesystem did not answer in time",
                 }
             ),
         }

@@ -34,6 +34,9 @@ pub struct AuditRecord {
     /// Its memory is reclaimed before the removal.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub reclaim: bool,
+    /// How a reclaim is done.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,6 +63,7 @@ impl AuditRecord {
             cgroups: cgroups.map(|(cgroup, id)| Cgroup { path: roots.show(cgroup), id }).collect(),
             processes: Vec::new(),
             reclaim: false,
+            method: None,
             result: None,
             reason: None,
         }

@@ -218,9 +218,9 @@ impl Executor {
                 return Err(Refusal::Gone.into());
             };
             let reclaimer = Reclaimer::prepare(top, roots, &self.registry, ended, programs)?;
-            self.audited(action, AuditRecord::intent(action, roots), |_| {
-                reclaimer.run(&self.shutdown, programs, progress)
-            })
+            let mut intent = AuditRecord::intent(action, roots);
+            intent.method = Some(reclaimer.method());
+            self.audited(action, intent, |_| reclaimer.run(&self.shutdown, programs, progress))
         };
         attempt().err().unwrap_or(Outcome::Done)
     }

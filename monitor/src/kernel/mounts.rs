@@ -20,6 +20,7 @@ use crate::domain::roots::{Root, Roots};
 const TABLE: &str = "/proc/self/mountinfo";
 
 pub struct Mount {
+    pub id: u64,
     pub device: u64,
     /// The directory of its filesystem that is mounted.
     pub root: Vec<u8>,
@@ -99,11 +100,12 @@ fn confine(dir: &Path, mounts: &[Root]) -> Result<Vec<Root>> {
 pub fn all(table: &[u8]) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-        let [_, _, device, root, mount_point, .., b"-", kind, _, options] = fields[..] else {
+        let [id, _, device, root, mount_point, .., b"-", kind, _, options] = fields[..] else {
             return None;
         };
         let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
         Some(Mount {
+            id: str::from_utf8(id).ok()?.parse().ok()?,
             device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
             root: unescape(root),
             mount_point: OsString::from_vec(unescape(mount_point)).into(),

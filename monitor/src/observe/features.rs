@@ -75,7 +75,11 @@ pub fn probe(
             reclaim,
             "a dying cgroup that kernel memory pins stays until memory runs short",
         ),
-        feature("reclaim beside jobs", beside_jobs, "reclaim waits for an idle node"),
+        feature(
+            "reclaim beside jobs",
+            beside_jobs,
+            "only the kernel's own reclaim is left, on an idle node",
+        ),
         feature("kill", kill(roots), "no stray is killed, and no process that `run` leaves"),
         feature("peak memory", memory.and_then(peak_memory), "jobs have no figure for it"),
         feature("pressure", pressure(roots), "jobs have no pressure series"),

@@ -1,8 +1,10 @@
 //! Drains dying cgroups by dropping just their own pages from the cache, file by file.
 //!
-//! This needs no protection for running jobs, since no page that is charged to one is touched.
+//! This needs no protection for running jobs, since it names only pages that it has just found
+//! charged to a dying cgroup, in files that no process is using.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::mpsc;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,9 +17,9 @@ use super::drain::StopCheck;
 use crate::domain::ids::CgroupId;
 use crate::domain::outcome::ReclaimStop;
 use crate::kernel::ebpf::Programs;
-use crate::kernel::ebpf::cache::{CachedFile, MemcgHandle};
-use crate::kernel::page_cache::HostFiles;
-use crate::kernel::system;
+use crate::kernel::ebpf::cache::CachedFile;
+use crate::kernel::page_cache::{HostFiles, Location};
+use crate::kernel::{now, system};
 
 /// How long a filesystem gets for one file before the drain goes on without it.
 const FILE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,46 +36,50 @@ pub fn drain(
     programs: &LendPrograms,
     should_stop: &mut StopCheck,
 ) -> io::Result<Option<ReclaimStop>> {
-    let numa_nodes = system::numa_nodes();
+    let (numa_nodes, host) = (system::numa_nodes(), HostFiles::read()?);
     let dying = programs().and_then(|mut lent| lent.dying_with_cache(ancestor, &numa_nodes));
-    let cached = |memcg: MemcgHandle| programs()?.cached_files(memcg, &numa_nodes);
-    let host = HostFiles::read()?;
-    for memcg in dying.map_err(io::Error::other)? {
-        // One walk is bounded, so a large cache takes several, until one frees nothing.
-        let mut earlier = Vec::new();
-        loop {
-            let files = cached(memcg).map_err(io::Error::other)?;
-            let found =
-                Vec::from_iter(files.iter().map(|file| (file.id, file.byte_ranges.clone())));
-            if found == earlier {
-                break;
+    let mut dying = dying.map_err(io::Error::other)?;
+    // No cgroup with slow files can then keep the same others waiting, one drain after another.
+    fastrand::shuffle(&mut dying);
+    // One walk is bounded, so a cgroup goes to the back for another until one has freed nothing.
+    let mut queue: VecDeque<_> = dying.into_iter().map(|memcg| (memcg, None)).collect();
+    let (hasher, mut stalled) = (RandomState::new(), false);
+    while let Some((memcg, earlier)) = queue.pop_front() {
+        if let Some(reason) = should_stop()? {
+            return Ok(Some(reason));
+        }
+        let files = programs().and_then(|lent| lent.cached_files(memcg, &numa_nodes));
+        let files = files.map_err(io::Error::other)?;
+        let parts = Vec::from_iter(files.iter().map(|file| (file.id, &file.byte_ranges)));
+        let fingerprint = Some(hasher.hash_one(parts));
+        if files.is_empty() || fingerprint == earlier {
+            continue;
+        }
+        for file in files {
+            if let Some(reason) = should_stop()? {
+                return Ok(Some(reason));
             }
-            earlier = found;
-            for file in files {
-                if let Some(reason) = should_stop()? {
-                    return Ok(Some(reason));
-                }
-                drop_cache(&host, file)?;
+            let names = programs().and_then(|lent| lent.names_if_unused(&file));
+            if let Some(location) = host.locate(file.id, &names.map_err(io::Error::other)?) {
+                stalled |= !drop_cache(location, file)?;
             }
         }
+        queue.push_back((memcg, fingerprint));
     }
-    Ok(None)
+    Ok(stalled.then_some(ReclaimStop::SlowFilesystem))
 }
 
-/// A file that cannot be found or opened keeps its pages, as one that is in use does.
-fn drop_cache(
-    host: &HostFiles,
-    CachedFile { id, names, byte_ranges }: CachedFile,
-) -> io::Result<()> {
-    let Some(location) = host.locate(id, &names) else { return Ok(()) };
-    let Some(turn) = DeviceTurn::take(id.device) else { return Ok(()) };
-    let (done, finished) = mpsc::channel::<()>();
+/// False if its filesystem has not answered in time. A file that cannot be opened keeps its pages,
+/// as one that is in use does.
+fn drop_cache(location: Location, file: CachedFile) -> io::Result<bool> {
+    let Some(turn) = DeviceTurn::take(file.id.device) else { return Ok(false) };
+    let ((done, finished), deadline) = (mpsc::channel(), now() + FILE_TIMEOUT);
     thread::Builder::new().spawn(move || {
-        location.drop_cache(&byte_ranges).ok();
-        drop((turn, done));
+        location.drop_cache(&file.byte_ranges, deadline).ok();
+        drop(turn);
+        done.send(()).ok();
     })?;
-    finished.recv_timeout(FILE_TIMEOUT).ok();
-    Ok(())
+    Ok(finished.recv_timeout(FILE_TIMEOUT).is_ok())
 }
 
 struct DeviceTurn(u64);

@@ -92,6 +92,14 @@ impl<'a> Reclaimer<'a> {
         Ok(Self { top, roots, registry, cache, ended, live, method })
     }
 
+    pub fn method(&self) -> &'static str {
+        match self.method {
+            Method::FileByFile => "fadvise",
+            Method::Kernel(_) if self.top.root.is_unified() => "memory.reclaim",
+            Method::Kernel(_) => "memory.force_empty",
+        }
+    }
+
     /// Tells `progress` how many bytes are still charged, as it goes.
     pub fn run(
         self,

@@ -1,6 +1,6 @@
 //! Runs the programs that find which parts of which files are charged to a memory cgroup.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -8,8 +8,7 @@ use cgsteward_ebpf::Field;
 use cgsteward_ebpf::cache::{BATCH_FOLIOS, FilePath, Folio, FolioBatch};
 use cgsteward_ebpf::census::{DONE, MORE};
 
-pub use super::census::MemcgHandle;
-use super::census::{FILE_LISTS, VALIDATION};
+use super::census::{FILE_LISTS, MemcgHandle, VALIDATION};
 use super::{OnDemand, Programs, path_from_last_name};
 use crate::kernel::page_cache::FileId;
 use crate::kernel::system::page_size;
@@ -26,12 +25,13 @@ pub(super) const FOLIOS: OnDemand = OnDemand {
 pub(super) const FILE_PATH: OnDemand = OnDemand {
     name: "cached_file_path",
     fields: &[
-        &[Field::FolioMapping, Field::MappingHost, Field::InodeAliases],
+        &[Field::FolioMapping, Field::MappingHost, Field::InodeNumber, Field::InodeAliases],
+        &[Field::InodeLocks, Field::LocksLeases, Field::DentryReferences],
         &[Field::DentryAlias, Field::DentryParent, Field::DentryName],
     ],
 };
 
-/// These bound one walk's time and memory. A later one goes on with what is left.
+/// These bound one walk's time and memory. A later one gets further only if some were dropped.
 const MAX_FOLIOS: usize = 1 << 18;
 const MAX_FILES: usize = 2048;
 const LIST_HEAD_BYTES: usize = 16;
@@ -40,8 +40,8 @@ const MINOR_BITS: u32 = 20;
 /// The parts of one file that are charged to the cgroup.
 pub struct CachedFile {
     pub id: FileId,
-    /// Its names from its filesystem's root. There are none if the kernel no longer has them.
-    pub names: Vec<Vec<u8>>,
+    /// The address of one of its folios, which leads to its name.
+    folio: u64,
     pub byte_ranges: Vec<Range<u64>>,
 }
 
@@ -70,7 +70,7 @@ impl Programs {
                 let status = self.run(&FOLIOS, &arguments)?;
                 let batch: FolioBatch = self.slot::<_, { size_of::<FolioBatch>() }>("FOLIOS")?;
                 for folio in batch.folios.iter().take(batch.count.try_into()?) {
-                    self.add_folio(&mut files, folio)?;
+                    add_folio(&mut files, folio);
                 }
                 if status != MORE {
                     break;
@@ -93,30 +93,26 @@ impl Programs {
             .collect()
     }
 
-    fn add_folio(&self, files: &mut BTreeMap<FileId, CachedFile>, folio: &Folio) -> Result<()> {
-        let page = page_size() as u64;
-        let start = folio.index.checked_mul(page).filter(|_| folio.inode != 0);
-        let Some(start) = start else { return Ok(()) };
-        let (major, minor) = (folio.device >> MINOR_BITS, folio.device % (1 << MINOR_BITS));
-        let id = FileId { device: rustix::fs::makedev(major, minor), inode: folio.inode };
-        let file = match files.entry(id) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(CachedFile { id, names: self.names(folio)?, byte_ranges: Vec::new() })
-            }
-        };
-        file.byte_ranges.push(start..start.saturating_add(u64::from(folio.pages) * page));
-        Ok(())
-    }
-
-    fn names(&self, folio: &Folio) -> Result<Vec<Vec<u8>>> {
-        if self.run(&FILE_PATH, &[folio.address])? != DONE {
+    /// Its names from its filesystem's root. There are none if the kernel no longer has them, or if
+    /// the file is in use: the holder of a lease would get a signal if it were opened.
+    pub fn names_if_unused(&self, file: &CachedFile) -> Result<Vec<Vec<u8>>> {
+        if self.run(&FILE_PATH, &[file.folio, file.id.inode])? != DONE {
             return Ok(Vec::new());
         }
         let path: FilePath = self.slot::<_, { size_of::<FilePath>() }>("FILE_PATH")?;
         let text = path.text.get(..path.length.try_into()?).unwrap_or_default();
         Ok(path_from_last_name(text).components().map(<[u8]>::to_vec).collect())
     }
+}
+
+fn add_folio(files: &mut BTreeMap<FileId, CachedFile>, folio: &Folio) {
+    let page = page_size() as u64;
+    let Some(start) = folio.index.checked_mul(page).filter(|_| folio.inode != 0) else { return };
+    let (major, minor) = (folio.device >> MINOR_BITS, folio.device % (1 << MINOR_BITS));
+    let id = FileId { device: rustix::fs::makedev(major, minor), inode: folio.inode };
+    let new = CachedFile { id, folio: folio.address, byte_ranges: Vec::new() };
+    let range = start..start.saturating_add(u64::from(folio.pages) * page);
+    files.entry(id).or_insert(new).byte_ranges.push(range);
 }
 
 /// Joins those that touch. A gap stays, since its pages may be a running job's.

@@ -44,8 +44,7 @@ impl Programs {
         self.walk_memcgs(numa_nodes, |_, memcg| memcg)
     }
 
-    /// The dying cgroups that hold page cache and have this nearest living ancestor, with the
-    /// smallest first.
+    /// The dying cgroups that hold page cache and have this nearest living ancestor.
     pub fn dying_with_cache(
         &mut self,
         ancestor: CgroupId,
@@ -56,12 +55,11 @@ impl Programs {
         for (handle, memcg) in tree {
             let is_wanted = memcg.dying && memcg.parent.is_some_and(|parent| is_below[parent]);
             is_below.push(is_wanted || !memcg.dying && memcg.id == ancestor);
-            if let (true, Some((cache @ 1.., _))) = (is_wanted, memcg.lru_bytes) {
-                found.push((cache, handle));
+            if is_wanted && memcg.lru_bytes.is_some_and(|(cache, _)| cache > 0) {
+                found.push(handle);
             }
         }
-        found.sort_by_key(|&(cache, _)| cache);
-        Ok(found.into_iter().map(|(_, handle)| handle).collect())
+        Ok(found)
     }
 
     /// Whether the kernel hands a removed cgroup's pages to its parent.

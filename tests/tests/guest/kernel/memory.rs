@@ -324,6 +324,7 @@ fn beside_a_job_that_cannot_be_protected_the_daemon_drains_file_by_file() {
     assert_eq!(dying_jobs(&steward, 1000..1100), 100);
     let _daemon = steward.daemon("--enforce reclaim");
     wait_until("a reclaim", || steward.audited("result", "done") > 0);
+    assert_eq!(steward.audit()[0]["method"], "fadvise");
     let left = wait_for("the kernel to release them", || {
         Some(dying_jobs(&steward, 1000..1100)).filter(|&left| left <= 15)
     });
@@ -350,6 +351,8 @@ fn file_by_file_spares_a_running_jobs_part_of_a_file_and_opens_none_with_a_lease
     append(&hidden, "/var/tmp/job.hidden/file", part);
     // What lies at that file's path now is a pipe, which could block whoever opens it.
     sh("sync; mount -t tmpfs none /var/tmp/job.hidden && mkfifo /var/tmp/job.hidden/file");
+    // The lease is taken under a name other than the one that the kernel lists first.
+    sh("ln /var/tmp/job.leased /var/tmp/job.link");
     let mut holder = Command::new(fake::program("task"));
     let holder = Running::start(holder.env("ACT", "lease /var/tmp/job.leased"));
     wait_until("the lease", || read("/proc/locks").contains("LEASE"));

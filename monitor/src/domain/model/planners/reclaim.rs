@@ -28,12 +28,14 @@ pub struct ReclaimPlanner {
     budget: Budget,
     /// For each target: when it was last tried, and the fewest that have been dying there since.
     tried: BTreeMap<CgroupId, (Time, usize)>,
+    /// The targets take turns, so that one that is always busy keeps no other waiting.
+    last: Option<CgroupId>,
 }
 
 impl ReclaimPlanner {
     pub fn new(policy: &Policy) -> Self {
         let budget = Budget::new(policy.budget(Repair::Reclaim));
-        Self { reconsider: false, busy: false, budget, tried: BTreeMap::new() }
+        Self { reconsider: false, busy: false, budget, tried: BTreeMap::new(), last: None }
     }
 
     pub fn on_result(&mut self, ActionResult { action, outcome, .. }: &ActionResult) {
@@ -102,7 +104,11 @@ impl Planner for ReclaimPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         self.reconsider = false;
         self.tried.retain(|_, (when, _)| now < *when + RETRY_AFTER);
-        for (action, dying) in Self::actions(node) {
+        let mut actions = Self::actions(node);
+        let was_last = |(action, _): &(Action, _)| matches!(action.subject, Subject::ReclaimTarget { id, .. } if Some(id) == self.last);
+        let had_their_turn = actions.iter().position(was_last).map_or(0, |index| index + 1);
+        actions.rotate_left(had_their_turn);
+        for (action, dying) in actions {
             let Subject::ReclaimTarget { id, .. } = &action.subject else { continue };
             let unfreeable = self.tried.get_mut(id).map_or(0, |(_, fewest)| {
                 *fewest = dying.min(*fewest);
@@ -110,6 +116,7 @@ impl Planner for ReclaimPlanner {
             });
             if dying > unfreeable + node.policy.memory.reclaim_above {
                 self.tried.insert(*id, (now, dying));
+                self.last = Some(*id);
                 self.busy = self.budget.spend(now);
                 return Some(Task::Reclaim(action));
             }

@@ -2,7 +2,10 @@
 
 use super::*;
 use crate::domain::event::{FailedMkdir, MkdirErrno};
-use crate::domain::memory::{Census, ID_LIMIT, KernelCount, MemcgReading};
+use crate::domain::memory::{
+    AncestorKind, Cause, Census, Dying, ID_LIMIT, KernelCount, MemcgReading,
+};
+use crate::domain::outcome::{ActionResult, Busy, ReclaimStop};
 
 /// A model that has had one reading, which cost so much that the next is hours away.
 fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> World {
@@ -84,4 +87,34 @@ fn enospc_is_forgotten_once_ids_are_freed_or_after_five_minutes() {
         world.run_normally(Duration::from_mins(minutes) + Duration::from_secs(16));
         assert_eq!(is_critical(&world), None);
     }
+}
+
+#[test]
+fn a_target_that_is_always_busy_keeps_no_other_waiting() {
+    let below = |user: u64| Dying {
+        path: CgroupPath::new(format!("/slurm/uid_{user}/job_1")),
+        pinned_bytes: 1,
+        split: None,
+        cause: Cause::Cache,
+        ancestor: (CgroupPath::new(format!("/slurm/uid_{user}")), CgroupId(user)),
+        scheduler: None,
+        job: None,
+        ancestor_kind: AncestorKind::AboveJobs,
+    };
+    let census =
+        Census { dying: [1, 2].repeat(100).into_iter().map(below).collect(), partial: false };
+    let mut world = after_reading(50, 200, Ok(census));
+    let reading = world.model.node.memory.reading.clone().unwrap();
+    let targets = [(); 3].map(|()| {
+        world.now = world.now + Duration::from_secs(61);
+        world.tasks.extend(world.model.plan(world.now));
+        let task = world.tasks.extract_if(.., |task| matches!(task, Task::Reclaim(_))).next();
+        let Some(Task::Reclaim(action)) = task else { panic!("no reclaim was planned") };
+        let (target, busy) =
+            (action.subject.to_string(), Busy::ReclaimStopped(ReclaimStop::TimeUp));
+        world.tell(Input::Acted(vec![ActionResult::unchanged(action, busy.into())]));
+        world.tell(Input::Memory(Ok(reading.clone())));
+        target
+    });
+    assert_eq!(targets, ["/slurm/uid_1", "/slurm/uid_2", "/slurm/uid_1"]);
 }

@@ -67,10 +67,13 @@ pub const FIELDS: [(Field, Source, &[&str]); Field::COUNT] = [
     (Field::InodeNumber, Offset, &["inode.i_ino"]),
     (Field::InodeSuperblock, Offset, &["inode.i_sb"]),
     (Field::InodeAliases, Offset, &["inode.i_dentry"]),
+    (Field::InodeLocks, Offset, &["inode.i_flctx"]),
+    (Field::LocksLeases, Offset, &["file_lock_context.flc_lease"]),
     (Field::SuperblockDevice, Offset, &["super_block.s_dev"]),
     (Field::DentryAlias, Offset, &["dentry.d_alias", "dentry.d_u.d_alias"]),
     (Field::DentryParent, Offset, &["dentry.d_parent"]),
     (Field::DentryName, Offset, &["dentry.d_name.name"]),
+    (Field::DentryReferences, Offset, &["dentry.d_lockref.count"]),
     // On x86-64, and on arm64.
     (Field::FirstArgument, Offset, &["pt_regs.di", "pt_regs.regs.0"]),
     (Field::SecondArgument, Offset, &["pt_regs.si", "pt_regs.regs.1"]),

@@ -24,11 +24,13 @@ const RHEL_8_6: &str = "
     page flags (lru) (mapping) (index) (memcg_data)
     folio
     address_space host
-    inode i_mode i_sb i_ino (i_dentry)
+    inode i_mode i_sb i_ino (i_dentry) i_flctx
+    file_lock_context flc_lock flc_flock*2 flc_posix*2 flc_lease*2
+    lockref (count)
     super_block s_list*2 s_dev
     qstr hash_len name
     d_u d_alias*2
-    dentry d_flags d_parent d_name:qstr d_u:d_u
+    dentry d_flags d_parent d_name:qstr d_u:d_u d_lockref:lockref
     pt_regs r8 ax cx dx si di
     enum pageflags PG_locked PG_lru PG_head
     enum cgroup_subsys_id cpuset_cgrp_id cpu_cgrp_id cpuacct_cgrp_id io_cgrp_id memory_cgrp_id";
