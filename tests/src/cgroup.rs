@@ -83,7 +83,8 @@ pub fn exhaust_own_limit(parent: &Path) -> PathBuf {
     crate::sh(&format!("chown alice {parent:?}"));
     let enable = if is_v1() { "true" } else { "echo +memory >cgroup.subtree_control" };
     let script = format!(
-        "mkdir {own:?} && cd {own:?} && echo 1048576 >{} && {enable} && seq 400 | xargs mkdir",
+        "mkdir {own:?} && cd {own:?} && echo 1048576 >{} && {enable} && \
+         for child in $(seq 400); do mkdir $child || break; done",
         limit_file()
     );
     let output = Command::new("sh").args(["-c", &script]).uid(crate::fake::ALICE).output();

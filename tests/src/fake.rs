@@ -58,10 +58,14 @@ pub fn stepd(job: u32) -> Running {
     impostor("slurmstepd", &format!("slurmstepd: [{job}.0]"), 0)
 }
 
+/// A spawn returns before the new program's arguments can be read, so this waits for them.
 pub fn starter(arguments: &str) -> Running {
-    Running::start(
-        Command::new(program("condor_starter")).args(arguments.split(' ')).env("ACT", "idle"),
-    )
+    let program = program("condor_starter");
+    let running =
+        Running::start(Command::new(&program).args(arguments.split(' ')).env("ACT", "idle"));
+    let title = format!("{} {arguments}", program.display());
+    wait_until("its title", || pids_of(&title).contains(&running.pid()));
+    running
 }
 
 /// An idle process of an ordinary user.

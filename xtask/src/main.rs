@@ -119,7 +119,14 @@ fn main() -> Result<()> {
             let profile = if release { Profile::Release } else { Profile::Dev };
             match script {
                 Some(script) => suite::script(&guests, &script),
-                None => suite::in_guests(Selection { guests, filters, slow, binary, profile }),
+                None => suite::in_guests(Selection {
+                    guests,
+                    filters,
+                    slow,
+                    binary,
+                    profile,
+                    without_repeats: false,
+                }),
             }
         }
         Task::Fuzz { minutes } => fuzz::run_each(minutes.into()),

@@ -21,12 +21,37 @@ use crate::{dashboards, ebpf, setup};
 /// A guest waits for about half of its time, so these fill two cores.
 const GUESTS_AT_ONCE: usize = 4;
 
+/// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
+/// part. The usual check runs them only on v2.
+const ON_ANY_VERSION: [&str; 18] = [
+    "kernel::abuse::a_jump_of_the_clock",
+    "kernel::abuse::a_root_process_whose_title",
+    "kernel::abuse::a_thousand_idle_clients",
+    "kernel::abuse::with_the_audit_logs_disk_full",
+    "kernel::allocator::callers_without_the_right",
+    "kernel::allocator::twenty_callers",
+    "kernel::check::a_check_that_cannot_run",
+    "kernel::check::a_long_line",
+    "kernel::check::the_config_can_make",
+    "kernel::cluster::",
+    "kernel::events::a_closed_pipe",
+    "kernel::fallback::a_missing_field",
+    "kernel::kill::a_listing_",
+    "kernel::kill::no_other_nodes_listing",
+    "kernel::kill::where_kill_is_enforced",
+    "htcondor::doctor::renamed_slots",
+    "htcondor::doctor::the_health_check",
+    "slurm::health::a_stray_drains",
+];
+
 /// Which tests to run, where, and on what.
 #[derive(Default)]
 pub struct Selection {
     pub guests: Vec<Guest>,
     pub filters: Vec<String>,
     pub slow: bool,
+    /// Leave [`ON_ANY_VERSION`] out of the v1 guests.
+    pub without_repeats: bool,
     /// Instead of the checkout's.
     pub binary: Option<PathBuf>,
     /// Of the binary in the packages, and of all that runs on arm64.
@@ -50,7 +75,9 @@ pub fn everything(full: bool) -> Result<()> {
         true => {
             Selection { guests: guest::all(), profile: Profile::Release, ..Selection::default() }
         }
-        false => Selection { guests: guest::USUAL.into(), ..Selection::default() },
+        false => {
+            Selection { guests: guest::USUAL.into(), without_repeats: true, ..Selection::default() }
+        }
     };
     let snapshot = guest::build_images_during(&selection.guests, || Snapshot::build(&selection))?;
     let tally = Mutex::new(Tally::default());
@@ -132,9 +159,9 @@ impl Snapshot {
 }
 
 fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -> Result<()> {
-    let Selection { guests, filters, slow, .. } = selection;
+    let Selection { guests, slow, .. } = selection;
     let listing = read(Command::new(snapshot.dir.path().join("guest.x86_64")).arg("--list"))?;
-    let chosen = |guest| (guest, choose(&listing, guest, filters, *slow));
+    let chosen = |guest| (guest, choose(&listing, guest, selection));
     let guests: Vec<_> = guests.iter().map(chosen).filter(|(_, names)| !names.is_empty()).collect();
     let has_packages = |names: &[&str]| names.iter().any(|name| name.contains("::package::"));
     let packages = match guests.iter().any(|(_, names)| has_packages(names)) {
@@ -162,11 +189,14 @@ fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -
 }
 
 /// The tests in libtest's listing that belong in this guest.
-fn choose<'a>(listing: &'a str, guest: &Guest, filters: &[String], slow: bool) -> Vec<&'a str> {
+fn choose<'a>(listing: &'a str, guest: &Guest, selection: &Selection) -> Vec<&'a str> {
+    let (filters, slow) = (&selection.filters, selection.slow);
+    let repeats = selection.without_repeats && guest.cgroups != Cgroups::V2;
     let other_version = if guest.cgroups == Cgroups::V2 { "::v1::" } else { "::v2::" };
     (listing.lines().filter_map(|line| line.strip_suffix(": test")))
         .filter(|name| name.split("::").next() == Some(guest.tests))
         .filter(|name| !name.contains(other_version) && name.contains("::slow::") == slow)
+        .filter(|name| !repeats || !ON_ANY_VERSION.iter().any(|start| name.starts_with(start)))
         .filter(|name| guest.only.is_empty() || guest.only.iter().any(|part| name.contains(part)))
         .filter(|name| filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
         .collect()
