@@ -35,9 +35,9 @@ pub fn named(key: &str, file: &str) -> BTreeSet<String> {
 /// The same file with seconds where it waits for minutes. No expression changes.
 fn hurried(file: &str) -> String {
     let hurry = |line: &str| match line.split_once(": ") {
-        Some((key, _)) if key.ends_with("interval") || key.trim() == "for" => {
-            format!("{key}: 3s\n")
-        }
+        // A scrape times out after one interval, and a slow guest needs the time between them too.
+        Some((key, _)) if key.ends_with("interval") => format!("{key}: 7s\n"),
+        Some((key, _)) if key.trim() == "for" => format!("{key}: 3s\n"),
         _ => format!("{line}\n"),
     };
     shipped(file).lines().map(hurry).collect()

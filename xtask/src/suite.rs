@@ -220,7 +220,7 @@ fn test(
         files,
         script: format!("guest --test-threads=1 --nocapture --exact {}", names.join(" ")),
         memory_mib: if slow { 6144 } else { 3072 },
-        timeout: Duration::from_mins(if slow { 60 } else { 40 }),
+        timeout: Duration::from_mins(70),
     };
     let started = Instant::now();
     let show = |line: &str| println!("[{} {:>4}s] {line}", guest.name, started.elapsed().as_secs());
