@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::setup;
-use crate::shell::cargo_build;
+use crate::shell::{cache, cargo_build};
 
 /// RHEL 8's. A static glibc would not do, since accounts come through its NSS modules.
 pub const GLIBC_MINOR: u32 = 28;
@@ -72,6 +72,9 @@ impl Arch {
             let sysroot = self.sysroot()?.display().to_string();
             build
                 .args(["--target=aarch64-unknown-linux-gnu", "-Zbuild-std"])
+                // Its environment would make cargo rebuild the macros that it shared with x86-64.
+                .arg("--target-dir")
+                .arg(cache()?.join("arm64-target"))
                 .envs(setup::build_std_environment()?)
                 .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", compiler)
                 .env("CARGO_ENCODED_RUSTFLAGS", Vec::from_iter(flags).join("\x1f"))
