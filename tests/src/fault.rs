@@ -71,7 +71,8 @@ impl Trap {
         self.arm_when(after(skip), strike);
     }
 
-    fn arm_when(
+    /// Strikes at the first call at which `is_due` holds.
+    pub fn arm_when(
         &self,
         is_due: impl FnMut() -> bool + Send + 'static,
         strike: impl FnOnce() -> bool + Send + 'static,

@@ -76,6 +76,8 @@ struct Job {
     record: AsyncMutex<Option<Record>>,
     uid: Uid,
     owner: Option<ProcessId>,
+    /// An earlier daemon was still making it, and may not have recorded whose it is.
+    cut_short: bool,
     released: Notify,
 }
 
@@ -157,6 +159,7 @@ impl Allocator {
             record: AsyncMutex::new(Some(record)),
             uid,
             owner,
+            cut_short: phase == Phase::Preparing,
             released: Notify::new(),
         });
         self.state().pending.remove(&id);
@@ -232,8 +235,9 @@ impl Allocator {
     ) -> Option<Grant> {
         loop {
             let freed = self.freed.notified();
-            let is_callers = |job: &Arc<Job>| (job.uid, job.owner) == (caller, owner);
-            let job = self.state().jobs.get(id).cloned().filter(is_callers)?;
+            let may_be_callers =
+                |job: &Arc<Job>| job.cut_short || (job.uid, job.owner) == (caller, owner);
+            let job = self.state().jobs.get(id).cloned().filter(may_be_callers)?;
             if let Some(Record { phase: Phase::Held, grant, .. }) = &*job.record.lock().await {
                 return Some(grant.clone());
             }

@@ -13,7 +13,7 @@ use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Daemon, Steward};
-use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, wait_for, wait_until};
+use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, stat, wait_for, wait_until};
 
 fn job_directories() -> usize {
     let all = ["/sys/fs/cgroup", "/cgroup"].into_iter().flat_map(|top| directories(Path::new(top)));
@@ -190,6 +190,35 @@ fn callers_wait_through_a_restart(callers: usize) {
 #[test]
 fn twenty_callers_wait_on_through_a_restart() {
     callers_wait_through_a_restart(20);
+}
+
+#[test]
+fn a_caller_waits_on_where_the_daemon_died_between_its_mkdir_and_its_record() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (steward, trap) = (Steward::new(""), Trap::new(Calls::Changes));
+    let daemon = trap.around(|| steward.daemon("--no-ebpf"));
+    steward.text("run --cpus 1 -- true");
+    let (pid, is_made) = (daemon.process.pid(), || job_directories() > 0);
+    trap.arm_when(is_made, move || {
+        kill(pid);
+        true
+    });
+    let mut run = Running::start(&mut steward.command("run --wait --cpus 1 -- true"));
+    wait_until("the daemon to die", || !is_alive(pid));
+    drop(daemon);
+
+    // The remains stay until the caller has connected again and is waiting, or has given up.
+    let (caller, socket) = (run.pid(), steward.file("socket").display().to_string());
+    let is_back = move || {
+        !is_alive(caller)
+            || read("/proc/net/unix").matches(&socket).count() > 1 && stat(caller)[0] == "S"
+    };
+    let start = || steward.daemon("--no-ebpf");
+    let (daemon, ()) = Trap::interrupt(Calls::Rmdir, start, || wait_until("the caller", is_back));
+    assert!(run.0.wait().unwrap().success());
+    assert_nothing_is_left(&daemon);
 }
 
 #[test]
