@@ -66,7 +66,9 @@ impl<'a, 'g> Killer<'a, 'g> {
         subject: &'a Subject,
         proof: KillProof,
     ) -> Attempt<Self> {
-        task::handle_kind().ok_or(Refusal::CannotSignal)?;
+        if !task::can_signal() {
+            return Err(Refusal::CannotSignal.into());
+        }
         let (victims_by_pid, stopped, killed) = Default::default();
         let mut killer = Self { guard, config, subject, proof, victims_by_pid, stopped, killed };
         let tops = OpenCgroup::open_all(killer.guard.roots, killer.subject)?;

@@ -42,13 +42,18 @@ impl Handle {
     }
 }
 
-/// What a [`Handle`] is on this kernel, or `None` if it cannot signal through one.
-pub fn handle_kind() -> Option<&'static str> {
-    // The root directory is no process, so where the call exists it fails with EBADF.
-    let refusal = pidfd_send_signal(File::open("/").ok()?, Signal::CONT);
-    let has_pidfds = || pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).is_ok();
-    (refusal == Err(Errno::BADF))
-        .then(|| if has_pidfds() { "a pidfd" } else { "an open /proc/PID" })
+/// Whether this kernel can signal through a [`Handle`].
+pub fn can_signal() -> bool {
+    // The working directory is no process, so where the call exists it fails with EBADF.
+    pidfd_send_signal(rustix::fs::CWD, Signal::CONT) == Err(Errno::BADF)
+}
+
+/// What a [`Handle`] is on this kernel.
+pub fn handle_kind() -> &'static str {
+    match pidfd_open(rustix::process::getpid(), PidfdFlags::empty()) {
+        Err(Errno::NOSYS | Errno::PERM) => "an open /proc/PID",
+        _ => "a pidfd",
+    }
 }
 
 /// A child keeps its pid until it has been waited for, which the borrow rules out meanwhile.

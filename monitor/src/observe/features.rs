@@ -40,9 +40,10 @@ pub fn probe(
     let page_counts = check(Programs::check_page_counts, lists);
     let by_file = check(Programs::check_cached_files, "file by file");
     let memory = memory_root(roots).map_err(|error| error.to_string());
-    let (reclaim, beside_jobs) = match memory {
-        Ok(root) => reclaim(root, by_file),
-        Err(ref lack) => (Err(lack.clone()), Err(lack.clone())),
+    // The census says where to reclaim.
+    let (reclaim, beside_jobs) = match (&memory, &census) {
+        (Ok(root), Ok(_)) => reclaim(root, by_file),
+        (Err(lack), _) | (_, Err(lack)) => (Err(lack.clone()), Err(lack.clone())),
     };
     let hooks = |names: &[&str]| hooks(attached?, names);
     let feature = |name, support: Support, consequence| Feature {
@@ -111,9 +112,11 @@ fn reclaim(root: &Root, by_file: Support) -> (Support, Support) {
 }
 
 fn kill(roots: &Roots) -> Support {
-    let handle = task::handle_kind().ok_or("there is no pidfd_send_signal")?;
+    if !task::can_signal() {
+        return Err("there is no pidfd_send_signal".to_owned());
+    }
     let at_once = memory_root(roots).is_ok_and(|root| has_file(root, "cgroup.kill"));
-    Ok(if at_once { "cgroup.kill" } else { handle }.to_owned())
+    Ok(if at_once { "cgroup.kill" } else { task::handle_kind() }.to_owned())
 }
 
 fn peak_memory(root: &Root) -> Support {

@@ -219,6 +219,8 @@ fn with_no_census_the_kernels_count_is_given_with_the_reason() {
     let report = Steward::new("ebpf.enabled = false").json("dying");
     assert!(report.0["count"].as_u64() >= Some(5) && report.list("cgroups").is_empty());
     assert_eq!(report.0["note"], "eBPF is switched off");
+    let doctor = Steward::new("ebpf.enabled = false").json("doctor");
+    assert_eq!(doctor.feature("reclaim"), (false, "eBPF is switched off"));
 }
 
 #[test]
@@ -334,7 +336,7 @@ fn beside_a_job_that_cannot_be_protected_the_daemon_drains_file_by_file() {
 }
 
 #[test]
-fn file_by_file_spares_a_running_jobs_part_of_a_file_and_opens_none_with_a_lease() {
+fn file_by_file_spares_a_running_jobs_part_of_a_file_and_opens_none_that_is_in_use() {
     if lacks(&[Need::PagesThatPin]) {
         return;
     }
@@ -343,30 +345,32 @@ fn file_by_file_spares_a_running_jobs_part_of_a_file_and_opens_none_with_a_lease
     if !is_v1() {
         write(node.memory.join("memory.max"), "2G");
     }
-    let (ended, leased, hidden) = (node.job(1), node.job(2), node.job(3));
+    let [ended, leased, hidden, open] = [1, 2, 3, 4].map(|id| node.job(id));
     let (shared, part) = ("/var/tmp/job.dir/a/b\x1b/shared", 4 << 20);
     sh("mkdir -p /var/tmp/job.dir/a/b\x1b /var/tmp/job.hidden");
     [&ended, &step, &ended].into_iter().for_each(|cgroup| append(cgroup, shared, part));
     append(&leased, "/var/tmp/job.leased", part);
     append(&hidden, "/var/tmp/job.hidden/file", part);
-    // What lies at that file's path now is a pipe, which could block whoever opens it.
+    append(&open, "/var/tmp/job.open", part);
+    let _reader = std::fs::File::open("/var/tmp/job.open").unwrap();
+    // What lies at the hidden file's path now is a pipe, which could block whoever opens it.
     sh("sync; mount -t tmpfs none /var/tmp/job.hidden && mkfifo /var/tmp/job.hidden/file");
     // The lease is taken under a name other than the one that the kernel lists first.
     sh("ln /var/tmp/job.leased /var/tmp/job.link");
     let mut holder = Command::new(fake::program("task"));
     let holder = Running::start(holder.env("ACT", "lease /var/tmp/job.leased"));
     wait_until("the lease", || read("/proc/locks").contains("LEASE"));
-    [ended, leased, hidden].iter().for_each(|job| destroy(job));
+    [ended, leased, hidden, open].iter().for_each(|job| destroy(job));
 
     let before = cache(&step);
     steward.text("reclaim");
     sh("umount /var/tmp/job.hidden");
     let report = steward.json("dying");
-    let still_cached = [1, 2, 3].map(|job| {
+    let still_cached = [1, 2, 3, 4].map(|job| {
         let entries = of_jobs(&report, job..job + 1);
         entries.iter().any(|entry| entry["file_bytes"].as_u64() >= Some(part / 4))
     });
-    assert_eq!(still_cached, [false, true, true], "{report:?}");
+    assert_eq!(still_cached, [false, true, true, true], "{report:?}");
     assert!(cache(&step) >= before && is_alive(holder.pid()));
 }
 

@@ -36,8 +36,9 @@ impl Job {
         }
     }
 
+    /// `None` until the job has been inspected after its kill.
     fn since_kill(&self) -> Option<Duration> {
-        Some(self.inspected.as_ref()?.0.since(self.progress.killed?.0))
+        self.inspected.as_ref()?.0.0.checked_sub(self.progress.killed?.0.0)
     }
 
     fn is_stuck(&self, policy: &Policy) -> bool {
@@ -86,6 +87,7 @@ impl Job {
                 let directories = contents.map(|contents| contents.directories).sum();
                 format!("no process in {}", count(directories, "cgroup", "cgroups"))
             }
+            (_, None) if progress.killed.is_some() => format!("SIGKILL was sent to {processes}"),
             _ if members.sample.is_empty() => format!("{processes} left"),
             (_, None) => format!("{processes} left: {}", list(&members.sample, members.count)),
             (_, Some(waited)) => {

@@ -36,8 +36,7 @@ fn the_controller_is_asked_only_about_strays_and_ever_less_often() {
     assert!(world.jobs[0].populated);
 }
 
-#[test]
-fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
+fn world_with_a_planned_kill() -> (World, Action) {
     let mut world = World::new();
     let story = [
         Step::Launch(1),
@@ -54,6 +53,20 @@ fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
         world.tasks.extract_if(.., |task| matches!(task, Task::Kill(_))).next()
     });
     let Some(Task::Kill(kill)) = kill else { panic!("no kill was planned") };
+    (world, kill)
+}
+
+#[test]
+fn an_inspection_from_before_a_kill_is_not_said_to_have_found_survivors() {
+    let (mut world, kill) = world_with_a_planned_kill();
+    world.tell(Input::Acted(vec![ActionResult::unchanged(kill, Outcome::Done)]));
+    let evidence = &world.model.report(world.now).findings[0].evidence;
+    assert!(evidence.contains("SIGKILL was sent to") && !evidence.contains("left"), "{evidence}");
+}
+
+#[test]
+fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
+    let (mut world, kill) = world_with_a_planned_kill();
     world.apply(Step::ProcessesExit(1));
     world.run_normally(Duration::from_secs(5));
     world.tell(Input::Acted(vec![ActionResult::unchanged(kill, Outcome::DryRun)]));
