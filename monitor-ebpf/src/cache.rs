@@ -4,7 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::census::NAME_BYTES;
 
-pub const BATCH_FOLIOS: usize = 64;
+/// Small, for the reason given at [`BATCH_NODES`](crate::census::BATCH_NODES).
+pub const BATCH_FOLIOS: usize = 16;
 /// A power of two, so that masking shows the verifier a bound.
 pub const PATH_BYTES: usize = 4096;
 

@@ -2,7 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub const BATCH_NODES: usize = 128;
+/// The verifier follows each step of a batch, and its time grows faster than their number.
+pub const BATCH_NODES: usize = 16;
 pub const NAME_BYTES: usize = 256;
 
 /// Return value: go on from the batch's cursor.

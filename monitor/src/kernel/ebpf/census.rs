@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::census::{
-    Batch, CSS_DYING, CSS_ONLINE, CSS_RELEASED, Css, DONE, MORE, Node, Pages,
+    BATCH_NODES, Batch, CSS_DYING, CSS_ONLINE, CSS_RELEASED, Css, DONE, MORE, Node, Pages,
 };
 
 use super::{OnDemand, Programs};
@@ -29,7 +29,7 @@ pub(super) const PAGE_COUNTS: OnDemand = OnDemand {
     fields: &[VALIDATION, &[Field::MemcgNodeinfo, Field::NodeLruSizes, Field::NodeLruSizesLength]],
 };
 /// Bounds the walk to about half a million cgroups, however fast they are made.
-const MAX_RUNS: usize = 8192;
+const MAX_RUNS: usize = (1 << 20) / BATCH_NODES;
 /// Inactive and active anonymous, inactive and active file, unevictable.
 const LISTS: usize = 5;
 pub(super) const FILE_LISTS: [usize; 2] = [2, 3];
