@@ -26,8 +26,12 @@ pub const PROOF_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_PATHS: usize = 64;
 /// In directories. Fewer can come and go all the time, in a tree that its user churns.
 const MUCH_PROGRESS: usize = 100;
+/// In directories. From here on, a job accounts for much of any inspection that it is in.
+const HUGE: usize = 1000;
 /// About fifty times what it costs to inspect one.
 const INTERVAL_PER_DIRECTORY: Duration = Duration::from_micros(200);
+/// On a node that is much slower than that, a huge job still leaves the others most of the time.
+const INTERVAL_PER_INSPECTION: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobState {
@@ -56,6 +60,8 @@ pub struct Job {
     pub inspected: Option<(Time, Liveness)>,
     /// When the first inspection ended, of those since the last sign of life that found no supervisor.
     pub quiet_since: Option<Time>,
+    /// How long the latest inspection took, with the other jobs that it read.
+    inspection_time: Duration,
     last_life: Option<Time>,
     last_event: Option<Time>,
     pub progress: Progress,
@@ -173,7 +179,7 @@ impl Job {
             announced.take_if(|time| *time + SETTLE <= began);
             partial || announced.is_some()
         });
-        self.partial = partial;
+        (self.partial, self.inspection_time) = (partial, finished.since(began));
         for tree in &trees {
             self.paths.entry(tree.cgroup.path.clone()).or_default();
         }
@@ -190,7 +196,12 @@ impl Job {
     /// The least time between inspections that events or retries cause. A user can make a tree
     /// huge and churn it.
     pub fn min_interval(&self) -> Duration {
-        INTERVAL_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX)
+        let size = size(&self.trees);
+        let usual = INTERVAL_PER_DIRECTORY * u32::try_from(size).unwrap_or(u32::MAX);
+        match size < HUGE {
+            true => usual,
+            false => usual.max(self.inspection_time * INTERVAL_PER_INSPECTION),
+        }
     }
 
     /// Whether the job that we knew has ended, according to a snapshot that is not yet applied.
