@@ -20,6 +20,8 @@ use std::time::{Duration, Instant};
 
 /// Emulation is slow, and a loaded host slower still. Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(180);
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 /// These tests write to the real cgroup root and start schedulers.
 pub fn require_guest() {
@@ -30,11 +32,14 @@ pub fn require_guest() {
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
+        let probed = Instant::now();
         if let Some(found) = probe() {
             return found;
         }
         assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
-        sleep((started.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_millis(500)));
+        let pause = (started.elapsed() / 8).clamp(MIN_PAUSE, MAX_PAUSE);
+        // A probe takes the emulator's time from what it waits for.
+        sleep(pause.max((probed.elapsed() * 2).min(MAX_PAUSE * 4)));
     }
 }
 

@@ -23,11 +23,12 @@ const GUESTS_AT_ONCE: usize = 4;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 18] = [
+const ON_ANY_VERSION: [&str; 19] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
     "kernel::abuse::with_the_audit_logs_disk_full",
+    "kernel::allocator::a_caller_waits_on",
     "kernel::allocator::callers_without_the_right",
     "kernel::allocator::twenty_callers",
     "kernel::check::a_check_that_cannot_run",
@@ -161,6 +162,9 @@ impl Snapshot {
 fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -> Result<()> {
     let Selection { guests, slow, .. } = selection;
     let listing = read(Command::new(snapshot.dir.path().join("guest.x86_64")).arg("--list"))?;
+    for part in ON_ANY_VERSION.iter().chain(guest::SHORT_SUITE) {
+        ensure!(listing.contains(part), "xtask names {part}, and there is no such test");
+    }
     let chosen = |guest| (guest, choose(&listing, guest, selection));
     let guests: Vec<_> = guests.iter().map(chosen).filter(|(_, names)| !names.is_empty()).collect();
     let has_packages = |names: &[&str]| names.iter().any(|name| name.contains("::package::"));

@@ -50,7 +50,7 @@ const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin"]);
 const LINUX_6_12_ARM64: Kernel = Kernel::Debian("6.12-arm64", &[]);
 
 /// A test of each feature that depends on the kernel or the architecture.
-const SHORT_SUITE: &[&str] = &[
+pub const SHORT_SUITE: &[&str] = &[
     "limits_hold_and_run_behaves_like_env",
     "each_feature_is_there",
     "a_known_sequence_gives_exactly_those_events",

@@ -13,7 +13,7 @@ fn with_health_check() -> Htcondor {
     let snippet = read(format!("{SNIPPETS}/htcondor.conf"));
     let sudoers = snippet.lines().find_map(|line| line.strip_prefix("#   ")).unwrap();
     write("/etc/sudoers.d/cgsteward", format!("{sudoers}\n"));
-    Htcondor::idle(&format!("{snippet}\nSTARTD_CRON_CGSTEWARD_PERIOD = 3s"))
+    Htcondor::idle(&format!("{snippet}\nSTARTD_CRON_CGSTEWARD_PERIOD = 3s\nUPDATE_INTERVAL = 5"))
 }
 
 fn wait_for_ad(start: &str) {

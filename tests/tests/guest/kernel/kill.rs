@@ -61,16 +61,16 @@ fn frozen_forking_and_numerous_processes_all_die() {
     let frozen = fake::task();
     let step = tree.plant_with(1, frozen.pid()).remove(0);
     [step.parent().unwrap(), &step].iter().for_each(|level| set_frozen(level, true));
-    let _actors = [(2, "hop"), (3, "swarm 300")].map(|(job, part)| {
+    // One after the other, since the fork loop would leave the emulator little time for the rest.
+    for (job, part, processes) in [(2, "swarm 300", 301), (3, "hop", 1)] {
         let mut actor = Running::start(fake::actor(part).stdin(Stdio::piped()));
-        tree.plant_with(job, actor.pid());
+        let step = tree.plant_with(job, actor.pid()).remove(0);
         drop(actor.0.stdin.take());
-        actor
-    });
-    wait_until("the swarm", || members(&tree.plant(3)[0]).len() == 301);
-    let steward = with_squeue("true", "");
-    let _daemon = steward.daemon("--no-ebpf --enforce kill");
-    wait_until("all to go", || (1..=3).all(|job| !tree.has(job)));
+        wait_until("its processes", || members(&step).len() >= processes);
+        let steward = with_squeue("true", "");
+        let _daemon = steward.daemon("--no-ebpf --enforce kill");
+        wait_until("all to go", || (1..=job).all(|job| !tree.has(job)));
+    }
 }
 
 #[test]
