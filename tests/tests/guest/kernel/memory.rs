@@ -220,7 +220,7 @@ fn with_no_census_the_kernels_count_is_given_with_the_reason() {
     assert!(report.0["count"].as_u64() >= Some(5) && report.list("cgroups").is_empty());
     assert_eq!(report.0["note"], "eBPF is switched off");
     let doctor = Steward::new("ebpf.enabled = false").json("doctor");
-    assert_eq!(doctor.feature("reclaim"), (false, "eBPF is switched off"));
+    assert_eq!(doctor.feature("reclaim"), (false, "it needs eBPF: see the probes check"));
 }
 
 #[test]
