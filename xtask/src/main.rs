@@ -78,6 +78,9 @@ enum Task {
         rows: Vec<bench::Row>,
         #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
         rounds: u8,
+        /// Measure this cgsteward, such as an earlier release's, instead of the checkout's.
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
     },
     /// Fuzz each parser.
     Fuzz {
@@ -148,7 +151,9 @@ fn main() -> Result<()> {
             [deb, rpm, tarball].iter().for_each(|file| println!("{}", file.display()));
             Ok(())
         }
-        Task::Bench { rows, rounds } => bench::run(&rows, rounds.into()),
+        Task::Bench { rows, rounds, binary } => {
+            bench::run(&rows, rounds.into(), binary.map(|file| called_in.join(file)))
+        }
         Task::Demo => suite::script(&[guest::DEMO], "xtask/guest/demo.sh".as_ref()),
     }
 }

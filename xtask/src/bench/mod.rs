@@ -47,10 +47,11 @@ struct Bench {
 }
 
 /// With no `rows`, measures all of them.
-pub fn run(rows: &[Row], rounds: usize) -> Result<()> {
+pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
     setup::require_debian_root("the benchmark")?;
     setup::install(&[("time", "time")])?;
-    let bench = Bench { binary: package::binary(Arch::Amd64, Profile::Release)?, rounds };
+    let binary = binary.map_or_else(|| package::binary(Arch::Amd64, Profile::Release), Ok)?;
+    let bench = Bench { binary, rounds };
     for row in if rows.is_empty() { Row::value_variants() } else { rows } {
         match row {
             Row::Events => bench.events(&Scratch::new()?),
