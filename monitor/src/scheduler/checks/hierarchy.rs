@@ -12,7 +12,8 @@ use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::text::printable;
 use crate::kernel::dir::Dir;
-use crate::kernel::limits;
+use crate::kernel::tree::TreeScan;
+use crate::kernel::{limits, process};
 
 /// A scheduler makes a cgroup first, and enables controllers and writes limits just afterwards.
 const SECOND_READ: Duration = Duration::from_secs(1);
@@ -157,8 +158,8 @@ impl Checker<'_> {
             let late = |root: &Root| {
                 tops().any(|(_, path)| Dir::open(root, path).is_ok() && limited((root, path)))
             };
-            tops().any(|(root, path)| Dir::open(root, path).is_ok())
-                && !self.roots.iter().filter(|root| governs(root)).any(late)
+            !self.roots.iter().filter(|root| governs(root)).any(late)
+                && tops().any(|(root, path)| self.has_task(root, path))
         };
         let mut suspects: Vec<_> =
             running.filter(|_| self.roots.iter().any(governs)).filter(is_unlimited).collect();
@@ -175,5 +176,18 @@ impl Checker<'_> {
             ..job.key.scheduler.finding(FindingKind::Unlimited, &evidence, advice)
         };
         suspects.iter().map(finding).collect()
+    }
+
+    /// A job that is starting or ending has only some of its cgroups, and no task in them.
+    fn has_task(&self, root: &Root, top: &CgroupPath) -> bool {
+        let scan = Dir::open(root, top).and_then(|top| TreeScan::new(top, self.trusted)?.finish());
+        let is_task = |pid| {
+            process::describe(pid).is_ok_and(|found| {
+                let is_supervisor = self.trusted.contains(&found.uid)
+                    && self.scheduler.is_supervisor(found.comm.as_bytes());
+                !is_supervisor && !found.exiting
+            })
+        };
+        scan.is_ok_and(|scan| scan.processes.into_iter().any(is_task))
     }
 }

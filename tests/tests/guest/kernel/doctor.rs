@@ -3,7 +3,7 @@
 use cgsteward_tests::cgroup::{SlurmTree, is_v1, mount};
 use cgsteward_tests::kernel::Need;
 use cgsteward_tests::steward::{Report, Steward, text};
-use cgsteward_tests::{sh, wait_until};
+use cgsteward_tests::{fake, sh, wait_until};
 
 const CONFIG: &str = "slurm.conf = '/guest/slurm.conf'";
 
@@ -39,6 +39,15 @@ fn each_feature_is_there_unless_the_kernel_lacks_its_file() {
     ];
     let expected = expected.into_iter().filter_map(|(name, is_there)| (!is_there).then_some(name));
     assert_eq!(missing, Vec::from_iter(expected), "{report:?}");
+}
+
+#[test]
+fn a_job_with_no_task_is_starting_or_ending_and_lacks_no_limit() {
+    let (tree, stepd, task) = (SlurmTree::new(), fake::stepd(1), fake::task());
+    tree.plant_with(1, stepd.pid());
+    assert!(doctor("24.11").finding("unlimited", "1").is_none());
+    tree.plant_with(1, task.pid());
+    assert!(doctor("24.11").finding("unlimited", "1").is_some());
 }
 
 mod v1 {
