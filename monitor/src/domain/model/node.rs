@@ -18,7 +18,8 @@ pub struct NodeState {
     pub policy: Policy,
     pub roots: Arc<Roots>,
     pub inventory: Inventory,
-    pub jobs: BTreeMap<JobKey, Job>,
+    /// Boxed, since ids come in order and so leave each node of the map half empty.
+    pub jobs: BTreeMap<JobKey, Box<Job>>,
     pub bases: BTreeMap<CgroupRef, Scheduler>,
     pub notes: Vec<String>,
     /// A whole scan has come in.
@@ -81,16 +82,20 @@ impl NodeState {
         }
     }
 
+    fn all_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {
+        self.jobs.iter().map(|(key, job)| (key, &**job))
+    }
+
     pub fn jobs_in(
         &self,
         wanted: impl Fn(JobState) -> bool,
     ) -> impl Iterator<Item = (&JobKey, &Job)> {
-        self.jobs.iter().filter(move |(_, job)| wanted(job.state(self.policy.grace)))
+        self.all_jobs().filter(move |(_, job)| wanted(job.state(self.policy.grace)))
     }
 
     /// Those that an inspection has found. Others are known only from an event so far.
     pub fn seen_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {
-        self.jobs.iter().filter(|(_, job)| !job.trees.is_empty() || job.placement.has_escapes())
+        self.all_jobs().filter(|(_, job)| !job.trees.is_empty() || job.placement.has_escapes())
     }
 
     pub fn check_input(&self) -> CheckInput {

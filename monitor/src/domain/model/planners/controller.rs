@@ -115,8 +115,8 @@ impl Planner for ControllerPlanner {
             ControllerQuery { scheduler, nodes: BTreeSet::new(), jobs: BTreeSet::new() };
         controller.waiting.retain(|key| {
             let is_stray =
-                |job: &&Job| job.state(node.policy.grace) == JobState::Stray { confirmed: true };
-            let Some(job) = node.jobs.get(key).filter(is_stray) else { return false };
+                |job: &Job| job.state(node.policy.grace) == JobState::Stray { confirmed: true };
+            let Some(job) = node.jobs.get(key).filter(|job| is_stray(job)) else { return false };
             let Ok(nodes) = job.controller_nodes(key, node) else { return false };
             query.jobs.insert(job.id(key));
             query.nodes.extend(nodes);
