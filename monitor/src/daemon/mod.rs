@@ -25,6 +25,7 @@ use self::settings::Settings;
 use self::systemd::Notifier;
 use crate::domain::ids::Time;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
+use crate::execute::has_reclaim_records;
 use crate::kernel::ebpf::Batch;
 use crate::kernel::ebpf::probes::PROBES;
 use crate::kernel::{self, now};
@@ -50,7 +51,6 @@ struct Daemon {
     publish_due: Option<Time>,
     notifier: Notifier,
     recovery: Option<JoinHandle<()>>,
-    recovery_due: Time,
 }
 
 pub fn run(config: Config, web: WebSettings, load: Loader) -> Result<()> {
@@ -104,17 +104,9 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         .unwrap_or(false);
     let model = node.model(policy(&node, has_events))?;
     let (logger, tasks, notifier) = (Logger::default(), JoinSet::new(), Notifier::new(now()));
-    let mut daemon = Daemon {
-        node,
-        model,
-        metrics,
-        logger,
-        tasks,
-        publish_due: None,
-        notifier,
-        recovery: None,
-        recovery_due: now(),
-    };
+    let mut daemon =
+        Daemon { node, model, metrics, logger, tasks, publish_due: None, notifier, recovery: None };
+    let mut reclaims = watch_reclaims();
 
     let ending = loop {
         let pause = daemon.advance();
@@ -133,6 +125,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
             }
             Some(job) = unreleased.recv() => daemon.apply(Input::JobChanged(job)),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
+            Some(()) = reclaims.recv() => daemon.recover(),
             Ok(()) = nodes.changed() => {
                 daemon.node = nodes.borrow().clone();
                 daemon.model.reconfigure(policy(&daemon.node, has_events), now());
@@ -189,6 +182,17 @@ fn watch_mounts(config: &Config) -> mpsc::Receiver<()> {
     remounts
 }
 
+/// Wakes the daemon only while a reclaim has a record, so that an idle one sleeps.
+fn watch_reclaims() -> mpsc::Receiver<()> {
+    let (sender, reclaims) = mpsc::channel(1);
+    thread::spawn(move || {
+        while !has_reclaim_records() || sender.blocking_send(()).is_ok() {
+            thread::sleep(RECOVERY_INTERVAL);
+        }
+    });
+    reclaims
+}
+
 impl Daemon {
     /// Starts what is due, and returns how long nothing more will be.
     fn advance(&mut self) -> Duration {
@@ -197,9 +201,6 @@ impl Daemon {
             let (node, roots) = (self.node.clone(), self.model.roots().clone());
             self.tasks.spawn_blocking(move || node.perform(task, &roots));
         }
-        if self.recovery_due <= now {
-            self.recover(now);
-        }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
             self.metrics.publish(&self.model, &self.node.config.job_metrics.names);
             self.logger.review(&self.model, now);
@@ -207,16 +208,15 @@ impl Daemon {
         self.metrics.publish_audit_failures(self.node.executor.audit_failures());
         let sign_of_life = self.notifier.report(self.metrics.is_ready(), now);
         let wakes = [self.model.wake_at(now), self.publish_due, sign_of_life];
-        wakes.into_iter().flatten().fold(self.recovery_due, Time::min).since(now)
+        wakes.into_iter().flatten().min().map_or(Duration::MAX, |wake| wake.since(now))
     }
 
     /// A failure is logged at the start and at each reload, and `doctor` reports what it leaves.
-    fn recover(&mut self, now: Time) {
+    fn recover(&mut self) {
         let (node, roots) = (self.node.clone(), self.model.roots().clone());
         if self.recovery.as_ref().is_none_or(JoinHandle::is_finished) {
             self.recovery = Some(spawn_blocking(move || drop(node.executor.recover(&roots))));
         }
-        self.recovery_due = now + RECOVERY_INTERVAL;
     }
 
     fn on_batch(&mut self, batch: Batch) {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use self::files::LendPrograms;
 use self::protection::Protection;
-pub use self::protection::{left_raised, recover};
+pub use self::protection::{has_records, left_raised, recover};
 use super::guard::{Guard, Preconditions};
 use super::shutdown::Shutdown;
 use super::{Attempt, OpenCgroup, failure};

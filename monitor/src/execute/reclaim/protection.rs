@@ -59,6 +59,11 @@ pub fn recover(roots: &Roots) -> io::Result<usize> {
     }
 }
 
+/// Whether any reclaim is under way, or was cut short.
+pub fn has_records() -> bool {
+    fs::read_dir(DIRECTORY).is_ok_and(|mut files| files.next().is_some())
+}
+
 /// The cgroups whose `memory.min` a crash left at `max`.
 pub fn left_raised(roots: &Roots) -> io::Result<Vec<String>> {
     let Some(_turn) = left_by_a_crash(roots)? else { return Ok(Vec::new()) };
