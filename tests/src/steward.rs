@@ -62,7 +62,7 @@ impl Steward {
     #[track_caller]
     pub fn check(&self) -> String {
         let line = wait_for("a verdict", || {
-            let output = self.run("check");
+            let output = self.run("check --timeout 10m");
             let line = String::from_utf8(output.stdout).expect("text");
             let late = line.contains("no result in") || line.contains("gave no answer in");
             let words = ["OK: ", "WARNING: ", "CRITICAL: ", "UNKNOWN: "];
