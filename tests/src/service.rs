@@ -31,7 +31,7 @@ impl Service {
     }
 
     pub fn show(&self, property: &str) -> String {
-        sh(&format!("systemctl show -P {property} cgsteward"))
+        sh(&format!("systemctl show --value -p {property} cgsteward"))
     }
 
     pub fn log(&self) -> String {

@@ -41,7 +41,7 @@ fn wedgeable(program: &str) -> Running {
     let mut command = Command::new(fake::program(program));
     let actor = Running::start(command.env("ACT", format!("wedge {file}")).stdin(Stdio::piped()));
     wait_until("it to wait for its cue", || {
-        read(format!("/proc/{}/wchan", actor.pid())).contains("pipe_read")
+        read(format!("/proc/{}/stack", actor.pid())).contains("pipe_read")
     });
     actor
 }
@@ -81,7 +81,7 @@ impl Stall {
         while pipe.write(&[b' '; 4096]).is_ok() {}
         let command = steward.start(arguments);
         wait_until("the write to block", || {
-            sh(&format!("cat /proc/{}/task/*/wchan; true", command.pid())).contains("pipe_write")
+            sh(&format!("cat /proc/{}/task/*/stack; true", command.pid())).contains("pipe_write")
         });
         Self { _command: command, pipe }
     }

@@ -254,7 +254,7 @@ fn we_and_slurm_agree_on_which_cgroup_conf_is_valid() {
 #[test]
 fn check_answers_in_time_when_the_controller_hangs() {
     Slurm::idle();
-    let controller = sh("systemctl show -P MainPID slurmctld").parse().unwrap();
+    let controller = sh("systemctl show --value -p MainPID slurmctld").parse().unwrap();
     let steward = Steward::new("slurm.check_allocation = true");
     signal(controller, Signal::STOP);
     // A machine that is too slow for it says "unknown" in time instead, and gets another try.

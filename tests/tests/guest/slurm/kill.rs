@@ -26,7 +26,7 @@ fn strays_die_only_once_the_controller_says_that_their_job_has_ended() {
     lost.lose_stepds();
     daemon.wait_for_finding("stray", lost, "the controller lists it as RUNNING");
 
-    let controller = sh("systemctl show -P MainPID slurmctld").parse().unwrap();
+    let controller = sh("systemctl show --value -p MainPID slurmctld").parse().unwrap();
     signal(controller, Signal::STOP);
     daemon.wait_for_finding("stray", lost, "gave no answer");
     signal(controller, Signal::CONT);
