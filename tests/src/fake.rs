@@ -28,11 +28,11 @@ impl Drop for Running {
     fn drop(&mut self) {
         if let Ok(None) = self.0.try_wait() {
             kill(self.pid());
-            // A frozen process does not die until its cgroup is destroyed.
-            let frozen = || crate::read(format!("/proc/{}/stat", self.0.id())).contains(") D ");
-            if !frozen() {
-                let _ = self.0.wait();
-            }
+            // Before Linux 6.1 the signal wakes a frozen process, which then blocks again until its
+            // cgroup is destroyed.
+            wait_until("it to die or to block", || {
+                !matches!(self.0.try_wait(), Ok(None)) || crate::stat(self.pid())[0] == "D"
+            });
         }
     }
 }

@@ -306,13 +306,13 @@ fn the_census_ends_under_churn_and_invents_nothing() {
 }
 
 /// 100 ended jobs and a running one, in a tree where the kernel's own reclaim would take its cache.
-fn unprotectable_node() -> (Node, [Running; 2], PathBuf) {
+fn unprotectable_node(ended: std::ops::Range<u32>) -> (Node, [Running; 2], PathBuf) {
     let node = Node::new();
     let (processes, step) = node.busy_job();
     if !is_v1() {
         write(node.memory.join("memory.max"), "2G");
     }
-    node.end_jobs(1000..1100, "/var/tmp", FILE_BYTES);
+    node.end_jobs(ended, "/var/tmp", FILE_BYTES);
     (node, processes, step)
 }
 
@@ -321,14 +321,14 @@ fn beside_a_job_that_cannot_be_protected_the_daemon_drains_file_by_file() {
     if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
         return;
     }
-    let (_node, _processes, step) = unprotectable_node();
+    let (_node, _processes, step) = unprotectable_node(2000..2100);
     let (steward, before) = (Steward::new(QUICK), cache(&step));
-    assert_eq!(dying_jobs(&steward, 1000..1100), 100);
+    assert_eq!(dying_jobs(&steward, 2000..2100), 100);
     let _daemon = steward.daemon("--enforce reclaim");
     wait_until("a reclaim", || steward.audited("result", "done") > 0);
     assert_eq!(steward.audit()[0]["method"], "fadvise");
     let left = wait_for("the kernel to release them", || {
-        Some(dying_jobs(&steward, 1000..1100)).filter(|&left| left <= 15)
+        Some(dying_jobs(&steward, 2000..2100)).filter(|&left| left <= 15)
     });
     println!("dropping their files from the cache left {left} of 100");
     assert!(cache(&step) >= before && before > 39 << 20);
@@ -379,7 +379,7 @@ fn where_the_files_cannot_be_found_the_daemon_waits_for_the_job_to_end_and_then_
     if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
         return;
     }
-    let (node, processes, step) = unprotectable_node();
+    let (node, processes, step) = unprotectable_node(2100..2200);
     let _btf = AlteredBtf::rename(&[("d_parent", "hidden")]);
     let (steward, before) = (Steward::new(QUICK), cache(&step));
     let said = steward.text("reclaim");
@@ -389,11 +389,11 @@ fn where_the_files_cannot_be_found_the_daemon_waits_for_the_job_to_end_and_then_
     }
     let daemon = steward.daemon("--enforce reclaim");
     wait_until("a census", || daemon.metrics().contains_key("memcg_live"));
-    assert_eq!((dying_jobs(&steward, 1000..1100), cache(&step)), (100, before));
+    assert_eq!((dying_jobs(&steward, 2100..2200), cache(&step)), (100, before));
 
     drop(processes);
     node.tree.job(999).iter().for_each(|job| destroy(job));
-    wait_until("the drain", || dying_jobs(&steward, 1000..1100) <= 10);
+    wait_until("the drain", || dying_jobs(&steward, 2100..2200) <= 10);
 }
 
 mod v2 {

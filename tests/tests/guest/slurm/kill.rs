@@ -1,6 +1,7 @@
 //! What a job left running dies only when the real controller agrees.
 
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use cgsteward_tests::cgroup::{directories, is_frozen, picture};
 use cgsteward_tests::fake::Running;
@@ -120,12 +121,15 @@ fn a_job_that_is_requeued_into_its_own_tree_while_we_decide_is_never_signalled()
     job.lose_stepds();
     sh(&format!("scontrol requeuehold {job}"));
     wait_until("the job to be pending", || job.state() == "PENDING");
+    let revoked = Instant::now();
     let held = "squeue \"$@\" && case $* in *--nodelist*) \
                 touch /tmp/answered; until [ -e /tmp/go ]; do sleep 0.2; done; esac";
     let steward = Steward::new(&cgsteward_tests::fake::squeue(held));
     let mut clean = steward.start("clean --kill --grace 0s");
     wait_until("the answer", || std::path::Path::new("/tmp/answered").exists());
 
+    // slurmd refuses a launch in the second in which it revoked the job's credential.
+    wait_until("a later second", || revoked.elapsed().as_secs() > 0);
     sh(&format!("scontrol release {job}"));
     let sleeps = || pids_of(&format!("sleep 1000{job} "));
     wait_until("the second run", || {
