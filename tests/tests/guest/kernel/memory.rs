@@ -332,7 +332,7 @@ fn beside_a_job_that_cannot_be_protected_the_daemon_drains_file_by_file() {
     });
     println!("dropping their files from the cache left {left} of 100");
     assert!(cache(&step) >= before && before > 39 << 20);
-    assert_eq!(sh("cat /var/tmp/job.10?? | wc -c"), (100 * FILE_BYTES).to_string());
+    assert_eq!(sh("cat /var/tmp/job.20?? | wc -c"), (100 * FILE_BYTES).to_string());
 }
 
 #[test]

@@ -29,7 +29,8 @@ mod v1 {
         assert_eq!(in_job(&read(format!("/proc/{sleep}/cgroup"))), in_job(&home));
         drop(daemon);
 
-        sh("systemctl stop quota");
+        // systemd 239 lets go of the hierarchy only at a reload.
+        sh("systemctl stop quota && systemctl daemon-reload");
         wait_until("systemd to move it again", || {
             in_job(&read(format!("/proc/{sleep}/cgroup"))) != in_job(&home)
         });
