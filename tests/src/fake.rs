@@ -28,11 +28,15 @@ impl Drop for Running {
     fn drop(&mut self) {
         if let Ok(None) = self.0.try_wait() {
             kill(self.pid());
-            // Before Linux 6.1 the signal wakes a frozen process, which then blocks again until its
-            // cgroup is destroyed.
-            wait_until("it to die or to block", || {
-                !matches!(self.0.try_wait(), Ok(None)) || crate::stat(self.pid())[0] == "D"
-            });
+            // A frozen process does not die until its cgroup is destroyed. Before Linux 6.1 the
+            // signal wakes it first, and it then freezes.
+            let wchan = format!("/proc/{}/wchan", self.pid());
+            if crate::stat(self.pid())[0] != "D" {
+                wait_until("it to die or to freeze", || {
+                    !matches!(self.0.try_wait(), Ok(None))
+                        || crate::read(&wchan).contains("refrigerator")
+                });
+            }
         }
     }
 }
