@@ -5,7 +5,6 @@
 
 mod cache;
 mod census;
-mod descent;
 mod events;
 mod kernel;
 

@@ -5,9 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::descent::Lineage;
 use super::evidence::Tree;
-use super::ids::{CgroupId, ProcessId, Time, Uid};
+use super::ids::{CgroupId, ProcessId, Time};
 use super::job::JobKey;
 use super::outcome::Outcome;
 use super::placement::{Limits, Move};
@@ -18,8 +17,7 @@ use super::scheduler::Scheduler;
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
 )]
-#[serde(rename_all = "snake_case")]
-#[value(rename_all = "snake_case")]
+#[serde(rename_all = "lowercase")]
 pub enum Repair {
     /// Remove the cgroups of ended jobs
     Remove,
@@ -29,20 +27,14 @@ pub enum Repair {
     Reattach,
     /// Free the memory that keeps removed memory cgroups alive
     Reclaim,
-    /// Kill the processes that descend from ended jobs, outside their cgroups
-    KillOrphans,
-    /// Kill the processes of users who have no job on this node
-    KillOutside,
 }
 
 impl Repair {
-    pub const NAMED: [(Self, &str); 6] = [
+    pub const NAMED: [(Self, &str); 4] = [
         (Self::Remove, "remove"),
         (Self::Kill, "kill"),
         (Self::Reattach, "reattach"),
         (Self::Reclaim, "reclaim"),
-        (Self::KillOrphans, "kill_orphans"),
-        (Self::KillOutside, "kill_outside"),
     ];
 }
 
@@ -71,10 +63,6 @@ pub enum Subject {
         cgroup: CgroupRef,
         id: CgroupId,
     },
-    User {
-        uid: Uid,
-        name: String,
-    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,17 +82,6 @@ pub enum ActionKind {
     Kill {
         proof_expires: Time,
     },
-    /// Kills the processes that the kernel has in these lineages, and that run as the job's user.
-    KillOrphans {
-        proof_expires: Time,
-        user: Uid,
-        lineages: BTreeSet<Lineage>,
-    },
-    /// Kills these processes, and what they have started since.
-    KillOutside {
-        proof_expires: Time,
-        processes: BTreeSet<ProcessId>,
-    },
     /// Our allocator ends one of its jobs.
     Release,
     Reclaim {
@@ -117,16 +94,8 @@ pub enum ActionKind {
 
 impl Action {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 8] = [
-        "remove",
-        "remove_parent",
-        "kill",
-        "kill_orphans",
-        "kill_outside",
-        "reattach",
-        "reclaim",
-        "release",
-    ];
+    pub const NAMES: [&str; 6] =
+        ["remove", "remove_parent", "kill", "reattach", "reclaim", "release"];
 
     pub fn name(&self) -> &'static str {
         match (&self.kind, &self.subject) {
@@ -134,8 +103,6 @@ impl Action {
             | (ActionKind::RemoveRecreated(_), _) => "remove",
             (ActionKind::Remove { .. }, _) => "remove_parent",
             (ActionKind::Kill { .. }, _) => "kill",
-            (ActionKind::KillOrphans { .. }, _) => "kill_orphans",
-            (ActionKind::KillOutside { .. }, _) => "kill_outside",
             (ActionKind::Release, _) => "release",
             (ActionKind::Reattach { .. }, _) => "reattach",
             (ActionKind::Reclaim { .. }, _) => "reclaim",
@@ -160,8 +127,6 @@ impl Action {
                 ("remove the recreated cgroups of", "removed the recreated cgroups of")
             }
             ActionKind::Kill { .. } => ("kill", "killed"),
-            ActionKind::KillOrphans { .. } => ("kill the orphans of", "killed the orphans of"),
-            ActionKind::KillOutside { .. } => ("kill the processes of", "killed the processes of"),
             ActionKind::Release => ("release", "released"),
             ActionKind::Reattach { .. } => ("reattach", "reattached"),
             ActionKind::Reclaim { .. } => ("reclaim in", "reclaimed in"),
@@ -184,8 +149,6 @@ impl Action {
                 enforce.contains(allowed_by) || enforce.contains(&Repair::Remove)
             }
             ActionKind::Kill { .. } => enforce.contains(&Repair::Kill),
-            ActionKind::KillOrphans { .. } => enforce.contains(&Repair::KillOrphans),
-            ActionKind::KillOutside { .. } => enforce.contains(&Repair::KillOutside),
             ActionKind::Reattach { .. } | ActionKind::RemoveRecreated(_) => {
                 enforce.contains(&Repair::Reattach)
             }
@@ -200,7 +163,7 @@ impl Subject {
     pub fn job(&self) -> Option<&JobKey> {
         match self {
             Self::Job { key, .. } => Some(key),
-            Self::Parent { .. } | Self::ReclaimTarget { .. } | Self::User { .. } => None,
+            Self::Parent { .. } | Self::ReclaimTarget { .. } => None,
         }
     }
 
@@ -208,14 +171,14 @@ impl Subject {
         match self {
             Self::Job { key, .. } => Some(key.scheduler),
             Self::Parent { scheduler, .. } => Some(*scheduler),
-            Self::ReclaimTarget { .. } | Self::User { .. } => None,
+            Self::ReclaimTarget { .. } => None,
         }
     }
 
     pub fn id(&self) -> Option<&str> {
         match self {
             Self::Job { id, .. } => Some(id),
-            Self::Parent { .. } | Self::ReclaimTarget { .. } | Self::User { .. } => None,
+            Self::Parent { .. } | Self::ReclaimTarget { .. } => None,
         }
     }
 
@@ -225,7 +188,6 @@ impl Subject {
             Self::Parent { cgroup, id, .. } | Self::ReclaimTarget { cgroup, id } => {
                 vec![(cgroup, *id)]
             }
-            Self::User { .. } => Vec::new(),
         }
     }
 }
@@ -235,7 +197,6 @@ impl fmt::Display for Subject {
         match self {
             Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler.name),
             Self::ReclaimTarget { cgroup, .. } => cgroup.path.fmt(f),
-            Self::User { name, .. } => write!(f, "user {name}"),
             Self::Parent { cgroup, .. } => {
                 write!(f, "{} in hierarchy {}", cgroup.path, cgroup.hierarchy.0)
             }

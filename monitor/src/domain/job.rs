@@ -3,8 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use super::scheduler::Scheduler;
 
 /// Whose job a directory is.
@@ -18,8 +16,7 @@ pub struct JobKey {
 }
 
 /// What a job's directory is called, which need not be the id that its scheduler shows.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum JobName {
     Number(u32),
     /// Printable ASCII.

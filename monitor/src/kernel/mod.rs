@@ -1,7 +1,6 @@
 //! The kernel as cgsteward sees it: cgroupfs, /proc and eBPF.
 
 pub mod accounts;
-pub mod devices;
 pub mod dir;
 pub mod ebpf;
 pub mod instance_lock;

@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::descent::DescentTable;
 use super::job::{Job, JobState};
 use super::memory::MemoryState;
-use super::owners::Owners;
 use super::planners::{InspectionQueue, PlacementQueue};
 use super::{MAX_JOBS, Policy};
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
@@ -28,8 +26,6 @@ pub struct NodeState {
     pub scanned: bool,
     pub settings: CheckResults,
     pub memory: MemoryState,
-    pub descent: DescentTable,
-    pub owners: Owners,
     pub inspections: InspectionQueue,
     pub placement_checks: PlacementQueue,
 }
@@ -48,8 +44,6 @@ impl NodeState {
             scanned: false,
             settings,
             memory,
-            descent: DescentTable::default(),
-            owners: Owners::default(),
             inspections,
             placement_checks,
         }

@@ -6,8 +6,6 @@ mod health;
 mod kill;
 mod leak;
 mod memory;
-mod orphans;
-mod outside;
 mod package;
 mod reattach;
 mod soak;

@@ -9,11 +9,7 @@ mod escaped;
 mod inspect;
 mod kill;
 mod locks;
-mod orphans;
-mod outside;
-mod pacing;
 mod placement;
-mod processes;
 mod queue;
 mod reattach;
 mod reclaim;
@@ -61,9 +57,6 @@ pub struct Planners {
     pub usage: usage::UsagePlanner,
     pub stuck: StuckPlanner,
     pub escaped: escaped::EscapedPlanner,
-    pub processes: processes::ProcessPlanner,
-    pub orphans: orphans::OrphanPlanner,
-    pub outside: outside::OutsidePlanner,
 }
 
 impl Planners {
@@ -82,14 +75,11 @@ impl Planners {
             usage: usage::UsagePlanner::new(now),
             stuck: StuckPlanner::new(policy, now),
             escaped: escaped::EscapedPlanner::default(),
-            processes: processes::ProcessPlanner::new(now),
-            orphans: orphans::OrphanPlanner::new(policy),
-            outside: outside::OutsidePlanner::new(policy),
         }
     }
 
     /// The pattern has no `..`, so a planner cannot be left out.
-    pub fn all(&mut self) -> [&mut dyn Planner; 16] {
+    pub fn all(&mut self) -> [&mut dyn Planner; 13] {
         let Self {
             scan,
             inspect,
@@ -104,13 +94,10 @@ impl Planners {
             usage,
             stuck,
             escaped,
-            processes,
-            orphans,
-            outside,
         } = self;
         [
             scan, inspect, remove, kill, controller, placement, reattach, settings, census,
-            reclaim, usage, stuck, escaped, processes, orphans, outside,
+            reclaim, usage, stuck, escaped,
         ]
     }
 }
