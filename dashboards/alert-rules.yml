@@ -20,6 +20,30 @@ groups:
           summary: Processes on {{ $labels.instance }} have outlived a kill
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#stuck'
 
+      - alert: CgstewardOrphans
+        expr: cgsteward_findings{kind="orphan"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Processes on {{ $labels.instance }} have outlived their job
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#orphan'
+
+      - alert: CgstewardOutsideJob
+        expr: cgsteward_findings{kind="outside_job"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A user with no job has processes on {{ $labels.instance }}
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#outside_job'
+
+      - alert: CgstewardDeviceHeld
+        expr: cgsteward_findings{kind="device_held"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A device on {{ $labels.instance }} is held by no running job
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#device_held'
+
       - alert: CgstewardControllerMissing
         expr: cgsteward_findings{kind="controller_missing"} > 0
         for: 5m

@@ -6,6 +6,54 @@ tests:
   # On n2 it does not last.
   - interval: 1m
     input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="orphan"}', values: 0x9 1x19 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="orphan"}', values: 0x9 1x8 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardOrphans, eval_time: 18m, exp_alerts: []} # too new
+      - {alertname: CgstewardOrphans, eval_time: 35m, exp_alerts: []} # repaired
+      - alertname: CgstewardOrphans
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: orphan, severity: warning}
+            exp_annotations:
+              summary: Processes on n1 have outlived their job
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#orphan
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="outside_job"}', values: 0x9 1x24 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="outside_job"}', values: 0x9 1x13 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardOutsideJob, eval_time: 23m, exp_alerts: []} # too new
+      - {alertname: CgstewardOutsideJob, eval_time: 40m, exp_alerts: []} # repaired
+      - alertname: CgstewardOutsideJob
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: outside_job, severity: warning}
+            exp_annotations:
+              summary: A user with no job has processes on n1
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#outside_job
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="device_held"}', values: 0x9 1x14 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="device_held"}', values: 0x9 1x3 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardDeviceHeld, eval_time: 13m, exp_alerts: []} # too new
+      - {alertname: CgstewardDeviceHeld, eval_time: 30m, exp_alerts: []} # repaired
+      - alertname: CgstewardDeviceHeld
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: device_held, severity: warning}
+            exp_annotations:
+              summary: A device on n1 is held by no running job
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#device_held
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
       - {series: 'cgsteward_findings{instance="n1", kind="stray"}', values: 0x9 1x19 0x20}
       - {series: 'cgsteward_findings{instance="n2", kind="stray"}', values: 0x9 1x8 0x40}
     alert_rule_test:

@@ -15,6 +15,7 @@ use cgsteward_ebpf::census::NAME_BYTES;
 use cgsteward_ebpf::event::{self, Header, PATH_BYTES};
 use zerocopy::IntoBytes;
 
+use crate::descent;
 use crate::kernel::{append_name, cgroup_id, cgroup_name, element, has, lookup, member, string};
 
 /// An origin's path is cut below this depth. Its top says which job it belongs to.
@@ -72,8 +73,11 @@ pub fn populated(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "cgroup_attach_task")]
 pub fn attach(context: RawTracePointContext) -> u32 {
     let (destination, task): (u64, u64) = (context.arg(0), context.arg(2));
+    // This comes first, so that an event that cannot be reported still ends the old lineage.
+    let (old_lineage, lineage) = descent::start_lineage(task).unwrap_or_default();
     report(&context, event::ATTACH, |record| {
-        describe_task(record, task)?;
+        describe_task(&mut record.header, task)?;
+        (record.header.old_lineage, record.header.lineage) = (old_lineage, lineage);
         let migration = MIGRATION.get(0)?;
         if migration.task == task && migration.destination == destination {
             describe_origin(record, migration.origin);
@@ -154,7 +158,7 @@ fn report_oom_kill(victim: u64, oom_domain: u64) -> u32 {
         )?;
         let cgroup = member(css, Field::CssCgroup)?;
         describe_cgroup(record, event::OOM_KILL, cgroup)?;
-        describe_task(record, victim)?;
+        describe_task(&mut record.header, victim)?;
         string(victim + lookup(Field::TaskComm), &mut record.header.task_comm)?;
         if oom_domain != 0 {
             record.header.limit_pages = member(oom_domain, Field::MemcgMax)?;
@@ -179,10 +183,10 @@ fn describe_cgroup(record: &mut Record, kind: u32, cgroup: u64) -> Option<()> {
 }
 
 #[inline(always)]
-fn describe_task(record: &mut Record, task: u64) -> Option<()> {
+pub fn describe_task(header: &mut Header, task: u64) -> Option<()> {
     let leader: u64 = member(task, Field::TaskLeader)?;
-    record.header.task_pid = member(leader, Field::TaskTgid)?;
-    record.header.task_start_ns = member(leader, Field::TaskStartBoottime)?;
+    header.task_pid = member(leader, Field::TaskTgid)?;
+    header.task_start_ns = member(leader, Field::TaskStartBoottime)?;
     Some(())
 }
 
@@ -219,7 +223,7 @@ fn report(
 
 #[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "the helpers pack two 32-bit ids in a word")]
-fn header(kind: u32) -> Header {
+pub fn header(kind: u32) -> Header {
     Header {
         kind,
         // SAFETY: this helper takes no argument and cannot fail.
@@ -232,7 +236,7 @@ fn header(kind: u32) -> Header {
 }
 
 #[inline(always)]
-fn submit(record: &[u8]) {
+pub fn submit(record: &[u8]) {
     if EVENTS.output::<[u8]>(record, 0).is_err() {
         count_loss();
     }

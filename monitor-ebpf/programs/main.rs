@@ -5,6 +5,7 @@
 
 mod cache;
 mod census;
+mod descent;
 mod events;
 mod kernel;
 

@@ -15,6 +15,11 @@ pub const EMPTIED: u32 = 5;
 pub const MKDIR_FAILED: u32 = 6;
 /// Its cgroup's path comes in the origin's place.
 pub const OOM_KILL: u32 = 7;
+/// A supervisor has forked under a new title. `task_comm` is its executable's name, `path_length`
+/// the length of its arguments, and the text is the start of its arguments and environment.
+pub const LAUNCH: u32 = 8;
+/// A supervisor's child has called `exec` as a user. It has no cgroup.
+pub const EXEC: u32 = 9;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -26,7 +31,11 @@ pub struct Header {
     pub task_start_ns: u64,
     /// For an OOM kill, the limit that was reached. Zero if the whole node ran out of memory.
     pub limit_pages: u64,
-    /// Only for an OOM kill.
+    /// The task's lineage before an attach. Zero is none.
+    pub old_lineage: u64,
+    /// Its lineage from now on.
+    pub lineage: u64,
+    /// Only for an OOM kill and a launch.
     pub task_comm: [u8; 16],
     pub task_pid: u32,
     pub kind: u32,

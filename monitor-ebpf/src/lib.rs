@@ -3,6 +3,7 @@
 
 pub mod cache;
 pub mod census;
+pub mod descent;
 pub mod event;
 
 /// A fact about the running kernel's structures, which the loader looks up in its BTF.
@@ -27,6 +28,16 @@ pub enum Field {
     TaskStartBoottime,
     TaskComm,
     TaskCgroups,
+    TaskSignal,
+    TaskMm,
+    TaskFs,
+    SignalLive,
+    FsRootDentry,
+    MmExecutable,
+    MmArgumentsStart,
+    MmArgumentsEnd,
+    MmEnvironmentEnd,
+    FileDentry,
     SetDefaultCgroup,
     SetSubsys,
     CssCgroup,

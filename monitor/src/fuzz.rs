@@ -15,7 +15,7 @@ use crate::domain::path::CgroupPath;
 use crate::kernel::ebpf::feed;
 use crate::scheduler::slurm::allocation::NodeAllocation;
 use crate::scheduler::slurm::conf::Conf;
-use crate::scheduler::slurm::{controller, keys};
+use crate::scheduler::slurm::{controller, gres, keys};
 use crate::scheduler::{Claim, Registry, htcondor, slurm};
 use crate::serve::control::{Request, Response};
 
@@ -82,6 +82,7 @@ fn slurm_conf(bytes: &[u8]) {
     fs::remove_file(file).expect("a temporary file");
     let conf = conf.inspect_err(|error| assert_text(error)).unwrap_or_default();
     conf.refusals.iter().for_each(|(_, reason)| assert_text(reason));
+    gres::files(&conf);
     for entry in &conf.entries {
         assert_text(&entry.key);
         keys::judge(entry, None);
@@ -112,6 +113,7 @@ fn scheduler_output(bytes: &[u8]) {
 
 fn event_record(bytes: &[u8]) {
     let Ok((header, text)) = Header::read_from_prefix(bytes) else { return };
+    feed::launch(&header, text);
     if let Some(event) = feed::decode(&header, text) {
         assert!(event.path.as_bytes().len() <= text.len() + 1);
         path(event.path.as_bytes());

@@ -1,12 +1,13 @@
 //! Processes and commands that stand in for a scheduler's, where no real one is needed.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
-use crate::{kill, pids_of, require_guest, wait_until, write};
+use crate::{kill, pids_of, require_guest, sh, wait_for, wait_until, write};
 
 pub const ALICE: u32 = 1000;
 
@@ -60,6 +61,44 @@ pub fn impostor(executable: &str, title: &str, uid: u32) -> Running {
 
 pub fn stepd(job: u32) -> Running {
     impostor("slurmstepd", &format!("slurmstepd: [{job}.0]"), 0)
+}
+
+/// A `slurmstepd` whose job has no cgroup. Dropping this kills only the supervisor.
+pub struct Supervisor(pub Running);
+
+impl Supervisor {
+    pub fn of(job: u32) -> Self {
+        let mut command = Command::new(program("slurmstepd"));
+        command.arg0(format!("slurmstepd: [{job}.batch]")).env("ACT", "supervise");
+        Self(Running::start(command.stdin(Stdio::piped()).stdout(Stdio::piped())))
+    }
+
+    /// Runs a script as the job's user, and waits for it.
+    #[track_caller]
+    pub fn run(&mut self, script: &str) {
+        let (Running(child), mut status) = (&mut self.0, String::new());
+        let input = child.stdin.as_mut().expect("a pipe");
+        writeln!(input, "exec </dev/null >/dev/null; {script}").expect("it reads");
+        let mut output = BufReader::new(child.stdout.as_mut().expect("a pipe"));
+        output.read_line(&mut status).expect("it answers");
+        assert_eq!(status, "exit status: 0\n");
+    }
+
+    /// Leaves a sleep that has no parent, session or environment of the job's. Returns its pid.
+    pub fn leave_daemon(&mut self, seconds: u32) -> u32 {
+        self.run(&format!("(env -i setsid sleep {seconds} &)"));
+        sleeper(seconds)
+    }
+}
+
+/// Waits for a sleep of this length, and returns its pid.
+pub fn sleeper(seconds: u32) -> u32 {
+    wait_for("a sleep", || pids_of(&format!("sleep {seconds} ")).pop())
+}
+
+/// Makes a device that anyone can open and map. It is `/dev/zero` under another name.
+pub fn device(path: &str) {
+    sh(&format!("rm -f {path}; mknod -m 666 {path} c 1 5"));
 }
 
 /// A spawn returns before the new program's arguments can be read, so this waits for them.

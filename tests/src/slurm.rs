@@ -32,6 +32,15 @@ impl Slurm {
         Self
     }
 
+    /// Restarts Slurm with its config edited by this script for sed, until the result is dropped.
+    pub fn edited(&self, script: &str) -> EditedConfig {
+        sh(&format!(
+            "sed -i '{script}' /etc/slurm/slurm.conf && systemctl restart slurmctld slurmd"
+        ));
+        Self::idle();
+        EditedConfig
+    }
+
     /// Submits a script as alice.
     pub fn submit(&self, options: &str, script: &str) -> Job {
         write("/tmp/job.sh", format!("#!/bin/sh\n{script}\n"));
@@ -76,6 +85,19 @@ impl Slurm {
                 Some(sh("squeue -h -r -a").lines().count()).filter(|&now| now < left)
             });
         }
+    }
+}
+
+pub struct EditedConfig;
+
+impl Drop for EditedConfig {
+    fn drop(&mut self) {
+        try_sh("scancel --partition=p");
+        wait_until("the jobs to end", || try_sh("squeue -h").stdout.is_empty());
+        try_sh(
+            "systemctl stop slurmctld slurmd
+             cp /guest/slurm.conf /etc/slurm/; rm -f /etc/slurm/gres.conf /var/lib/slurm/slurmctld/node_state*",
+        );
     }
 }
 

@@ -77,6 +77,32 @@ impl Steward {
         line.trim_end().to_owned()
     }
 
+    /// `ID STATE` of a process's job, or else why it is exempt, as `ps` has it.
+    #[track_caller]
+    pub fn owners<const N: usize>(&self, pids: [u32; N]) -> [String; N] {
+        let report = self.json("ps");
+        pids.map(|pid| {
+            let row = report.list("processes").iter().find(|row| row["pid"] == pid);
+            let row = row.unwrap_or_else(|| panic!("no {pid} in {}", report.0));
+            match text(&row["job"]) {
+                "" => text(&row["exempt"]).to_owned(),
+                job => format!("{job} {}", text(&row["state"])),
+            }
+        })
+    }
+
+    /// The processes that an action's results say were signalled, in order.
+    pub fn signalled(&self, action: &str) -> Vec<u32> {
+        let mut records = self.audit();
+        records.retain(|record| record["action"] == action && record["phase"] == "result");
+        let processes =
+            records.iter().filter_map(|record| record["processes"].as_array()).flatten();
+        let mut pids: Vec<_> =
+            processes.filter_map(|one| one["pid"].as_u64()?.try_into().ok()).collect();
+        pids.sort_unstable();
+        pids
+    }
+
     /// Holds once an action has recorded its intent.
     pub fn has_intent(&self) -> impl Fn() -> bool + Send + 'static {
         let audit = self.file("audit");
@@ -206,6 +232,38 @@ impl Daemon<'_> {
             let finding = self.status().finding(kind, &job)?;
             (finding["provisional"] == false && text(&finding["evidence"]).contains(words))
                 .then_some(finding)
+        })
+    }
+
+    /// Waits until these are the users of all provisional findings whose evidence has this text.
+    #[track_caller]
+    pub fn wait_for_provisional(&self, evidence: &str, users: &[&str]) -> Vec<Value> {
+        wait_for(&format!("{evidence:?} of {users:?}"), || {
+            let mut findings = self.status().list("findings").to_vec();
+            findings.retain(|one| {
+                one["provisional"] == true && text(&one["evidence"]).contains(evidence)
+            });
+            findings
+                .iter()
+                .map(|one| text(&one["user"]))
+                .eq(users.iter().copied())
+                .then_some(findings)
+        })
+    }
+
+    /// Waits until these are the subjects of all findings of a kind, and none is provisional.
+    #[track_caller]
+    pub fn wait_for_subjects(&self, kind: &str, subjects: &[&str]) -> Vec<Value> {
+        wait_for(&format!("{kind} of {subjects:?}"), || {
+            let mut findings = self.status().list("findings").to_vec();
+            findings.retain(|finding| finding["kind"] == kind);
+            let subject = |finding: &Value| {
+                let name =
+                    ["job", "container", "user"].iter().find_map(|key| finding[key].as_str());
+                name.filter(|_| finding["provisional"] == false).map(str::to_owned)
+            };
+            (findings.iter().map(subject).collect::<Option<Vec<_>>>()? == subjects)
+                .then_some(findings)
         })
     }
 

@@ -4,6 +4,7 @@ set -euo pipefail
 
 packages=systemd,systemd-sysv,dbus,procps,iproute2,munge,rpm
 packages+=,slurmd,slurmctld,slurm-client,slurm-wlm-basic-plugins,slurm-wlm-plugins
+packages+=,openssh-server,libpam-slurm-adopt
 if [ "$NAME" = trixie ]; then # what HTCondor links against, and sudo for its health check
   packages+=,libgssapi-krb5-2,libscitokens0t64,libvomsapi1t64,libgomp1,libpcre2-8-0,libsqlite3-0,libexpat1,sudo
 fi
@@ -27,6 +28,10 @@ echo '127.0.0.1 n1 localhost' >root/etc/hosts
 : >root/etc/apt/sources.list
 rm -rf root/var/lib/apt/lists/* root/var/cache/apt/archives/*.deb
 chroot root useradd -m -u 1000 -s /bin/bash alice
+chroot root useradd -m -u 1001 -p '*' bob
+chroot root useradd -m -u 1002 -p '*' carol
+chroot root useradd -m -u 1003 -p '*' -G staff dave
+rm root/etc/pam.d/sshd # the test that starts sshd writes its own
 chroot root useradd -r -d /var/lib/condor condor
 
 units=root/etc/systemd/system
@@ -39,7 +44,7 @@ ExecStart=/guest/run
 TasksMax=infinity
 OOMPolicy=continue
 UNIT
-rm -f $units/multi-user.target.wants/{slurm*,munge*,e2scrub*} $units/timers.target.wants/*
+rm -f $units/multi-user.target.wants/{slurm*,munge*,ssh*,e2scrub*} $units/timers.target.wants/*
 ln -s ../guest.service $units/multi-user.target.wants/
 # None of these is needed, and they are slow under emulation.
 for unit in getty.target serial-getty@ttyS0.service ldconfig.service systemd-random-seed.service \

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
 use super::record::{self, Phase, Record};
 use crate::domain::allocation::JobId;
 use crate::domain::evidence::Tree;
+use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::layout::Layout;
 use crate::domain::roots::Roots;
@@ -133,6 +135,10 @@ impl Driver for AllocatorDriver {
 
     fn controller(&self) -> Option<&dyn Controller> {
         None
+    }
+
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
+        Vec::new()
     }
 
     fn check_settings(&self, _: &mut Checker) -> Result<()> {

@@ -15,6 +15,7 @@ use crate::domain::report::{Finding, FindingKind, Report};
 use crate::domain::roots::Roots;
 use crate::domain::text::{count, list};
 use crate::execute::left_raised;
+use crate::kernel::ebpf;
 use crate::observe::features::{self, Feature};
 use crate::observe::self_check;
 use crate::scheduler::checks::{CheckOptions, check_all};
@@ -100,7 +101,15 @@ fn check_kernel(results: &mut CheckResults, node: &Node, roots: &Roots) -> Vec<F
     let attached = attached.as_ref().map_err(String::as_str);
     self_check::check(results, attached);
     let no_ebpf = "it needs eBPF: see the probes check";
-    features::probe(roots, programs.as_deref_mut().or(Err(no_ebpf)), attached.or(Err(no_ebpf)))
+    let descent = match (&mut programs, attached) {
+        (Ok(programs), Ok(attached)) => programs
+            .follow_descent(attached, &node.registry, &node.registry.trusted)
+            .map(|_| "tracepoint".to_owned())
+            .map_err(|error| ebpf::brief(&error)),
+        _ => Err(no_ebpf.to_owned()),
+    };
+    let programs = programs.as_deref_mut().or(Err(no_ebpf));
+    features::probe(roots, programs, attached.or(Err(no_ebpf)), descent)
 }
 
 fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {

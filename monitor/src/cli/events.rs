@@ -61,7 +61,7 @@ pub struct Line<'a> {
 
 pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
     let roots = mounts::discover(&config.cgroup_roots)?;
-    let mut programs = Programs::load(config.ebpf.ring_buffer_bytes)?;
+    let mut programs = Programs::load(config.ebpf.ring_buffer_bytes, 1)?;
     let attached = programs.attach()?;
     for (probe, reason) in attached.missing() {
         tell(&format!("running without the probe {}: {reason}", probe.name));

@@ -9,6 +9,7 @@ mod dying;
 mod events;
 mod generate;
 mod output;
+mod ps;
 mod reclaim;
 mod run;
 mod scan;
@@ -62,6 +63,8 @@ enum Command {
     Scan,
     /// Show what the running daemon knows
     Status,
+    /// List the users' processes, each with its job and the devices that it holds
+    Ps(ps::Flags),
     /// Remove leaked cgroups once
     Clean(clean::Flags),
     /// Stream cgroup events, with the job and the process that caused each
@@ -156,6 +159,7 @@ pub fn main() -> ExitCode {
         (Command::Release(flags), Ok(config)) => alloc::release(&config, &flags, json),
         (Command::Scan, Ok(config)) => scan::run(config, json),
         (Command::Status, Ok(config)) => status::run(&config, json),
+        (Command::Ps(flags), Ok(config)) => ps::run(config, &flags, json),
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
         (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),

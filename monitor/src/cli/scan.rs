@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::output;
 use crate::daemon::config::Config;
 use crate::daemon::node::Node;
-use crate::domain::model::Model;
+use crate::domain::model::{Model, Task};
 use crate::domain::report::Report;
 use crate::kernel::now;
 use crate::serve::control;
@@ -29,6 +29,7 @@ pub fn inspect_alone(node: &Node) -> Result<(Model, Report)> {
     node.read_memory(&mut model, false).ok();
     model.apply(node.perform(model.check_all_placements(), model.roots()), now());
     model.apply(node.perform(model.find_blocked(), model.roots()), now());
+    model.apply(node.perform(Task::ReadProcesses, model.roots()), now());
     let report = model.report(now());
     Ok((model, report))
 }

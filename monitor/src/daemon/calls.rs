@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
 
 use super::node::Node;
 use crate::allocator::{Allocator, Notice};
 use crate::domain::job::JobKey;
+use crate::domain::model::Model;
 use crate::domain::outcome::Outcome;
-use crate::domain::report::Report;
-use crate::kernel::mounts;
+use crate::kernel::{mounts, now};
 use crate::serve::control::{Call, Request, Response};
 use crate::serve::metrics::Metrics;
 
@@ -47,20 +48,31 @@ pub fn start_allocator(
     )
 }
 
-/// `report` gives nothing until the first scan has finished. Any waiting is left to a new task.
+/// Any waiting is left to a new task.
 pub fn answer(
     call: Call,
     allocator: &Result<Arc<Allocator>, String>,
-    report: impl FnOnce() -> Option<Report>,
+    (node, model): (Arc<Node>, &Model),
 ) {
     let Call { request, caller, hung_up, reply } = call;
-    let report = matches!(request, Request::Status).then(report).flatten();
+    let wants_report = matches!(request, Request::Status { .. }) && model.is_ready();
+    let report = wants_report.then(|| model.report(now()));
+    let lineages = matches!(request, Request::Descent).then(|| model.lineages());
     let allocator =
         allocator.clone().map_err(|reason| anyhow!("this daemon cannot allocate: {reason}"));
     let respond = async move {
         Ok(match request {
-            Request::Status => {
-                Response::Status(report.ok_or_else(|| anyhow!("the first scan has not finished"))?)
+            Request::Status { kinds } => {
+                let mut report =
+                    report.ok_or_else(|| anyhow!("the first scan has not finished"))?;
+                report.keep_to_kinds(&kinds);
+                Response::Status(report)
+            }
+            Request::Descent => {
+                let jobs = spawn_blocking(move || Some(node.descent.get()?.processes(lineages?)));
+                Response::Descent(
+                    jobs.await?.ok_or_else(|| anyhow!("the daemon lacks its probes"))?,
+                )
             }
             Request::Alloc { job, demand, owner, wait, resumed } => {
                 let (request, hang_up) =

@@ -18,7 +18,8 @@ use crate::domain::scheduler::Schedulers;
 use crate::domain::text::printable;
 use crate::domain::values::{duration, interval};
 use crate::execute::KillConfig;
-use crate::kernel::accounts::Account;
+use crate::kernel::accounts::{Account, Group};
+use crate::observe::process_table::Exemptions;
 use crate::scheduler::htcondor::Htcondor;
 use crate::scheduler::slurm::Slurm;
 use crate::scheduler::{Driver, Registry};
@@ -49,6 +50,23 @@ pub struct Config {
     pub allocator: AllocatorConfig,
     pub job_metrics: JobMetricsConfig,
     pub check: CheckConfig,
+    pub outside: OutsideConfig,
+    pub devices: DevicesConfig,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OutsideConfig {
+    pub enabled: bool,
+    #[serde(deserialize_with = "duration")]
+    pub after: Duration,
+    pub exempt_groups: Vec<Group>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DevicesConfig {
+    pub paths: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,6 +81,9 @@ pub struct CheckConfig {
 pub struct BudgetConfig {
     pub remove: usize,
     pub kill: usize,
+    pub kill_orphans: usize,
+    /// Users, not jobs.
+    pub kill_outside: usize,
     pub reattach: usize,
     /// Parents, not jobs.
     pub reclaim: usize,
@@ -74,6 +95,8 @@ pub struct EbpfConfig {
     pub enabled: bool,
     #[serde(deserialize_with = "ring_size")]
     pub ring_buffer_bytes: u32,
+    #[serde(deserialize_with = "map_size")]
+    pub max_processes: u32,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -117,6 +140,17 @@ pub fn ring_size<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     size.ok_or_else(|| de::Error::custom("this must be a power of two from 4096 to 1073741824"))
 }
 
+fn map_size<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    let size = Some(u32::deserialize(input)?).filter(|size| (1..=1 << 22).contains(size));
+    size.ok_or_else(|| de::Error::custom("this must be from 1 to 4194304"))
+}
+
+impl Default for OutsideConfig {
+    fn default() -> Self {
+        Self { enabled: false, after: Duration::from_mins(10), exempt_groups: Vec::new() }
+    }
+}
+
 impl MemoryConfig {
     pub fn subtrees(&self) -> Vec<CgroupPath> {
         self.reclaim_subtrees.iter().map(|subtree| subtree.0.clone()).collect()
@@ -155,19 +189,28 @@ impl Default for Config {
             allocator: AllocatorConfig::default(),
             job_metrics: JobMetricsConfig::default(),
             check: CheckConfig::default(),
+            outside: OutsideConfig::default(),
+            devices: DevicesConfig::default(),
         }
     }
 }
 
 impl Default for BudgetConfig {
     fn default() -> Self {
-        Self { remove: 6000, kill: 10, reattach: 10, reclaim: 6 }
+        Self {
+            remove: 6000,
+            kill: 10,
+            kill_orphans: 10,
+            kill_outside: 10,
+            reattach: 10,
+            reclaim: 6,
+        }
     }
 }
 
 impl Default for EbpfConfig {
     fn default() -> Self {
-        Self { enabled: true, ring_buffer_bytes: 4 << 20 }
+        Self { enabled: true, ring_buffer_bytes: 4 << 20, max_processes: 16_384 }
     }
 }
 
@@ -233,6 +276,14 @@ impl Config {
         Registry::new(self.drivers(), self.scheduler_accounts.clone())
     }
 
+    pub fn exemptions(&self) -> Exemptions {
+        Exemptions::new(
+            self.kill.exempt_users.iter().map(|account| account.0).collect(),
+            self.kill.exempt_executables.clone(),
+            self.outside.exempt_groups.iter().map(|group| group.0).collect(),
+        )
+    }
+
     pub fn policy(
         &self,
         registry: &Registry,
@@ -256,6 +307,7 @@ impl Config {
                 interval: self.job_metrics.interval,
                 max_jobs: self.job_metrics.max_jobs,
             }),
+            outside_after: self.outside.enabled.then_some(self.outside.after),
             memory: MemoryPolicy {
                 interval: self.memory.interval,
                 warn_dying: self.memory.warn_dying,

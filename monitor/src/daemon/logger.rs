@@ -27,6 +27,8 @@ pub struct Logger {
     locks: BTreeMap<CgroupRef, (String, Time)>,
     /// The last poll found a blocked process.
     blocked: bool,
+    /// The processes have been read since the last review.
+    read_processes: bool,
 }
 
 impl Logger {
@@ -35,6 +37,9 @@ impl Logger {
             Input::Event(_)
             | Input::EventsLost
             | Input::Supervisors(_)
+            | Input::Descent(_)
+            | Input::DescentRecorded
+            | Input::Processes(_)
             | Input::Measured(_)
             | Input::Memory(_)
             | Input::MemoryCounted(_)
@@ -44,6 +49,7 @@ impl Logger {
             }
             _ => true,
         };
+        self.read_processes |= matches!(input, Input::Processes(_));
         match input {
             Input::EventsLost
                 if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) =>
@@ -89,7 +95,10 @@ impl Logger {
     pub fn review(&mut self, model: &Model, now: Time) {
         let had_pressure = self.findings.iter().any(|(kind, _)| *kind == FindingKind::KmemPressure);
         let has_pressure = model.memory_pressure().is_some();
-        if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure {
+        let of_processes = std::mem::take(&mut self.read_processes)
+            && (model.has_unowned_processes()
+                || self.findings.iter().any(|(kind, _)| kind.is_about_processes()));
+        if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure && !of_processes {
             return;
         }
         let mut report = model.report(now);

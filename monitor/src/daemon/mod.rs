@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod config;
+mod descent;
 mod logger;
 pub mod node;
 mod settings;
@@ -18,16 +19,18 @@ use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tracing::{info, warn};
 
 use self::config::Config;
+use self::descent::Descent;
 use self::logger::Logger;
 use self::node::Node;
 pub use self::settings::Loader;
 use self::settings::Settings;
 use self::systemd::Notifier;
 use crate::domain::ids::Time;
-use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
+use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::execute::has_reclaim_records;
-use crate::kernel::ebpf::Batch;
+use crate::kernel::ebpf::descent::DESCENT_PROBES;
 use crate::kernel::ebpf::probes::PROBES;
+use crate::kernel::ebpf::{Batch, brief};
 use crate::kernel::{self, now};
 use crate::serve::control;
 use crate::serve::http::{self, WebSettings};
@@ -39,6 +42,8 @@ const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(30);
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a stop waits for the tasks that have just ended, so that their results are logged.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a stop may take to save descent for the next daemon.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to look for what a `reclaim` command that was killed has left.
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -73,7 +78,8 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let config = &node.config;
 
     let metrics = Arc::new(Metrics::new(&node.registry, kernel::system::own_usage)?);
-    PROBES.iter().for_each(|probe| metrics.set_probe(probe.name, false));
+    let probes = PROBES.iter().map(|probe| probe.name).chain(DESCENT_PROBES);
+    probes.for_each(|name| metrics.set_probe(name, false));
     metrics.publish_config(&config.enforce, true);
     let listener = http::bind(config.web.listen_address.0)?;
     info!("listening on {}://{}", web.borrow().scheme(), listener.local_addr()?);
@@ -99,10 +105,12 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
 
     // The probes come first, so that nothing can happen unseen between them and the first scan.
     let (sender, mut batches) = mpsc::channel(4);
-    let has_events = attach(&node, &metrics, sender.clone())
+    let has_events = attach(&node, &metrics, sender.clone(), socket.is_ok())
         .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"))
         .unwrap_or(false);
-    let model = node.model(policy(&node, has_events))?;
+    let mut model = node.model(policy(&node, has_events))?;
+    let restored = node.descent.get().map(Descent::restore).unwrap_or_default();
+    model.apply(Input::DescentRestored(restored), now());
     let (logger, tasks, notifier) = (Logger::default(), JoinSet::new(), Notifier::new(now()));
     let mut daemon =
         Daemon { node, model, metrics, logger, tasks, publish_due: None, notifier, recovery: None };
@@ -120,8 +128,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
                 Err(panic) => break Err(panic.into()),
             },
             Some(call) = calls.recv() => {
-                let model = &daemon.model;
-                calls::answer(call, &allocator, || model.is_ready().then(|| model.report(now())));
+                calls::answer(call, &allocator, (daemon.node.clone(), &daemon.model));
             }
             Some(job) = unreleased.recv() => daemon.apply(Input::JobChanged(job)),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
@@ -144,6 +151,10 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         }
     };
     tokio::time::timeout(STOP_TIMEOUT, finish).await.ok();
+    while let Ok(Ok(batch)) = batches.try_recv() {
+        daemon.on_batch(batch);
+    }
+    tokio::time::timeout(SAVE_TIMEOUT, daemon.save_descent()).await.ok();
     ending
 }
 
@@ -154,6 +165,8 @@ fn policy(node: &Node, has_events: bool) -> Policy {
         scan_interval: config.scan_interval.min(longest),
         removals_per_minute: config.budget.remove,
         kills_per_minute: config.budget.kill,
+        orphan_kills_per_minute: config.budget.kill_orphans,
+        outside_kills_per_minute: config.budget.kill_outside,
         reattachments_per_minute: config.budget.reattach,
         reclaims_per_minute: config.budget.reclaim,
     };
@@ -161,13 +174,27 @@ fn policy(node: &Node, has_events: bool) -> Policy {
 }
 
 /// Returns whether the events will tell of every change to the cgroup tree.
-fn attach(node: &Node, metrics: &Metrics, sender: mpsc::Sender<Result<Batch>>) -> Result<bool> {
+fn attach(
+    node: &Node,
+    metrics: &Metrics,
+    sender: mpsc::Sender<Result<Batch>>,
+    has_socket: bool,
+) -> Result<bool> {
     let mut attached = node.programs()?.attach()?;
     for (probe, reason) in attached.missing() {
         let remedy = if probe.follows_the_tree() { ", and scanning more often" } else { "" };
         warn!("running without the probe {}{remedy}: {reason}", probe.name);
     }
     attached.probes.iter().for_each(|(probe, hook)| metrics.set_probe(probe.name, hook.is_ok()));
+    match Descent::start(node, &attached, has_socket) {
+        Ok(descent) => {
+            node.descent.get_or_init(|| descent);
+            DESCENT_PROBES.iter().for_each(|name| metrics.set_probe(name, true));
+        }
+        Err(error) => {
+            warn!("running without descent, and so finding no orphans: {}", brief(&error))
+        }
+    }
     let sees_every_change = attached.sees_every_change();
     thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
     Ok(sees_every_change)
@@ -219,9 +246,24 @@ impl Daemon {
         }
     }
 
+    async fn save_descent(&mut self) {
+        let mut next = self.node.descent.get().map(|_| Task::ReadProcesses);
+        while let Some(task) = next {
+            let (node, roots) = (self.node.clone(), self.model.roots().clone());
+            let Ok(input) = spawn_blocking(move || node.perform(task, &roots)).await else {
+                return;
+            };
+            self.model.apply(input, now());
+            next = self.model.record_descent();
+        }
+    }
+
     fn on_batch(&mut self, batch: Batch) {
         batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
         batch.failed_mkdirs.into_iter().for_each(|mkdir| self.apply(Input::MkdirFailed(mkdir)));
+        let registry = self.node.registry.clone();
+        let launches = batch.launches.into_iter().filter_map(|one| descent::event(&registry, one));
+        launches.chain(batch.descents).for_each(|event| self.apply(Input::Descent(event)));
         if batch.lost > 0 {
             self.metrics.events_lost.inc_by(batch.lost);
             self.apply(Input::EventsLost);
@@ -232,7 +274,7 @@ impl Daemon {
         let now = now();
         self.metrics.count(&input, &self.model);
         self.logger.record(&self.model, &input, now);
-        // A reading of the supervisors changes nothing by itself: it asks for an inspection.
+        // A reading of the supervisors changes nothing by itself: it asks for other readings.
         if !matches!(input, Input::Supervisors(_)) {
             self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
         }

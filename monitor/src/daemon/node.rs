@@ -5,14 +5,17 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::config::Config;
-use crate::domain::controller::ControllerAnswer;
+use super::descent::Descent;
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::memory::MemcgReading;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::domain::outcome::ActionResult;
+use crate::domain::processes::ProcessTable;
 use crate::domain::roots::Roots;
 use crate::execute::Executor;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{self, mounts};
+use crate::observe::process_table::ProcessReader;
 use crate::observe::{self, processes};
 use crate::scheduler::Registry;
 use crate::scheduler::checks::{CheckOptions, check_all};
@@ -24,6 +27,8 @@ pub struct Node {
     pub executor: Arc<Executor>,
     /// Loaded when first needed.
     programs: Arc<OnceLock<Result<Mutex<Programs>, String>>>,
+    /// Only in a daemon, and only if the kernel takes its probes.
+    pub descent: Arc<OnceLock<Descent>>,
     cache: Mutex<SupervisorCache>,
 }
 
@@ -49,6 +54,7 @@ impl Node {
         Self {
             executor: Arc::new(executor),
             programs: earlier.map(|earlier| earlier.programs.clone()).unwrap_or_default(),
+            descent: earlier.map(|earlier| earlier.descent.clone()).unwrap_or_default(),
             cache: Mutex::new(SupervisorCache::new(&registry)),
             registry,
             config,
@@ -88,7 +94,7 @@ impl Node {
     pub fn programs(&self) -> Result<MutexGuard<'_, Programs>> {
         ensure!(self.config.ebpf.enabled, "eBPF is switched off");
         let load = || {
-            Programs::load(self.config.ebpf.ring_buffer_bytes)
+            Programs::load(self.config.ebpf.ring_buffer_bytes, self.config.ebpf.max_processes)
                 .map(Mutex::new)
                 .map_err(|error| format!("{error:#}"))
         };
@@ -119,17 +125,19 @@ impl Node {
             Task::FindEscaped(tasks) => {
                 Input::EscapedFound(processes::find_escaped(registry, &tasks))
             }
-            Task::AskController(query) => {
-                let answer = registry
-                    .driver(query.scheduler)
-                    .controller()
-                    .map(|one| one.ask(&query, &registry.trusted));
-                let unfinished = Err("its driver knows of no controller".to_owned());
-                Input::ControllerAnswered(answer.unwrap_or(ControllerAnswer {
-                    asked: kernel::now(),
-                    query,
-                    unfinished,
-                }))
+            Task::AskController(query) => Input::ControllerAnswered(self.ask(query)),
+            Task::AskAboutOrphans(query) => Input::OrphansAnswered(self.ask(query)),
+            Task::AskAboutUsers => Input::UsersAnswered(registry.users_with_jobs()),
+            Task::ReadProcesses => {
+                Input::Processes(self.read_processes(roots).map_err(|error| format!("{error:#}")))
+            }
+            Task::RecordDescent(record) => {
+                self.descent.get().inspect(|descent| descent.record(record));
+                Input::DescentRecorded
+            }
+            Task::KillProcesses(action) => {
+                let reader = self.process_reader(roots);
+                Input::Acted(vec![self.executor.kill_processes(roots, reader, action)])
             }
             Task::CountMemory => Input::MemoryCounted(observe::memory::kernel_count(roots).ok()),
             Task::Remove(actions) => Input::Acted(self.executor.remove(roots, actions)),
@@ -159,6 +167,35 @@ impl Node {
             }
             Task::Kill(action) => Input::Acted(vec![self.executor.kill(roots, action)]),
         }
+    }
+
+    fn ask(&self, query: ControllerQuery) -> ControllerAnswer {
+        match self.registry.driver(query.scheduler).controller() {
+            Some(controller) => controller.ask(&query, &self.registry.trusted),
+            None => {
+                let unfinished = Err("its driver knows of no controller".to_owned());
+                ControllerAnswer { asked: kernel::now(), query, unfinished }
+            }
+        }
+    }
+
+    pub fn process_reader<'a>(&'a self, roots: &'a Roots) -> ProcessReader<'a> {
+        let map = self.descent.get().map(|descent| &descent.map);
+        ProcessReader::new(roots, &self.registry, self.config.exemptions(), map)
+    }
+
+    fn read_processes(&self, roots: &Roots) -> Result<ProcessTable> {
+        if let Some(descent) = self.descent.get() {
+            descent.map.configure(&self.registry, &self.registry.trusted)?;
+        }
+        let mut reader = self.process_reader(roots);
+        let mut table =
+            reader.table(|named| SupervisorCache::new(&self.registry).read_only(named))?;
+        if kernel::is_root() {
+            reader.find_holders(&mut table, &self.config.devices.paths);
+        }
+        reader.name_users(&mut table, self.config.outside.enabled);
+        Ok(table)
     }
 
     /// Gives the model a fresh reading of the memory cgroups, and returns it.

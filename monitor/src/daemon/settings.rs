@@ -59,6 +59,9 @@ impl Settings {
         let enforced =
             Repair::NAMED.iter().filter(|(repair, _)| node.config.enforce.contains(repair));
         info!("enforcing {}", Vec::from_iter(enforced.map(|(_, name)| *name)).join(", "));
+        if node.config.enforce.contains(&Repair::KillOutside) && !node.config.outside.enabled {
+            warn!("kill_outside does nothing without `enabled = true` under [outside]");
+        }
         Ok(())
     }
 

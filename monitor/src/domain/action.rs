@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::descent::Lineage;
 use super::evidence::Tree;
-use super::ids::{CgroupId, ProcessId, Time};
+use super::ids::{CgroupId, ProcessId, Time, Uid};
 use super::job::JobKey;
 use super::outcome::Outcome;
 use super::placement::{Limits, Move};
@@ -17,7 +18,8 @@ use super::scheduler::Scheduler;
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
 )]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
 pub enum Repair {
     /// Remove the cgroups of ended jobs
     Remove,
@@ -27,14 +29,20 @@ pub enum Repair {
     Reattach,
     /// Free the memory that keeps removed memory cgroups alive
     Reclaim,
+    /// Kill the processes that descend from ended jobs, outside their cgroups
+    KillOrphans,
+    /// Kill the processes of users who have no job on this node
+    KillOutside,
 }
 
 impl Repair {
-    pub const NAMED: [(Self, &str); 4] = [
+    pub const NAMED: [(Self, &str); 6] = [
         (Self::Remove, "remove"),
         (Self::Kill, "kill"),
         (Self::Reattach, "reattach"),
         (Self::Reclaim, "reclaim"),
+        (Self::KillOrphans, "kill_orphans"),
+        (Self::KillOutside, "kill_outside"),
     ];
 }
 
@@ -63,6 +71,10 @@ pub enum Subject {
         cgroup: CgroupRef,
         id: CgroupId,
     },
+    User {
+        uid: Uid,
+        name: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +94,17 @@ pub enum ActionKind {
     Kill {
         proof_expires: Time,
     },
+    /// Kills the processes that the kernel has in these lineages, and that run as the job's user.
+    KillOrphans {
+        proof_expires: Time,
+        user: Uid,
+        lineages: BTreeSet<Lineage>,
+    },
+    /// Kills these processes, and what they have started since.
+    KillOutside {
+        proof_expires: Time,
+        processes: BTreeSet<ProcessId>,
+    },
     /// Our allocator ends one of its jobs.
     Release,
     Reclaim {
@@ -94,8 +117,16 @@ pub enum ActionKind {
 
 impl Action {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 6] =
-        ["remove", "remove_parent", "kill", "reattach", "reclaim", "release"];
+    pub const NAMES: [&str; 8] = [
+        "remove",
+        "remove_parent",
+        "kill",
+        "kill_orphans",
+        "kill_outside",
+        "reattach",
+        "reclaim",
+        "release",
+    ];
 
     pub fn name(&self) -> &'static str {
         match (&self.kind, &self.subject) {
@@ -103,6 +134,8 @@ impl Action {
             | (ActionKind::RemoveRecreated(_), _) => "remove",
             (ActionKind::Remove { .. }, _) => "remove_parent",
             (ActionKind::Kill { .. }, _) => "kill",
+            (ActionKind::KillOrphans { .. }, _) => "kill_orphans",
+            (ActionKind::KillOutside { .. }, _) => "kill_outside",
             (ActionKind::Release, _) => "release",
             (ActionKind::Reattach { .. }, _) => "reattach",
             (ActionKind::Reclaim { .. }, _) => "reclaim",
@@ -127,6 +160,8 @@ impl Action {
                 ("remove the recreated cgroups of", "removed the recreated cgroups of")
             }
             ActionKind::Kill { .. } => ("kill", "killed"),
+            ActionKind::KillOrphans { .. } => ("kill the orphans of", "killed the orphans of"),
+            ActionKind::KillOutside { .. } => ("kill the processes of", "killed the processes of"),
             ActionKind::Release => ("release", "released"),
             ActionKind::Reattach { .. } => ("reattach", "reattached"),
             ActionKind::Reclaim { .. } => ("reclaim in", "reclaimed in"),
@@ -149,6 +184,8 @@ impl Action {
                 enforce.contains(allowed_by) || enforce.contains(&Repair::Remove)
             }
             ActionKind::Kill { .. } => enforce.contains(&Repair::Kill),
+            ActionKind::KillOrphans { .. } => enforce.contains(&Repair::KillOrphans),
+            ActionKind::KillOutside { .. } => enforce.contains(&Repair::KillOutside),
             ActionKind::Reattach { .. } | ActionKind::RemoveRecreated(_) => {
                 enforce.contains(&Repair::Reattach)
             }
@@ -163,7 +200,7 @@ impl Subject {
     pub fn job(&self) -> Option<&JobKey> {
         match self {
             Self::Job { key, .. } => Some(key),
-            Self::Parent { .. } | Self::ReclaimTarget { .. } => None,
+            Self::Parent { .. } | Self::ReclaimTarget { .. } | Self::User { .. } => None,
         }
     }
 
@@ -171,14 +208,14 @@ impl Subject {
         match self {
             Self::Job { key, .. } => Some(key.scheduler),
             Self::Parent { scheduler, .. } => Some(*scheduler),
-            Self::ReclaimTarget { .. } => None,
+            Self::ReclaimTarget { .. } | Self::User { .. } => None,
         }
     }
 
     pub fn id(&self) -> Option<&str> {
         match self {
             Self::Job { id, .. } => Some(id),
-            Self::Parent { .. } | Self::ReclaimTarget { .. } => None,
+            Self::Parent { .. } | Self::ReclaimTarget { .. } | Self::User { .. } => None,
         }
     }
 
@@ -188,6 +225,7 @@ impl Subject {
             Self::Parent { cgroup, id, .. } | Self::ReclaimTarget { cgroup, id } => {
                 vec![(cgroup, *id)]
             }
+            Self::User { .. } => Vec::new(),
         }
     }
 }
@@ -197,6 +235,7 @@ impl fmt::Display for Subject {
         match self {
             Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler.name),
             Self::ReclaimTarget { cgroup, .. } => cgroup.path.fmt(f),
+            Self::User { name, .. } => write!(f, "user {name}"),
             Self::Parent { cgroup, .. } => {
                 write!(f, "{} in hierarchy {}", cgroup.path, cgroup.hierarchy.0)
             }

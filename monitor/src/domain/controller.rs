@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::ids::Time;
+use super::ids::{Time, Uid};
 use super::scheduler::Scheduler;
 
 /// `None` stands for this host, whatever the scheduler calls it.
@@ -23,4 +23,12 @@ pub struct ControllerAnswer {
     pub query: ControllerQuery,
     /// The state of each job there that is not in a final one, or why there is no answer.
     pub unfinished: Result<BTreeMap<String, String>, String>,
+}
+
+/// What the controllers of this node's schedulers say of its users.
+#[derive(Clone, Debug)]
+pub struct UsersAnswer {
+    pub asked: Time,
+    /// Each user with a job here that is not in a final state, or why there is no answer.
+    pub users: Result<BTreeSet<Uid>, String>,
 }

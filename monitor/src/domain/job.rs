@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use super::scheduler::Scheduler;
 
 /// Whose job a directory is.
@@ -16,7 +18,8 @@ pub struct JobKey {
 }
 
 /// What a job's directory is called, which need not be the id that its scheduler shows.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(untagged)]
 pub enum JobName {
     Number(u32),
     /// Printable ASCII.

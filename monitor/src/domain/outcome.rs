@@ -98,6 +98,8 @@ pub enum Refusal {
     /// The kernel has only `kill`, which could reach a later process with the same pid.
     CannotSignal,
     NoProcessLeft,
+    /// This process of the user is a job's.
+    UserHasJob(Pid),
     Spared(Box<Process>, Exemption),
     SupervisorGone,
     NoTaskLeft,
@@ -274,6 +276,7 @@ impl Display for Refusal {
                 "this kernel has no pidfd_send_signal, and a signal to a bare pid could reach another process"
             ),
             Self::NoProcessLeft => write!(f, "it had no process left to signal"),
+            Self::UserHasJob(pid) => write!(f, "the user's process {pid} is in a job"),
             Self::Spared(process, exemption) => match exemption {
                 Exemption::InitOrOurselves => write!(f, "{process} is not the job's"),
                 Exemption::SchedulerDaemon => {

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::processes::short_id;
+
 pub const SCHEMA: u32 = 1;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -37,7 +39,7 @@ impl Report {
         let mut agreed = BTreeMap::new();
         let watched_jobs: BTreeMap<_, _> =
             watched.jobs.iter().map(|job| (&job.cgroups, job)).collect();
-        for job in &mut self.jobs {
+        for job in self.jobs.iter_mut().filter(|job| !job.cgroups.is_empty()) {
             let same = |other: &&&JobReport| other.cgroup_ids == job.cgroup_ids;
             if let Some(&other) = watched_jobs.get(&job.cgroups).filter(same) {
                 agreed.insert((job.scheduler.clone(), job.id.clone()), (job, other));
@@ -56,7 +58,7 @@ impl Report {
                 )
             })
             .collect();
-        for finding in &mut self.findings {
+        for finding in self.findings.iter_mut().filter(|one| !one.kind.is_about_processes()) {
             let name = finding.scheduler.clone().zip(finding.job.clone());
             let Some((job, other)) = name.and_then(|name| agreed.get_mut(&name)) else { continue };
             if let Some(&better) = watched_findings.get(&(
@@ -85,10 +87,52 @@ impl Report {
                 && !running.contains(&(finding.scheduler.as_ref(), finding.job.as_ref()))
         });
         self.findings.extend(outlived.filter(|_| watched.roots == self.roots).cloned());
+        if watched.roots == self.roots {
+            self.merge_process_findings(watched);
+        }
         let mut told = BTreeSet::new();
         self.findings.retain(|finding| {
             finding.job.is_none() || told.insert((finding.kind, finding.subject()))
         });
+    }
+
+    /// Only a daemon knows descent, so to one scan an orphan looks like a process of no job.
+    fn merge_process_findings(&mut self, watched: &Self) {
+        let theirs = || watched.findings.iter().filter(|finding| finding.kind.is_about_processes());
+        self.findings.retain(|ours| {
+            let replaces = |other: &Finding| {
+                (other.kind, other.subject()) == (ours.kind, ours.subject())
+                    || other.kind == FindingKind::Orphan
+                        && ours.user.is_some()
+                        && other.user == ours.user
+            };
+            !theirs().any(replaces)
+        });
+        self.findings.extend(theirs().cloned());
+        let ours = BTreeSet::from_iter(self.jobs.iter().map(|job| (&job.scheduler, &job.id)));
+        let ended = watched.jobs.iter().filter(|job| {
+            job.cgroups.is_empty()
+                && job.state != State::Running
+                && !ours.contains(&(&job.scheduler, &job.id))
+        });
+        self.jobs.extend(Vec::from_iter(ended.cloned()));
+    }
+
+    /// For a client that would refuse the whole report over a kind of finding that it does not know.
+    /// It gets such a finding as the nearest of the first release's kinds.
+    pub fn keep_to_kinds(&mut self, known: &[String]) {
+        for finding in &mut self.findings {
+            let name = finding.kind.name();
+            if finding.kind.is_about_processes() && !known.iter().any(|kind| kind == name) {
+                finding.evidence = format!("{name} of {}: {}", finding.subject(), finding.evidence);
+                // The client must not find it critical by the kind that it is given.
+                finding.provisional |= !finding.critical;
+                finding.kind = match finding.kind {
+                    FindingKind::Orphan => FindingKind::Escaped,
+                    _ => FindingKind::Config,
+                };
+            }
+        }
     }
 }
 
@@ -129,6 +173,12 @@ pub struct Finding {
     pub kind: FindingKind,
     pub scheduler: Option<String>,
     pub job: Option<String>,
+    /// For processes outside the jobs' cgroups, whose they are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The id of a container that is outside every job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
     pub evidence: String,
     pub advice: String,
     /// It has not yet lasted a grace period, and may be a job that is starting or ending.
@@ -143,6 +193,8 @@ impl Finding {
             kind,
             scheduler: None,
             job: None,
+            user: None,
+            container: None,
             evidence,
             advice,
             provisional: false,
@@ -150,10 +202,15 @@ impl Finding {
         }
     }
 
-    /// `SCHEDULER job ID`, `SCHEDULER` or `node`.
+    /// `SCHEDULER job ID`, `container ID`, `user NAME`, `SCHEDULER` or `node`.
     pub fn subject(&self) -> String {
         let scheduler = self.scheduler.as_deref().unwrap_or("node");
-        self.job.as_ref().map_or_else(|| scheduler.to_owned(), |id| format!("{scheduler} job {id}"))
+        match (&self.job, &self.container, &self.user) {
+            (Some(id), ..) => format!("{scheduler} job {id}"),
+            (_, Some(id), _) => format!("container {}", short_id(id)),
+            (.., Some(name)) => format!("user {name}"),
+            _ => scheduler.to_owned(),
+        }
     }
 }
 
@@ -170,10 +227,13 @@ pub enum FindingKind {
     PhantomAllocation,
     KmemPressure,
     Config,
+    Orphan,
+    OutsideJob,
+    DeviceHeld,
 }
 
 impl FindingKind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::Leaked,
         Self::Stray,
         Self::Stuck,
@@ -184,6 +244,9 @@ impl FindingKind {
         Self::PhantomAllocation,
         Self::KmemPressure,
         Self::Config,
+        Self::Orphan,
+        Self::OutsideJob,
+        Self::DeviceHeld,
     ];
 
     pub fn name(self) -> &'static str {
@@ -198,7 +261,15 @@ impl FindingKind {
             Self::PartialAttach => "partial_attach",
             Self::Escaped => "escaped",
             Self::KmemPressure => "kmem_pressure",
+            Self::Orphan => "orphan",
+            Self::OutsideJob => "outside_job",
+            Self::DeviceHeld => "device_held",
         }
+    }
+
+    /// Whether it comes from a reading of all processes, and not of cgroups or settings.
+    pub fn is_about_processes(self) -> bool {
+        matches!(self, Self::Orphan | Self::OutsideJob | Self::DeviceHeld)
     }
 
     pub fn is_critical(self) -> bool {

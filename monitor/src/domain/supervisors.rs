@@ -114,9 +114,18 @@ impl Supervisors {
         self.present.get(job).map_or(&[], Vec::as_slice)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&JobKey, &Supervisor)> {
+        self.present.iter().flat_map(|(job, all)| all.iter().map(move |one| (job, one)))
+    }
+
     /// The supervisor that is this process, whatever its job.
     pub fn find(&self, process: ProcessId) -> Option<&Supervisor> {
         self.present.values().flatten().find(|supervisor| supervisor.process == process)
+    }
+
+    /// Why some job may be alive unseen, if that is so.
+    pub fn any_doubt(&self) -> Option<&Doubt> {
+        self.doubts.values().next()
     }
 
     /// Why nothing can be said of any job, if that is so.

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use crate::domain::action::Action;
+use crate::domain::action::{Action, Subject};
 use crate::domain::evidence::Process;
 use crate::domain::ids::CgroupId;
 use crate::domain::outcome::{Failure, Outcome};
@@ -27,6 +27,8 @@ pub struct AuditRecord {
     phase: &'static str,
     scheduler: Option<&'static str>,
     job: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user: Option<String>,
     evidence: String,
     cgroups: Vec<Cgroup>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -59,6 +61,10 @@ impl AuditRecord {
             phase: "intent",
             scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
             job: action.subject.id().map(str::to_owned),
+            user: match &action.subject {
+                Subject::User { name, .. } => Some(name.clone()),
+                _ => None,
+            },
             evidence: action.evidence.clone(),
             cgroups: cgroups.map(|(cgroup, id)| Cgroup { path: roots.show(cgroup), id }).collect(),
             processes: Vec::new(),

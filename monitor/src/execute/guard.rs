@@ -50,7 +50,9 @@ impl Preconditions {
         let cgroups = subject.cgroups().into_iter();
         let job = match subject {
             Subject::Job { key, trees, .. } => Expected::Ended(key.clone(), trees.clone()),
-            Subject::Parent { .. } | Subject::ReclaimTarget { .. } => Expected::Nothing,
+            Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => {
+                Expected::Nothing
+            }
         };
         Self { locks: cgroups.filter_map(|(cgroup, _)| lock_of(schedulers, cgroup)).collect(), job }
     }

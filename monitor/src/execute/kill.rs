@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use libc::{SIGCONT, SIGKILL, SIGSTOP};
 
 use super::KillConfig;
 use super::guard::{Guard, Preconditions};
-use super::{Attempt, OpenCgroup, failure};
+use super::{Attempt, OpenCgroup, Shutdown, failure};
 use crate::domain::action::Subject;
 use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, Time};
@@ -19,6 +18,7 @@ use crate::kernel::dir::Dir;
 use crate::kernel::task::{self, Handle};
 use crate::kernel::walk::Walk;
 use crate::kernel::{OrGone, now, process};
+use crate::observe::process_table::is_listed;
 use crate::observe::supervisor_ancestor;
 
 /// Bounds on the files that are open at once.
@@ -109,30 +109,9 @@ impl<'a, 'g> Killer<'a, 'g> {
         }
     }
 
-    /// Succeeds once all that were killed have gone. One that runs is freeing its memory.
     pub fn confirm(&self) -> Attempt {
-        if self.killed.is_empty() {
-            return Err(Refusal::NoProcessLeft.into());
-        }
-        let (began, mut left) = (now(), self.signalled());
-        loop {
-            left.retain(|victim| !process::has_ended(victim.id));
-            if left.is_empty() {
-                return Ok(());
-            }
-            let runs = |victim: &Process| {
-                let threads =
-                    process::stat(victim.id.pid).map(|stat| process::dying_threads(&stat));
-                threads.is_ok_and(|threads| threads.iter().any(|thread| thread.state == 'R'))
-            };
-            let waited = now().since(began);
-            let may_exit =
-                waited < EXIT_TIME || waited < self.config.stuck_after && left.iter().any(runs);
-            if !may_exit || self.guard.shutdown.check().is_err() {
-                return Err(Outcome::Signalled(left));
-            }
-            std::thread::sleep(POLL.max(waited / 4));
-        }
+        let killed = if self.killed.is_empty() { Vec::new() } else { self.signalled() };
+        confirm(killed, self.config, self.guard.shutdown)
     }
 
     fn signal_all(&mut self) -> Attempt {
@@ -273,7 +252,6 @@ impl<'a, 'g> Killer<'a, 'g> {
         let cannot = |error: io::Error| Outcome::failed("read process", pid, error);
         let Some(found) = process::describe(pid).or_gone().map_err(cannot)? else { return Ok(()) };
         let program = process::executable(pid).or_gone().map_err(cannot)?.unwrap_or_default();
-        let is = |name: &Path| program == name || program.file_name() == Some(name.as_os_str());
         let (registry, cgroups) =
             (self.guard.registry, process::cgroups(pid).or_gone().map_err(cannot)?);
         let mut jobs =
@@ -287,7 +265,7 @@ impl<'a, 'g> Killer<'a, 'g> {
             Exemption::SchedulerDaemon
         } else if self.config.exempt_users.iter().any(|account| account.0 == found.uid) {
             Exemption::User
-        } else if self.config.exempt_executables.iter().any(|name| is(name)) {
+        } else if is_listed(&program, &self.config.exempt_executables) {
             Exemption::Executable(Printable(program.as_os_str().as_encoded_bytes()).to_string())
         } else if let Some(other) = jobs.find(|dir| Some(&dir.key) != self.subject.job()) {
             Exemption::AlsoIn(other.top)
@@ -298,6 +276,30 @@ impl<'a, 'g> Killer<'a, 'g> {
             return Ok(());
         };
         Err(Refusal::Spared(found.into(), exemption).into())
+    }
+}
+
+/// Succeeds once all that were killed have gone. One that runs is freeing its memory.
+pub(super) fn confirm(mut left: Vec<Process>, config: &KillConfig, shutdown: &Shutdown) -> Attempt {
+    if left.is_empty() {
+        return Err(Refusal::NoProcessLeft.into());
+    }
+    let began = now();
+    loop {
+        left.retain(|victim| !process::has_ended(victim.id));
+        if left.is_empty() {
+            return Ok(());
+        }
+        let runs = |victim: &Process| {
+            let threads = process::stat(victim.id.pid).map(|stat| process::dying_threads(&stat));
+            threads.is_ok_and(|threads| threads.iter().any(|thread| thread.state == 'R'))
+        };
+        let waited = now().since(began);
+        let may_exit = waited < EXIT_TIME || waited < config.stuck_after && left.iter().any(runs);
+        if !may_exit || shutdown.check().is_err() {
+            return Err(Outcome::Signalled(left));
+        }
+        std::thread::sleep(POLL.max(waited / 4));
     }
 }
 

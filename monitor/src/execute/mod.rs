@@ -4,6 +4,7 @@ pub mod audit;
 mod config;
 pub mod guard;
 pub mod kill;
+mod kill_processes;
 pub mod migrate;
 mod reattach;
 mod reclaim;
@@ -20,6 +21,7 @@ use self::audit::{Audit, AuditRecord};
 pub use self::config::KillConfig;
 use self::guard::{Guard, Preconditions};
 use self::kill::{KillProof, Killer};
+use self::kill_processes::ProcessKiller;
 use self::reattach::Reattacher;
 use self::reclaim::{LendPrograms, Reclaimer};
 pub use self::reclaim::{has_records as has_reclaim_records, left_raised};
@@ -31,6 +33,7 @@ use crate::domain::outcome::{ActionResult, Busy, Failure, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::kernel::dir::Dir;
 use crate::kernel::{is_busy, now};
+use crate::observe::process_table::ProcessReader;
 use crate::scheduler::Registry;
 
 /// Removals whose intents go to the audit log in one write.
@@ -176,6 +179,25 @@ impl Executor {
             })
         };
         let attempt = attempt();
+        conclude(action, attempt, &mut guard)
+    }
+
+    pub fn kill_processes(
+        &self,
+        roots: &Roots,
+        reader: ProcessReader,
+        action: Action,
+    ) -> ActionResult {
+        let mut guard = self.guard(roots);
+        let attempt = ProcessKiller::prepare(&mut guard, reader, &action).and_then(|mut killer| {
+            let mut intent = AuditRecord::intent(&action, roots);
+            intent.processes = killer.victims();
+            self.audited(&action, intent, |result| {
+                let attempt = killer.kill();
+                result.processes = killer.killed();
+                attempt.and_then(|()| kill::confirm(killer.killed(), &self.kill, &self.shutdown))
+            })
+        });
         conclude(action, attempt, &mut guard)
     }
 

@@ -157,7 +157,7 @@ fn verify(
             .iter()
             .find(|tree| tree.cgroup == *top.cgroup)
             .and_then(|tree| Some(tree.contents?.newest)),
-        Subject::Parent { .. } | Subject::ReclaimTarget { .. } => {
+        Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => {
             Some(top.dir.id).filter(|_| tree_scan.contents.directories == 1)
         }
     };

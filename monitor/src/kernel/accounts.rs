@@ -1,9 +1,42 @@
 //! Users and groups, as the config file names them. A lookup can wait on the network.
 
+use std::ffi::CString;
+use std::fs;
+
 use nix::unistd::{self, User};
 use serde::Deserialize;
 
 use crate::domain::ids::Uid;
+use crate::domain::text::printable;
+
+const USUAL_FIRST_USER: u32 = 1000;
+pub const NOBODY: Uid = Uid(65534);
+
+/// Its number, if it has no name.
+pub fn user_name(uid: Uid) -> String {
+    let user = User::from_uid(uid.0.into()).ok().flatten();
+    user.map_or_else(|| uid.0.to_string(), |user| printable(&user.name))
+}
+
+/// `None` if the user cannot be looked up.
+pub fn groups_of(uid: Uid) -> Option<Vec<u32>> {
+    let user = User::from_uid(uid.0.into()).ok()??;
+    let groups = unistd::getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()?;
+    Some(groups.into_iter().map(u32::from).collect())
+}
+
+/// The uids below this are system accounts.
+pub fn first_user() -> Uid {
+    uid_min(&String::from_utf8_lossy(&fs::read("/etc/login.defs").unwrap_or_default()))
+}
+
+fn uid_min(login_defs: &str) -> Uid {
+    let value = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["UID_MIN", number, ..] => number.trim_matches('"').parse().ok(),
+        _ => None,
+    };
+    Uid(login_defs.lines().rev().find_map(value).unwrap_or(USUAL_FIRST_USER))
+}
 
 /// A user, given by name or by number.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -40,5 +73,16 @@ impl TryFrom<String> for Group {
             .map(|group| group.gid.as_raw())
             .or_else(|| name.parse().ok());
         gid.map(Self).ok_or_else(|| format!("there is no group {name:?}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_user_comes_from_login_defs() {
+        let texts = ["", "#UID_MIN 5\nSYS_UID_MIN 201\n", "UID_MIN 9\r\n UID_MIN\t\t500 # old\r\n"];
+        assert_eq!(texts.map(uid_min), [1000, 1000, 500].map(Uid));
     }
 }

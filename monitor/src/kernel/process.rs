@@ -32,6 +32,7 @@ pub struct Stat {
     pub comm: String,
     pub state: char,
     pub threads: u64,
+    pub resident_bytes: u64,
     /// SIGKILL is pending, or a signal is why it is exiting. Any fatal signal shows as one of those.
     pub killed: bool,
     flags: StatFlags,
@@ -56,6 +57,15 @@ impl Stat {
     pub fn has_not_executed(&self) -> bool {
         self.flags.contains(StatFlags::PF_FORKNOEXEC)
     }
+}
+
+pub struct Credentials {
+    /// The real one.
+    pub uid: Uid,
+    /// The real gid, and the supplementary ones.
+    pub groups: Vec<u32>,
+    /// It is pid 1 of a PID namespace, and so adopts processes that do not descend from it.
+    pub is_init: bool,
 }
 
 /// One line of `/proc/PID/cgroup`.
@@ -123,6 +133,7 @@ pub fn stat(pid: Pid) -> io::Result<Stat> {
         comm: Printable(stat.comm.as_bytes()).to_string(),
         state: stat.state,
         threads: stat.num_threads.cast_unsigned(),
+        resident_bytes: stat.rss * rustix::param::page_size() as u64,
         killed: stat.signal & 1 << (libc::SIGKILL - 1) != 0
             || stat.flags & StatFlags::PF_EXITING.bits() != 0
                 && stat.exit_code.is_some_and(|status| libc::WTERMSIG(status) != 0),
@@ -142,6 +153,34 @@ fn status<T: FromStr>(pid: Pid, key: &str) -> io::Result<T> {
 
 pub fn real_uid(pid: Pid) -> io::Result<Uid> {
     status(pid, "Uid:").map(Uid)
+}
+
+pub fn credentials(pid: Pid) -> io::Result<Credentials> {
+    let status = read(pid, "status")?;
+    let mut lines = status.split(|&byte| byte == b'\n');
+    // They come in this order.
+    let mut numbers = |key: &[u8]| {
+        let line = lines.find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+        line.split(u8::is_ascii_whitespace).filter_map(decimal::<u32>)
+    };
+    let uid = numbers(b"Uid:").next().ok_or_else(|| io::Error::other("its status has no Uid"))?;
+    let mut groups = Vec::from_iter(numbers(b"Gid:").take(1));
+    groups.extend(numbers(b"Groups:"));
+    Ok(Credentials { uid: Uid(uid), groups, is_init: numbers(b"NSpid:").next_back() == Some(1) })
+}
+
+/// Whose login it comes from. `None` for a service, and on a kernel without audit support.
+pub fn login_uid(pid: Pid) -> Option<Uid> {
+    decimal(&read(pid, "loginuid").ok()?).filter(|&uid| uid != u32::MAX).map(Uid)
+}
+
+/// A thread that is not exiting. On v1 one that is says `/` for each cgroup, and has no files.
+pub fn live_thread(leader: &Stat) -> Option<Pid> {
+    if !leader.is_exiting() {
+        return Some(leader.id.pid);
+    }
+    let is_live = |&thread: &Pid| stat(thread).is_ok_and(|stat| !stat.is_exiting());
+    threads(leader.id.pid).ok()?.into_iter().find(is_live)
 }
 
 /// Bit N-1 stands for signal N.
@@ -198,7 +237,11 @@ pub fn shares_our_root(pid: Pid) -> io::Result<bool> {
 }
 
 pub fn cgroups(pid: Pid) -> io::Result<Vec<Membership>> {
-    Ok(parse_cgroups(&read(pid, "cgroup")?))
+    Ok(parse_cgroups(&cgroup_file(pid)?))
+}
+
+pub fn cgroup_file(pid: Pid) -> io::Result<Vec<u8>> {
+    read(pid, "cgroup")
 }
 
 /// Where the process is in one hierarchy.
@@ -208,7 +251,7 @@ pub fn cgroup_in(pid: Pid, hierarchy: HierarchyId) -> io::Result<CgroupPath> {
 }
 
 /// The kernel allows no newline in a cgroup's name.
-pub(super) fn parse_cgroups(text: &[u8]) -> Vec<Membership> {
+pub fn parse_cgroups(text: &[u8]) -> Vec<Membership> {
     let membership = |line: &[u8]| {
         let mut fields = line.splitn(3, |&byte| byte == b':');
         let hierarchy = HierarchyId(decimal(fields.next()?)?);

@@ -44,6 +44,10 @@ pub fn disable_transparent_huge_pages() -> io::Result<()> {
     Ok(rustix::thread::disable_transparent_huge_pages(true)?)
 }
 
+pub fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
 /// As `uname -rm` prints them.
 pub fn release_and_machine() -> String {
     let name = rustix::system::uname();

@@ -1,4 +1,4 @@
-//! Reads a process's arguments or environment on a thread that can be left behind.
+//! Reads a process's arguments, environment or mappings on a thread that can be left behind.
 //!
 //! The read waits for the process's memory lock, which a stuck process holds for ever, and only
 //! SIGKILL ends that wait.
@@ -16,8 +16,11 @@ use crate::domain::ids::{Pid, ProcessId, Time};
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(1);
 const MAX_WAITING: usize = 256;
+/// Users can make their processes stick, which must leave room to read the supervisors.
+const MAX_WAITING_FOR_USERS: usize = 16;
 
 type Words = Vec<Vec<u8>>;
+type Question = Box<dyn FnOnce() + Send>;
 
 /// Never held across a wait, so that one stuck process delays only those who ask about it.
 static READERS: Mutex<Readers> = Mutex::new(Readers { idle: None, waiting: Vec::new() });
@@ -38,17 +41,19 @@ struct Readers {
 /// Dropping this lets its thread end.
 struct Reader {
     thread: Pid,
-    questions: Sender<(Pid, &'static str)>,
-    answers: Receiver<io::Result<Words>>,
+    questions: Sender<Question>,
+    /// One for each question that it has answered.
+    answers: Receiver<()>,
 }
 
 impl Reader {
     fn start() -> io::Result<Self> {
-        let ((questions, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+        let ((questions, asked), (answer, answers)) =
+            (mpsc::channel::<Question>(), mpsc::channel());
         let (introduce, introduced) = mpsc::channel();
         thread::Builder::new().spawn(move || {
             introduce.send(Pid(rustix::thread::gettid().as_raw_pid().cast_unsigned())).ok();
-            asked.iter().try_for_each(|(pid, file)| answer.send(process::words(pid, file)))
+            asked.iter().map(|question| question()).try_for_each(|()| answer.send(()))
         })?;
         Ok(Self { thread: introduced.recv().map_err(io::Error::other)?, questions, answers })
     }
@@ -69,21 +74,36 @@ fn readers() -> MutexGuard<'static, Readers> {
 
 /// `None` if the process is stuck.
 pub fn arguments(process: ProcessId, wait: Wait) -> io::Result<Option<Words>> {
-    read(process, "cmdline", wait)
+    read(process, wait, move || process::words(process.pid, "cmdline"))
 }
 
 /// As it was when the program started. `None` if the process is stuck.
 pub fn environment(process: ProcessId) -> io::Result<Option<Words>> {
-    read(process, "environ", Wait::UntilStuck)
+    read(process, Wait::UntilStuck, move || process::words(process.pid, "environ"))
 }
 
-fn read(process: ProcessId, file: &'static str, wait: Wait) -> io::Result<Option<Words>> {
+/// For any other read of a user's process that can hang. `None` if it is stuck, or many others are.
+pub(super) fn of_user<T: Send + 'static>(
+    process: ProcessId,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<Option<T>> {
+    if waiting_since(process)?.is_some() || readers().waiting.len() >= MAX_WAITING_FOR_USERS {
+        return Ok(None);
+    }
+    ask(process, Wait::UntilStuck, work)
+}
+
+fn read<T: Send + 'static>(
+    process: ProcessId,
+    wait: Wait,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<Option<T>> {
     loop {
         match waiting_since(process)? {
             Some(since) if now() >= since + STUCK_AFTER => return Ok(None),
             Some(_) if wait == Wait::Never => return Err(io::ErrorKind::WouldBlock.into()),
             Some(_) => thread::sleep(POLL),
-            None => return ask(process, file, wait),
+            None => return ask(process, wait, work),
         }
     }
 }
@@ -99,15 +119,21 @@ fn waiting_since(process: ProcessId) -> io::Result<Option<Time>> {
     }
 }
 
-fn ask(process: ProcessId, file: &'static str, wait: Wait) -> io::Result<Option<Words>> {
+fn ask<T: Send + 'static>(
+    process: ProcessId,
+    wait: Wait,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<Option<T>> {
     let idle = readers().idle.take();
     let (reader, asked) = (idle.map_or_else(Reader::start, Ok)?, now());
-    reader.questions.send((process.pid, file)).map_err(io::Error::other)?;
+    let (send, result) = mpsc::channel();
+    let question = Box::new(move || drop(send.send(work())));
+    reader.questions.send(question).map_err(|_| io::Error::other("its reader has ended"))?;
     loop {
         match reader.answers.recv_timeout(POLL) {
-            Ok(answer) => {
+            Ok(()) => {
                 readers().idle = Some(reader);
-                return answer.map(Some);
+                return result.recv().map_err(io::Error::other)?.map(Some);
             }
             Err(RecvTimeoutError::Timeout) => {
                 let stuck = now() >= asked + STUCK_AFTER;

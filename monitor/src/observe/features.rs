@@ -26,6 +26,7 @@ pub fn probe(
     roots: &Roots,
     mut programs: Result<&mut Programs, &str>,
     attached: Result<&Attached, &str>,
+    descent: Support,
 ) -> Vec<Feature> {
     let reparents = programs.as_ref().is_ok_and(|programs| programs.reparents_pages());
     let mut check = |check: fn(&mut Programs) -> anyhow::Result<()>, how: &str| -> Support {
@@ -69,6 +70,11 @@ pub fn probe(
             "oom_kills_total stays at 0, and only a job's own counter shows them",
         ),
         feature("failed mkdirs", hooks(&["mkdir_failure"]), "mkdir_failures_total stays at 0"),
+        feature(
+            "descent",
+            descent,
+            "a process outside the cgroups is never known as a job's orphan",
+        ),
         feature("naming dying cgroups", census, "they are only counted, and cannot be reclaimed"),
         feature("what pins them", page_counts, "their cause is unknown"),
         feature(

@@ -1,9 +1,11 @@
 //! Gathers evidence for the model. Nothing here changes anything.
 
+pub mod descent;
 pub mod features;
 mod inspect;
 pub mod memory;
 mod placement;
+pub mod process_table;
 pub mod processes;
 mod scan;
 pub mod self_check;

@@ -12,14 +12,15 @@ pub mod toy;
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use self::checks::Checker;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::evidence::Tree;
-use crate::domain::ids::{ProcessId, Time, Uid};
+use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::Limits;
@@ -48,6 +49,9 @@ pub trait Driver: Send + Sync {
     /// `None` unless its proof of an end is `ProofOfEnd::Controller`.
     fn controller(&self) -> Option<&dyn Controller>;
 
+    /// The devices that it hands out to jobs. `daemons` includes each of its own that runs.
+    fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> Vec<PathBuf>;
+
     /// Fails only if a config file that the user named cannot be read.
     fn check_settings(&self, checker: &mut Checker) -> Result<()>;
 }
@@ -58,6 +62,9 @@ pub trait Controller {
     fn ask_interval(&self) -> Duration;
 
     fn ask(&self, query: &ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer;
+
+    /// Which users have a job on this node. `None` if its scheduler is not installed here.
+    fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer>;
 }
 
 /// For a scheduler with `SignOfLife::Supervisor`.
@@ -133,6 +140,28 @@ impl Registry {
 
     pub fn driver(&self, scheduler: Scheduler) -> &dyn Driver {
         self.drivers[scheduler.index].as_ref()
+    }
+
+    /// The job of a proved supervisor that runs this program with these arguments.
+    pub fn job_of_supervisor(&self, program: &[u8], arguments: &[Vec<u8>]) -> Option<JobKey> {
+        let scheduler = self.iter().find(|one| one.is_supervisor(program))?;
+        match self.driver(scheduler).supervisor_processes()?.claim(arguments)? {
+            Claim::Supervises(name) => Some(JobKey { scheduler, name }),
+            Claim::NoJob | Claim::Unreadable => None,
+        }
+    }
+
+    /// Asks each controller that this node has. The oldest answer dates the whole.
+    pub fn users_with_jobs(&self) -> UsersAnswer {
+        let answers = self.drivers.iter().filter_map(|one| one.controller()?.users(&self.trusted));
+        let both = |first: UsersAnswer, next: UsersAnswer| UsersAnswer {
+            users: first.users.and_then(|users| Ok(&users | &next.users?)),
+            ..first
+        };
+        answers.reduce(both).unwrap_or_else(|| UsersAnswer {
+            asked: crate::kernel::now(),
+            users: Err("no scheduler on this node has one that we can ask".to_owned()),
+        })
     }
 
     /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.

@@ -58,6 +58,16 @@ impl SupervisorCache {
         self.update()
     }
 
+    /// Reads only these processes. An action needs a whole reading, which goes by no name.
+    pub fn read_only(mut self, processes: Vec<Pid>) -> Supervisors {
+        let read = processes.into_iter().try_for_each(|pid| {
+            let entry = self.read(pid, 0, Wait::UntilStuck).or_gone()?;
+            self.known.extend(entry.map(|entry| (pid, entry)));
+            Ok(())
+        });
+        self.conclude(read)
+    }
+
     /// Reads only the supervisors, and the processes that are new or unsettled.
     pub fn update(&mut self) -> Supervisors {
         let refreshed = self.refresh(Wait::UntilStuck);

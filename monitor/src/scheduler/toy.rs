@@ -4,15 +4,16 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::action::ActionKind;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::evidence::{JobSnapshot, Members, Scan, Tree, TreeContents};
-use crate::domain::ids::{CgroupId, HierarchyId, Time, Uid};
+use crate::domain::ids::{CgroupId, HierarchyId, Pid, Time, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
 use crate::domain::layout::Layout;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
@@ -85,6 +86,10 @@ impl Driver for Toy {
         Some(self)
     }
 
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     fn check_settings(&self, _: &mut Checker) -> anyhow::Result<()> {
         Ok(())
     }
@@ -93,6 +98,10 @@ impl Driver for Toy {
 impl Controller for Toy {
     fn ask_interval(&self) -> Duration {
         Duration::from_secs(5)
+    }
+
+    fn users(&self, _: &BTreeSet<Uid>) -> Option<UsersAnswer> {
+        None
     }
 
     fn ask(&self, query: &ControllerQuery, _: &BTreeSet<Uid>) -> ControllerAnswer {
@@ -206,6 +215,8 @@ fn a_new_scheduler_is_found_judged_and_cleaned() {
         scan_interval: Duration::from_hours(1),
         removals_per_minute: 10,
         kills_per_minute: 10,
+        orphan_kills_per_minute: 10,
+        outside_kills_per_minute: 10,
         reclaims_per_minute: 10,
         reattachments_per_minute: 10,
     });

@@ -10,7 +10,8 @@ use std::process::Command;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use aya::maps::{HashMap, Map, MapData, MapInfo};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -18,7 +19,7 @@ use super::scratch::{Running, Scratch, number_after};
 use super::{Bench, Sample, milliseconds, print_ratio, verdict};
 use crate::setup;
 
-struct Server {
+pub(super) struct Server {
     process: Running,
     address: SocketAddr,
 }
@@ -40,7 +41,7 @@ impl Server {
         io::read_to_string(stream)
     }
 
-    fn metric(&self, series: &str) -> Result<f64> {
+    pub(super) fn metric(&self, series: &str) -> Result<f64> {
         number_after(&self.scrape()?, &format!("cgsteward_{}", series.replace('\'', "\"")))
     }
 
@@ -58,15 +59,33 @@ impl Server {
         Ok(number_after::<f64>(&status, "VmRSS:")? / 1024.0)
     }
 
+    pub(super) fn paused<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        kill_process(Pid::from_child(&self.process.0), Signal::STOP)?;
+        let result = work();
+        kill_process(Pid::from_child(&self.process.0), Signal::CONT)?;
+        result
+    }
+
+    /// Counts them in the kernel's map itself.
+    pub(super) fn descent_entries(&self) -> Result<usize> {
+        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.0.id()))?.flatten();
+        let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
+        let mut ids = texts.filter_map(|text| number_after(&text, "map_id:").ok());
+        let is_descent = |&id: &u32| MapInfo::from_id(id).is_ok_and(|map| map.name() == b"DESCENT");
+        let map =
+            MapData::from_id(ids.find(is_descent).context("the daemon has no map of descent")?)?;
+        Ok(HashMap::<_, u64, [u8; 16]>::try_from(Map::HashMap(map))?.keys().count())
+    }
+
     /// What the kernel has counted for all of its eBPF programs.
-    fn probe_nanoseconds(&self) -> Result<f64> {
+    pub(super) fn probe_nanoseconds(&self) -> Result<f64> {
         let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.0.id()))?.flatten();
         let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
         Ok(texts.filter_map(|text| number_after::<f64>(&text, "run_time_ns:").ok()).sum())
     }
 }
 
-fn wait_until(mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
+pub(super) fn wait_until(mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
     let began = Instant::now();
     while !condition()? {
         ensure!(began.elapsed() < Duration::from_mins(2), "a server did not get there in time");
@@ -102,7 +121,7 @@ fn poll(dir: &Path) -> io::Result<()> {
 }
 
 impl Bench {
-    fn daemon(&self, scratch: &Scratch, flags: &[&str]) -> Result<Server> {
+    pub(super) fn daemon(&self, scratch: &Scratch, flags: &[&str]) -> Result<Server> {
         let mut command = scratch.metered(&self.binary);
         let server = Server::start(
             command.arg("daemon").args(scratch.confinement()).args(flags),

@@ -3,6 +3,7 @@
 mod commands;
 mod daemon;
 mod guest;
+mod processes;
 mod scratch;
 
 use std::path::PathBuf;
@@ -21,6 +22,10 @@ pub enum Row {
     Events,
     /// The probes' own time
     Probes,
+    /// What following descent adds to fork, exec and exit
+    Forks,
+    /// CPU of `ps` with 5,000 processes
+    Ps,
     /// CPU of an idle daemon
     Idle,
     /// From the end of a grace period to the removal
@@ -56,6 +61,8 @@ pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
         match row {
             Row::Events => bench.events(&Scratch::new()?),
             Row::Probes => bench.probes(&Scratch::new()?),
+            Row::Forks => bench.forks(&Scratch::new()?),
+            Row::Ps => bench.ps(&Scratch::new()?),
             Row::Idle => bench.idle(&Scratch::new()?),
             Row::Latency => bench.latency(&Scratch::new()?),
             Row::Hoard => bench.hoard(&Scratch::new()?),

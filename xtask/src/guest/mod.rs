@@ -56,6 +56,7 @@ pub const SHORT_SUITE: &[&str] = &[
     "a_known_sequence_gives_exactly_those_events",
     "every_probe_reports",
     "frozen_forking_and_numerous_processes_all_die",
+    "an_ended_jobs_daemons_die",
     "earlier_jobs_are_named",
     "file_by_file_spares",
     "a_removed_cgroup_comes_back_with_its_limit",

@@ -4,9 +4,11 @@
 //! an inspection can end a job. So no order, repetition or loss of events makes a live job seem
 //! ended.
 
+mod descent;
 mod job;
 mod memory;
 mod node;
+mod owners;
 mod placement;
 mod planners;
 mod policy;
@@ -91,7 +93,10 @@ impl Model {
                 planners.inspect.finish(node, now);
                 snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
             }
-            Input::Supervisors(found) => planners.inspect.on_supervisors(node, &found, now),
+            Input::Supervisors(found) => {
+                planners.processes.on_supervisors(node, &found);
+                planners.inspect.on_supervisors(node, &found, now);
+            }
             Input::JobChanged(key) => node.inspect_at(&key, now),
             Input::PlacementChecked(reports) => {
                 for key in planners.placement.on_reports(node, reports, now) {
@@ -114,6 +119,12 @@ impl Model {
             Input::Acted(results) => results.iter().for_each(|result| self.on_result(result, now)),
             Input::Blocked(found) => planners.stuck.on_blocked(node, found, now),
             Input::EscapedFound(found) => planners.escaped.update(found, now),
+            Input::Descent(event) => planners.processes.on_event(node, event, now),
+            Input::DescentRestored(saved) => node.descent.restore(saved, &node.policy.schedulers),
+            Input::DescentRecorded => planners.processes.on_recorded(),
+            Input::Processes(table) => planners.processes.on_table(node, table, now),
+            Input::OrphansAnswered(answer) => planners.orphans.on_answer(node, &answer, now),
+            Input::UsersAnswered(answer) => planners.outside.on_answer(node, &answer, now),
         }
     }
 
@@ -204,7 +215,16 @@ impl Model {
             let id = job.id(&key);
             planners.escaped.follow(job.placement.take_escaped(&key, &id), now);
         }
+        let (was_running, has_members) =
+            (job.state(node.policy.grace) == JobState::Running, snapshot.members.count > 0);
+        // It may have left orphans, or strays that hold a device.
+        if job.is_ended_by(&snapshot) && (was_running || has_members && job.quiet_since.is_none()) {
+            planners.processes.request();
+        }
         job.update(snapshot);
+        if let Some(supervisor) = job.supervisor() {
+            node.descent.set_id(&key, supervisor, job.id(&key));
+        }
         if job.is_gone() {
             node.forget(&key);
             // This may be the idle moment that reclaim has been waiting for.
@@ -249,6 +269,14 @@ impl Model {
             ActionKind::Kill { .. } => planners.kill.on_result(node, result, now),
             ActionKind::Reattach { .. } => return planners.reattach.on_result(node, result, now),
             ActionKind::Reclaim { .. } => return planners.reclaim.on_result(result),
+            ActionKind::KillOrphans { .. } => {
+                planners.orphans.on_result(node, result, now);
+                return planners.processes.request();
+            }
+            ActionKind::KillOutside { .. } => {
+                planners.outside.on_result(node, result, now);
+                return planners.processes.request();
+            }
             ActionKind::Release => return,
         };
         if let Some(key) = changed_meanwhile {

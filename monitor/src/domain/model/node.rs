@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::descent::DescentTable;
 use super::job::{Job, JobState};
 use super::memory::MemoryState;
+use super::owners::Owners;
 use super::planners::{InspectionQueue, PlacementQueue};
 use super::{MAX_JOBS, Policy};
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
@@ -26,6 +28,8 @@ pub struct NodeState {
     pub scanned: bool,
     pub settings: CheckResults,
     pub memory: MemoryState,
+    pub descent: DescentTable,
+    pub owners: Owners,
     pub inspections: InspectionQueue,
     pub placement_checks: PlacementQueue,
 }
@@ -44,6 +48,8 @@ impl NodeState {
             scanned: false,
             settings,
             memory,
+            descent: DescentTable::default(),
+            owners: Owners::default(),
             inspections,
             placement_checks,
         }

@@ -27,6 +27,8 @@ pub struct Policy {
     pub stuck_after: Duration,
     /// The least time between two questions to each controller.
     pub ask_intervals: BTreeMap<Scheduler, Duration>,
+    /// How long a user may have processes and no job. `None` if that is allowed here.
+    pub outside_after: Option<Duration>,
     pub memory: MemoryPolicy,
     /// `None` if the jobs' usage is not wanted.
     pub usage: Option<UsagePolicy>,
@@ -37,6 +39,8 @@ pub struct DaemonPolicy {
     pub scan_interval: Duration,
     pub removals_per_minute: usize,
     pub kills_per_minute: usize,
+    pub orphan_kills_per_minute: usize,
+    pub outside_kills_per_minute: usize,
     pub reclaims_per_minute: usize,
     pub reattachments_per_minute: usize,
 }
@@ -52,6 +56,8 @@ impl Policy {
         self.daemon.map(|daemon| match repair {
             Repair::Remove => daemon.removals_per_minute,
             Repair::Kill => daemon.kills_per_minute,
+            Repair::KillOrphans => daemon.orphan_kills_per_minute,
+            Repair::KillOutside => daemon.outside_kills_per_minute,
             Repair::Reattach => daemon.reattachments_per_minute,
             Repair::Reclaim => daemon.reclaims_per_minute,
         })

@@ -1,5 +1,6 @@
 //! What others can learn from the model: reports, counts, and the tasks that a command asks for.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::job::{Job, JobState};
@@ -7,10 +8,11 @@ use super::planners::{CensusPlanner, PlacementPlanner, ReclaimPlanner, StuckPlan
 use super::{Model, Task};
 use crate::domain::action::Action;
 use crate::domain::checks::CheckInput;
+use crate::domain::descent::{JobLabel, Lineage, Origin};
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::memory::MemcgReading;
-use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, Totals};
+use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::usage::Measurement;
@@ -68,6 +70,45 @@ impl Model {
         Task::FindBlocked(StuckPlanner::jobs(&self.node))
     }
 
+    /// The task that records what the last reading of the processes found, if there is any.
+    pub fn record_descent(&mut self) -> Option<Task> {
+        self.planners.processes.take_record()
+    }
+
+    /// Whether the last reading found any, or could not see them all.
+    pub fn has_unowned_processes(&self) -> bool {
+        self.node.owners.watched().next().is_some() || !self.node.owners.gaps.is_empty()
+    }
+
+    /// How many processes the kernel follows.
+    pub fn followed_processes(&self) -> Option<usize> {
+        self.node.owners.followed
+    }
+
+    /// The job of each lineage. One that is not known to have ended is `Unknown` here.
+    pub fn lineages(&self) -> HashMap<Lineage, JobLabel> {
+        let node = &self.node;
+        let state = |origin: &Origin| match node.owners.orphans.get(origin) {
+            Some(watched) => node.owners.state_of_orphans(node, origin, watched),
+            None => (node.jobs.get(&origin.job))
+                .map(|job| job.reported_state(&origin.job, &node.policy))
+                .filter(|&state| state == State::Ended)
+                .unwrap_or(State::Unknown),
+        };
+        let label = |origin: &Origin| JobLabel {
+            scheduler: origin.job.scheduler.name.to_owned(),
+            name: origin.job.name.clone(),
+            supervisor: origin.supervisor,
+            id: node.descent.id(origin),
+            state: state(origin),
+        };
+        node.descent.iter().map(|(lineage, origin)| (lineage, label(origin))).collect()
+    }
+
+    fn unchecked(&self) -> Vec<String> {
+        [self.node.settings.unchecked(), self.node.owners.gaps.clone()].concat()
+    }
+
     /// The task that measures every job, whatever its state.
     pub fn measure_all(&self) -> Task {
         Task::Measure(self.node.jobs.iter().map(|(key, job)| job.subject(key)).collect())
@@ -79,7 +120,7 @@ impl Model {
             cgroups: self.totals().cgroups,
             bases: self.node.bases.keys().map(|cgroup| self.node.roots.show(cgroup)).collect(),
             notes: self.node.notes.clone(),
-            unchecked: self.node.settings.unchecked(),
+            unchecked: self.unchecked(),
             roots: self.node.roots.iter().map(|root| root.show(&root.top)).collect(),
             ..Report::default()
         };
@@ -90,6 +131,8 @@ impl Model {
                     kind,
                     scheduler: Some(key.scheduler.name.to_owned()),
                     job: Some(job.id(key)),
+                    user: None,
+                    container: None,
                     evidence: evidence.clone(),
                     advice: self.advice(key, job, kind, now),
                     provisional: !confirmed,
@@ -110,6 +153,7 @@ impl Model {
                 cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
             });
         }
+        report.jobs.extend(self.node.owners.jobs(&self.node).into_iter().map(|(_, job)| job));
         report.findings.extend(self.node_findings());
         report.escalate(&self.node.policy.critical);
         if report.bases.is_empty() && report.jobs.is_empty() {
@@ -125,8 +169,7 @@ impl Model {
     }
 
     pub fn totals(&self) -> Totals {
-        let mut totals =
-            Totals { unchecked: self.node.settings.unchecked().len(), ..Totals::default() };
+        let mut totals = Totals { unchecked: self.unchecked().len(), ..Totals::default() };
         for root in self.node.roots.iter() {
             totals.cgroups.insert(root.label.clone(), self.node.inventory.count(root.hierarchy));
         }
@@ -147,7 +190,10 @@ impl Model {
                     tree.contents.map_or(1, |contents| contents.directories);
             }
         }
-        for finding in self.node_findings() {
+        for (scheduler, job) in self.node.owners.jobs(&self.node) {
+            *totals.jobs.entry((scheduler, job.state.name())).or_default() += 1;
+        }
+        for finding in self.node_findings().filter(|finding| !finding.provisional) {
             *totals.findings.entry(finding.kind).or_default() += 1;
         }
         totals
@@ -187,6 +233,7 @@ impl Model {
         current
             .cloned()
             .chain(self.planners.escaped.findings(&self.node))
+            .chain(self.node.owners.findings(&self.node))
             .chain(self.memory_pressure())
     }
 

@@ -2,7 +2,8 @@
 
 use crate::domain::action::{Action, Subject};
 use crate::domain::checks::{CheckInput, CheckResults};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
+use crate::domain::descent::{DescentEvent, DescentRecord, SavedDescent};
 use crate::domain::event::{Event, FailedMkdir};
 use crate::domain::evidence::{Blocked, InspectTarget, JobSnapshot, Process, Scan};
 use crate::domain::ids::ProcessId;
@@ -10,6 +11,7 @@ use crate::domain::job::JobKey;
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::outcome::ActionResult;
 use crate::domain::placement::{PlacementQuery, PlacementReport};
+use crate::domain::processes::ProcessTable;
 use crate::domain::roots::CgroupRef;
 use crate::domain::supervisors::Supervisors;
 use crate::domain::usage::Measurement;
@@ -37,6 +39,12 @@ pub enum Task {
     Measure(Vec<Subject>),
     FindBlocked(Vec<Subject>),
     FindEscaped(Vec<ProcessId>),
+    ReadProcesses,
+    RecordDescent(DescentRecord),
+    AskAboutOrphans(ControllerQuery),
+    AskAboutUsers,
+    /// Kill processes that are in no job's cgroups.
+    KillProcesses(Action),
 }
 
 #[derive(Debug)]
@@ -61,4 +69,11 @@ pub enum Input {
     Blocked(Vec<Blocked>),
     EscapedFound(Vec<(ProcessId, Option<Process>)>),
     Measured(Vec<Measurement>),
+    Descent(DescentEvent),
+    /// What an earlier daemon knew. It comes before the first reading of the processes.
+    DescentRestored(Vec<SavedDescent>),
+    DescentRecorded,
+    Processes(Result<ProcessTable, String>),
+    OrphansAnswered(ControllerAnswer),
+    UsersAnswered(UsersAnswer),
 }

@@ -8,12 +8,14 @@ use aya::Ebpf;
 use aya::maps::{MapData, PerCpuArray, RingBuf};
 use aya_log::EbpfLogger;
 use bytes::Bytes;
+use cgsteward_ebpf::descent::TITLE_BYTES;
 use cgsteward_ebpf::event::{self, Header};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use zerocopy::FromBytes;
 
 use super::path_from_last_name;
+use crate::domain::descent::{DescentEvent, Lineage};
 use crate::domain::event::{Actor, Change, Event, FailedMkdir, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::path::CgroupPath;
@@ -27,8 +29,49 @@ const GATHER: Duration = Duration::from_millis(10);
 pub struct Batch {
     pub events: Vec<Event>,
     pub failed_mkdirs: Vec<FailedMkdir>,
+    /// Each of `descents` may depend on any of these.
+    pub launches: Vec<Launch>,
+    pub descents: Vec<DescentEvent>,
     /// Events that did not fit in the buffer. All that came before them have been delivered.
     pub lost: u64,
+}
+
+/// A process with a trusted uid and a supervisor's executable has started a lineage.
+#[derive(Debug)]
+pub struct Launch {
+    pub lineage: Lineage,
+    pub supervisor: ProcessId,
+    /// The start of its executable's name.
+    pub program: Bytes,
+    pub arguments: Vec<Vec<u8>>,
+    pub time: Time,
+}
+
+impl Batch {
+    fn is_empty(&self) -> bool {
+        let Self { events, failed_mkdirs, launches, descents, lost } = self;
+        events.len() + failed_mkdirs.len() + launches.len() + descents.len() == 0 && *lost == 0
+    }
+
+    fn add(&mut self, header: &Header, text: &[u8]) -> Option<()> {
+        let lineage = Lineage(header.lineage);
+        match header.kind {
+            event::MKDIR_FAILED => self.failed_mkdirs.push(failed_mkdir(header)),
+            event::LAUNCH => self.launches.extend(launch(header, text)),
+            event::EXEC => {
+                self.descents.push(DescentEvent::Exec { lineage, user: Uid(header.actor_uid) });
+            }
+            _ => {
+                let event = decode(header, text)?;
+                if header.lineage != 0 {
+                    let old = (header.old_lineage != 0).then_some(Lineage(header.old_lineage));
+                    self.descents.push(DescentEvent::Move { old, lineage, event: event.clone() });
+                }
+                self.events.push(event);
+            }
+        }
+        Some(())
+    }
 }
 
 pub struct Feed {
@@ -61,7 +104,7 @@ impl Feed {
             }
             self.logger.flush();
             let batch = self.read()?;
-            if !batch.events.is_empty() || !batch.failed_mkdirs.is_empty() || batch.lost > 0 {
+            if !batch.is_empty() {
                 return Ok(batch);
             }
         }
@@ -84,10 +127,7 @@ impl Feed {
             let (header, text) =
                 Header::read_from_prefix(&record).ok().context("a record is cut short")?;
             caught_up |= Time(Duration::from_nanos(header.time_ns)) > counted;
-            match header.kind {
-                event::MKDIR_FAILED => batch.failed_mkdirs.push(failed_mkdir(&header)),
-                _ => batch.events.push(decode(&header, text).context("a record is malformed")?),
-            }
+            batch.add(&header, text).context("a record is malformed")?;
         }
         if self.drained || caught_up {
             batch.lost = losses - self.reported;
@@ -100,10 +140,7 @@ impl Feed {
 pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
     let (path, rest) = text.split_at_checked(header.path_length as usize)?;
     let origin = rest.get(..header.origin_length as usize)?;
-    let task = ProcessId {
-        pid: Pid(header.task_pid),
-        start_ticks: header.task_start_ns / process::nanoseconds_per_tick(),
-    };
+    let task = task(header);
     let change = match header.kind {
         event::MKDIR => Change::Mkdir,
         event::RMDIR => Change::Rmdir,
@@ -133,6 +170,27 @@ pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
     })
 }
 
+/// Reads the title as `/proc/PID/cmdline` would. `None` if it may have been cut short.
+pub fn launch(header: &Header, text: &[u8]) -> Option<Launch> {
+    let text = text.get(..TITLE_BYTES - 1)?;
+    let title = match text.get(..header.path_length as usize)? {
+        whole @ [.., 0] => whole,
+        _ => &text[..text.iter().position(|&byte| byte == 0)?],
+    };
+    Some(Launch {
+        lineage: Lineage(header.lineage),
+        supervisor: task(header),
+        program: comm(&header.task_comm),
+        arguments: title.split(|&byte| byte == 0).map(Vec::from).collect(),
+        time: Time(Duration::from_nanos(header.time_ns)),
+    })
+}
+
+fn task(header: &Header) -> ProcessId {
+    let start_ticks = header.task_start_ns / process::nanoseconds_per_tick();
+    ProcessId { pid: Pid(header.task_pid), start_ticks }
+}
+
 fn failed_mkdir(header: &Header) -> FailedMkdir {
     let errno = match header.errno.cast_signed() {
         libc::ENOSPC => MkdirErrno::NoSpace,
@@ -149,4 +207,22 @@ fn actor(header: &Header) -> Actor {
 
 fn comm(padded: &[u8]) -> Bytes {
     Bytes::copy_from_slice(padded.split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_title_is_read_whole_or_not_at_all() {
+        let read = |start: &[u8], path_length| {
+            let text = [start, &[b'x'; TITLE_BYTES]].concat();
+            let launch = launch(&Header { path_length, ..Header::default() }, &text)?;
+            String::from_utf8(launch.arguments.join(&b'|')).ok()
+        };
+        assert_eq!(read(b"starter\0-a\0slot1\0A=b\0", 17).unwrap(), "starter|-a|slot1|");
+        assert_eq!(read(b"stepd: [1234.batch]\0", 6).unwrap(), "stepd: [1234.batch]");
+        assert_eq!(read(b"starter\0-a\0slot1", 300), None);
+        assert_eq!(read(b"stepd: [1", 6), None);
+    }
 }

@@ -6,6 +6,7 @@
 mod btf;
 pub mod cache;
 mod census;
+pub mod descent;
 pub mod feed;
 pub mod probes;
 
@@ -24,6 +25,7 @@ use crate::domain::path::CgroupPath;
 pub struct Programs {
     ebpf: Ebpf,
     layout: Layout,
+    processes: usize,
 }
 
 /// A program that is attached to nothing, and that we run ourselves.
@@ -33,20 +35,22 @@ struct OnDemand {
 }
 
 impl Programs {
-    pub fn load(ring_buffer_bytes: u32) -> Result<Self> {
+    /// `processes` is the size of the map of descent, which only a daemon fills.
+    pub fn load(ring_buffer_bytes: u32, processes: u32) -> Result<Self> {
         let layout = Layout::read().context("cannot read the kernel's BTF")?;
         // If this fails and matters, so does the load.
         super::system::unlimit_locked_memory().ok();
         let loaded = EbpfLoader::new()
             .override_global("FIELDS", &layout.table(), true)
             .map_max_entries("EVENTS", ring_buffer_bytes)
+            .map_max_entries("DESCENT", processes)
             .load(aya::include_bytes_aligned!("programs.o"));
         btf::release_memory();
         let ebpf = loaded.context(match super::is_root() {
             true => "cannot load the kernel programs",
             false => "cannot load the kernel programs without root, or CAP_BPF and CAP_PERFMON",
         })?;
-        Ok(Self { ebpf, layout })
+        Ok(Self { ebpf, layout, processes: processes as usize })
     }
 
     fn program(&mut self, name: &str) -> Result<&mut Program> {

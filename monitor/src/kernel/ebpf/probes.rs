@@ -33,7 +33,7 @@ pub const PROBES: [Probe; 7] = [
 
 const IDENTITY: &[Field] =
     &[Field::CgroupKn, Field::KernfsId, Field::CgroupRoot, Field::RootHierarchyId];
-const TASK: &[Field] = &[Field::TaskLeader, Field::TaskTgid, Field::TaskStartBoottime];
+pub(super) const TASK: &[Field] = &[Field::TaskLeader, Field::TaskTgid, Field::TaskStartBoottime];
 const PATH: &[Field] = &[
     Field::TaskCgroups,
     Field::SetSubsys,
@@ -98,8 +98,10 @@ impl Programs {
     fn attach_one(&mut self, probe: &Probe, types: Option<&Btf>) -> Result<&'static str> {
         self.layout.require(probe.fields)?;
         match probe.hook {
-            Hook::Tracepoint(name) => (self.attach_tracepoint(probe, name).map(|()| "tracepoint"))
-                .with_context(|| format!("cannot attach to the tracepoint {name}")),
+            Hook::Tracepoint(name) => {
+                (self.attach_tracepoint(probe.name, name).map(|()| "tracepoint"))
+                    .with_context(|| format!("cannot attach to the tracepoint {name}"))
+            }
             Hook::Entry(function) | Hook::Exit(function) => {
                 let trampoline = self.attach_trampoline(probe, function, types);
                 (trampoline.or_else(|_| self.attach_kprobe(probe, function).map(|()| "kprobe")))
@@ -108,8 +110,8 @@ impl Programs {
         }
     }
 
-    fn attach_tracepoint(&mut self, probe: &Probe, tracepoint: &str) -> Result<()> {
-        let program: &mut RawTracePoint = self.program(probe.name)?.try_into()?;
+    pub(super) fn attach_tracepoint(&mut self, program: &str, tracepoint: &str) -> Result<()> {
+        let program: &mut RawTracePoint = self.program(program)?.try_into()?;
         program.load()?;
         Ok(program.attach(tracepoint).map(drop)?)
     }

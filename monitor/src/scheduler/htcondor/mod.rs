@@ -5,6 +5,7 @@ mod layout;
 mod query;
 pub mod starter;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::evidence::Tree;
+use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, SignOfLife};
@@ -74,6 +76,11 @@ impl Driver for Htcondor {
 
     fn controller(&self) -> Option<&dyn Controller> {
         None
+    }
+
+    /// It hands out GPUs, which have the usual nodes.
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
+        Vec::new()
     }
 
     fn check_settings(&self, checker: &mut Checker) -> Result<()> {

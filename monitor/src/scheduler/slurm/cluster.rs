@@ -50,7 +50,8 @@ impl Install {
 impl<'a> Cluster<'a> {
     /// Each cluster that may run jobs here: the one in our config, and that of each slurmd.
     pub fn all(config: &'a Slurm, trusted: &BTreeSet<Uid>) -> Result<Vec<Self>> {
-        let mut installs = slurmds(trusted).context("cannot tell which slurm.conf slurmd uses")?;
+        let installs = every_process().and_then(|processes| slurmds(&processes, trusted));
+        let mut installs = installs.context("cannot tell which slurm.conf slurmd uses")?;
         installs.extend(config.conf.as_deref().map(Install::with_conf));
         if installs.is_empty() {
             ensure!(
@@ -104,9 +105,14 @@ impl<'a> Cluster<'a> {
 
 /// The `slurm.conf` whose settings are to be checked.
 pub fn conf_to_check(config: &Slurm, trusted: &BTreeSet<Uid>) -> Option<PathBuf> {
+    conf_among(config, &every_process().unwrap_or_default(), trusted)
+}
+
+/// The same, for a caller that knows which processes may be a slurmd.
+pub fn conf_among(config: &Slurm, processes: &[Pid], trusted: &BTreeSet<Uid>) -> Option<PathBuf> {
     (config.conf.clone())
         .or_else(|| env::var_os("SLURM_CONF").map(PathBuf::from))
-        .or_else(|| slurmds(trusted).ok()?.into_iter().find_map(|slurmd| slurmd.conf))
+        .or_else(|| slurmds(processes, trusted).ok()?.into_iter().find_map(|slurmd| slurmd.conf))
         .or_else(usual_conf)
 }
 
@@ -118,8 +124,12 @@ fn usual_conf() -> Option<PathBuf> {
     usual_confs().next().map(Path::to_owned)
 }
 
-/// One for each slurmd that runs here, outside any container.
-fn slurmds(trusted: &BTreeSet<Uid>) -> Result<Vec<Install>> {
+fn every_process() -> Result<Vec<Pid>> {
+    Ok(process::list()?.into_iter().map(|(pid, _)| pid).collect())
+}
+
+/// One for each slurmd among the processes, outside any container.
+fn slurmds(processes: &[Pid], trusted: &BTreeSet<Uid>) -> Result<Vec<Install>> {
     let is_slurmd = |pid: Pid| {
         let stat = process::stat(pid)?;
         let named = |name: &[u8]| name == b"slurmd" || name.starts_with(b"slurmd-");
@@ -130,7 +140,7 @@ fn slurmds(trusted: &BTreeSet<Uid>) -> Result<Vec<Install>> {
         std::io::Result::Ok(found.then_some(stat.id))
     };
     let (mut installs, mut servers) = (Vec::new(), BTreeSet::new());
-    for (pid, _) in process::list()? {
+    for &pid in processes {
         let Some(slurmd) = is_slurmd(pid).or_gone()?.flatten() else { continue };
         let read =
             || Ok(title::arguments(slurmd, Wait::UntilStuck)?.zip(title::environment(slurmd)?));

@@ -39,6 +39,8 @@ pub struct Entry {
 #[derive(Debug, Default)]
 pub struct Conf {
     pub entries: Vec<Entry>,
+    /// The pairs that follow the first on a line such as `NodeName=`.
+    pub in_records: Vec<Entry>,
     /// Lines that would stop Slurm, and why.
     pub refusals: Vec<(Line, String)>,
     /// Files that start with a byte order mark. We read past it, and Slurm does not.
@@ -151,20 +153,18 @@ impl Reader {
             self.read(&file).with_context(|| line.to_string())?;
             rest = after;
         }
+        let entry = |key: &str, value| Entry {
+            key: key.to_owned(),
+            value: printable(value),
+            line: line.clone(),
+        };
         while let Some((key, value, after)) = pair(rest) {
+            self.conf.entries.push(entry(key, value));
             if RECORDS.contains(&key.to_lowercase().as_str()) {
-                self.conf.entries.push(Entry {
-                    key: key.to_owned(),
-                    value: printable(value),
-                    line,
-                });
+                let pairs = std::iter::successors(pair(after), |(.., after)| pair(after));
+                self.conf.in_records.extend(pairs.map(|(key, value, _)| entry(key, value)));
                 return Ok(());
             }
-            self.conf.entries.push(Entry {
-                key: key.to_owned(),
-                value: printable(value),
-                line: line.clone(),
-            });
             if pair(after).is_some() {
                 self.refuse(
                     line.clone(),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::Slurm;
 use super::cluster::Cluster;
 use super::keys::Version;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::ids::Uid;
 use crate::domain::text::Printable;
 use crate::kernel;
@@ -55,6 +55,24 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> 
         unfinished: ask_each().map_err(|error| format!("{error:#}")),
         query: query.clone(),
     }
+}
+
+/// `--user` would be cheaper, but squeue drops a user that it cannot look up, and lists no job.
+pub fn users(config: &Slurm, trusted: &BTreeSet<Uid>) -> UsersAnswer {
+    jitter(config.ask_interval);
+    let asked = kernel::now();
+    let ask_each = || {
+        ensure!(kernel::is_root(), "only root sees every job");
+        let mut users = BTreeSet::new();
+        for cluster in Cluster::all(config, trusted)? {
+            let nodes = format!("--nodelist={}", cluster.own_names()?.join(","));
+            users.extend(
+                parse_jobs(&squeue(&cluster, "--format=%U %T", &nodes)?)?.into_keys().map(Uid),
+            );
+        }
+        Ok(users)
+    };
+    UsersAnswer { asked, users: ask_each().map_err(|error| format!("{error:#}")) }
 }
 
 /// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each

@@ -5,6 +5,7 @@ mod checks;
 mod cluster;
 pub mod conf;
 pub mod controller;
+pub mod gres;
 pub mod keys;
 mod layout;
 pub mod stepd;
@@ -16,12 +17,13 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Deserialize;
 
+use self::conf::Conf;
 use self::keys::Version;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::evidence::Tree;
-use crate::domain::ids::Uid;
+use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
@@ -101,6 +103,12 @@ impl Driver for Slurm {
         Some(self)
     }
 
+    fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> Vec<PathBuf> {
+        let file = cluster::conf_among(self, daemons, trusted);
+        let gres = file.and_then(|file| Conf::read(&file.with_file_name("gres.conf")).ok());
+        gres.as_ref().map(gres::files).unwrap_or_default()
+    }
+
     fn check_settings(&self, checker: &mut Checker) -> Result<()> {
         checks::check(self, checker)
     }
@@ -113,5 +121,10 @@ impl Controller for Slurm {
 
     fn ask(&self, query: &ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer {
         controller::ask(self, trusted, query)
+    }
+
+    fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer> {
+        let is_here = self.bin_dir.is_some() || cluster::conf_to_check(self, trusted).is_some();
+        is_here.then(|| controller::users(self, trusted))
     }
 }

@@ -16,16 +16,24 @@ use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 pub use self::server::{Call, listen};
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
-use crate::domain::ids::Pid;
-use crate::domain::report::Report;
+use crate::domain::descent::JobLabel;
+use crate::domain::ids::{Pid, ProcessId};
+use crate::domain::report::{FindingKind, Report};
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    Status,
+    Status {
+        /// The kinds of finding that the client knows. The first release names none.
+        #[serde(default)]
+        kinds: Vec<String>,
+    },
+    /// The job of each process whose descent is known.
+    Descent,
     Alloc {
         job: JobId,
         demand: ResourceRequest,
@@ -49,6 +57,7 @@ pub enum Request {
 #[serde(rename_all = "snake_case")]
 pub enum Response {
     Status(Report),
+    Descent(Vec<(JobLabel, Vec<ProcessId>)>),
     Granted(Grant),
     Attached,
     /// With nothing, there was no such job.
@@ -85,8 +94,16 @@ pub fn status(path: &Path) -> Result<Report> {
 }
 
 pub fn status_within(path: &Path, timeout: Duration) -> Result<Report> {
-    match exchange(path, &Request::Status, timeout)? {
+    let kinds = FindingKind::ALL.map(|kind| kind.name().to_owned()).into();
+    match exchange(path, &Request::Status { kinds }, timeout)? {
         Response::Status(report) => Ok(report),
+        _ => bail!("the daemon answered another question"),
+    }
+}
+
+pub fn descent(path: &Path) -> Result<Vec<(JobLabel, Vec<ProcessId>)>> {
+    match exchange(path, &Request::Descent, DESCENT_TIMEOUT)? {
+        Response::Descent(jobs) => Ok(jobs),
         _ => bail!("the daemon answered another question"),
     }
 }

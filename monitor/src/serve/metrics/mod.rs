@@ -26,6 +26,8 @@ use crate::domain::usage::OwnUsage;
 
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
+/// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
+const VARIABLE_SERIES: usize = 72;
 
 pub struct Metrics {
     registry: Registry,
@@ -55,6 +57,7 @@ pub struct Metrics {
     census_taken: Mutex<Option<Instant>>,
     scan_duration: GaugeVec,
     unchecked: IntGaugeVec,
+    followed: IntGaugeVec,
     audit_failures: IntCounter,
     enforcing: IntGaugeVec,
     reloaded: IntGaugeVec,
@@ -87,6 +90,7 @@ impl Metrics {
             census_age: duration("census_age_seconds", "Time since the last census.")?,
             census_taken: Mutex::default(),
             unchecked: gauge("checks_not_run", &[], "Checks of settings that could not run.")?,
+            followed: gauge("descent_processes", &[], "Processes in the kernel's map of descent.")?,
             scan_duration: duration("scan_duration_seconds", "How long the last scan took.")?,
             audit_failures: register(
                 &registry,
@@ -145,7 +149,7 @@ impl Metrics {
                 &["scheduler", "hierarchy"],
                 "Directories that ended jobs left.",
             )?,
-            jobs: gauge("jobs", &["scheduler", "state"], "Jobs that have a cgroup.")?,
+            jobs: gauge("jobs", &["scheduler", "state"], "Jobs that have a cgroup or a process.")?,
             findings: gauge("findings", &["kind"], "Findings that are not provisional.")?,
             repairs: counter(
                 "repairs_total",
@@ -184,7 +188,9 @@ impl Metrics {
         {
             metrics.repairs.with_label_values(&[action, result]).reset();
         }
-        metrics.repairs.with_label_values(&["kill", "signalled"]).reset();
+        for action in Action::NAMES.iter().filter(|action| action.starts_with("kill")) {
+            metrics.repairs.with_label_values(&[action, "signalled"]).reset();
+        }
         Ok(metrics)
     }
 
@@ -238,7 +244,11 @@ impl Metrics {
     }
 
     /// Apart from the other gauges, since a census is long and seldom changes.
-    fn publish_owners(&self, schedulers: &Schedulers, reading: &MemcgReading) {
+    fn publish_owners(&self, model: &Model, reading: &MemcgReading) {
+        let schedulers = model.schedulers();
+        let hierarchies = BTreeSet::from_iter(model.roots().iter().map(|root| root.hierarchy));
+        let taken = hierarchies.len() * (1 + schedulers.iter().count());
+        let max_owners = MAX_OWNERS.min(VARIABLE_SERIES.saturating_sub(taken) / 2);
         self.dying.reset();
         self.pinned.reset();
         let Ok(census) = &reading.census else {
@@ -247,7 +257,7 @@ impl Metrics {
         let known = schedulers.iter().map(|scheduler| (scheduler.name.to_owned(), (0, 0)));
         let mut totals = BTreeMap::from_iter(known.chain([("other".to_owned(), (0, 0))]));
         for (owner, (count, bytes)) in census.owners() {
-            let named = totals.contains_key(&owner) || totals.len() < MAX_OWNERS;
+            let named = totals.contains_key(&owner) || totals.len() < max_owners;
             let total = totals.entry(if named { owner } else { "other".to_owned() }).or_default();
             *total = (total.0 + count, total.1 + bytes);
         }
@@ -294,7 +304,7 @@ impl Metrics {
                 self.census_seconds.inc_by(reading.cost.as_secs_f64());
                 self.census_duration.with_label_values::<&str>(&[]).set(reading.cost.as_secs_f64());
                 *self.census_taken() = Some(Instant::now());
-                self.publish_owners(model.schedulers(), reading);
+                self.publish_owners(model, reading);
             }
             Input::PlacementChecked(jobs) => self.placement_checks.inc_by(jobs.len() as u64),
             Input::MkdirFailed(mkdir) => {
@@ -337,6 +347,7 @@ impl Metrics {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
         set(&self.unchecked, &[], totals.unchecked);
+        model.followed_processes().inspect(|&count| set(&self.followed, &[], count));
         self.publish_memory(model);
         let series = |(jobs, omitted)| JobSeries::new(names, jobs, omitted);
         *self.job_series() = model.measurements().map(series);

@@ -23,6 +23,8 @@ fn main() -> Result<()> {
     match part.split(' ').collect::<Vec<_>>()[..] {
         ["idle"] => idle(),
         ["parent"] => Ok(Command::new("sleep").arg("3601").status().map(drop)?),
+        // It outlives its child.
+        ["survivor"] => Command::new("sleep").arg("3601").status().map(|_| idle())?,
         ["thread"] => {
             std::thread::spawn(idle);
             idle()
@@ -96,6 +98,40 @@ fn main() -> Result<()> {
             // SAFETY: this namespace has no bearing on memory or on open files.
             unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?;
             Err(Command::new(program).args(arguments).exec().into())
+        }
+        // It runs each line of its input as alice, as a supervisor runs a job's tasks.
+        ["supervise"] => std::io::stdin().lines().try_for_each(|line| {
+            let mut task = Command::new("sh");
+            let status =
+                task.args(["-c", &line?]).env_remove("ACT").uid(1000).gid(1000).status()?;
+            Ok(writeln!(std::io::stdout(), "{status}")?)
+        }),
+        // Its main thread exits, and another goes on to start this command.
+        ["outlive", program, argument] => {
+            let (mut command, main) = (Command::new(program), std::process::id());
+            command.arg(argument);
+            std::thread::spawn(move || {
+                let stat = || std::fs::read_to_string(format!("/proc/{main}/stat"));
+                while !stat()?.contains(") Z ") {
+                    sleep(Duration::from_millis(10));
+                }
+                command.status()
+            });
+            // SAFETY: this ends only the calling thread, whose stack stays mapped.
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+            Ok(())
+        }
+        [how @ ("open" | "map"), file] => {
+            let file = std::fs::File::open(file)?;
+            if how == "map" {
+                let (start, fd) = (std::ptr::null_mut(), file.as_raw_fd());
+                // SAFETY: this maps a new page, which nothing touches.
+                let page =
+                    unsafe { libc::mmap(start, 1, libc::PROT_READ, libc::MAP_PRIVATE, fd, 0) };
+                ensure!(page != libc::MAP_FAILED);
+                drop(file);
+            }
+            idle()
         }
         ["wedge", file] => wedge(file),
         // It runs a command without CAP_SYS_ADMIN.

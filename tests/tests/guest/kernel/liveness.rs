@@ -167,7 +167,10 @@ fn a_sluid_directory_is_matched_through_its_stepd() {
     let seat = make(scope.join("s8FXKTA79XAR00/step_0/slurm"));
     make(scope.join("s8FXKTA79XAR01/step_0/slurm"));
     let (steward, stepd) = (Steward::new("grace = '0s'"), fake::stepd(7));
-    assert_eq!(steward.json("scan").states(), ["s8FXKTA79XAR00 unknown", "s8FXKTA79XAR01 unknown"]);
+    assert_eq!(
+        steward.json("scan").states(),
+        ["s8FXKTA79XAR00 unknown", "s8FXKTA79XAR01 unknown", "7 running"]
+    );
     attach(&seat, stepd.pid());
     assert_eq!(steward.json("scan").states(), ["7 running", "s8FXKTA79XAR01 ended"]);
     assert_eq!(steward.json("clean").states(), ["7 running"]);

@@ -122,11 +122,12 @@ fn a_task_that_outlives_the_job_that_it_left_is_reported_for_as_long_as_it_lives
     daemon.wait_for_finding("escaped", 1, "moved");
     tree.job(1).iter().for_each(|job| destroy(job));
     drop(stepd);
-    daemon.wait_for_metric("jobs", 0);
-    daemon.reload("");
+    daemon.wait_for_metric("jobs{scheduler='slurm',state='running'}", 0);
+    daemon.reload("grace = '1s'");
     let finding = daemon.status().finding("escaped", "1").unwrap();
     assert!(text(&finding["evidence"]).contains(&format!("outlived it: {} (task", task.pid())));
-    assert_eq!(steward.json("scan").findings(), ["escaped 1"]);
+    daemon.wait_for_finding("orphan", 1, "moved it to /");
+    assert_eq!(steward.json("scan").findings(), ["escaped 1", "orphan 1"]);
     assert_eq!(daemon.metric("findings{kind='escaped'}"), 1.0);
     drop(task);
     daemon.wait_for_metric("findings", 0);

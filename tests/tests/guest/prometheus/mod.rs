@@ -1,6 +1,7 @@
 //! A real Prometheus scrapes real daemons, and evaluates every rule and every panel's query.
 
 use std::collections::BTreeSet;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, make, mount};
@@ -23,6 +24,7 @@ ebpf.ring_buffer_bytes = 65536
 kill.stuck_after = '1s'
 memory = { interval = '2s', warn_ids = 5000 }
 job_metrics = { enabled = true, interval = '1s' }
+outside.enabled = true
 ";
 const SLURM: &str = "[slurm]
 bin_dir = '/tmp/slurm'
@@ -85,6 +87,11 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     });
     let _blocked = fleet.raise(&["StuckProcesses"], || block_a_task(&tree));
     sh("fsfreeze --unfreeze /var/tmp");
+    let _loose = fleet.raise(&["Orphans", "OutsideJob", "DeviceHeld"], || {
+        fake::device("/dev/nvidia0");
+        fake::Supervisor::of(5).leave_daemon(5400);
+        Running::start(fake::actor("open /dev/nvidia0").uid(1001))
+    });
     fleet.raise(&["PhantomAllocation"], || book_cpus(9));
     fleet.raise(&["RiskyConfig"], || sh("echo ConstrainKmemSpace=yes >>/guest/cgroup.conf"));
     fleet.raise(&["ControllerMissing"], || {

@@ -45,9 +45,11 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
 /// Runs about this many healthy jobs of mixed kinds, with every action enforced.
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
-    let steward = Steward::new("grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'");
+    let steward = Steward::new(
+        "grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'\noutside.enabled = true",
+    );
     let _installed = Installed::with(&steward);
-    let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim");
+    let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim,kill_orphans,kill_outside");
     let (requeued, sleep) = slurm.sleeper("--requeue");
     sh(&format!("scontrol requeue {requeued}"));
     wait_until("the first run to end", || !cgsteward_tests::is_alive(sleep));

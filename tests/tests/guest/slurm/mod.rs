@@ -6,6 +6,8 @@ mod health;
 mod kill;
 mod leak;
 mod memory;
+mod orphans;
+mod outside;
 mod package;
 mod reattach;
 mod soak;

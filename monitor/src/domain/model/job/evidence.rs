@@ -95,18 +95,20 @@ impl Job {
                 format!("{processes} left {} after SIGKILL: {fates}", span(waited))
             }
         });
-        facts.extend(progress.verdict.as_ref().map(|(_, verdict)| match verdict {
-            ControllerVerdict::Ended => {
-                "the controller does not count it as alive on this node".to_owned()
-            }
-            ControllerVerdict::Listed(state) => format!("the controller lists it as {state}"),
-            ControllerVerdict::NoAnswer(error) => {
-                format!("the controller gave no listing: {error}")
-            }
-        }));
+        facts.extend(progress.verdict.as_ref().map(|(_, verdict)| verdict.describe()));
         let last_failure = progress.last_failure.as_ref().and_then(|outcome| outcome.reason());
         facts.extend(last_failure.map(|reason| format!("last attempt: {reason}")));
         facts.join("; ")
+    }
+}
+
+impl ControllerVerdict {
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Ended => "the controller does not count it as alive on this node".to_owned(),
+            Self::Listed(state) => format!("the controller lists it as {state}"),
+            Self::NoAnswer(error) => format!("the controller gave no listing: {error}"),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::placement::PlacementState;
 use super::planners::BlockedProcesses;
 use super::{Policy, SETTLE};
 use crate::domain::action::Subject;
-use crate::domain::controller::Nodes;
+use crate::domain::controller::{ControllerAnswer, Nodes};
 use crate::domain::evidence::{InspectTarget, JobSnapshot, Members, Tree};
 use crate::domain::ids::{HierarchyId, ProcessId, Time};
 use crate::domain::job::JobKey;
@@ -95,6 +95,17 @@ pub enum ControllerVerdict {
     Listed(String),
     /// With the error.
     NoAnswer(String),
+}
+
+impl ControllerVerdict {
+    /// For a job that the query asked about.
+    pub fn new(answer: &ControllerAnswer, id: &str) -> Self {
+        match answer.unfinished.as_ref().map(|jobs| jobs.get(id)) {
+            Ok(None) => Self::Ended,
+            Ok(Some(state)) => Self::Listed(state.clone()),
+            Err(error) => Self::NoAnswer(error.clone()),
+        }
+    }
 }
 
 impl Job {

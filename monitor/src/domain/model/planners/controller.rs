@@ -13,7 +13,7 @@ use crate::domain::model::node::NodeState;
 use crate::domain::scheduler::Scheduler;
 
 /// The wait between queries grows to `ask_interval` times two to this power.
-const MAX_DOUBLINGS: u32 = 4;
+pub const MAX_DOUBLINGS: u32 = 4;
 
 #[derive(Default)]
 pub struct ControllerPlanner(BTreeMap<Scheduler, Controller>);
@@ -70,7 +70,7 @@ impl ControllerPlanner {
         answer: &ControllerAnswer,
         now: Time,
     ) -> Vec<JobKey> {
-        let ControllerAnswer { asked, query, unfinished } = answer;
+        let ControllerAnswer { asked, query, .. } = answer;
         let (mut proved, mut fruitful) = (Vec::new(), false);
         let Some(controller) = self.0.get_mut(&query.scheduler) else { return proved };
         controller.waiting.retain(|key| {
@@ -81,11 +81,7 @@ impl ControllerPlanner {
             if !after_loss || !query.jobs.contains(&id) || !nodes.is_subset(&query.nodes) {
                 return true;
             }
-            let verdict = match unfinished.as_ref().map(|jobs| jobs.get(&id)) {
-                Ok(None) => ControllerVerdict::Ended,
-                Ok(Some(state)) => ControllerVerdict::Listed(state.clone()),
-                Err(error) => ControllerVerdict::NoAnswer(error.clone()),
-            };
+            let verdict = ControllerVerdict::new(answer, &id);
             let has_ended = verdict == ControllerVerdict::Ended;
             job.progress.verdict = Some((*asked, verdict));
             if has_ended {

@@ -72,7 +72,7 @@ impl EscapedPlanner {
                 count(tasks.len(), "task", "tasks"),
                 list(tasks.iter().take(2), tasks.len())
             );
-            let advice = "end it by hand: cgsteward kills only what is in a job's cgroups";
+            let advice = "end it by hand, or run the daemon with `--enforce kill_orphans`";
             Finding {
                 job: Some(id.clone()),
                 ..key.scheduler.finding(FindingKind::Escaped, evidence, advice)

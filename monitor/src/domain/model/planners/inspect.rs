@@ -95,7 +95,8 @@ impl InspectPlanner {
     }
 
     fn supervisors_due(&self, node: &NodeState) -> Option<Time> {
-        (node.policy.daemon.is_some() && !node.jobs.is_empty()).then_some(self.supervisors_due)
+        let has_jobs = !node.jobs.is_empty() || !node.owners.without_cgroups.is_empty();
+        (node.policy.daemon.is_some() && has_jobs).then_some(self.supervisors_due)
     }
 }
 

@@ -9,7 +9,11 @@ mod escaped;
 mod inspect;
 mod kill;
 mod locks;
+mod orphans;
+mod outside;
+mod pacing;
 mod placement;
+mod processes;
 mod queue;
 mod reattach;
 mod reclaim;
@@ -57,6 +61,9 @@ pub struct Planners {
     pub usage: usage::UsagePlanner,
     pub stuck: StuckPlanner,
     pub escaped: escaped::EscapedPlanner,
+    pub processes: processes::ProcessPlanner,
+    pub orphans: orphans::OrphanPlanner,
+    pub outside: outside::OutsidePlanner,
 }
 
 impl Planners {
@@ -75,11 +82,14 @@ impl Planners {
             usage: usage::UsagePlanner::new(now),
             stuck: StuckPlanner::new(policy, now),
             escaped: escaped::EscapedPlanner::default(),
+            processes: processes::ProcessPlanner::new(now),
+            orphans: orphans::OrphanPlanner::new(policy),
+            outside: outside::OutsidePlanner::new(policy),
         }
     }
 
     /// The pattern has no `..`, so a planner cannot be left out.
-    pub fn all(&mut self) -> [&mut dyn Planner; 13] {
+    pub fn all(&mut self) -> [&mut dyn Planner; 16] {
         let Self {
             scan,
             inspect,
@@ -94,10 +104,13 @@ impl Planners {
             usage,
             stuck,
             escaped,
+            processes,
+            orphans,
+            outside,
         } = self;
         [
             scan, inspect, remove, kill, controller, placement, reattach, settings, census,
-            reclaim, usage, stuck, escaped,
+            reclaim, usage, stuck, escaped, processes, orphans, outside,
         ]
     }
 }

@@ -1,6 +1,7 @@
 //! Runs the model against a simulated node, on which events and results come late, twice or never.
 
 mod memory;
+mod processes;
 mod stories;
 
 use proptest::prelude::*;
@@ -139,6 +140,8 @@ impl World {
                 scan_interval: Duration::from_mins(10),
                 removals_per_minute: 2,
                 kills_per_minute: 1,
+                orphan_kills_per_minute: 1,
+                outside_kills_per_minute: 1,
                 reclaims_per_minute: 1,
                 reattachments_per_minute: 1,
             }),
@@ -462,6 +465,11 @@ impl World {
             Task::Kill(action) | Task::Reclaim(action) | Task::Reattach(action) => {
                 Input::Acted(vec![self.act(action)])
             }
+            Task::ReadProcesses => Input::Processes(Err("none".to_owned())),
+            task @ (Task::RecordDescent(_)
+            | Task::AskAboutOrphans(_)
+            | Task::AskAboutUsers
+            | Task::KillProcesses(_)) => panic!("{task:?} without a reading"),
             Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
         }
     }

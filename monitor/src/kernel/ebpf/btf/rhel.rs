@@ -7,6 +7,7 @@ use super::types::{ARRAY, ENUM, INT, STRUCT, UNION};
 use super::*;
 use crate::kernel::ebpf::cache::{FILE_PATH, FOLIOS};
 use crate::kernel::ebpf::census::{CENSUS, PAGE_COUNTS};
+use crate::kernel::ebpf::descent::START;
 use crate::kernel::ebpf::probes::{PROBES, REGISTERS};
 
 const RHEL_8_6: &str = "
@@ -16,7 +17,12 @@ const RHEL_8_6: &str = "
     css_set subsys*14 dfl_cgrp
     kernfs_node parent name priv (id)
     kernfs_root kn next_generation
-    task_struct state tgid group_leader start_time real_start_time comm*2 cgroups
+    task_struct state tgid group_leader start_time real_start_time comm*2 cgroups mm fs signal
+    signal_struct sigcnt live
+    path mnt dentry
+    fs_struct users root:path
+    file f_u*2 f_path:path
+    mm_struct (arg_start) (arg_end) (env_end) (exe_file)
     page_counter usage max
     mem_cgroup css:cgroup_subsys_state memory:page_counter nodeinfo
     lruvec lists*10
@@ -39,7 +45,7 @@ const RHEL_8_6: &str = "
 const RHEL_8_10: &str = "kernfs_root kn id_highbits";
 const RHEL_9_0: &str = "
     kernfs_node parent name priv id
-    task_struct state tgid group_leader start_time start_boottime comm*2 cgroups";
+    task_struct state tgid group_leader start_time start_boottime comm*2 cgroups mm fs signal";
 const RHEL_9_6: &str = "
     cgroup self:cgroup_subsys_state level kn root ancestors
     lru_gen_folio max_seq folios*80 nr_pages*40
@@ -125,7 +131,8 @@ fn encode(tables: &[&str]) -> Vec<u8> {
 
 /// Each program that could not be loaded, and why.
 fn refused(layout: &Layout) -> Vec<(&'static str, String)> {
-    let on_demand = [CENSUS, PAGE_COUNTS, FOLIOS, FILE_PATH].map(|one| (one.name, one.fields));
+    let on_demand =
+        [CENSUS, PAGE_COUNTS, FOLIOS, FILE_PATH, START].map(|one| (one.name, one.fields));
     let needs = PROBES.iter().map(|probe| (probe.name, probe.fields));
     let needs = needs.chain(on_demand).chain([("kprobes", &[REGISTERS][..])]);
     needs
@@ -169,7 +176,10 @@ fn a_missing_field_costs_only_the_programs_that_read_it() {
     let refused = refused(&layout(&[RHEL_8_6, "task_struct state tgid group_leader comm cgroups"]));
     let reason =
         "the kernel's BTF has no task_struct.start_boottime or task_struct.real_start_time";
-    assert_eq!(refused, ["attach", "attach_origin", "oom_kill"].map(|name| (name, reason.into())));
+    assert_eq!(
+        refused,
+        ["attach", "attach_origin", "oom_kill", "descent_start"].map(|name| (name, reason.into()))
+    );
 }
 
 #[test]

@@ -72,6 +72,7 @@ pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
     if settings.uses_cgroups() {
         check_node(config, checker, &settings);
     }
+    pam::check_adoption(checker);
     phantom::check_allocation(
         checker,
         &Cluster::of(config, &file),

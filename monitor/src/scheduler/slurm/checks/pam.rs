@@ -1,4 +1,4 @@
-//! Checks that pam_systemd does not take ssh logins out of the job that pam_slurm_adopt put them in.
+//! Checks that pam_slurm_adopt puts ssh logins in a job, and that pam_systemd leaves them there.
 
 use std::fs;
 use std::path::Path;
@@ -22,6 +22,18 @@ pub fn check(checker: &mut Checker) {
             )
         });
     checker.result.expect_none("PAM", "pam_systemd does not undo pam_slurm_adopt", found);
+}
+
+/// It is no finding, since a site may want it so.
+pub fn check_adoption(checker: &mut Checker) {
+    let modules = ssh_modules(PAM.as_ref());
+    let adopts = modules.iter().any(|(_, name)| name.ends_with("pam_slurm_adopt.so"));
+    if !modules.is_empty() && !adopts {
+        checker.result.notes.push(format!(
+            "ssh logins run outside any job; to adopt them, add \
+             `account required pam_slurm_adopt.so` to {PAM}/sshd"
+        ));
+    }
 }
 
 /// Each word of sshd's stack that names a module, with the file that it is in.

@@ -1,0 +1,216 @@
+//! Follows descent through fork, exec and exit. An ordinary fork reports nothing.
+
+use aya_ebpf::bindings::BPF_ANY;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_prandom_u32};
+use aya_ebpf::helpers::{bpf_get_current_uid_gid, bpf_probe_read_user_buf};
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
+use aya_ebpf::programs::RawTracePointContext;
+use cgsteward_ebpf::Field;
+use cgsteward_ebpf::descent::{Entry, FROM_KERNEL, Settings, TITLE_BYTES, key};
+use cgsteward_ebpf::event::{self, Header};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::events::{describe_task, header, submit};
+use crate::kernel::{member, string};
+
+/// The loader sets its size. It is preallocated, as a tracepoint's map must be before Linux 6.1.
+#[map]
+static DESCENT: HashMap<u64, Entry> = HashMap::with_max_entries(1, 0);
+#[map]
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+/// The dentry of the daemon's root directory. Until it is set, no lineage starts.
+#[map]
+static ROOT: Array<u64> = Array::with_max_entries(1, 0);
+
+/// A program never runs twice at once on a CPU.
+#[map]
+static LAUNCH: PerCpuArray<Launch> = PerCpuArray::with_max_entries(1, 0);
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Launch {
+    header: Header,
+    title: [u64; TITLE_BYTES / 8],
+}
+
+#[derive(Clone, Copy)]
+struct Process {
+    pid: u32,
+    key: u64,
+}
+
+/// The daemon runs this once the other three are attached.
+#[raw_tracepoint]
+pub fn descent_start(_: RawTracePointContext) -> u32 {
+    // SAFETY: this helper takes no argument and cannot fail.
+    let root = root_directory(unsafe { bpf_get_current_task() });
+    root.and_then(|root| ROOT.set(0, root, 0).ok()).is_some().into()
+}
+
+/// It fires before the child first runs, and for a new thread too.
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
+pub fn fork(context: RawTracePointContext) -> u32 {
+    on_fork(context.arg(0), context.arg(1));
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+pub fn exec(context: RawTracePointContext) -> u32 {
+    on_exec(context.arg(0));
+    0
+}
+
+/// It fires for each thread, after that has been taken off its process's count of live ones.
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+pub fn exit(context: RawTracePointContext) -> u32 {
+    on_exit(context.arg(0));
+    0
+}
+
+#[inline(always)]
+fn on_fork(task: u64, new_task: u64) -> Option<()> {
+    let settings = settings()?;
+    let (parent, child) = (Process::of(task, settings)?, Process::of(new_task, settings)?);
+    if child.pid == parent.pid {
+        return None;
+    }
+    let inherited = parent.entry();
+    let mut program = [0; 2];
+    if supervisor_program(task, settings, &mut program).is_none() {
+        child.set(inherited?);
+        return None;
+    }
+    // SAFETY: the slot is valid, and this CPU's alone until the program returns.
+    let launch = unsafe { &mut *LAUNCH.get_ptr_mut(0)? };
+    launch.header = header(event::LAUNCH);
+    launch.title.fill(0);
+    let title_checksum = read_title(task, launch)?;
+    if let Some(entry) = inherited.filter(|entry| entry.title_checksum == title_checksum) {
+        child.set(entry);
+        return None;
+    }
+    let entry = Entry { lineage: new_lineage(), pid: 0, title_checksum };
+    parent.set(entry);
+    child.set(entry);
+    describe_task(&mut launch.header, task)?;
+    launch.header.lineage = entry.lineage;
+    launch.header.task_comm = zerocopy::transmute!(program);
+    submit(launch.as_bytes());
+    Some(())
+}
+
+/// The real uid with which a supervisor's child runs its first program is that of the job.
+#[inline(always)]
+fn on_exec(task: u64) -> Option<()> {
+    let settings = settings()?;
+    let process = Process::of(task, settings)?;
+    let entry = process.entry().filter(|entry| entry.title_checksum != 0)?;
+    // Replacing the entry could undo an attach that comes at the same moment.
+    let slot = DESCENT.get_ptr_mut(process.key)?;
+    // SAFETY: the slot is valid. If another process has it by now, that loses only its checksum.
+    unsafe { (*slot).title_checksum = 0 };
+    if !is_trusted(settings) {
+        submit(Header { lineage: entry.lineage, ..header(event::EXEC) }.as_bytes());
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn on_exit(task: u64) -> Option<()> {
+    let live: u32 = member(member(task, Field::TaskSignal)?, Field::SignalLive)?;
+    if live == 0 {
+        DESCENT.remove(Process::of(task, settings()?)?.key).ok()?;
+    }
+    Some(())
+}
+
+/// For a task that has been moved: only the daemon can tell whether that was into another job.
+/// Returns the old lineage, or zero, and the new one.
+#[inline(always)]
+pub fn start_lineage(task: u64) -> Option<(u64, u64)> {
+    let process = Process::of(task, settings()?)?;
+    let (old, lineage) = (process.entry().unwrap_or_default(), new_lineage());
+    process.set(Entry { lineage, ..old });
+    Some((old.lineage, lineage))
+}
+
+impl Process {
+    /// A thread that calls `exec` takes over its leader's pid and start time.
+    #[inline(always)]
+    fn of(task: u64, settings: &Settings) -> Option<Self> {
+        let leader = member(task, Field::TaskLeader)?;
+        let pid = member(leader, Field::TaskTgid)?;
+        let started: u64 = member(leader, Field::TaskStartBoottime)?;
+        Some(Self { pid, key: key(pid, started.checked_div(settings.nanoseconds_per_tick)?) })
+    }
+
+    #[inline(always)]
+    fn entry(self) -> Option<Entry> {
+        let slot = DESCENT.get_ptr(self.key)?;
+        // SAFETY: the slot is valid, and any bytes make an entry.
+        let entry = unsafe { slot.read_volatile() };
+        (entry.pid == self.pid).then_some(entry)
+    }
+
+    /// In a full map the process is left with no entry, and never with an old one.
+    #[inline(always)]
+    fn set(self, entry: Entry) {
+        if DESCENT.insert(self.key, Entry { pid: self.pid, ..entry }, BPF_ANY.into()).is_err() {
+            let _ = DESCENT.remove(self.key);
+        }
+    }
+}
+
+#[inline(always)]
+fn settings() -> Option<&'static Settings> {
+    ROOT.get(0).filter(|&&root| root != 0).and(SETTINGS.get(0))
+}
+
+#[inline(always)]
+fn new_lineage() -> u64 {
+    // SAFETY: this helper takes no argument and cannot fail.
+    let random = || u64::from(unsafe { bpf_get_prandom_u32() });
+    FROM_KERNEL | random() << 32 | random()
+}
+
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
+fn is_trusted(settings: &Settings) -> bool {
+    let uid = bpf_get_current_uid_gid() as u32;
+    settings.accounts.iter().any(|&account| account == uid)
+}
+
+#[inline(always)]
+fn root_directory(task: u64) -> Option<u64> {
+    member(member(task, Field::TaskFs)?, Field::FsRootDentry)
+}
+
+/// Proves the current task a supervisor by its real uid and its executable. One in a container
+/// does not count, since its job ids are another cluster's.
+#[inline(always)]
+fn supervisor_program(task: u64, settings: &Settings, name: &mut [u64; 2]) -> Option<()> {
+    is_trusted(settings).then_some(())?;
+    let file = member(member(task, Field::TaskMm)?, Field::MmExecutable)?;
+    string(member(member(file, Field::FileDentry)?, Field::DentryName)?, name.as_mut_bytes())?;
+    settings.programs.iter().any(|program| program.matches(*name)).then_some(())?;
+    (root_directory(task)? == *ROOT.get(0)?).then_some(())
+}
+
+/// A title that is longer than the arguments runs on into the environment. Returns its checksum,
+/// which is never zero.
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the lengths are bounded first")]
+fn read_title(task: u64, launch: &mut Launch) -> Option<u32> {
+    let mm = member(task, Field::TaskMm)?;
+    let start: u64 = member(mm, Field::MmArgumentsStart)?;
+    let length_to = |end| Some(member::<u64>(mm, end)?.wrapping_sub(start));
+    launch.header.path_length = length_to(Field::MmArgumentsEnd)?.min(u32::MAX.into()) as u32;
+    let length = length_to(Field::MmEnvironmentEnd)?.min(TITLE_BYTES as u64 - 1) as usize;
+    let title =
+        launch.title.as_mut_bytes().get_mut(..core::hint::black_box(length) % TITLE_BYTES)?;
+    // SAFETY: the helper fails on a bad address, and writes only within the buffer.
+    unsafe { bpf_probe_read_user_buf(start as *const u8, title) }.ok()?;
+    let mix = |sum: u64, word: &u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    Some((launch.title.iter().fold(0, mix) >> 32) as u32 | 1)
+}

@@ -1,0 +1,74 @@
+//! Starts following descent, and hands what is known of it to `ps` and to the next daemon.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tracing::warn;
+
+use super::node::Node;
+use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, SavedDescent};
+use crate::domain::ids::ProcessId;
+use crate::kernel::ebpf::descent::DescentMap;
+use crate::kernel::ebpf::feed::Launch;
+use crate::kernel::ebpf::probes::Attached;
+use crate::observe;
+use crate::scheduler::Registry;
+
+pub struct Descent {
+    pub map: DescentMap,
+    /// `None` where another daemon has the socket, and so the file beside it.
+    file: Option<PathBuf>,
+}
+
+impl Descent {
+    pub fn start(node: &Node, attached: &Attached, has_socket: bool) -> Result<Self> {
+        let map =
+            node.programs()?.follow_descent(attached, &node.registry, &node.registry.trusted)?;
+        Ok(Self {
+            map,
+            file: has_socket.then(|| node.config.socket.with_added_extension("descent")),
+        })
+    }
+
+    pub fn restore(&self) -> Vec<SavedDescent> {
+        let load = |file: &PathBuf| {
+            let saved = observe::descent::load(file);
+            saved.inspect_err(|error| warn!("ignoring the descent in {file:?}: {error:#}")).ok()
+        };
+        self.file.as_ref().and_then(load).unwrap_or_default()
+    }
+
+    pub fn record(&self, DescentRecord { seeds, saved }: DescentRecord) {
+        for (entry, lineage) in &seeds {
+            observe::descent::seed(&self.map, entry, *lineage);
+        }
+        if let Some((file, saved)) = self.file.as_ref().zip(saved)
+            && let Err(error) = observe::descent::save(file, saved)
+        {
+            warn!("a restart will forget descent, since {file:?} cannot be written: {error:#}");
+        }
+    }
+
+    /// The processes of each lineage that has a job.
+    pub fn processes(
+        &self,
+        mut jobs: HashMap<Lineage, JobLabel>,
+    ) -> Vec<(JobLabel, Vec<ProcessId>)> {
+        let mut processes = HashMap::<_, Vec<_>>::new();
+        for (process, lineage) in self.map.entries() {
+            processes.entry(lineage).or_default().push(process);
+        }
+        processes
+            .into_iter()
+            .filter_map(|(lineage, all)| Some((jobs.remove(&lineage)?, all)))
+            .collect()
+    }
+}
+
+/// `None` if the supervisor's title names no job.
+pub fn event(registry: &Registry, launch: Launch) -> Option<DescentEvent> {
+    let Launch { lineage, supervisor, program, arguments, time } = launch;
+    let job = registry.job_of_supervisor(&program, &arguments)?;
+    Some(DescentEvent::Launch { lineage, job, supervisor, time })
+}

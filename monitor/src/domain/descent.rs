@@ -1,0 +1,95 @@
+//! Which job a process descends from.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::event::Event;
+use super::ids::{ProcessId, Time, Uid};
+use super::job::{JobKey, JobName};
+use super::processes::ProcessEntry;
+use super::report::State;
+use super::scheduler::Naming;
+
+/// The number that the kernel keeps for a process. Its children inherit it, and it changes whenever
+/// the process is moved to a cgroup. One that we did not see start belongs to no known job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lineage(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum DescentEvent {
+    /// A proved supervisor has started a lineage.
+    Launch { lineage: Lineage, job: JobKey, supervisor: ProcessId, time: Time },
+    /// A supervisor's child has run its first program as this user.
+    Exec { lineage: Lineage, user: Uid },
+    /// An attach has ended one lineage for its task, and started another.
+    Move { old: Option<Lineage>, lineage: Lineage, event: Event },
+}
+
+/// A job, told from the others that have used its slot.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    pub job: JobKey,
+    /// Only where jobs go by the name of their slot.
+    pub supervisor: Option<ProcessId>,
+}
+
+impl Origin {
+    /// `None` for a slot whose supervisor is not known.
+    pub fn new(job: JobKey, supervisor: Option<ProcessId>) -> Option<Self> {
+        let supervisor = match job.scheduler.naming {
+            Naming::Job => None,
+            Naming::Slot => Some(supervisor?),
+        };
+        Some(Self { job, supervisor })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Descent {
+    pub origin: Origin,
+    /// Who last moved the process or its ancestor outside the job, and where to.
+    pub moved: Option<Arc<str>>,
+}
+
+impl From<Origin> for Descent {
+    fn from(origin: Origin) -> Self {
+        Self { origin, moved: None }
+    }
+}
+
+/// What a reading of the processes has added to what the kernel saw.
+#[derive(Clone, Debug, Default)]
+pub struct DescentRecord {
+    /// Each process as it was read, and the lineage that it is to get.
+    pub seeds: Vec<(ProcessEntry, Lineage)>,
+    /// What the next daemon needs, if that has changed.
+    pub saved: Option<Vec<SavedDescent>>,
+}
+
+/// Processes that only their descent ties to a job. The field names are a stored format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedDescent {
+    pub scheduler: String,
+    pub name: JobName,
+    pub supervisor: Option<ProcessId>,
+    pub id: String,
+    pub users: Vec<Uid>,
+    /// The job's top cgroup, as a hierarchy and a path.
+    pub top: Option<(u32, String)>,
+    pub moved: Option<String>,
+    /// Their `/proc/PID/cgroup`. One that is elsewhere by the restart may have joined another job.
+    pub cgroups: String,
+    pub processes: Vec<ProcessId>,
+}
+
+/// A job as `ps` shows it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobLabel {
+    pub scheduler: String,
+    pub name: JobName,
+    /// Only where jobs go by the name of their slot.
+    pub supervisor: Option<ProcessId>,
+    pub id: String,
+    pub state: State,
+}

@@ -1,0 +1,317 @@
+//! Which job each lineage belongs to, and what is known of those jobs.
+//!
+//! Whatever is missing here, after a lost event or for want of room, is of no known job.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::job::Job;
+use super::policy::Policy;
+use crate::domain::controller::Nodes;
+use crate::domain::descent::{Descent, DescentRecord, Lineage, Origin, SavedDescent};
+use crate::domain::event::{Change, Event};
+use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
+use crate::domain::job::JobKey;
+use crate::domain::path::CgroupPath;
+use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
+use crate::domain::roots::{CgroupRef, Roots};
+use crate::domain::scheduler::{ProofOfEnd, Schedulers};
+use crate::domain::text::shorten;
+
+const MAX_LINEAGES: usize = 1 << 15;
+const MAX_MOVE_LENGTH: usize = 240;
+
+#[derive(Default)]
+pub struct DescentTable {
+    lineages: HashMap<Lineage, Known>,
+    origins: BTreeMap<Origin, JobFacts>,
+    /// What an earlier daemon knew of each process, with its cgroups then.
+    restored: HashMap<ProcessId, (String, Descent)>,
+    saved: Option<Vec<SavedDescent>>,
+    last_seed: u64,
+}
+
+struct Known {
+    descent: Descent,
+    /// When it was added, or last found on a process.
+    used: Time,
+}
+
+pub struct JobFacts {
+    pub id: String,
+    /// More than one means that the job's user is not known.
+    users: BTreeSet<Uid>,
+    /// Its top cgroup, if it was seen to have one.
+    top: Option<CgroupRef>,
+    pub last_life: Option<Time>,
+}
+
+impl JobFacts {
+    pub fn user(&self) -> Option<Uid> {
+        self.users.first().copied().filter(|_| self.users.len() == 1)
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = Uid> {
+        self.users.iter().copied()
+    }
+
+    fn add_user(&mut self, user: Uid) {
+        if self.users.len() < 2 {
+            self.users.insert(user);
+        }
+    }
+
+    /// The nodes to ask its controller about, or why it cannot be asked.
+    pub fn controller_nodes(
+        &self,
+        job: &JobKey,
+        schedulers: &Schedulers,
+        roots: &Roots,
+    ) -> Result<Nodes, &'static str> {
+        let ProofOfEnd::Controller(rules) = job.scheduler.end else {
+            return Err("its scheduler has no controller");
+        };
+        let dir = |top: &CgroupRef| schedulers.job_of(&top.path).zip(roots.of(top));
+        let dirs: Option<Vec<_>> = self.top.iter().map(dir).collect();
+        let nodes = (rules.nodes)(&self.id, &dirs.ok_or("its cgroups lay outside the roots")?)?;
+        Ok(if nodes.is_empty() { [None].into() } else { nodes })
+    }
+}
+
+impl DescentTable {
+    pub fn get(&self, lineage: Option<Lineage>) -> Option<&Descent> {
+        Some(&self.lineages.get(&lineage?)?.descent)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Lineage, &Origin)> {
+        self.lineages.iter().map(|(lineage, known)| (*lineage, &known.descent.origin))
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.lineages.len() > MAX_LINEAGES / 2
+    }
+
+    pub fn facts(&self, origin: &Origin) -> Option<&JobFacts> {
+        self.origins.get(origin)
+    }
+
+    /// The id that its scheduler's own commands show, where we know it.
+    pub fn id(&self, origin: &Origin) -> String {
+        self.facts(origin).map_or_else(|| origin.job.name.to_string(), |facts| facts.id.clone())
+    }
+
+    pub fn set_id(&mut self, job: &JobKey, supervisor: ProcessId, id: String) {
+        let origin = Origin::new(job.clone(), Some(supervisor));
+        if let Some(facts) = origin.and_then(|origin| self.origins.get_mut(&origin)) {
+            facts.id = id;
+        }
+    }
+
+    fn facts_mut(&mut self, origin: &Origin) -> &mut JobFacts {
+        self.origins.entry(origin.clone()).or_insert_with(|| JobFacts {
+            id: origin.job.name.to_string(),
+            users: BTreeSet::new(),
+            top: None,
+            last_life: None,
+        })
+    }
+
+    /// `None` if there is no room.
+    fn add(&mut self, lineage: Lineage, descent: Descent, now: Time) -> Option<&mut JobFacts> {
+        (self.lineages.len() < MAX_LINEAGES).then_some(())?;
+        let origin = descent.origin.clone();
+        self.lineages.insert(lineage, Known { descent, used: now });
+        Some(self.facts_mut(&origin))
+    }
+
+    pub fn on_launch(&mut self, lineage: Lineage, origin: &Origin, time: Time, now: Time) {
+        self.add(lineage, origin.clone().into(), now);
+        if let Some(facts) = self.origins.get_mut(origin) {
+            facts.last_life = facts.last_life.max(Some(time));
+        }
+    }
+
+    pub fn on_exec(&mut self, lineage: Lineage, user: Uid) {
+        if let Some(origin) = self.get(Some(lineage)).map(|descent| descent.origin.clone()) {
+            self.facts_mut(&origin).add_user(user);
+        }
+    }
+
+    pub fn on_move(
+        &mut self,
+        (old, lineage, event): (Option<Lineage>, Lineage, &Event),
+        jobs: &BTreeMap<JobKey, Box<Job>>,
+        policy: &Policy,
+        now: Time,
+    ) -> Option<()> {
+        // A user can give a directory of their own a job's name, and have systemd fill it.
+        let is_jobs = |key: &JobKey, path| jobs.get(key).is_some_and(|job| job.contains_path(path));
+        // A slot may have changed hands since it was inspected, so only a reading tells its job.
+        let origin_of = |key: JobKey| Origin::new(key, None).map(Descent::from);
+        let trusted = policy.trusted.contains(&event.actor.uid) && event.actor.pid != Pid(1);
+        let from = match &event.change {
+            Change::Attach { from: Some(from), .. } => {
+                policy.schedulers.job_of(from).zip(Some(from))
+            }
+            _ => None,
+        };
+        // A process that was cloned into another job's cgroup has joined it with no attach.
+        let stayed =
+            |known: &Descent| from.as_ref().is_none_or(|(dir, _)| dir.key == known.origin.job);
+        let known = self.get(old).cloned().filter(stayed);
+
+        let (descent, top) = if let Some(dir) = policy.schedulers.job_of(&event.path) {
+            let descent = match known.filter(|known| known.origin.job == dir.key) {
+                Some(known) => known.origin.into(),
+                None if trusted || is_jobs(&dir.key, &event.path) => origin_of(dir.key)?,
+                None => return None,
+            };
+            (descent, Some(dir.top).filter(|_| trusted))
+        } else {
+            // The process may have been in the job since before we started.
+            let left = || {
+                let (dir, _) = from.filter(|(dir, from)| is_jobs(&dir.key, from))?;
+                Some((origin_of(dir.key)?, Some(dir.top)))
+            };
+            let (mut descent, top) = known.map(|known| (known, None)).or_else(left)?;
+            if !(trusted && descent.origin.job.scheduler.is_supervisor(&event.actor.comm)) {
+                let moved = format!("{} moved it to {}", event.actor, event.path);
+                descent.moved = Some(shorten(&moved, MAX_MOVE_LENGTH).into());
+            }
+            (descent, top)
+        };
+        let facts = self.add(lineage, descent, now)?;
+        if let Some(path) = top {
+            facts.top.get_or_insert(CgroupRef { hierarchy: event.hierarchy, path });
+        }
+        Some(())
+    }
+
+    /// Finds the job of each process, and seeds a lineage for one that the kernel has none for.
+    pub fn attribute(
+        &mut self,
+        table: &mut ProcessTable,
+        trusted: &BTreeSet<Uid>,
+        now: Time,
+    ) -> (Vec<Option<Descent>>, DescentRecord) {
+        let restored = std::mem::take(&mut self.restored);
+        let mut descents = inherit(&table.entries, |entry| {
+            let known = self.get(entry.lineage).cloned().or_else(|| {
+                let (cgroups, descent) = restored.get(&entry.process.id)?;
+                (entry.lineage.is_none() && *cgroups == entry.location.cgroups)
+                    .then(|| descent.clone())
+            });
+            let Some(job) = entry.job() else { return known };
+            // In a slot, what is older than the supervisor was left by an earlier job.
+            let supervisor = table.running.get(job).and_then(|running| running.supervisor);
+            let supervisor = supervisor.filter(|id| id.start_ticks <= entry.process.id.start_ticks);
+            (known.filter(|known| known.origin.job == *job))
+                .or_else(|| Origin::new(job.clone(), supervisor).map(Descent::from))
+        });
+        // A child that has no lineage may be older than its parent's stay in the job.
+        for (entry, descent) in table.entries.iter().zip(&mut descents) {
+            descent
+                .take_if(|it| it.moved.is_some() && entry.lineage.is_none() && restored.is_empty());
+        }
+
+        let (mut record, mut seeds) = (DescentRecord::default(), BTreeMap::new());
+        for (index, descent) in descents.iter().enumerate() {
+            let Some(descent) = descent else { continue };
+            let entry = &table.entries[index];
+            let is_new = self.get(entry.lineage) != Some(descent);
+            let is_task = entry.parent.is_some_and(|one| table.entries[one].supervises.is_some());
+            self.learn(entry, descent, is_new && is_task && !trusted.contains(&entry.process.uid));
+            if is_new && entry.location.in_scope && table.kernel.is_some() {
+                let lineage = *seeds.entry(descent).or_insert_with(|| self.seed(descent, now));
+                record.seeds.push((entry.clone(), lineage));
+                table.entries[index].lineage = Some(lineage);
+            }
+        }
+        for (job, running) in &table.running {
+            running.supervisor.inspect(|&id| self.set_id(job, id, running.id.clone()));
+        }
+        let saved = Some(self.to_save(&table.entries, &descents));
+        if table.kernel.is_some() && saved != self.saved {
+            (self.saved, record.saved) = (saved.clone(), saved);
+        }
+        (descents, record)
+    }
+
+    /// A task whose launch we did not see tells the job's user, if nothing better does.
+    fn learn(&mut self, entry: &ProcessEntry, descent: &Descent, is_unseen_task: bool) {
+        let (facts, in_job) = (self.facts_mut(&descent.origin), entry.location.job.as_ref());
+        if facts.users.is_empty() {
+            let owner = in_job.and_then(|job| job.user);
+            facts.users.extend(owner.or(is_unseen_task.then_some(entry.process.uid)));
+        }
+        if let Some(tree) = in_job.and_then(|job| job.tree.as_ref()) {
+            facts.top.get_or_insert_with(|| tree.cgroup.clone());
+        }
+    }
+
+    fn seed(&mut self, descent: &Descent, now: Time) -> Lineage {
+        self.last_seed += 1;
+        self.add(Lineage(self.last_seed), descent.clone(), now);
+        Lineage(self.last_seed)
+    }
+
+    /// Forgets each lineage that neither this reading nor the one that began at `before` found. One
+    /// reading is not enough, since the event of a move out of it may still be on its way.
+    pub fn forget_unused(&mut self, table: &ProcessTable, before: Time, keep: &[Option<Descent>]) {
+        self.lineages.retain(|lineage, known| {
+            if table.kernel.as_ref().is_some_and(|kernel| kernel.in_use.contains(lineage)) {
+                known.used = table.began;
+            }
+            known.used >= before
+        });
+        let descents =
+            self.lineages.values().map(|known| &known.descent).chain(keep.iter().flatten());
+        let used: BTreeSet<_> = descents.map(|descent| &descent.origin).collect();
+        self.origins.retain(|origin, _| used.contains(origin));
+    }
+
+    fn to_save(&self, entries: &[ProcessEntry], descents: &[Option<Descent>]) -> Vec<SavedDescent> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (entry, descent) in entries.iter().zip(descents).filter(|(entry, _)| entry.is_loose()) {
+            if let Some(descent) = descent {
+                groups
+                    .entry((descent, &entry.location.cgroups))
+                    .or_default()
+                    .push(entry.process.id);
+            }
+        }
+        let save = |((descent, cgroups), processes): ((&Descent, &String), Vec<ProcessId>)| {
+            let (Origin { job, supervisor }, facts) =
+                (&descent.origin, self.facts(&descent.origin)?);
+            let path = |top: &CgroupRef| String::from_utf8_lossy(top.path.as_bytes()).into_owned();
+            Some(SavedDescent {
+                scheduler: job.scheduler.name.to_owned(),
+                name: job.name.clone(),
+                supervisor: *supervisor,
+                id: facts.id.clone(),
+                users: facts.users().collect(),
+                top: facts.top.as_ref().map(|top| (top.hierarchy.0, path(top))),
+                moved: descent.moved.as_deref().map(str::to_owned),
+                cgroups: cgroups.clone(),
+                processes,
+            })
+        };
+        groups.into_iter().filter_map(save).collect()
+    }
+
+    pub fn restore(&mut self, saved: Vec<SavedDescent>, schedulers: &Schedulers) {
+        for saved in saved {
+            let Some(scheduler) = schedulers.named(&saved.scheduler) else { continue };
+            let job = JobKey { scheduler, name: saved.name };
+            let Some(origin) = Origin::new(job, saved.supervisor) else { continue };
+            let facts = self.facts_mut(&origin);
+            facts.id = saved.id;
+            saved.users.into_iter().for_each(|user| facts.add_user(user));
+            facts.top = saved.top.map(|(hierarchy, path)| CgroupRef {
+                hierarchy: HierarchyId(hierarchy),
+                path: CgroupPath::new(path),
+            });
+            let known = (saved.cgroups, Descent { origin, moved: saved.moved.map(Into::into) });
+            self.restored.extend(saved.processes.into_iter().map(|id| (id, known.clone())));
+        }
+    }
+}

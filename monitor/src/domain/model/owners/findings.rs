@@ -1,0 +1,231 @@
+//! Puts the processes that no running job owns into words.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::{Holder, Owners, Watched};
+use crate::domain::action::Repair;
+use crate::domain::descent::Origin;
+use crate::domain::ids::Uid;
+use crate::domain::model::job::ControllerVerdict;
+use crate::domain::model::node::NodeState;
+use crate::domain::processes::{ProcessEntry, ProcessTable};
+use crate::domain::report::{Finding, FindingKind, JobReport, State};
+use crate::domain::scheduler::ProofOfEnd;
+use crate::domain::text::{bytes, count, list, span};
+
+const MAX_SHOWN: usize = 3;
+
+impl Owners {
+    pub fn findings(&self, node: &NodeState) -> Vec<Finding> {
+        let orphans = self.orphans.iter().filter(|(_, watched)| !watched.is_listed());
+        let outside = self.outside.iter().filter(|(_, watched)| !watched.is_listed());
+        let holders = self.holders.iter();
+        (orphans.map(|(origin, watched)| self.orphan_finding(node, origin, watched)))
+            .chain(outside.map(|(user, watched)| self.outside_finding(node, *user, watched)))
+            .chain(holders.filter_map(|(holder, held)| self.device_finding(node, holder, held)))
+            .collect()
+    }
+
+    /// The jobs that have processes and no cgroup.
+    pub fn jobs(&self, node: &NodeState) -> Vec<(&'static str, JobReport)> {
+        if self.without_cgroups.is_empty() && self.orphans.is_empty() {
+            return Vec::new();
+        }
+        let running = self.without_cgroups.iter().filter_map(|(key, job)| {
+            let (program, pid) = (key.scheduler.supervisor(), job.supervisor?.pid);
+            let reason = format!("{program} {pid} is alive, and the job has no cgroup");
+            Some((key, job.id.clone(), State::Running, reason))
+        });
+        let ended = self.orphans.iter().map(|(origin, watched)| {
+            let state = self.state_of_orphans(node, origin, watched);
+            let reason = self.orphan_evidence(origin, watched);
+            (&origin.job, node.descent.id(origin), state, reason)
+        });
+        let seen: BTreeSet<_> = node.seen_jobs().map(|(key, _)| key).collect();
+        let mut listed: BTreeSet<_> =
+            node.seen_jobs().map(|(key, job)| (key.scheduler, job.id(key))).collect();
+        let mut reports = Vec::new();
+        for (key, id, state, reason) in running.filter(|(key, ..)| !seen.contains(key)).chain(ended)
+        {
+            if listed.insert((key.scheduler, id.clone())) {
+                let (scheduler, (cgroups, cgroup_ids, oom_kills)) =
+                    (key.scheduler.name.to_owned(), Default::default());
+                let report =
+                    JobReport { scheduler, id, state, reason, cgroups, cgroup_ids, oom_kills };
+                reports.push((key.scheduler.name, report));
+            }
+        }
+        reports
+    }
+
+    pub fn state_of_orphans(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> State {
+        let has_ended = match origin.job.scheduler.end {
+            ProofOfEnd::Controller(_) => watched.is_unlisted(),
+            ProofOfEnd::Inspection | ProofOfEnd::SelfManaged => {
+                watched.has_lasted(node.policy.grace)
+            }
+        };
+        if has_ended { State::Ended } else { State::Unknown }
+    }
+
+    fn orphan_finding(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> Finding {
+        let (policy, facts) = (&node.policy, node.descent.facts(origin));
+        let user = facts.and_then(|facts| facts.user());
+        let nodes =
+            facts.map(|facts| facts.controller_nodes(&origin.job, &policy.schedulers, &node.roots));
+        let is_fair = |user| watched.entries.iter().any(|entry| entry.is_fair_orphan(user));
+        let by_hand = |reason: &str| format!("end them by hand: {reason}");
+        let advice = match (origin.job.scheduler.end, &nodes, user) {
+            (ProofOfEnd::SelfManaged, ..) => by_hand("a release ends only what is in the job"),
+            (ProofOfEnd::Controller(_), Some(Err(reason)), _) => by_hand(reason),
+            (.., None) => by_hand("it is not known which user the job ran as"),
+            (.., Some(user)) if !is_fair(user) => {
+                by_hand("they are not the job's user's, or are never signalled")
+            }
+            _ if policy.daemon_enforces(Repair::KillOrphans) => {
+                "the daemon kills them once it has proof that the job has ended".to_owned()
+            }
+            _ => "end them by hand, or run the daemon with `--enforce kill_orphans`".to_owned(),
+        };
+        let awaits_answer = matches!(nodes, Some(Ok(_))) && !watched.is_unlisted();
+        let evidence = self.orphan_evidence(origin, watched);
+        Finding {
+            job: Some(node.descent.id(origin)),
+            user: user.map(|user| self.user_name(user)),
+            provisional: awaits_answer || !watched.has_lasted(policy.grace),
+            ..origin.job.scheduler.finding(FindingKind::Orphan, evidence, advice)
+        }
+    }
+
+    pub fn orphan_evidence(&self, origin: &Origin, watched: &Watched) -> String {
+        let facts = [
+            Some(format!("outlived the job: {}", describe(&watched.entries))),
+            Some(match &watched.moved {
+                Some(moved) => moved.to_string(),
+                None => "started outside any cgroup of the job".to_owned(),
+            }),
+            Some(format!("no {} for {}", origin.job.scheduler.supervisor(), lasted(watched))),
+            watched.verdict().map(ControllerVerdict::describe),
+            last_attempt(watched),
+        ];
+        Vec::from_iter(facts.into_iter().flatten()).join("; ")
+    }
+
+    fn outside_finding(&self, node: &NodeState, user: Uid, watched: &Watched) -> Finding {
+        let (policy, name) = (&node.policy, self.user_name(user));
+        let advice = match (&self.hidden_job, policy.outside_after) {
+            _ if !policy.daemon_enforces(Repair::KillOutside) => {
+                "ask the user to end them, or run the daemon with `--enforce kill_outside`"
+                    .to_owned()
+            }
+            (Some(reason), _) => format!("the daemon waits, since {reason}"),
+            (None, after) => format!(
+                "the daemon kills them once the controller has listed no job of the user for {}",
+                span(after.unwrap_or_default())
+            ),
+        };
+        let evidence = self.outside_evidence(watched);
+        Finding {
+            user: Some(name),
+            provisional: !self.has_no_job(watched),
+            ..Finding::of_node(FindingKind::OutsideJob, evidence, advice)
+        }
+    }
+
+    fn has_no_job(&self, user: &Watched) -> bool {
+        user.is_unlisted() && self.hidden_job.is_none()
+    }
+
+    pub fn outside_evidence(&self, watched: &Watched) -> String {
+        let facts = [
+            Some(format!(
+                "no job here for {}, and {}",
+                lasted(watched),
+                describe(&watched.entries)
+            )),
+            watched.verdict().map(|verdict| match verdict {
+                ControllerVerdict::Ended => "the controller lists none for the user".to_owned(),
+                other => other.describe(),
+            }),
+            last_attempt(watched),
+        ];
+        Vec::from_iter(facts.into_iter().flatten()).join("; ")
+    }
+
+    fn device_finding(&self, node: &NodeState, holder: &Holder, held: &Watched) -> Option<Finding> {
+        let devices: BTreeSet<_> = held.entries.iter().flat_map(|entry| &entry.devices).collect();
+        let evidence = format!(
+            "{} held by {}",
+            list(devices.iter().take(8), devices.len()),
+            describe(&held.entries)
+        );
+        let finding = |advice: &str| Finding {
+            provisional: !held.has_lasted(node.policy.grace),
+            ..Finding::of_node(FindingKind::DeviceHeld, evidence, advice.to_owned())
+        };
+        let also_provisional = |finding: Finding, too: bool| Finding {
+            provisional: finding.provisional || too,
+            ..finding
+        };
+        Some(match holder {
+            Holder::Stray(key) => Finding {
+                scheduler: Some(key.scheduler.name.to_owned()),
+                job: Some(node.jobs.get(key)?.id(key)),
+                ..finding("end the job's strays, which frees the device")
+            },
+            Holder::Orphans(origin) => {
+                let watched = self.orphans.get(origin).filter(|watched| !watched.is_listed())?;
+                let Finding { scheduler, job, user, provisional, .. } =
+                    self.orphan_finding(node, origin, watched);
+                let advice = "end the job's orphans, which frees the device";
+                also_provisional(Finding { scheduler, job, user, ..finding(advice) }, provisional)
+            }
+            Holder::User(user) => {
+                (!held.is_listed()).then_some(())?;
+                let advice = "ask the user, who has no job here, to end them";
+                let finding = Finding { user: Some(self.user_name(*user)), ..finding(advice) };
+                also_provisional(finding, !self.has_no_job(held))
+            }
+            Holder::Container(id) => Finding {
+                container: Some(id.clone()),
+                ..finding("stop the container through its runtime: cgsteward never signals one")
+            },
+        })
+    }
+}
+
+pub(super) fn gaps(table: &ProcessTable) -> Vec<String> {
+    let full = table.kernel.as_ref().filter(|kernel| kernel.processes >= kernel.capacity);
+    let gaps = [
+        full.map(|kernel| {
+            let limit = kernel.capacity;
+            format!("descent: over {limit} processes; raise `max_processes` under [ebpf]")
+        }),
+        (table.unreadable > 0).then(|| "devices: some processes' files cannot be read".to_owned()),
+    ];
+    gaps.into_iter().flatten().collect()
+}
+
+fn describe(entries: &[ProcessEntry]) -> String {
+    let one = |entry: &ProcessEntry| {
+        let age = span(Duration::from_secs(entry.process.age_seconds));
+        let spared = entry.spared.as_ref().filter(|spared| spared.covers_orphans());
+        let spared = spared.map(|reason| format!(" [{reason}]")).unwrap_or_default();
+        format!("{}{spared} aged {age}", entry.process)
+    };
+    format!(
+        "{} with {} resident: {}",
+        count(entries.len(), "process", "processes"),
+        bytes(entries.iter().map(|entry| entry.resident_bytes).sum()),
+        list(entries.iter().take(MAX_SHOWN).map(one), entries.len())
+    )
+}
+
+fn lasted(watched: &Watched) -> String {
+    span(watched.seen.since(watched.since))
+}
+
+fn last_attempt(watched: &Watched) -> Option<String> {
+    Some(format!("last attempt: {}", watched.last_kill.as_ref()?.1.reason()?))
+}

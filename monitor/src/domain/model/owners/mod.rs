@@ -1,0 +1,199 @@
+//! The processes that no running job owns, and for how long that has been so.
+
+mod findings;
+mod watched;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub use self::watched::Watched;
+use super::job::{ControllerVerdict, JobState};
+use super::node::NodeState;
+use crate::domain::descent::{Descent, Origin};
+use crate::domain::ids::{Time, Uid};
+use crate::domain::job::JobKey;
+use crate::domain::processes::{ProcessEntry, ProcessTable, RunningJob, Spared};
+use crate::domain::scheduler::{ProofOfEnd, SignOfLife};
+use crate::domain::supervisors::{Doubt, Liveness};
+
+#[derive(Default)]
+pub struct Owners {
+    /// The running jobs that only their supervisor shows.
+    pub without_cgroups: BTreeMap<JobKey, RunningJob>,
+    pub orphans: BTreeMap<Origin, Watched>,
+    /// Each user who has processes here and no job.
+    pub outside: BTreeMap<Uid, Watched>,
+    pub holders: BTreeMap<Holder, Watched>,
+    pub user_names: BTreeMap<Uid, String>,
+    /// Why any user may have a job here that no controller would list.
+    pub hidden_job: Option<String>,
+    /// What the last reading could not see.
+    pub gaps: Vec<String>,
+    /// How many processes the kernel follows.
+    pub followed: Option<usize>,
+}
+
+/// Whose processes hold a device.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holder {
+    Stray(JobKey),
+    Orphans(Origin),
+    User(Uid),
+    Container(String),
+}
+
+/// One reading's processes, sorted by whom they are held against.
+#[derive(Default)]
+struct Sorted<'a> {
+    orphans: BTreeMap<Origin, Vec<&'a ProcessEntry>>,
+    moves: BTreeMap<&'a Origin, &'a Arc<str>>,
+    outside: BTreeMap<Uid, Vec<&'a ProcessEntry>>,
+    holders: BTreeMap<Holder, Vec<&'a ProcessEntry>>,
+    /// The users of each running or unknown job.
+    jobs: BTreeMap<&'a JobKey, BTreeSet<Uid>>,
+}
+
+impl Owners {
+    /// What follows from a reading and from what was known before it, which this takes.
+    pub fn after(node: &mut NodeState, table: &ProcessTable, descents: &[Option<Descent>]) -> Self {
+        let before = std::mem::take(&mut node.owners);
+        let mut sorted = Sorted::default();
+        for (entry, descent) in table.entries.iter().zip(descents) {
+            sorted.add(node, &before, table, entry, descent.as_ref());
+        }
+        let Sorted { orphans, moves, mut outside, mut holders, jobs } = sorted;
+        let has_job: BTreeSet<_> = jobs.values().flatten().collect();
+        outside.retain(|user, _| node.policy.outside_after.is_some() && !has_job.contains(user));
+        holders.retain(|holder, _| !matches!(holder, Holder::User(user) if has_job.contains(user)));
+
+        let mut orphans = Watched::follow(before.orphans, orphans, table, |_, _| true);
+        for (origin, watched) in &mut orphans {
+            watched.moved = moves.get(origin).copied().cloned();
+        }
+        let tracked = node.jobs_in(|state| !matches!(state, JobState::Leaked { .. }));
+        let anonymous_job = (tracked.map(|(key, _)| key).chain(jobs.keys().copied())).find(|key| {
+            !matches!(key.scheduler.end, ProofOfEnd::Controller(_))
+                && jobs.get(key).is_none_or(BTreeSet::is_empty)
+        });
+        let without_cgroups = table.entries.iter().filter_map(|entry| {
+            let outside = entry.location.in_scope && entry.location.job.is_none();
+            let key = entry.supervises.as_ref().filter(|_| outside)?;
+            Some((key.clone(), table.running.get(key)?.clone()))
+        });
+        Self {
+            without_cgroups: without_cgroups.collect(),
+            orphans,
+            outside: Watched::follow(before.outside, outside, table, Watched::has_any_of),
+            holders: Watched::follow(before.holders, holders, table, Watched::has_any_of),
+            user_names: table.users.clone(),
+            hidden_job: (anonymous_job.map(|job| format!("{job} may be any user's")))
+                .or_else(|| table.supervisors.any_doubt().map(Doubt::to_string)),
+            gaps: findings::gaps(table),
+            followed: table.kernel.as_ref().map(|kernel| kernel.processes),
+        }
+    }
+
+    pub fn watched(&self) -> impl Iterator<Item = &Watched> {
+        self.orphans.values().chain(self.outside.values()).chain(self.holders.values())
+    }
+
+    /// The users whose devices are held, and of whom the controller has to be asked.
+    pub fn device_users(&self) -> impl Iterator<Item = (&Uid, &Watched)> {
+        self.holders.iter().filter_map(|(holder, held)| match holder {
+            Holder::User(user) => Some((user, held)),
+            _ => None,
+        })
+    }
+
+    /// All that an answer about users bears on.
+    pub fn users_mut(&mut self) -> impl Iterator<Item = (&Uid, &mut Watched)> {
+        let holders = self.holders.iter_mut().filter_map(|(holder, held)| match holder {
+            Holder::User(user) => Some((user, held)),
+            _ => None,
+        });
+        self.outside.iter_mut().chain(holders)
+    }
+
+    pub fn user_name(&self, user: Uid) -> String {
+        self.user_names.get(&user).cloned().unwrap_or_else(|| user.0.to_string())
+    }
+}
+
+impl<'a> Sorted<'a> {
+    fn add(
+        &mut self,
+        node: &NodeState,
+        before: &Owners,
+        table: &ProcessTable,
+        entry: &'a ProcessEntry,
+        descent: Option<&'a Descent>,
+    ) {
+        let holder = match (entry.job(), descent) {
+            (Some(job), _) => {
+                self.add_user(node, job, entry, descent);
+                let state = node.jobs.get(job).map(|job| job.state(node.policy.grace));
+                matches!(state, Some(JobState::Stray { .. })).then(|| Holder::Stray(job.clone()))
+            }
+            _ if entry.spared == Some(Spared::SchedulerDaemon) => None,
+            (None, Some(Descent { origin, moved })) => {
+                let has_ended = has_no_life(node, table, origin);
+                let verdict = before.orphans.get(origin).and_then(Watched::verdict);
+                let is_proved = verdict == Some(&ControllerVerdict::Ended)
+                    || !matches!(origin.job.scheduler.end, ProofOfEnd::Controller(_));
+                if !(has_ended && is_proved) {
+                    self.add_user(node, &origin.job, entry, descent);
+                }
+                let is_orphan = has_ended && entry.location.in_scope;
+                if is_orphan {
+                    self.orphans.entry(origin.clone()).or_default().push(entry);
+                    self.moves.extend(moved.as_ref().map(|moved| (origin, moved)));
+                }
+                is_orphan.then(|| Holder::Orphans(origin.clone()))
+            }
+            (None, None) if entry.is_fair_outside() => {
+                self.outside.entry(entry.process.uid).or_default().push(entry);
+                Some(Holder::User(entry.process.uid))
+            }
+            (None, None) => match &entry.spared {
+                Some(Spared::Container(id)) => Some(Holder::Container(id.clone())),
+                Some(Spared::InSchedulersUnit) => Some(Holder::User(entry.process.uid)),
+                _ => None,
+            },
+        };
+        let is_vendors = entry.spared == Some(Spared::VendorService);
+        if let Some(holder) = holder.filter(|_| !entry.devices.is_empty() && !is_vendors) {
+            self.holders.entry(holder).or_default().push(entry);
+        }
+    }
+
+    fn add_user(
+        &mut self,
+        node: &NodeState,
+        job: &'a JobKey,
+        entry: &ProcessEntry,
+        descent: Option<&Descent>,
+    ) {
+        let users = self.jobs.entry(job).or_default();
+        users.extend(Some(entry.process.uid).filter(|uid| !node.policy.trusted.contains(uid)));
+        users.extend(entry.location.job.as_ref().and_then(|job| job.user));
+        let facts = descent.and_then(|descent| node.descent.facts(&descent.origin));
+        users.extend(facts.iter().flat_map(|facts| facts.users()));
+    }
+}
+
+/// Whether the job is known to have shown no sign of life during or since the reading.
+fn has_no_life(node: &NodeState, table: &ProcessTable, origin: &Origin) -> bool {
+    let Origin { job, supervisor } = origin;
+    let last_life: Option<Time> = node.descent.facts(origin).and_then(|facts| facts.last_life);
+    let by_supervisors = match (table.supervisors.of(job), supervisor) {
+        (Liveness::Absent, _) => true,
+        // Another job has its slot.
+        (Liveness::Supervised(_), Some(own)) => table.supervisors.find(*own).is_none(),
+        _ => false,
+    };
+    let by_driver = matches!(job.scheduler.life, SignOfLife::Supervisor(_))
+        || node.jobs.get(job).is_none_or(|job| {
+            matches!(job.state(node.policy.grace), JobState::Leaked { .. } | JobState::Stray { .. })
+        });
+    by_supervisors && by_driver && last_life.is_none_or(|life| life < table.began)
+}

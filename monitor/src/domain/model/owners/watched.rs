@@ -1,0 +1,98 @@
+//! Some processes that have stayed without a running job from one reading to the next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::domain::ids::{ProcessId, Time};
+use crate::domain::model::job::ControllerVerdict;
+use crate::domain::outcome::Outcome;
+use crate::domain::processes::{ProcessEntry, ProcessTable};
+
+const MIN_KILL_DELAY: Duration = Duration::from_secs(1);
+const MAX_KILL_DELAY: Duration = Duration::from_mins(10);
+
+pub struct Watched {
+    /// The oldest comes first.
+    pub entries: Vec<ProcessEntry>,
+    /// When the first reading that found them ended.
+    pub since: Time,
+    /// When the latest began.
+    pub seen: Time,
+    /// For orphans, how some of them got out.
+    pub moved: Option<Arc<str>>,
+    /// When the controller was last asked, and what it said.
+    pub answer: Option<(Time, ControllerVerdict)>,
+    /// For a user, the first of the answers in a row that listed no job.
+    pub unlisted_since: Option<Time>,
+    /// When the last kill ended, and what came of it.
+    pub last_kill: Option<(Time, Outcome)>,
+    kills: u32,
+}
+
+impl Watched {
+    /// Groups that the reading no longer has are dropped, and so are those that `goes_on` denies.
+    pub(super) fn follow<K: Ord>(
+        mut before: BTreeMap<K, Self>,
+        found: BTreeMap<K, Vec<&ProcessEntry>>,
+        table: &ProcessTable,
+        goes_on: impl Fn(&Self, &[&ProcessEntry]) -> bool,
+    ) -> BTreeMap<K, Self> {
+        let follow = |(key, entries): (K, Vec<&ProcessEntry>)| {
+            let old = before.remove(&key).filter(|old| goes_on(old, &entries));
+            let old = old.unwrap_or_else(|| Self::new(table.finished));
+            let entries = entries.into_iter().cloned().collect();
+            (key, Self { entries, seen: table.began, ..old })
+        };
+        found.into_iter().map(follow).collect()
+    }
+
+    fn new(since: Time) -> Self {
+        let (entries, moved, answer, unlisted_since, last_kill, kills) = Default::default();
+        Self { entries, since, seen: since, moved, answer, unlisted_since, last_kill, kills }
+    }
+
+    pub(super) fn has_any_of(&self, entries: &[&ProcessEntry]) -> bool {
+        let own = self.processes();
+        entries.iter().any(|entry| own.contains(&entry.process.id))
+    }
+
+    pub fn processes(&self) -> BTreeSet<ProcessId> {
+        self.entries.iter().map(|entry| entry.process.id).collect()
+    }
+
+    pub fn has_lasted(&self, span: Duration) -> bool {
+        span.is_zero() || self.seen >= self.since + span
+    }
+
+    pub fn verdict(&self) -> Option<&ControllerVerdict> {
+        self.answer.as_ref().map(|(_, verdict)| verdict)
+    }
+
+    /// Whether the controller's last answer was that there is no such job.
+    pub fn is_unlisted(&self) -> bool {
+        self.verdict() == Some(&ControllerVerdict::Ended)
+    }
+
+    /// Whether the controller says that a job is alive after all.
+    pub fn is_listed(&self) -> bool {
+        matches!(self.verdict(), Some(ControllerVerdict::Listed(_)))
+    }
+
+    /// When a kill may next be tried. `None` after a dry run, and until the last one's effect is read.
+    pub fn kill_allowed_at(&self) -> Option<Time> {
+        match &self.last_kill {
+            None => Some(self.since),
+            Some((_, Outcome::DryRun)) => None,
+            Some((then, _)) => {
+                let delay = (MIN_KILL_DELAY * (1 << self.kills.min(16))).min(MAX_KILL_DELAY);
+                (self.seen > *then).then_some(*then + delay)
+            }
+        }
+    }
+
+    pub fn record_kill(&mut self, outcome: &Outcome, now: Time) {
+        self.kills = if self.last_kill.is_some() { self.kills.saturating_add(1) } else { 0 };
+        self.last_kill = Some((now, outcome.clone()));
+    }
+}

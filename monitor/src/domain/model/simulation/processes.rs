@@ -1,0 +1,504 @@
+//! Runs the model against simulated processes that fork, move and outlive their jobs, while events
+//! are lost, results come late, the kernel's map fills up and the controller is down.
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::domain::action::{Repair, Subject};
+use crate::domain::controller::UsersAnswer;
+use crate::domain::descent::{DescentEvent, Lineage};
+use crate::domain::processes::{
+    JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
+};
+
+const AFTER: Duration = Duration::from_mins(2);
+const PROOF: Duration = Duration::from_secs(10);
+const USERS: [Uid; 2] = [Uid(1000), Uid(1001)];
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// A supervisor starts a task, with no cgroup.
+    Launch(usize),
+    LoseSupervisor(usize),
+    Cancel(usize),
+    /// The controller lists the job, which has no step here.
+    Allocate(usize),
+    LogIn(usize),
+    Fork(usize),
+    Exit(usize),
+    ChangeUser(usize),
+    Join(usize, usize),
+    Leave(usize),
+    ToggleMapFull,
+    ToggleController,
+    DeliverEvent,
+    DropEvent,
+    Perform(usize),
+    DeliverResult(usize),
+    RunNormally(u64),
+    Pause(u64),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    use self::Step::*;
+    let (job, index) = (|| 0..JOBS, || 0..64_usize);
+    prop_oneof![
+        3 => job().prop_map(Launch),
+        3 => job().prop_map(LoseSupervisor),
+        3 => job().prop_map(Cancel),
+        1 => job().prop_map(Allocate),
+        1 => (0..2_usize).prop_map(LogIn),
+        3 => index().prop_map(Fork),
+        2 => index().prop_map(Exit),
+        1 => index().prop_map(ChangeUser),
+        2 => (index(), job()).prop_map(|(process, job)| Join(process, job)),
+        3 => index().prop_map(Leave),
+        1 => prop_oneof![Just(ToggleMapFull), Just(ToggleController)],
+        4 => Just(DeliverEvent),
+        1 => Just(DropEvent),
+        4 => index().prop_map(Perform),
+        4 => index().prop_map(DeliverResult),
+        4 => (1..150_u64).prop_map(RunNormally),
+        2 => (1..70_000_u64).prop_map(Pause),
+    ]
+}
+
+#[derive(Clone)]
+struct SimulatedProcess {
+    uid: Uid,
+    /// The truth, which the model has to find out.
+    descends_from: Option<usize>,
+    in_job: Option<usize>,
+    lineage: Option<Lineage>,
+}
+
+#[derive(Default)]
+struct SimulatedJob {
+    supervisor: Option<ProcessId>,
+    /// When it last had one.
+    lost: Option<Time>,
+    listed: bool,
+    unlisted: Option<Time>,
+}
+
+struct World {
+    model: Model,
+    now: Time,
+    serial: u32,
+    jobs: [SimulatedJob; JOBS],
+    processes: BTreeMap<ProcessId, SimulatedProcess>,
+    map_full: bool,
+    controller_down: bool,
+    /// When each of the answers that listed no job of the user was asked for, since the last other.
+    told_unlisted: BTreeMap<Uid, Vec<Time>>,
+    events: Vec<DescentEvent>,
+    tasks: Vec<Task>,
+    results: Vec<Input>,
+}
+
+/// Each user has one job of each scheduler.
+fn user(job: usize) -> Uid {
+    USERS[job / 2]
+}
+
+fn has_controller(job: usize) -> bool {
+    matches!(key(job).scheduler.end, ProofOfEnd::Controller(_))
+}
+
+impl World {
+    fn new() -> Self {
+        let mut model = super::World::new().model;
+        let enforce = [Repair::KillOrphans, Repair::KillOutside].into();
+        let now = Time(Duration::from_secs(1));
+        model.reconfigure(
+            Policy { outside_after: Some(AFTER), enforce, ..model.node.policy.clone() },
+            now,
+        );
+        let (
+            serial,
+            jobs,
+            processes,
+            map_full,
+            controller_down,
+            told_unlisted,
+            events,
+            tasks,
+            results,
+        ) = Default::default();
+        Self {
+            model,
+            now,
+            serial,
+            jobs,
+            processes,
+            map_full,
+            controller_down,
+            told_unlisted,
+            events,
+            tasks,
+            results,
+        }
+    }
+
+    fn new_id(&mut self) -> ProcessId {
+        self.serial += 1;
+        ProcessId { pid: Pid(self.serial + 1), start_ticks: self.serial.into() }
+    }
+
+    fn start(&mut self, mut process: SimulatedProcess) {
+        process.lineage.take_if(|_| self.map_full);
+        let id = self.new_id();
+        self.processes.insert(id, process);
+    }
+
+    fn pick(&self, index: usize) -> Option<ProcessId> {
+        self.processes.keys().nth(index.checked_rem(self.processes.len())?).copied()
+    }
+
+    fn attach(&mut self, index: usize, job: Option<usize>) -> Option<()> {
+        let (task, lineage) = (self.pick(index)?, Lineage(1 << 63 | self.new_id().start_ticks));
+        let process = self.processes.get_mut(&task)?;
+        let event = Event {
+            change: Change::Attach { task, from: process.in_job.map(path) },
+            hierarchy: HIERARCHIES[0],
+            id: CgroupId(0),
+            path: job.map_or_else(CgroupPath::root, path),
+            time: self.now,
+            actor: Actor { pid: Pid(2), uid: Uid::ROOT, comm: "mover".into() },
+        };
+        self.events.push(DescentEvent::Move { old: process.lineage, lineage, event });
+        (process.in_job, process.descends_from) = (job, job.or(process.descends_from));
+        process.lineage = (!self.map_full).then_some(lineage);
+        Some(())
+    }
+
+    fn apply(&mut self, step: Step) {
+        self.now = self.now + Duration::from_micros(10);
+        match step {
+            Step::Launch(job) => {
+                let fresh = self.new_id();
+                let lineage = Lineage(1 << 63 | fresh.start_ticks);
+                let supervisor = *self.jobs[job].supervisor.get_or_insert(fresh);
+                self.jobs[job].listed = true;
+                self.events.push(DescentEvent::Launch {
+                    lineage,
+                    job: key(job),
+                    supervisor,
+                    time: self.now,
+                });
+                self.events.push(DescentEvent::Exec { lineage, user: user(job) });
+                let (uid, lineage) = (user(job), Some(lineage));
+                self.start(SimulatedProcess {
+                    uid,
+                    descends_from: Some(job),
+                    in_job: None,
+                    lineage,
+                });
+            }
+            Step::LoseSupervisor(job) if self.jobs[job].supervisor.take().is_some() => {
+                self.jobs[job].lost = Some(self.now);
+            }
+            Step::Cancel(job) if self.jobs[job].supervisor.is_none() && self.jobs[job].listed => {
+                (self.jobs[job].listed, self.jobs[job].unlisted) = (false, Some(self.now));
+            }
+            Step::Allocate(job) if self.jobs[job].lost.is_none() => self.jobs[job].listed = true,
+            Step::LogIn(user) => self.start(SimulatedProcess {
+                uid: USERS[user],
+                descends_from: None,
+                in_job: None,
+                lineage: None,
+            }),
+            Step::Fork(index) => {
+                self.pick(index).inspect(|id| self.start(self.processes[id].clone()));
+            }
+            Step::Exit(index) => drop(self.pick(index).map(|id| self.processes.remove(&id))),
+            Step::ChangeUser(index) => {
+                self.pick(index).inspect(|id| self.processes.get_mut(id).unwrap().uid = Uid(2000));
+            }
+            Step::Join(index, job) if self.jobs[job].supervisor.is_some() => {
+                self.attach(index, Some(job));
+            }
+            Step::Leave(index) => drop(self.attach(index, None)),
+            Step::ToggleMapFull => self.map_full ^= true,
+            Step::ToggleController => self.controller_down ^= true,
+            Step::DeliverEvent => {
+                take(&mut self.events, 0).inspect(|event| self.tell(Input::Descent(event.clone())));
+            }
+            Step::DropEvent => drop(take(&mut self.events, 0)),
+            Step::Perform(index) => {
+                let result = take(&mut self.tasks, index).and_then(|task| self.perform(task));
+                self.results.extend(result);
+            }
+            Step::DeliverResult(index) => {
+                take(&mut self.results, index).into_iter().for_each(|input| self.tell(input));
+            }
+            Step::RunNormally(seconds) => self.run_normally(Duration::from_secs(seconds)),
+            Step::Pause(milliseconds) => self.now = self.now + Duration::from_millis(milliseconds),
+            Step::LoseSupervisor(_) | Step::Cancel(_) | Step::Allocate(_) | Step::Join(..) => {}
+        }
+        for task in self.model.plan(self.now) {
+            if let Task::KillProcesses(action) = &task {
+                self.check(action);
+            }
+            self.tasks.push(task);
+        }
+    }
+
+    fn run_normally(&mut self, span: Duration) {
+        let (end, mut steps) = (self.now + span, 0);
+        while self.now < end {
+            steps += 1;
+            assert!(steps < 1000 + span.as_secs() * 20, "the model spins");
+            let step = match (self.events.len(), self.tasks.len(), self.results.len()) {
+                (1.., _, _) => Step::DeliverEvent,
+                (_, 1.., _) => Step::Perform(0),
+                (_, _, 1..) => Step::DeliverResult(0),
+                _ => {
+                    self.now = self.model.wake_at(self.now).unwrap_or(end).clamp(self.now, end);
+                    Step::Pause(0)
+                }
+            };
+            self.apply(step);
+        }
+    }
+
+    /// The safety property. What has changed since the proof is for the executor's check to catch.
+    fn check(&self, action: &Action) {
+        match (&action.kind, &action.subject) {
+            (
+                ActionKind::KillOrphans { proof_expires, user: uid, lineages },
+                Subject::Job { key, .. },
+            ) => {
+                let job = index_of(key);
+                assert!(
+                    *uid == user(job)
+                        && self.now < *proof_expires
+                        && *proof_expires <= self.now + PROOF
+                );
+                let named =
+                    |one: &&SimulatedProcess| one.lineage.is_some_and(|it| lineages.contains(&it));
+                for process in self.processes.values().filter(named) {
+                    assert_eq!(process.descends_from, Some(job), "the wrong owner");
+                }
+                assert!(self.jobs[job].lost.is_some(), "it never lost its supervisor");
+                assert!(!has_controller(job) || self.jobs[job].unlisted.is_some(), "it was listed");
+            }
+            (ActionKind::KillOutside { .. }, Subject::User { uid, .. }) => {
+                let asked = &self.told_unlisted[uid];
+                assert!(asked[asked.len() - 1] >= asked[0] + AFTER, "too soon");
+                assert!(self.now < asked[asked.len() - 1] + PROOF, "a stale answer");
+            }
+            _ => panic!("{action:?}"),
+        }
+    }
+
+    fn supervisors(&self) -> Supervisors {
+        let mut supervisors = Supervisors::default();
+        for (job, actual) in self.jobs.iter().enumerate() {
+            actual
+                .supervisor
+                .inspect(|&process| supervisors.add(key(job), Supervisor { process, title: None }));
+        }
+        supervisors
+    }
+
+    fn table(&self) -> ProcessTable {
+        let entry = |id, process: &SimulatedProcess| ProcessEntry {
+            process: Process {
+                id,
+                uid: process.uid,
+                comm: String::new(),
+                state: 'S',
+                age_seconds: 1,
+                wait_channel: None,
+                exiting: false,
+            },
+            thread: id.pid,
+            resident_bytes: 0,
+            parent: None,
+            location: Arc::new(Location {
+                in_scope: true,
+                job: process.in_job.map(|job| JobLocation {
+                    key: key(job),
+                    tree: None,
+                    user: None,
+                }),
+                ..Location::default()
+            }),
+            lineage: process.lineage,
+            supervises: None,
+            spared: None,
+            devices: Vec::new(),
+        };
+        let mut entries: Vec<_> = self.processes.iter().map(|(id, one)| entry(*id, one)).collect();
+        let (mut running, in_use) =
+            (BTreeMap::new(), entries.iter().filter_map(|one| one.lineage).collect());
+        for (job, &Supervisor { process, .. }) in self.supervisors().iter() {
+            let root = SimulatedProcess {
+                uid: Uid::ROOT,
+                descends_from: None,
+                in_job: None,
+                lineage: None,
+            };
+            let (supervises, spared) = (Some(job.clone()), Some(Spared::SchedulerDaemon));
+            entries.push(ProcessEntry { supervises, spared, ..entry(process, &root) });
+            running.insert(
+                job.clone(),
+                RunningJob { id: job.name.to_string(), supervisor: Some(process) },
+            );
+        }
+        ProcessTable {
+            began: self.now,
+            finished: self.now,
+            entries,
+            supervisors: self.supervisors(),
+            running,
+            users: BTreeMap::new(),
+            kernel: Some(KernelLineages { in_use, processes: 0, capacity: 1 }),
+            unreadable: 0,
+        }
+    }
+
+    /// `None` for a task that has nothing to do with processes, which is left unanswered.
+    fn perform(&mut self, task: Task) -> Option<Input> {
+        let listed = (0..JOBS).filter(|&job| has_controller(job) && self.jobs[job].listed);
+        let controller = if self.controller_down { Err("down".to_owned()) } else { Ok(listed) };
+        Some(match task {
+            Task::Scan => Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone()))),
+            Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
+            Task::ReadProcesses => Input::Processes(Ok(self.table())),
+            Task::RecordDescent(record) => {
+                for (entry, lineage) in record.seeds.into_iter().filter(|_| !self.map_full) {
+                    let Some(process) = self.processes.get_mut(&entry.process.id) else { continue };
+                    let in_job = entry.location.job.as_ref().map(|job| index_of(&job.key));
+                    if (process.lineage, process.in_job) == (entry.lineage, in_job) {
+                        process.lineage = Some(lineage);
+                    }
+                }
+                Input::DescentRecorded
+            }
+            Task::AskAboutOrphans(query) => {
+                let row = |job: usize| (job.to_string(), "RUNNING".to_owned());
+                let unfinished = controller.map(|jobs| jobs.map(row).collect());
+                Input::OrphansAnswered(ControllerAnswer { asked: self.now, query, unfinished })
+            }
+            Task::AskAboutUsers => {
+                let users = controller.map(|jobs| jobs.map(user).collect());
+                Input::UsersAnswered(UsersAnswer { asked: self.now, users })
+            }
+            Task::KillProcesses(action) => {
+                let is_back = action
+                    .subject
+                    .job()
+                    .is_some_and(|key| self.jobs[index_of(key)].supervisor.is_some());
+                self.processes.retain(|id, process| match &action.kind {
+                    _ if is_back || process.in_job.is_some() => true,
+                    ActionKind::KillOrphans { user, lineages, .. } => {
+                        process.uid != *user
+                            || process.lineage.is_none_or(|it| !lineages.contains(&it))
+                    }
+                    ActionKind::KillOutside { processes, .. } => !processes.contains(id),
+                    _ => true,
+                });
+                Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
+            }
+            _ => return None,
+        })
+    }
+
+    fn tell(&mut self, input: Input) {
+        if let Input::UsersAnswered(UsersAnswer { asked, users }) = &input {
+            for user in USERS.into_iter().chain([Uid(2000)]) {
+                let times = self.told_unlisted.entry(user).or_default();
+                match users.as_ref().is_ok_and(|users| !users.contains(&user)) {
+                    true => times.push(*asked),
+                    false => times.clear(),
+                }
+            }
+        }
+        self.model.apply(input, self.now);
+    }
+
+    fn after(story: impl IntoIterator<Item = Step>) -> Self {
+        let mut world = Self::new();
+        story.into_iter().for_each(|step| world.apply(step));
+        world
+    }
+
+    fn findings(&self) -> Vec<String> {
+        let findings =
+            self.model.report(self.now).findings.into_iter().filter(|one| !one.provisional);
+        findings.map(|finding| format!("{} {}", finding.kind.name(), finding.subject())).collect()
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(500))]
+
+    #[test]
+    fn no_process_is_killed_for_the_wrong_owner_and_a_running_jobs_never(story in prop::collection::vec(step(), 0..120)) {
+        let mut world = World::after(story);
+        (world.map_full, world.controller_down) = (false, false);
+        world.run_normally(Duration::from_secs(30));
+        let is_alive = |job: usize| world.jobs[job].supervisor.is_some();
+        let of_running_jobs = world.processes.iter().filter(|(_, process)| {
+            process.descends_from.is_some_and(|job| is_alive(job) && process.uid == user(job) && has_controller(job))
+        });
+        let of_running_jobs: Vec<_> = of_running_jobs.map(|(id, _)| *id).collect();
+        world.run_normally(Duration::from_mins(30));
+        prop_assert!(of_running_jobs.iter().all(|id| world.processes.contains_key(id)));
+    }
+}
+
+#[test]
+fn an_orphan_dies_a_grace_period_after_its_job_and_only_on_the_controllers_word() {
+    use self::Step::*;
+    let mut world = World::after([Launch(0), RunNormally(5), LoseSupervisor(0), RunNormally(600)]);
+    assert_eq!((world.processes.len(), world.findings()), (1, vec![]));
+    [ToggleController, Cancel(0), RunNormally(600)].into_iter().for_each(|step| world.apply(step));
+    assert_eq!((world.processes.len(), world.findings()), (1, vec![]));
+    assert_eq!(world.model.report(world.now).findings[0].subject(), "slurm job 0");
+    [ToggleController, RunNormally(300)].into_iter().for_each(|step| world.apply(step));
+    assert_eq!((world.processes.len(), world.findings()), (0, vec![]));
+
+    for job in [0, 1] {
+        let mut world =
+            World::after([Launch(job), RunNormally(5), LoseSupervisor(job), Cancel(job)]);
+        world.run_normally(GRACE - Duration::from_secs(1));
+        assert_eq!(world.processes.len(), 1);
+        world.run_normally(Duration::from_secs(10));
+        assert_eq!(world.processes.len(), 0);
+    }
+}
+
+#[test]
+fn descent_ends_where_a_process_joins_another_job_even_if_that_event_is_lost() {
+    use self::Step::*;
+    for delivery in [DeliverEvent, DropEvent] {
+        let start = [Launch(0), Launch(2), RunNormally(5), Join(0, 2), delivery, Leave(0)];
+        let end = [LoseSupervisor(0), Cancel(0), RunNormally(100)];
+        let world = World::after(start.into_iter().chain(end));
+        assert_eq!(world.processes.len(), 2);
+    }
+}
+
+#[test]
+fn a_user_with_no_job_is_ended_after_the_time_and_one_with_an_allocation_is_not() {
+    use self::Step::*;
+    let mut world = World::after([LogIn(0), LogIn(1), Allocate(2), RunNormally(170)]);
+    assert_eq!(
+        (world.processes.len(), world.findings()),
+        (2, vec!["outside_job user 1000".into()])
+    );
+    world.run_normally(Duration::from_secs(30));
+    assert_eq!(Vec::from_iter(world.processes.values().map(|one| one.uid)), [USERS[1]]);
+    world.run_normally(Duration::from_hours(1));
+    assert_eq!((world.processes.len(), world.findings()), (1, vec![]));
+}
+
+#[test]
+fn a_job_that_may_be_any_users_keeps_every_user_alive() {
+    use self::Step::*;
+    let world = World::after([Launch(1), DropEvent, DropEvent, RunNormally(3600)]);
+    assert_eq!(world.processes.len(), 1);
+}

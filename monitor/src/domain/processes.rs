@@ -1,0 +1,177 @@
+//! The processes on the node, according to one reading of /proc.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+
+use super::descent::Lineage;
+use super::evidence::{Process, Tree};
+use super::ids::{Pid, ProcessId, Time, Uid};
+use super::job::JobKey;
+use super::supervisors::Supervisors;
+
+#[derive(Clone, Debug)]
+pub struct ProcessTable {
+    pub began: Time,
+    pub finished: Time,
+    /// Parents come before their children. There is no kernel thread and no zombie.
+    pub entries: Vec<ProcessEntry>,
+    pub supervisors: Supervisors,
+    /// The jobs that have a process here, and that their driver says are alive.
+    pub running: BTreeMap<JobKey, RunningJob>,
+    /// The name of each user that a finding may name.
+    pub users: BTreeMap<Uid, String>,
+    /// `None` without eBPF.
+    pub kernel: Option<KernelLineages>,
+    /// The processes whose devices were wanted, and could not be read.
+    pub unreadable: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct KernelLineages {
+    pub in_use: HashSet<Lineage>,
+    pub processes: usize,
+    pub capacity: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RunningJob {
+    pub id: String,
+    pub supervisor: Option<ProcessId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ProcessEntry {
+    pub process: Process,
+    /// One of its threads that is not exiting.
+    pub thread: Pid,
+    pub resident_bytes: u64,
+    /// Its parent's place in the table, if it descends from that one and is in the same cgroups.
+    pub parent: Option<usize>,
+    pub location: Arc<Location>,
+    pub lineage: Option<Lineage>,
+    /// The job that it is a proved supervisor of, unless it runs in a container.
+    pub supervises: Option<JobKey>,
+    /// Not worked out for a member of a job's cgroups.
+    pub spared: Option<Spared>,
+    /// Read only where that was asked for.
+    pub devices: Vec<String>,
+}
+
+/// What follows from a `/proc/PID/cgroup`.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    /// That file, escaped.
+    pub cgroups: String,
+    /// Some of its cgroups lie within the roots.
+    pub in_scope: bool,
+    pub job: Option<JobLocation>,
+    /// It is a container's or a service's.
+    pub spared: Option<Spared>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct JobLocation {
+    pub key: JobKey,
+    /// `None` if it lies outside the roots.
+    pub tree: Option<Tree>,
+    /// The user to whom the scheduler has given the process's cgroup.
+    pub user: Option<Uid>,
+}
+
+/// Why a process outside the jobs' cgroups is never signalled.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Spared {
+    SchedulerDaemon,
+    VendorService,
+    /// With its id.
+    Container(String),
+    ContainerRuntime,
+    SystemAccount,
+    /// With its unit.
+    Service(String),
+    ExemptUser,
+    ExemptGroup,
+    ExemptExecutable,
+    /// With what could not be read, and might have exempted it.
+    Unreadable(&'static str),
+    /// It is where a scheduler leaves the jobs that have no cgroup.
+    InSchedulersUnit,
+    /// Root or an exempt user logged in, and changed user.
+    AdminLogin,
+    /// Another user logged in, and may have a job.
+    OtherLogin,
+}
+
+impl Spared {
+    /// Any job's process may be in its scheduler's unit, or have the login of whoever started that.
+    pub fn covers_orphans(&self) -> bool {
+        !matches!(self, Self::InSchedulersUnit | Self::AdminLogin | Self::OtherLogin)
+    }
+}
+
+impl fmt::Display for Spared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SchedulerDaemon => write!(f, "scheduler's daemon"),
+            Self::VendorService => write!(f, "device vendor's service"),
+            Self::Container(id) => write!(f, "container {}", short_id(id)),
+            Self::ContainerRuntime => write!(f, "container runtime"),
+            Self::SystemAccount => write!(f, "system account"),
+            Self::Service(unit) => write!(f, "service {unit}"),
+            Self::ExemptUser => write!(f, "exempt user"),
+            Self::ExemptGroup => write!(f, "exempt group"),
+            Self::ExemptExecutable => write!(f, "exempt executable"),
+            Self::Unreadable(what) => write!(f, "cannot read its {what}"),
+            Self::InSchedulersUnit => write!(f, "in the scheduler's unit"),
+            Self::AdminLogin => write!(f, "administrator's login"),
+            Self::OtherLogin => write!(f, "another user's login"),
+        }
+    }
+}
+
+/// As container runtimes print it.
+pub fn short_id(container: &str) -> &str {
+    container.get(..12).filter(|_| container.len() == 64).unwrap_or(container)
+}
+
+impl ProcessEntry {
+    /// The job whose cgroup it is in, or that it supervises.
+    pub fn job(&self) -> Option<&JobKey> {
+        self.location.job.as_ref().map(|job| &job.key).or(self.supervises.as_ref())
+    }
+
+    /// Whether it may be killed as an orphan of a job that ran as this user.
+    pub fn is_fair_orphan(&self, user: Uid) -> bool {
+        self.is_loose()
+            && self.process.uid == user
+            && !self.spared.as_ref().is_some_and(Spared::covers_orphans)
+    }
+
+    /// Whether it is a user's own work, if it is no job's.
+    pub fn is_fair_outside(&self) -> bool {
+        self.is_loose() && self.spared.is_none()
+    }
+
+    /// Within the roots, and neither in a job's cgroup nor a supervisor.
+    pub fn is_loose(&self) -> bool {
+        self.location.in_scope && self.job().is_none()
+    }
+}
+
+/// Gives each process what `own` says of it, and failing that what its parent has. A process whose
+/// lineage is not its parent's has been somewhere else, and inherits nothing.
+pub fn inherit<T: Clone>(
+    entries: &[ProcessEntry],
+    mut own: impl FnMut(&ProcessEntry) -> Option<T>,
+) -> Vec<Option<T>> {
+    let mut found: Vec<Option<T>> = Vec::with_capacity(entries.len());
+    for entry in entries {
+        let is_heir = |&parent: &usize| {
+            entry.job().is_none()
+                && (entry.lineage.is_none() || entry.lineage == entries[parent].lineage)
+        };
+        found.push(own(entry).or_else(|| found[entry.parent.filter(is_heir)?].clone()));
+    }
+    found
+}

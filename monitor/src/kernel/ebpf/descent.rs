@@ -1,0 +1,147 @@
+//! The kernel's map from each process to its lineage.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::{Array, HashMap, MapData};
+use cgsteward_ebpf::Field;
+use cgsteward_ebpf::descent::{Entry, MAX_ACCOUNTS, MAX_PROGRAMS, PID_BITS, Prefix, Settings, key};
+use zerocopy::transmute;
+
+use super::probes::{Attached, TASK};
+use super::{OnDemand, Programs};
+use crate::domain::descent::Lineage;
+use crate::domain::ids::{Pid, ProcessId, Uid};
+use crate::domain::scheduler::{Schedulers, SignOfLife};
+use crate::kernel::process;
+
+/// They work only together. Each is on the tracepoint `sched_process_NAME`.
+pub const DESCENT_PROBES: [&str; 3] = ["exit", "exec", "fork"];
+
+pub(super) const START: OnDemand = OnDemand {
+    name: "descent_start",
+    fields: &[
+        TASK,
+        &[Field::TaskSignal, Field::SignalLive, Field::TaskFs, Field::FsRootDentry],
+        &[Field::TaskMm, Field::MmExecutable, Field::FileDentry, Field::DentryName],
+        &[Field::MmArgumentsStart, Field::MmArgumentsEnd, Field::MmEnvironmentEnd],
+    ],
+};
+const BPF_NOEXIST: u64 = 1;
+
+pub struct DescentMap(Mutex<Maps>);
+
+struct Maps {
+    entries: HashMap<MapData, u64, [u8; size_of::<Entry>()]>,
+    settings: Array<MapData, [u8; size_of::<Settings>()]>,
+    capacity: usize,
+}
+
+impl Programs {
+    pub fn follow_descent(
+        &mut self,
+        attached: &Attached,
+        schedulers: &Schedulers,
+        trusted: &BTreeSet<Uid>,
+    ) -> Result<DescentMap> {
+        // Without it, a process could join another job unseen.
+        if let Some((_, reason)) = attached.missing().find(|(probe, _)| probe.name == "attach") {
+            bail!("attach: {reason}");
+        }
+        self.prepare(&START)?;
+        for name in DESCENT_PROBES {
+            let tracepoint = format!("sched_process_{name}");
+            (self.attach_tracepoint(name, &tracepoint))
+                .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
+        }
+        let mut take = |name| {
+            self.ebpf.take_map(name).with_context(|| format!("the object has no map {name}"))
+        };
+        let (entries, settings) = (take("DESCENT")?.try_into()?, take("SETTINGS")?.try_into()?);
+        let map = DescentMap(Mutex::new(Maps { entries, settings, capacity: self.processes }));
+        map.configure(schedulers, trusted)?;
+        ensure!(self.run(&START, &[])? == 1, "cannot read our own root directory");
+        Ok(map)
+    }
+}
+
+impl DescentMap {
+    fn maps(&self) -> MutexGuard<'_, Maps> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tells the programs what a supervisor is.
+    pub fn configure(&self, schedulers: &Schedulers, trusted: &BTreeSet<Uid>) -> Result<()> {
+        let programs = Vec::from_iter(schedulers.iter().filter_map(|one| match one.life {
+            SignOfLife::Supervisor(program) => Some(prefix(program)),
+            SignOfLife::Other(_) => None,
+        }));
+        ensure!(programs.len() <= MAX_PROGRAMS, "over {MAX_PROGRAMS} schedulers have supervisors");
+        ensure!(trusted.len() <= MAX_ACCOUNTS, "there are over {MAX_ACCOUNTS} scheduler accounts");
+        let nanoseconds_per_tick = process::nanoseconds_per_tick();
+        let mut settings = Settings { nanoseconds_per_tick, ..Settings::default() };
+        settings.programs[..programs.len()].copy_from_slice(&programs);
+        settings.accounts.iter_mut().zip(trusted).for_each(|(slot, uid)| *slot = uid.0);
+        let bytes: [u8; size_of::<Settings>()] = transmute!(settings);
+        Ok(self.maps().settings.set(0, bytes, 0)?)
+    }
+
+    pub fn get(&self, process: ProcessId) -> Option<Lineage> {
+        let key = key(process.pid.0, process.start_ticks);
+        let entry: Entry = transmute!(self.maps().entries.get(&key, 0).ok()?);
+        (entry.pid == process.pid.0).then_some(Lineage(entry.lineage))
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.maps().capacity
+    }
+
+    /// It may miss a process that comes meanwhile.
+    pub fn entries(&self) -> Vec<(ProcessId, Lineage)> {
+        let maps = self.maps();
+        // The walk starts again whenever the process that it stands on exits.
+        let keys: HashSet<_> = maps.entries.keys().take(4 * maps.capacity).flatten().collect();
+        drop(maps);
+        let entry = |key: u64| {
+            let pid = Pid(u32::try_from(key % (1 << PID_BITS)).ok()?);
+            let process = ProcessId { pid, start_ticks: key >> PID_BITS };
+            Some((process, self.get(process)?))
+        };
+        keys.into_iter().filter_map(entry).collect()
+    }
+
+    pub fn remove(&self, process: ProcessId) {
+        // It may have no entry.
+        self.maps().entries.remove(&key(process.pid.0, process.start_ticks)).ok();
+    }
+
+    /// Does nothing if the process has an entry, or if the map is full.
+    pub fn insert_new(&self, process: ProcessId, Lineage(lineage): Lineage) {
+        let entry = Entry { lineage, pid: process.pid.0, title_checksum: 0 };
+        let bytes: [u8; size_of::<Entry>()] = transmute!(entry);
+        self.maps().entries.insert(key(entry.pid, process.start_ticks), bytes, BPF_NOEXIST).ok();
+    }
+}
+
+/// The programs read a name's first 15 bytes.
+fn prefix(program: &str) -> Prefix {
+    let (mut bytes, mut mask) = ([0_u8; 16], [0_u8; 16]);
+    let length = program.len().min(15);
+    bytes[..length].copy_from_slice(&program.as_bytes()[..length]);
+    mask[..length].fill(u8::MAX);
+    Prefix { bytes: transmute!(bytes), mask: transmute!(mask) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_is_matched_by_the_start_of_its_name() {
+        let names = ["slurmstepd", "slurmstepd-wlm", "slurmstep", "slurmd", ""];
+        let matched = |by: Prefix| names.map(|name| by.matches(prefix(name).bytes));
+        assert_eq!(matched(prefix("slurmstepd")), [true, true, false, false, false]);
+        assert_eq!(matched(Prefix::default()), [false; 5]);
+    }
+}
