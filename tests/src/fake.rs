@@ -116,6 +116,15 @@ pub fn task() -> Running {
     impostor("task", "task", ALICE)
 }
 
+/// Starts an idle process of an ordinary user under the pid of one that has ended. Returns its
+/// parent, with which it dies.
+pub fn namesake(pid: u32) -> Running {
+    wait_until("the pid to be free", || !Path::new(&format!("/proc/{pid}")).exists());
+    let parent = Running::start(Command::new(program("task")).env("ACT", format!("reuse {pid}")));
+    wait_until("its namesake", || pids_of("task").contains(&pid));
+    parent
+}
+
 /// An ordinary user's actor, playing this part.
 pub fn actor(part: &str) -> Command {
     let mut command = Command::new(program("task"));

@@ -14,7 +14,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{
+    Resource, Rlimit, Signal, WaitOptions, set_parent_process_death_signal, setrlimit,
+};
 
 const HOSTILE: &[u8] = b"\x1b[2J\r\xff\"}$(reboot) ";
 
@@ -133,6 +135,7 @@ fn main() -> Result<()> {
             }
             idle()
         }
+        ["reuse", pid] => reuse(pid.parse()?),
         ["wedge", file] => wedge(file),
         // It runs a command without CAP_SYS_ADMIN.
         ["humble", program, ref arguments @ ..] => {
@@ -142,6 +145,30 @@ fn main() -> Result<()> {
         }
         _ => bail!("no such part: {part}"),
     }
+}
+
+/// Runs an idle task under this pid.
+fn reuse(pid: i32) -> Result<()> {
+    // A `clone_args` with only `exit_signal`, `set_tid` and `set_tid_size`.
+    let mut arguments = [0_u64; 10];
+    arguments[4] = libc::SIGCHLD.try_into()?;
+    (arguments[8], arguments[9]) = ((&raw const pid).expose_provenance().try_into()?, 1);
+    // SAFETY: this is a fork, the arguments outlive it, and this program has one thread.
+    let mut child =
+        unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) };
+    // RHEL 8 has only this way, in which any other fork may take the pid first.
+    if child < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOSYS) {
+        std::fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string())?;
+        child = fork().into();
+    }
+    if child == 0 {
+        let mut task = Command::new(env::current_exe()?);
+        // SAFETY: this is one system call.
+        unsafe { task.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        return Err(task.arg0("task").env_remove("ACT").uid(1000).exec().into());
+    }
+    ensure!(child == pid.into(), "got {child} for {pid}: {}", std::io::Error::last_os_error());
+    Ok(rustix::process::wait(WaitOptions::empty()).map(drop)?)
 }
 
 /// Holds its own memory lock for as long as the file's filesystem is frozen: one thread blocks in

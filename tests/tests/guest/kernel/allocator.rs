@@ -233,14 +233,13 @@ fn an_attach_that_fails_moves_no_namesake_of_its_process() {
     let ((sender, namesake), home) = (std::sync::mpsc::channel(), elsewhere.clone());
     trap.arm(0, move || {
         drop(task);
-        cgsteward_tests::write("/proc/sys/kernel/ns_last_pid", pid - 1);
-        let namesake = fake::task();
-        attach(&home, namesake.pid());
+        let namesake = fake::namesake(pid);
+        attach(&home, pid);
         sender.send(namesake).is_err()
     });
     assert_says(&mut steward.command(&format!("attach --job a --pid {pid}")), 1, "ended while");
-    let namesake = namesake.recv().unwrap();
-    assert_eq!((namesake.pid(), members(&elsewhere)), (pid, [pid].into()));
+    let _namesake = namesake.recv().unwrap();
+    assert_eq!(members(&elsewhere), [pid].into());
     steward.text("release --job a");
     assert!(is_alive(pid));
     assert_nothing_is_left(&daemon);

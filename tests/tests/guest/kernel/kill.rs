@@ -292,7 +292,6 @@ fn a_kill_that_is_refused_before_any_signal_costs_no_budget() {
 
 mod v1 {
     use cgsteward_tests::fault::{Calls, Trap};
-    use cgsteward_tests::write;
 
     use super::*;
 
@@ -306,12 +305,10 @@ mod v1 {
         tree.plant_with(1, pid);
         let reuse = move || {
             drop(task);
-            write("/proc/sys/kernel/ns_last_pid", pid - 1);
-            fake::task()
+            fake::namesake(pid)
         };
-        let (_, namesake) =
+        let (_, _namesake) =
             Trap::interrupt(Calls::PidfdOpen(pid), || steward.text("clean --kill"), reuse);
-        assert_eq!(namesake.pid(), pid);
         assert!(is_alive(pid) && !tree.has(1));
     }
 

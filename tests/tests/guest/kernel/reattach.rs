@@ -1,6 +1,5 @@
 //! Tasks that have left a running job are reported and put back.
 
-use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -208,7 +207,7 @@ fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
             Steward::new("grace = '1s'\nscan_interval = '1s'\nweb.listen_address = '127.0.0.1:0'");
         let stall = super::Stall::at_audit(&steward, "daemon --no-ebpf --enforce reattach");
 
-        let mut namesake = None;
+        let mut namesakes = Vec::new();
         match change {
             "nothing" => {}
             "its stepd ends" => drop(stepd.take()),
@@ -216,9 +215,7 @@ fn a_task_stays_out_if_it_or_its_job_changes_after_the_decision() {
             _ => {
                 drop(parent);
                 kill(child);
-                wait_until("the pid to be free", || !Path::new(&format!("/proc/{child}")).exists());
-                write("/proc/sys/kernel/ns_last_pid", child - 1);
-                assert_eq!(namesake.insert(fake::task()).pid(), child);
+                namesakes.push(fake::namesake(child));
             }
         }
         let (result, moved) = (stall.release(1).remove(0), change == "nothing");
