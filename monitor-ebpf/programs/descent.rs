@@ -1,5 +1,7 @@
 //! Follows descent through fork, exec and exit. An ordinary fork reports nothing.
 
+use core::ffi::c_void;
+
 use aya_ebpf::bindings::BPF_ANY;
 use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_prandom_u32};
 use aya_ebpf::helpers::{bpf_get_current_uid_gid, bpf_probe_read_user_buf};
@@ -40,9 +42,10 @@ struct Process {
     key: u64,
 }
 
-/// The daemon runs this once the other three are attached.
-#[raw_tracepoint]
-pub fn descent_start(_: RawTracePointContext) -> u32 {
+/// The daemon runs this once the other three are attached. aya's macro would drop its result.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn descent_start(_: *mut c_void) -> u32 {
     // SAFETY: this helper takes no argument and cannot fail.
     let root = root_directory(unsafe { bpf_get_current_task() });
     root.and_then(|root| ROOT.set(0, root, 0).ok()).is_some().into()

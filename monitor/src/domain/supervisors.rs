@@ -123,9 +123,11 @@ impl Supervisors {
         self.present.values().flatten().find(|supervisor| supervisor.process == process)
     }
 
-    /// Why some job may be alive unseen, if that is so.
+    /// Why some job may be alive unseen, if that is so. A supervisor that names its job by number
+    /// hides none, though it may not be known which directory is its job's.
     pub fn any_doubt(&self) -> Option<&Doubt> {
-        self.doubts.values().next()
+        let hides_a_job = |scope: &DoubtScope| !matches!(scope, DoubtScope::Unnumbered(_));
+        self.doubts.iter().find_map(|(scope, doubt)| hides_a_job(scope).then_some(doubt))
     }
 
     /// Why nothing can be said of any job, if that is so.

@@ -9,7 +9,7 @@ use cgsteward_tests::fake::{self, ALICE, Running, Supervisor, sleeper};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{is_alive, kill, sh, stat, wait_until, write};
 
-use super::with_squeue;
+use super::{Stall, with_squeue};
 
 const DONE: &str = "repairs_total{action='kill_orphans',result='done'}";
 
@@ -78,12 +78,7 @@ fn descent_ends_in_another_job_and_is_not_passed_on_with_a_pid() {
     first.run(&format!("echo {fooling} >{}/cgroup.procs || true", forged.display()));
 
     kill(gone);
-    wait_until("it to be reaped", || !std::path::Path::new(&format!("/proc/{gone}")).exists());
-    let reused = daemon.paused(|| {
-        write("/proc/sys/kernel/ns_last_pid", gone - 1);
-        fake::task()
-    });
-    assert_eq!(reused.pid(), gone);
+    let _namesake = fake::namesake(gone);
     wait_until("their owners", || {
         steward.owners([left, joined, gone]) == ["1 running", "2 running", ""]
     });
@@ -96,6 +91,34 @@ fn descent_ends_in_another_job_and_is_not_passed_on_with_a_pid() {
     assert!(text(&steward.audit()[0]["evidence"]).contains("uid 0) moved it to /"));
     assert_eq!([left, joined, gone].map(is_alive), [false, true, true]);
     kill(joined);
+}
+
+#[test]
+fn an_orphan_lives_if_it_or_its_job_changes_after_the_decision() {
+    let stall = |steward: &Steward, sleeps: [u32; 3]| {
+        Stall::after(steward, "daemon --enforce kill_orphans", || {
+            wait_until("the daemon", || steward.run("status").status.success());
+            let mut supervisor = Supervisor::of(1);
+            sleeps.map(|seconds| supervisor.leave_daemon(seconds))
+        })
+    };
+    let config = "web.listen_address = '127.0.0.1:0'";
+    let (tree, _other, first) = (SlurmTree::new(), fake::stepd(2), steward("", config));
+    let (mut daemon, [joining, reused, plain]) = stall(&first, [5031, 5032, 5033]);
+    tree.plant_with(2, joining);
+    kill(reused);
+    let _namesake = fake::namesake(reused);
+    daemon.release_until_dead(plain);
+    assert!(is_alive(joining) && is_alive(reused));
+    drop(daemon);
+
+    let second = steward("", config);
+    let (daemon, orphans) = stall(&second, [5034, 5035, 5036]);
+    let requeued = fake::stepd(1);
+    let result = daemon.release(1).remove(0);
+    assert_eq!(text(&result["reason"]), format!("slurmstepd {} is alive", requeued.pid()));
+    assert_eq!(orphans.map(is_alive), [true; 3]);
+    orphans.into_iter().for_each(kill);
 }
 
 #[test]

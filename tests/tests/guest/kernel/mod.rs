@@ -30,7 +30,9 @@ use std::process::{Command, Stdio};
 use cgsteward_tests::cgroup::attach;
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::{Steward, json_lines};
-use cgsteward_tests::{FrozenDisk, read, sh, wait_for, wait_until, wait_until_blocked, write};
+use cgsteward_tests::{
+    FrozenDisk, is_alive, read, sh, wait_for, wait_until, wait_until_blocked, write,
+};
 use serde_json::Value;
 
 fn with_squeue(script: &str, config: &str) -> Steward {
@@ -73,6 +75,11 @@ struct Stall {
 
 impl Stall {
     fn at_audit(steward: &Steward, arguments: &str) -> Self {
+        Self::after(steward, arguments, || ()).0
+    }
+
+    /// `cause` runs once the command has started, and gives it something to act on.
+    fn after<T>(steward: &Steward, arguments: &str, cause: impl FnOnce() -> T) -> (Self, T) {
         sh(&format!("mkfifo {:?}", steward.file("audit")));
         let mut options = File::options();
         let mut pipe = options
@@ -82,11 +89,19 @@ impl Stall {
             .open(steward.file("audit"))
             .unwrap();
         while pipe.write(&[b' '; 4096]).is_ok() {}
-        let command = steward.start(arguments);
+        let (command, caused) = (steward.start(arguments), cause());
         wait_until("the write to block", || {
             sh(&format!("cat /proc/{}/task/*/stack; true", command.pid())).contains("pipe_write")
         });
-        Self { _command: command, pipe }
+        (Self { _command: command, pipe }, caused)
+    }
+
+    /// Lets it go on until this process has died.
+    fn release_until_dead(&mut self, pid: u32) {
+        wait_until("it to die", || {
+            self.pipe.read_to_end(&mut Vec::new()).unwrap_err();
+            !is_alive(pid)
+        });
     }
 
     /// Lets it go on, and returns its first results.

@@ -13,7 +13,8 @@ outside = { enabled = true, after = '3s', exempt_groups = ['staff'] }";
 const PAM: &str = "auth required pam_permit.so\nsession required pam_loginuid.so\n";
 
 fn log_in(user: &str, command: &str) -> Running {
-    let options = "-q -i /tmp/key -o StrictHostKeyChecking=no -o KexAlgorithms=curve25519-sha256";
+    let options = "-i /tmp/key -o LogLevel=ERROR -o StrictHostKeyChecking=no \
+                   -o UserKnownHostsFile=/dev/null -o KexAlgorithms=curve25519-sha256";
     let mut ssh = Command::new("ssh");
     ssh.args(options.split(' ')).args([&format!("{user}@127.0.0.1"), command]);
     Running::start(ssh.stdin(Stdio::null()))
@@ -34,7 +35,7 @@ fn of_all_who_are_logged_in_only_a_user_with_no_job_dies_and_not_while_the_contr
     sh("ssh-keygen -q -t ed25519 -N '' -f /tmp/key && install -m 644 /tmp/key.pub /etc/ssh/keys
         printf '%s\\n' 'AuthorizedKeysFile /etc/ssh/keys' 'ListenAddress 127.0.0.1' 'LoginGraceTime 0' \
             >/etc/ssh/sshd_config.d/test.conf
-        systemctl start ssh && systemd-run --quiet --unit=bobs --uid=bob sleep 5304");
+        systemctl start ssh && systemd-run --quiet --unit=bobs --uid=bob env sleep 5304");
 
     let (job, _) = slurm.sleeper("");
     let _sessions = [
