@@ -181,7 +181,7 @@ fn new_lineage() -> u64 {
 #[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
 fn is_trusted(settings: &Settings) -> bool {
     let uid = bpf_get_current_uid_gid() as u32;
-    settings.accounts.iter().any(|&account| account == uid)
+    settings.accounts.contains(&uid)
 }
 
 #[inline(always)]
