@@ -115,14 +115,15 @@ fn a_refused_reattachment_gives_no_right_to_remove_the_job() {
 fn a_task_that_outlives_the_job_that_it_left_is_reported_for_as_long_as_it_lives() {
     let (tree, stepd, task) = (SlurmTree::new(), fake::stepd(1), fake::task());
     tree.plant_with(1, task.pid());
-    let steward = Steward::new("grace = '1s'");
+    let config = format!("grace = '1s'\n{}", fake::squeue("true"));
+    let steward = Steward::new(&config);
     let daemon = steward.daemon("");
     ["freezer", "memory"].iter().for_each(|name| attach(&mount(name), task.pid()));
     daemon.wait_for_finding("escaped", 1, "moved");
     tree.job(1).iter().for_each(|job| destroy(job));
     drop(stepd);
     daemon.wait_for_metric("jobs{scheduler='slurm',state='running'}", 0);
-    daemon.reload("grace = '1s'");
+    daemon.reload(&config);
     let finding = daemon.status().finding("escaped", "1").unwrap();
     assert!(text(&finding["evidence"]).contains(&format!("outlived it: {} (task", task.pid())));
     daemon.wait_for_finding("orphan", 1, "moved it to /");
