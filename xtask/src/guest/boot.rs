@@ -1,11 +1,12 @@
 //! Boots one guest with no network, runs a script in it, and collects its verdict.
 
+use std::arch::x86_64::_rdtsc;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
@@ -71,6 +72,9 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
     // translate each program again every time that it starts.
     let emulation = "norandmaps init_on_alloc=0 mitigations=off tsc=reliable no_timer_check cryptomgr.notests \
          lsm=capability audit=0 hardened_usercopy=off nowatchdog";
+    // On a busy host the guest can mismeasure this severalfold, and its clock then runs that much
+    // too fast or too slow.
+    let clock = format!("tsc_early_khz={}", tsc_kilohertz());
     let mut command = Command::new("timeout");
     command
         .args(["--foreground", &payload.timeout.as_secs().to_string()])
@@ -84,7 +88,7 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
         .arg(guest.kernel_files()?.0)
         .arg("-initrd")
         .arg(initramfs)
-        .args(["-append", &format!("{ports} loglevel=5 panic=-1 {emulation} {mode}")])
+        .args(["-append", &format!("{ports} loglevel=5 panic=-1 {emulation} {clock} {mode}")])
         .arg("-drive")
         .arg(format!("file={},format=raw,if=none,id=disk,snapshot=on", guest.disk()?.display()))
         // A filesystem that a test can freeze, where the first is the root.
@@ -105,6 +109,21 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
     Ok(command)
+}
+
+/// The rate of this machine's time stamp counter, which an emulated x86 guest reads as its own.
+#[allow(unsafe_code, reason = "rdtsc has no safe wrapper")]
+fn tsc_kilohertz() -> u128 {
+    // Of many readings, the quickest was not interrupted.
+    let read = || {
+        // SAFETY: every x86-64 processor has the instruction.
+        let readings = (0..100).map(|_| (Instant::now(), unsafe { _rdtsc() }, Instant::now()));
+        readings.min_by_key(|(before, _, after)| *after - *before).expect("a reading")
+    };
+    let (began, first, _) = read();
+    std::thread::sleep(Duration::from_millis(20));
+    let (ended, last, _) = read();
+    u128::from(last - first) * 1_000_000 / (ended - began).as_nanos()
 }
 
 fn initramfs(guest: &Guest, work: &Path, payload: &Payload) -> Result<PathBuf> {
