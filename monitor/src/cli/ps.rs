@@ -85,7 +85,7 @@ pub fn run(config: Config, flags: &Flags, json: bool) -> Result<()> {
     let is_listed = |index: usize, entry: &ProcessEntry| {
         let (uid, job) = (entry.process.uid, owners[index].as_ref());
         let is_users = job.is_some()
-            || !exemptions.is_system(uid)
+            || !(exemptions.is_system(uid) || node.registry.trusted.contains(&uid))
             || matches!(entry.spared, Some(Spared::Container(_)));
         entry.location.in_scope
             && flags.job.as_ref().is_none_or(|id| job.is_some_and(|job| job.id == *id))

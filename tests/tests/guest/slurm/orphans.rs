@@ -49,6 +49,7 @@ fn under_linuxproc_a_jobs_daemon_is_named_with_its_gpu_and_dies_alone() {
         daemon.wait_for_finding("orphan", ending, &format!("{left} (holder, uid 1000) aged"));
     assert!(text(&finding["evidence"]).contains("started outside any cgroup of the job"));
     daemon.wait_for_finding("device_held", ending, "/dev/card7 held by 1 process");
+    assert!(steward.json("ps").list("processes").iter().all(|row| row["user"] != "slurm"));
     assert!(daemon.stop().success());
     let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim,kill_orphans,kill_outside");
     daemon.wait_for_metric(DONE, 1);
