@@ -50,7 +50,8 @@ fn healthy_stream(jobs: usize) {
     );
     let _installed = Installed::with(&steward);
     let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim,kill_orphans,kill_outside");
-    let (requeued, sleep) = slurm.sleeper("--requeue");
+    let requeued = slurm.submit("--requeue", "[ $SLURM_RESTART_COUNT ] || sleep 1000$SLURM_JOB_ID");
+    let sleep = requeued.wait_for_sleep();
     sh(&format!("scontrol requeue {requeued}"));
     wait_until("the first run to end", || !cgsteward_tests::is_alive(sleep));
 
@@ -64,20 +65,13 @@ fn healthy_stream(jobs: usize) {
         slurm.submit(&format!("--oversubscribe --array=1-{}", jobs / kinds.len()), script);
     }
     slurm.submit("--oversubscribe -p hidden", "srun sleep 8");
-    wait_until("the requeued job to be released", || {
-        cgsteward_tests::try_sh(&format!("scontrol update jobid={requeued} starttime=now"))
-            .status
-            .success()
-            || requeued.state() == "RUNNING"
-    });
-    cgsteward_tests::kill(requeued.wait_for_sleep());
     assert_never_drained_during(|| slurm.wait_for_empty_queue());
 
     let mut outcomes = slurm.outcomes();
-    outcomes.retain(|(job, _)| *job > requeued.0);
+    outcomes.retain(|(job, _)| *job >= requeued.0);
     assert_eq!(
         outcomes.iter().filter(|(_, state)| state == "COMPLETED").count(),
-        jobs + 1,
+        jobs + 2,
         "{outcomes:?}"
     );
     daemon.wait_for_metric("jobs", 0);
