@@ -61,7 +61,10 @@ pub fn mkdir(context: RawTracePointContext) -> u32 {
 
 #[raw_tracepoint(tracepoint = "cgroup_rmdir")]
 pub fn rmdir(context: RawTracePointContext) -> u32 {
-    report(&context, event::RMDIR, |_| Some(()))
+    report(&context, event::RMDIR, |record| {
+        describe_memory(&mut record.header, context.arg(0));
+        Some(())
+    })
 }
 
 #[raw_tracepoint(tracepoint = "cgroup_notify_populated")]
@@ -162,6 +165,8 @@ fn report_oom_kill(victim: u64, oom_domain: u64) -> u32 {
         string(victim + lookup(Field::TaskComm), &mut record.header.task_comm)?;
         if oom_domain != 0 {
             record.header.limit_pages = member(oom_domain, Field::MemcgMax)?;
+            record.header.limit_level =
+                member(member(oom_domain, Field::CssCgroup)?, Field::CgroupLevel)?;
         }
         describe_origin(record, cgroup)?;
         submit_record(record);
@@ -171,6 +176,18 @@ fn report_oom_kill(victim: u64, oom_domain: u64) -> u32 {
         count_loss();
     }
     0
+}
+
+/// A removed cgroup's files are gone before anyone could read them, and its counters are not.
+#[inline(always)]
+fn describe_memory(header: &mut Header, cgroup: u64) -> Option<()> {
+    (has(Field::CgroupSubsys) && has(Field::MemcgWatermark) && has(Field::MemcgMax))
+        .then_some(())?;
+    let memcg = element(cgroup, Field::CgroupSubsys, lookup(Field::MemorySubsysIndex));
+    let memcg = memcg.filter(|&memcg| memcg != 0)?;
+    header.limit_pages = member(memcg, Field::MemcgMax)?;
+    header.peak_pages = member::<u64>(memcg, Field::MemcgWatermark)?.try_into().ok()?;
+    Some(())
 }
 
 #[inline(always)]

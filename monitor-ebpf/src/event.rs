@@ -30,7 +30,12 @@ pub struct Header {
     /// When the attached process started, on `CLOCK_BOOTTIME`.
     pub task_start_ns: u64,
     /// For an OOM kill, the limit that was reached. Zero if the whole node ran out of memory.
+    /// For the rmdir of a memory cgroup, its limit.
     pub limit_pages: u64,
+    /// For an OOM kill, the depth of the cgroup that has that limit.
+    pub limit_level: u32,
+    /// For the rmdir of a memory cgroup, the most that was charged to it, up to 16 TiB.
+    pub peak_pages: u32,
     /// The task's lineage before an attach. Zero is none.
     pub old_lineage: u64,
     /// Its lineage from now on.

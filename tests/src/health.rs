@@ -14,7 +14,7 @@ impl Installed {
     pub fn with(steward: &Steward) -> Self {
         sh(&format!(
             "mkdir -p /etc/cgsteward /usr/share/cgsteward && cp {:?} /etc/cgsteward/config.toml && \
-             ln -s /guest/bin/cgsteward /usr/bin/ && ln -s {SNIPPETS} /usr/share/cgsteward/",
+             ln -s /guest/bin/cgsteward /usr/bin/ && ln -s {SNIPPETS} /guest/hooks /usr/share/cgsteward/",
             steward.file("config")
         ));
         Self

@@ -19,6 +19,8 @@ pub enum Need {
     PagesThatPin,
     /// v1's `memory.force_empty`, or v2's `memory.reclaim`.
     KernelReclaim,
+    /// Not the kernel's: Slurm 22.05 lacks this value of `PrologFlags`.
+    RunInJob,
 }
 
 impl Need {
@@ -28,6 +30,7 @@ impl Need {
                 read("/proc/sys/kernel/seccomp/actions_avail").contains("user_notif")
             }
             Self::PagesThatPin => find_name(&btf(), "lru_reparent_memcg").is_none(),
+            Self::RunInJob => !sh("slurmd -V").contains(" 22."),
             Self::KernelReclaim => is_v1() || Path::new("/sys/fs/cgroup/memory.reclaim").exists(),
         }
     }

@@ -103,6 +103,13 @@ impl Steward {
         pids
     }
 
+    /// Waits until the latest run of the job is like this in the history.
+    #[track_caller]
+    pub fn wait_for_history(&self, job: impl ToString, holds: impl Fn(&Value) -> bool) -> Value {
+        let arguments = format!("history {}", job.to_string());
+        wait_for(&arguments, || self.json(&arguments).list("jobs").last().cloned().filter(&holds))
+    }
+
     /// Holds once an action has recorded its intent.
     pub fn has_intent(&self) -> impl Fn() -> bool + Send + 'static {
         let audit = self.file("audit");
@@ -307,6 +314,9 @@ impl Drop for Daemon<'_> {
             tail.iter().rev().for_each(|line| eprintln!("{line}"));
             let status = String::from_utf8_lossy(&self.steward.run("status").stdout).into_owned();
             status.lines().take(40).for_each(|line| eprintln!("{line}"));
+            let history =
+                fs::read_to_string(self.steward.file("history.jsonl")).unwrap_or_default();
+            history.lines().rev().take(10).for_each(|line| eprintln!("{line}"));
         }
     }
 }

@@ -23,7 +23,7 @@ const GUESTS_AT_ONCE: usize = 4;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 19] = [
+const ON_ANY_VERSION: [&str; 23] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -35,8 +35,12 @@ const ON_ANY_VERSION: [&str; 19] = [
     "kernel::check::a_long_line",
     "kernel::check::the_config_can_make",
     "kernel::cluster::",
+    "kernel::epilog::it_keeps_to",
+    "kernel::epilog::its_proof",
     "kernel::events::a_closed_pipe",
     "kernel::fallback::a_missing_field",
+    "kernel::history::a_full_disk",
+    "kernel::history::users_see",
     "kernel::kill::a_listing_",
     "kernel::kill::no_other_nodes_listing",
     "kernel::kill::where_kill_is_enforced",
@@ -179,8 +183,9 @@ fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -
         for _ in 0..GUESTS_AT_ONCE {
             scope.spawn(|| {
                 while let Some((guest, names)) = next() {
-                    let mut files =
-                        ["dashboards", "monitor/health-checks"].map(PathBuf::from).to_vec();
+                    let mut files = ["dashboards", "monitor/health-checks", "monitor/hooks"]
+                        .map(PathBuf::from)
+                        .to_vec();
                     files.extend(packages.iter().filter(|_| has_packages(&names)).cloned());
                     timed(tally, Some(guest), || {
                         test(guest, &snapshot.programs[&guest.arch], &files, &names, *slow)

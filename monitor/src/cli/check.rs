@@ -76,7 +76,8 @@ fn diagnose(mut config: Config, flags: Flags) -> Result<Report> {
     ensure!(kernel::is_root(), "only root can tell running jobs from ended ones");
     config.limit_scheduler_timeouts(flags.timeout / 4);
     let node = Node::new(config);
-    let (model, mut report) = scan::inspect_alone(&node)?;
+    let model = scan::scan_alone(&node)?;
+    let mut report = model.report(kernel::now());
     let (results, read) =
         check_all(&node.registry, model.roots(), &model.check_input(), node.check_options());
     report.findings.extend(results.findings().cloned());

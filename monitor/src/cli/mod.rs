@@ -6,8 +6,10 @@ mod clean;
 mod daemon;
 mod doctor;
 mod dying;
+mod epilog;
 mod events;
 mod generate;
+mod history;
 mod output;
 mod ps;
 mod reclaim;
@@ -16,6 +18,7 @@ mod scan;
 mod signals;
 mod status;
 mod top;
+mod unkillable;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
@@ -62,7 +65,9 @@ enum Command {
     /// List jobs and findings, changing nothing
     Scan,
     /// Show what the running daemon knows
-    Status,
+    Status(status::Flags),
+    /// Say what became of the jobs that ran on this node
+    History(history::Flags),
     /// List the users' processes, each with its job and the devices that it holds
     Ps(ps::Flags),
     /// Remove leaked cgroups once
@@ -77,6 +82,10 @@ enum Command {
     Doctor(doctor::Flags),
     /// Print one line for a health check; exit 0 healthy, 1 warning, 2 critical, 3 unknown
     Check(check::Flags),
+    /// From Slurm's Epilog: do now, for that job, the repairs that the daemon enforces
+    Epilog(epilog::Flags),
+    /// List the processes that outlive SIGKILL, with what each waits for
+    Unkillable(unkillable::Flags),
     /// Allocate a job, run a command in it, clean up, and exit with the command's status
     Run(run::Flags),
     /// Allocate a job, for a scheduler's hooks
@@ -147,8 +156,13 @@ pub fn main() -> ExitCode {
         }
         _ => log.init(),
     }
+    // Its timeout covers reading the config, which may have to look up accounts.
+    if let Command::Epilog(flags) = command {
+        return epilog::run(shared, flags);
+    }
     let (json, config) = (shared.json, shared.config());
     let result = match (command, config) {
+        (Command::Epilog(_), _) => unreachable!("it has returned"),
         (Command::Check(flags), config) => return check::run(config, flags, json),
         (Command::Run(flags), config) => return run::run(config, &flags),
         (Command::Generate(product), _) => generate::run(Cli::command(), &product),
@@ -158,7 +172,9 @@ pub fn main() -> ExitCode {
         (Command::Attach(flags), Ok(config)) => return alloc::attach(&config, flags),
         (Command::Release(flags), Ok(config)) => alloc::release(&config, &flags, json),
         (Command::Scan, Ok(config)) => scan::run(config, json),
-        (Command::Status, Ok(config)) => status::run(&config, json),
+        (Command::Status(flags), Ok(config)) => status::run(&config, &flags, json),
+        (Command::History(flags), Ok(config)) => history::run(config, flags, json),
+        (Command::Unkillable(flags), Ok(config)) => unkillable::run(&config, flags, json),
         (Command::Ps(flags), Ok(config)) => ps::run(config, &flags, json),
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),

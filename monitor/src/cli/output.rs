@@ -7,6 +7,7 @@ use anyhow::Result;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::domain::job::show_id;
 use crate::domain::report::{Finding, Report};
 use crate::domain::text::count;
 
@@ -38,9 +39,11 @@ pub fn report(report: &Report, as_json: bool) -> Result<()> {
                 [first, rest @ ..] if !rest.is_empty() => format!("{first} (+{})", rest.len()),
                 all => all.concat(),
             };
-            [job.scheduler.clone(), job.id.clone(), job.state.name().to_owned(), cgroups]
+            let (id, user) = (show_id(&job.id, job.array_id.as_deref()), job.user.as_deref());
+            let (user, state) = (user.unwrap_or("-").to_owned(), job.state.name().to_owned());
+            [job.scheduler.clone(), id, state, user, cgroups]
         });
-        table(["SCHEDULER", "JOB", "STATE", "CGROUP"], rows)?;
+        table(["SCHEDULER", "JOB", "STATE", "USER", "CGROUP"], rows)?;
         line("")?;
     }
     findings(&report.findings)?;

@@ -16,20 +16,21 @@ pub fn run(config: Config, json: bool) -> Result<()> {
 
 /// One scan of our own, together with what a daemon has learnt by watching.
 pub fn inspect(node: &Node) -> Result<(Model, Report)> {
-    let (model, mut report) = inspect_alone(node)?;
+    let mut model = scan_alone(node)?;
+    model.apply(node.perform(model.read_details(now()), model.roots()), now());
+    let mut report = model.report(now());
     if let Ok(watched) = control::status(&node.config.socket) {
         report.merge_daemon_report(&watched);
     }
     Ok((model, report))
 }
 
-pub fn inspect_alone(node: &Node) -> Result<(Model, Report)> {
+pub fn scan_alone(node: &Node) -> Result<Model> {
     let mut model = node.scan(node.policy(None, false))?;
     // A root without the memory controller has no pressure to report.
     node.read_memory(&mut model, false).ok();
     model.apply(node.perform(model.check_all_placements(), model.roots()), now());
     model.apply(node.perform(model.find_blocked(), model.roots()), now());
     model.apply(node.perform(Task::ReadProcesses, model.roots()), now());
-    let report = model.report(now());
-    Ok((model, report))
+    Ok(model)
 }

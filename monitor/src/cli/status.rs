@@ -1,11 +1,25 @@
 //! `cgsteward status`
 
 use anyhow::Result;
+use clap::Args;
 
 use super::output;
 use crate::daemon::config::Config;
+use crate::domain::job::is_job_id;
 use crate::serve::control;
 
-pub fn run(config: &Config, json: bool) -> Result<()> {
-    output::report(&control::status(&config.socket)?, json)
+#[derive(Args)]
+pub struct Flags {
+    /// Only this job, given as 7, as the array task 6_5, or as the whole array 6
+    job: Option<String>,
+}
+
+pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
+    let mut report = control::status(&config.socket)?;
+    if let Some(wanted) = &flags.job {
+        report.jobs.retain(|job| is_job_id(wanted, &job.id, job.array_id.as_deref()));
+        let is_shown = |id: &String| id == wanted || report.jobs.iter().any(|job| job.id == *id);
+        report.findings.retain(|finding| finding.job.as_ref().is_some_and(is_shown));
+    }
+    output::report(&report, json)
 }

@@ -1,11 +1,12 @@
-//! Passes the control socket's requests on to the allocator, and its notices on to the metrics.
+//! Answers the control socket's requests, and passes the allocator's notices on to the metrics.
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
-use tokio::sync::{mpsc, watch};
+use anyhow::{Context, Result, anyhow};
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::spawn_blocking;
 
+use super::epilog::{self, MainLoop};
 use super::node::Node;
 use crate::allocator::{Allocator, Notice};
 use crate::domain::job::JobKey;
@@ -14,6 +15,9 @@ use crate::domain::outcome::Outcome;
 use crate::kernel::{mounts, now};
 use crate::serve::control::{Call, Request, Response};
 use crate::serve::metrics::Metrics;
+
+/// Any user can have the history read, so that is done for one at a time.
+static HISTORY_READER: Mutex<()> = Mutex::const_new(());
 
 /// `unreleased` gets each job that could not be released, which no cgroup event shows.
 pub fn start_allocator(
@@ -52,7 +56,7 @@ pub fn start_allocator(
 pub fn answer(
     call: Call,
     allocator: &Result<Arc<Allocator>, String>,
-    (node, model): (Arc<Node>, &Model),
+    (node, model, main_loop): (Arc<Node>, &Model, MainLoop),
 ) {
     let Call { request, caller, hung_up, reply } = call;
     let wants_report = matches!(request, Request::Status { .. }) && model.is_ready();
@@ -74,16 +78,29 @@ pub fn answer(
                     jobs.await?.ok_or_else(|| anyhow!("the daemon lacks its probes"))?,
                 )
             }
+            Request::History { job } => {
+                let _turn = HISTORY_READER.lock().await;
+                let mut jobs = spawn_blocking(move || node.history(job.as_deref())).await??;
+                if !caller.reads_all {
+                    jobs.retain_mut(|job| job.keep_to_user(caller.uid));
+                }
+                Response::History(jobs)
+            }
+            Request::Epilog { job, timeout } => {
+                let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
+                let run = move || epilog::run(&node, main_loop, job, pid, until);
+                Response::Epilog(spawn_blocking(run).await??)
+            }
             Request::Alloc { job, demand, owner, wait, resumed } => {
                 let (request, hang_up) =
                     ((&job, demand, wait, resumed), async { drop(hung_up.await) });
-                Response::Granted(allocator?.allocate(request, (caller, owner), hang_up).await?)
+                Response::Granted(allocator?.allocate(request, (caller.uid, owner), hang_up).await?)
             }
             Request::Attach { job, pid } => {
-                allocator?.attach(&job, pid, caller).await.map(|()| Response::Attached)?
+                allocator?.attach(&job, pid, caller.uid).await.map(|()| Response::Attached)?
             }
             Request::Release { job, owner } => {
-                Response::Released(allocator?.release(&job, (caller, owner)).await?)
+                Response::Released(allocator?.release(&job, (caller.uid, owner)).await?)
             }
         })
     };

@@ -16,9 +16,10 @@ use crate::domain::path::CgroupPath;
 use crate::domain::report::FindingKind;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::text::printable;
-use crate::domain::values::{duration, interval};
+use crate::domain::values::{duration, interval, mebibytes};
 use crate::execute::KillConfig;
 use crate::kernel::accounts::{Account, Group};
+use crate::observe::history::HistoryFile;
 use crate::observe::process_table::Exemptions;
 use crate::scheduler::htcondor::Htcondor;
 use crate::scheduler::slurm::Slurm;
@@ -39,6 +40,7 @@ pub struct Config {
     pub cgroup_roots: Vec<PathBuf>,
     pub audit_log: PathBuf,
     pub socket: PathBuf,
+    pub reader_group: Option<Group>,
     pub scheduler_accounts: Option<Vec<Account>>,
     pub budget: BudgetConfig,
     pub ebpf: EbpfConfig,
@@ -52,6 +54,18 @@ pub struct Config {
     pub check: CheckConfig,
     pub outside: OutsideConfig,
     pub devices: DevicesConfig,
+    pub history: HistoryConfig,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HistoryConfig {
+    /// `None` is beside the audit log.
+    pub path: Option<PathBuf>,
+    #[serde(rename = "max_size", deserialize_with = "history_size")]
+    pub max_mebibytes: u64,
+    #[serde(deserialize_with = "interval")]
+    pub max_age: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -145,6 +159,18 @@ fn map_size<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     size.ok_or_else(|| de::Error::custom("this must be from 1 to 4194304"))
 }
 
+/// The daemon reads all of it to answer a user.
+fn history_size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    let size = Some(mebibytes(input)?).filter(|&size| size <= 128);
+    size.ok_or_else(|| de::Error::custom("this must be from 1M to 128M"))
+}
+
+impl Default for HistoryConfig {
+    fn default() -> Self {
+        Self { path: None, max_mebibytes: 16, max_age: Duration::from_hours(24 * 30) }
+    }
+}
+
 impl Default for OutsideConfig {
     fn default() -> Self {
         Self { enabled: false, after: Duration::from_mins(10), exempt_groups: Vec::new() }
@@ -178,6 +204,7 @@ impl Default for Config {
             cgroup_roots: Vec::new(),
             audit_log: "/var/log/cgsteward/audit.jsonl".into(),
             socket: "/run/cgsteward/control.sock".into(),
+            reader_group: None,
             scheduler_accounts: None,
             budget: BudgetConfig::default(),
             ebpf: EbpfConfig::default(),
@@ -191,6 +218,7 @@ impl Default for Config {
             check: CheckConfig::default(),
             outside: OutsideConfig::default(),
             devices: DevicesConfig::default(),
+            history: HistoryConfig::default(),
         }
     }
 }
@@ -276,6 +304,12 @@ impl Config {
         Registry::new(self.drivers(), self.scheduler_accounts.clone())
     }
 
+    pub fn history_file(&self) -> HistoryFile {
+        let HistoryConfig { path, max_mebibytes, max_age } = self.history.clone();
+        let path = path.unwrap_or_else(|| self.audit_log.with_file_name("history.jsonl"));
+        HistoryFile { path, max_bytes: max_mebibytes << 20, max_age }
+    }
+
     pub fn exemptions(&self) -> Exemptions {
         Exemptions::new(
             self.kill.exempt_users.iter().map(|account| account.0).collect(),
@@ -338,6 +372,8 @@ mod tests {
             assert!(error(&format!("grace = '{ambiguous}'")).contains("is ambiguous"));
         }
         assert!(error("[check]\ncritical = ['leak']").contains("unknown variant `leak`"));
+        assert!(error("history.max_size = '1G'").contains("from 1M to 128M"));
+        assert!(error("history.max_size = 'big'").contains("not a size"));
         assert!(error("scan_interval = '0s'").contains("at least 100ms"));
         assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));
         assert!(error("[kill]\nexempt_users = ['no one']").contains("line 2: there is no user"));

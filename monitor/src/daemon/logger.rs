@@ -9,7 +9,7 @@ use crate::domain::event::{Change, Event};
 use crate::domain::ids::Time;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{ActionResult, Busy, Outcome};
-use crate::domain::report::FindingKind;
+use crate::domain::report::{Finding, FindingKind};
 use crate::domain::roots::CgroupRef;
 use crate::domain::text::{Printable, bytes};
 
@@ -27,6 +27,7 @@ pub struct Logger {
     locks: BTreeMap<CgroupRef, (String, Time)>,
     /// The last poll found a blocked process.
     blocked: bool,
+    history_failed: bool,
     /// The processes have been read since the last review.
     read_processes: bool,
 }
@@ -41,11 +42,17 @@ impl Logger {
             | Input::DescentRecorded
             | Input::Processes(_)
             | Input::Measured(_)
+            | Input::FinalUsage(_)
+            | Input::Details(_)
+            | Input::Found(_)
             | Input::Memory(_)
             | Input::MemoryCounted(_)
             | Input::MkdirFailed(_) => false,
             Input::Blocked(found) => {
                 std::mem::replace(&mut self.blocked, !found.is_empty()) || self.blocked
+            }
+            Input::HistoryWritten(result) => {
+                std::mem::replace(&mut self.history_failed, result.is_err()) != result.is_err()
             }
             _ => true,
         };
@@ -58,7 +65,7 @@ impl Logger {
                 self.warned_of_loss = Some(now);
             }
             Input::Event(Event {
-                change: Change::OomKill { task, comm, limit_bytes },
+                change: Change::OomKill { task, comm, limit_bytes, .. },
                 path,
                 ..
             }) => {
@@ -70,8 +77,7 @@ impl Logger {
                 let job = dir.key;
                 info!("OOM kill in {job}: process {} ({}), {cause}", task.pid, Printable(comm));
             }
-            Input::Acted(results) => results.iter().for_each(|result| self.log_result(result, now)),
-            _ => {}
+            _ => input.results().iter().for_each(|result| self.log_result(result, now)),
         }
     }
 
@@ -92,14 +98,15 @@ impl Logger {
         }
     }
 
-    pub fn review(&mut self, model: &Model, now: Time) {
+    /// Returns the findings that are new.
+    pub fn review(&mut self, model: &Model, now: Time) -> Vec<Finding> {
         let had_pressure = self.findings.iter().any(|(kind, _)| *kind == FindingKind::KmemPressure);
         let has_pressure = model.memory_pressure().is_some();
         let of_processes = std::mem::take(&mut self.read_processes)
             && (model.has_unowned_processes()
                 || self.findings.iter().any(|(kind, _)| kind.is_about_processes()));
         if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure && !of_processes {
-            return;
+            return Vec::new();
         }
         let mut report = model.report(now);
         report.notes.extend(report.unchecked.iter().map(|check| format!("not checked: {check}")));
@@ -108,12 +115,15 @@ impl Logger {
         }
         self.notes = report.notes;
         let known = std::mem::take(&mut self.findings);
-        for finding in report.findings.iter().filter(|finding| !finding.provisional) {
+        let mut new = Vec::new();
+        for finding in report.findings.into_iter().filter(|finding| !finding.provisional) {
             let name = (finding.kind, finding.subject());
             if !known.contains(&name) {
                 warn!("{}: {}: {}", finding.kind.name(), name.1, finding.evidence);
+                new.push(finding);
             }
             self.findings.insert(name);
         }
+        new
     }
 }

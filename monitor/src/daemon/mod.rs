@@ -3,6 +3,7 @@
 mod calls;
 pub mod config;
 mod descent;
+mod epilog;
 mod logger;
 pub mod node;
 mod settings;
@@ -20,6 +21,7 @@ use tracing::{info, warn};
 
 use self::config::Config;
 use self::descent::Descent;
+use self::epilog::MainLoop;
 use self::logger::Logger;
 use self::node::Node;
 pub use self::settings::Loader;
@@ -42,7 +44,7 @@ const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(30);
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a stop waits for the tasks that have just ended, so that their results are logged.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long a stop may take to save descent for the next daemon.
+/// How long a stop may take to write the history, and again to save descent.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to look for what a `reclaim` command that was killed has left.
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(2);
@@ -56,6 +58,8 @@ struct Daemon {
     publish_due: Option<Time>,
     notifier: Notifier,
     recovery: Option<JoinHandle<()>>,
+    /// The events tell of every change to the cgroup tree.
+    has_events: bool,
 }
 
 pub fn run(config: Config, web: WebSettings, load: Loader) -> Result<()> {
@@ -92,8 +96,13 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let (unreleased_sender, mut unreleased) = mpsc::unbounded_channel();
     let mut remounts = watch_mounts(config);
     let current = nodes.clone();
-    let group = move || current.borrow().config.allocator.group.map(|group| group.0);
-    let socket = control::listen(&config.socket, call_sender, group)
+    let groups = move || {
+        let config = &current.borrow().config;
+        let [allocators, readers] =
+            [config.allocator.group, config.reader_group].map(|group| Some(group?.0));
+        control::Groups { allocators, readers }
+    };
+    let socket = control::listen(&config.socket, call_sender, groups)
         .inspect_err(|error| warn!("no control socket: {error:#}"));
     // A daemon that cannot have the socket leaves the jobs to the one that has it.
     let allocator = match &socket {
@@ -111,9 +120,14 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let mut model = node.model(policy(&node, has_events))?;
     let restored = node.descent.get().map(Descent::restore).unwrap_or_default();
     model.apply(Input::DescentRestored(restored), now());
-    let (logger, tasks, notifier) = (Logger::default(), JoinSet::new(), Notifier::new(now()));
+    if socket.is_ok() {
+        model.record_history();
+    }
+    let ((logger, tasks, publish_due, recovery), notifier) =
+        (Default::default(), Notifier::new(now()));
     let mut daemon =
-        Daemon { node, model, metrics, logger, tasks, publish_due: None, notifier, recovery: None };
+        Daemon { node, model, metrics, logger, tasks, publish_due, notifier, recovery, has_events };
+    let (main_loop, mut work) = mpsc::unbounded_channel();
     let mut reclaims = watch_reclaims();
 
     let ending = loop {
@@ -128,8 +142,10 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
                 Err(panic) => break Err(panic.into()),
             },
             Some(call) = calls.recv() => {
-                calls::answer(call, &allocator, (daemon.node.clone(), &daemon.model));
+                let node = (daemon.node.clone(), &daemon.model, MainLoop(main_loop.clone()));
+                calls::answer(call, &allocator, node);
             }
+            Some(work) = work.recv() => work(&mut daemon),
             Some(job) = unreleased.recv() => daemon.apply(Input::JobChanged(job)),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Some(()) = reclaims.recv() => daemon.recover(),
@@ -154,6 +170,11 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     while let Ok(Ok(batch)) = batches.try_recv() {
         daemon.on_batch(batch);
     }
+    while let Ok(work) = work.try_recv() {
+        work(&mut daemon);
+    }
+    let history = daemon.model.flush_history();
+    tokio::time::timeout(SAVE_TIMEOUT, daemon.perform(history)).await.ok();
     tokio::time::timeout(SAVE_TIMEOUT, daemon.save_descent()).await.ok();
     ending
 }
@@ -229,8 +250,9 @@ impl Daemon {
             self.tasks.spawn_blocking(move || node.perform(task, &roots));
         }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
-            self.metrics.publish(&self.model, &self.node.config.job_metrics.names);
-            self.logger.review(&self.model, now);
+            self.metrics.publish(&self.model, &self.node.config.job_metrics);
+            let found = self.logger.review(&self.model, now);
+            self.model.apply(Input::Found(found), now);
         }
         self.metrics.publish_audit_failures(self.node.executor.audit_failures());
         let sign_of_life = self.notifier.report(self.metrics.is_ready(), now);
@@ -246,24 +268,28 @@ impl Daemon {
         }
     }
 
+    fn perform(&self, task: Task) -> JoinHandle<Input> {
+        let (node, roots) = (self.node.clone(), self.model.roots().clone());
+        spawn_blocking(move || node.perform(task, &roots))
+    }
+
     async fn save_descent(&mut self) {
         let mut next = self.node.descent.get().map(|_| Task::ReadProcesses);
         while let Some(task) = next {
-            let (node, roots) = (self.node.clone(), self.model.roots().clone());
-            let Ok(input) = spawn_blocking(move || node.perform(task, &roots)).await else {
-                return;
-            };
+            let Ok(input) = self.perform(task).await else { return };
             self.model.apply(input, now());
             next = self.model.record_descent();
         }
     }
 
     fn on_batch(&mut self, batch: Batch) {
-        batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
-        batch.failed_mkdirs.into_iter().for_each(|mkdir| self.apply(Input::MkdirFailed(mkdir)));
         let registry = self.node.registry.clone();
         let launches = batch.launches.into_iter().filter_map(|one| descent::event(&registry, one));
-        launches.chain(batch.descents).for_each(|event| self.apply(Input::Descent(event)));
+        launches.for_each(|event| self.apply(Input::Descent(event)));
+        batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
+        batch.failed_mkdirs.into_iter().for_each(|mkdir| self.apply(Input::MkdirFailed(mkdir)));
+        batch.final_usages.into_iter().for_each(|usage| self.apply(Input::FinalUsage(usage)));
+        batch.descents.into_iter().for_each(|event| self.apply(Input::Descent(event)));
         if batch.lost > 0 {
             self.metrics.events_lost.inc_by(batch.lost);
             self.apply(Input::EventsLost);

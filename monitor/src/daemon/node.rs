@@ -1,5 +1,6 @@
 //! Carries out the model's tasks on this machine. The daemon and the one-pass commands share this.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -7,14 +8,16 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::config::Config;
 use super::descent::Descent;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::history::JobHistory;
 use crate::domain::memory::MemcgReading;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::domain::outcome::ActionResult;
 use crate::domain::processes::ProcessTable;
 use crate::domain::roots::Roots;
+use crate::domain::supervisors::Supervisors;
 use crate::execute::Executor;
 use crate::kernel::ebpf::Programs;
-use crate::kernel::{self, mounts};
+use crate::kernel::{self, accounts, mounts};
 use crate::observe::process_table::ProcessReader;
 use crate::observe::{self, processes};
 use crate::scheduler::Registry;
@@ -115,8 +118,22 @@ impl Node {
             Task::Inspect(targets) => {
                 Input::Inspected(observe::inspect(roots, registry, &mut cache(), &targets))
             }
-            Task::Measure(jobs) => Input::Measured(observe::usage::measure(roots, &jobs)),
-            Task::ReadSupervisors => Input::Supervisors(cache().update()),
+            Task::Measure(jobs) => {
+                let with_parts = self.config.job_metrics.steps;
+                Input::Measured(observe::usage::measure(roots, registry, &jobs, with_parts))
+            }
+            Task::ReadDetails(jobs) if jobs.is_empty() => Input::Details(Vec::new()),
+            Task::ReadDetails(jobs) => {
+                let supervisors = self.supervisors();
+                let read = |job| observe::details::read(roots, registry, &supervisors, job);
+                Input::Details(jobs.iter().filter_map(read).collect())
+            }
+            Task::WriteHistory(entries) if entries.is_empty() => Input::HistoryWritten(Ok(())),
+            Task::WriteHistory(entries) => {
+                let written = self.config.history_file().append(&entries);
+                Input::HistoryWritten(written.map_err(|error| (format!("{error:#}"), entries)))
+            }
+            Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
             Task::FindBlocked(jobs) if jobs.is_empty() => Input::Blocked(Vec::new()),
             Task::FindBlocked(jobs) => {
                 let processes = cache().user_processes().unwrap_or_default();
@@ -167,6 +184,21 @@ impl Node {
             }
             Task::Kill(action) => Input::Acted(vec![self.executor.kill(roots, action)]),
         }
+    }
+
+    /// Of every job, or of those with this id.
+    pub fn history(&self, id: Option<&str>) -> Result<Vec<JobHistory>> {
+        let (mut jobs, mut names) = (self.config.history_file().read()?, BTreeMap::new());
+        jobs.retain(|job| id.is_none_or(|id| job.has_id(id)));
+        for job in jobs.iter_mut().filter(|job| job.user.is_none()) {
+            let name = |uid| names.entry(uid).or_insert_with(|| accounts::user_name(uid)).clone();
+            job.user = job.uid.map(name);
+        }
+        Ok(jobs)
+    }
+
+    pub fn supervisors(&self) -> Supervisors {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner).update()
     }
 
     fn ask(&self, query: ControllerQuery) -> ControllerAnswer {

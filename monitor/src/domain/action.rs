@@ -142,6 +142,19 @@ impl Action {
         }
     }
 
+    /// The repair whose budget it spends.
+    pub fn repair(&self) -> Option<Repair> {
+        Some(match self.kind {
+            ActionKind::Remove { .. } | ActionKind::RemoveRecreated(_) => Repair::Remove,
+            ActionKind::Kill { .. } => Repair::Kill,
+            ActionKind::KillOrphans { .. } => Repair::KillOrphans,
+            ActionKind::KillOutside { .. } => Repair::KillOutside,
+            ActionKind::Reattach { .. } => Repair::Reattach,
+            ActionKind::Reclaim { .. } => Repair::Reclaim,
+            ActionKind::Release => return None,
+        })
+    }
+
     /// The cgroups that it acts on.
     pub fn cgroups(&self) -> Vec<(&CgroupRef, CgroupId)> {
         match &self.kind {

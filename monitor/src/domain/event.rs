@@ -55,7 +55,19 @@ pub enum Change {
         comm: Bytes,
         /// The limit that was reached. `None` if the whole node ran out of memory.
         limit_bytes: Option<u64>,
+        /// How deep the cgroup lies that has that limit: this one, or one above it.
+        limit_depth: usize,
     },
+}
+
+/// What a memory cgroup's counters said as it was removed.
+#[derive(Clone, Debug)]
+pub struct FinalUsage {
+    pub path: CgroupPath,
+    pub time: Time,
+    pub peak_bytes: u64,
+    /// `None` if it had no limit.
+    pub limit_bytes: Option<u64>,
 }
 
 impl Change {

@@ -41,6 +41,17 @@ impl fmt::Display for JobName {
     }
 }
 
+/// Whether `wanted` is a job's id, its id as an array task, or that of its whole array.
+pub fn is_job_id(wanted: &str, id: &str, array_id: Option<&str>) -> bool {
+    let array = array_id.and_then(|task| Some(task.split_once('_')?.0));
+    [Some(id), array_id, array].contains(&Some(wanted))
+}
+
+/// `6_5 (7)` for an array task.
+pub fn show_id(id: &str, array_id: Option<&str>) -> String {
+    array_id.map_or_else(|| id.to_owned(), |task| format!("{task} ({id})"))
+}
+
 /// A number as `printf("%u")` writes it: no sign and no leading zero.
 pub fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
     let plain = matches!(text, [b'0'] | [b'1'..=b'9', ..]);

@@ -95,6 +95,7 @@ pub enum Refusal {
     JobActive(String),
     Unknown(Doubt),
     ProofExpired,
+    EpilogOver,
     /// The kernel has only `kill`, which could reach a later process with the same pid.
     CannotSignal,
     NoProcessLeft,
@@ -271,6 +272,7 @@ impl Display for Refusal {
             Self::JobActive(evidence) => evidence.fmt(f),
             Self::Unknown(doubt) => doubt.fmt(f),
             Self::ProofExpired => write!(f, "the proof that it has ended is too old"),
+            Self::EpilogOver => write!(f, "its epilog has ended or timed out"),
             Self::CannotSignal => write!(
                 f,
                 "this kernel has no pidfd_send_signal, and a signal to a bare pid could reach another process"

@@ -36,6 +36,13 @@ impl Report {
 
     /// Replaces what one scan found with what longer watching found in the same cgroups.
     pub fn merge_daemon_report(&mut self, watched: &Self) {
+        let named: BTreeMap<_, _> =
+            watched.jobs.iter().map(|job| ((&job.scheduler, &job.id), job)).collect();
+        for job in self.jobs.iter_mut().filter(|job| job.user.is_none()) {
+            let known = named.get(&(&job.scheduler, &job.id)).copied();
+            (job.user, job.array_id) =
+                known.map(|known| (known.user.clone(), known.array_id.clone())).unwrap_or_default();
+        }
         let mut agreed = BTreeMap::new();
         let watched_jobs: BTreeMap<_, _> =
             watched.jobs.iter().map(|job| (&job.cgroups, job)).collect();
@@ -146,6 +153,11 @@ pub struct JobReport {
     pub cgroups: Vec<String>,
     pub cgroup_ids: Vec<u64>,
     pub oom_kills: u64,
+    #[serde(default)]
+    pub user: Option<String>,
+    /// Its id as an array task, such as `6_5`.
+    #[serde(default)]
+    pub array_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

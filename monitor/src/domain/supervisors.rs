@@ -110,6 +110,12 @@ impl Supervisors {
         }
     }
 
+    pub fn without(&self, process: ProcessId) -> Self {
+        let mut others = self.clone();
+        others.present.values_mut().for_each(|all| all.retain(|one| one.process != process));
+        others
+    }
+
     pub fn all_of(&self, job: &JobKey) -> &[Supervisor] {
         self.present.get(job).map_or(&[], Vec::as_slice)
     }

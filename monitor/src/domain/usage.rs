@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::history::JobDetails;
 use super::job::JobKey;
 
 /// The resources for which cgroup v2 reports pressure.
@@ -35,6 +36,16 @@ pub struct Measurement {
     /// As the scheduler's own commands show it.
     pub id: String,
     pub used: ResourceUsage,
+    /// Empty unless they were asked for.
+    pub parts: Vec<(JobPart, ResourceUsage)>,
+    pub details: JobDetails,
+}
+
+/// A step of a job, or one task of that step.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct JobPart {
+    pub step: String,
+    pub task: Option<u32>,
 }
 
 /// What cgsteward's own process uses.

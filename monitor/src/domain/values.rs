@@ -1,8 +1,10 @@
-//! Durations, as the config file and the flags give them.
+//! Durations and sizes, as the config file and the flags give them.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
+
+use super::allocation::parse_mebibytes;
 
 const MAX_DURATION: Duration = Duration::from_hours(24 * 365);
 
@@ -18,10 +20,18 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+/// A bare number gets the same answer as one in quotes.
+fn text<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     let value = toml::Value::deserialize(input)?;
-    parse_duration(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-        .map_err(de::Error::custom)
+    Ok(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    parse_duration(&text(input)?).map_err(de::Error::custom)
+}
+
+pub fn mebibytes<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    parse_mebibytes(&text(input)?).map_err(de::Error::custom)
 }
 
 pub fn interval<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {

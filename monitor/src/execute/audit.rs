@@ -1,8 +1,5 @@
 //! The audit log: one JSON object a line, before each action and after it.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,6 +12,7 @@ use crate::domain::evidence::Process;
 use crate::domain::ids::CgroupId;
 use crate::domain::outcome::{Failure, Outcome};
 use crate::domain::roots::Roots;
+use crate::kernel::line_file::LineFile;
 
 const SCHEMA: u32 = 1;
 
@@ -86,6 +84,7 @@ fn timestamp() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
+#[derive(Clone)]
 pub struct Audit {
     path: PathBuf,
     failures: Arc<AtomicU64>,
@@ -107,7 +106,7 @@ impl Audit {
     /// Opens the file each time, so that rotating it needs no signal.
     pub fn append(&self, records: &[AuditRecord]) -> Result<(), Failure> {
         let path = &self.path;
-        append(path, records)
+        (LineFile::open(path).and_then(|mut file| file.append(records)))
             .inspect_err(|_| _ = self.failures.fetch_add(1, Ordering::Relaxed))
             .map_err(|error| Failure {
                 operation: "write the audit log",
@@ -115,23 +114,4 @@ impl Audit {
                 error: error.to_string(),
             })
     }
-}
-
-fn append(path: &Path, records: &[AuditRecord]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut file = File::options().read(true).append(true).create(true).mode(0o640).open(path)?;
-    // `clean` may share the log with a daemon, whose half-written line must not look torn.
-    file.lock()?;
-    // A full disk can leave half a line, which must not swallow the next record.
-    let mut last = [b'\n'];
-    if let Some(offset) = file.metadata()?.len().checked_sub(1) {
-        file.read_at(&mut last, offset)?;
-    }
-    let mut lines = if last == [b'\n'] { Vec::new() } else { vec![b'\n'] };
-    for record in records {
-        serde_json::to_writer(&mut lines, record)?;
-        lines.push(b'\n');
-    }
-    let written = file.write_all(&lines);
-    file.unlock().and(written)
 }

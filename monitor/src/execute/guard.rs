@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::shutdown::Shutdown;
 use super::{Attempt, failure, writable};
 use crate::domain::action::Subject;
+use crate::domain::epilog::Epilog;
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{CgroupId, Pid, ProcessId, Time};
 use crate::domain::job::JobKey;
@@ -99,6 +100,8 @@ pub struct Guard<'a> {
     pub registry: &'a Registry,
     pub shutdown: &'a Shutdown,
     pub cache: SupervisorCache,
+    /// Set if the action rests on this, in place of a grace period and a controller's word.
+    pub epilog: Option<&'a Epilog>,
     /// What the present action has changed so far.
     pub effect: Effect,
     /// Exiting processes that have been found in a `cgroup.procs`.
@@ -126,6 +129,7 @@ impl<'a> Guard<'a> {
             registry,
             shutdown,
             cache,
+            epilog: None,
             effect,
             located_exiting,
             supervisors,
@@ -173,6 +177,15 @@ impl<'a> Guard<'a> {
                 alive.then_some(()).ok_or(Refusal::SupervisorGone)
             }
             Expected::Ended(job, trees) => {
+                let is_over = |epilog: &Epilog| {
+                    now() > epilog.until || process::has_ended(epilog.proof.caller)
+                };
+                if self.epilog.is_some_and(is_over) {
+                    return Err(Refusal::EpilogOver);
+                }
+                let others = self.epilog.and_then(Epilog::supervisor);
+                let others = others.map(|own| supervisors.without(own));
+                let supervisors = others.as_ref().unwrap_or(supervisors);
                 let driver = self.registry.driver(job.scheduler);
                 match driver.liveness(job, trees, (self.roots, supervisors)).liveness {
                     Liveness::Absent => Ok(()),

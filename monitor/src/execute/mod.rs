@@ -28,6 +28,7 @@ pub use self::reclaim::{has_records as has_reclaim_records, left_raised};
 use self::shutdown::InFlight;
 pub use self::shutdown::Shutdown;
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
+use crate::domain::epilog::Epilog;
 use crate::domain::ids::CgroupId;
 use crate::domain::outcome::{ActionResult, Busy, Failure, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
@@ -44,6 +45,7 @@ const RESULT_DELAY: Duration = Duration::from_millis(100);
 /// `Err` holds the reason to stop, which is never [`Outcome::Done`].
 pub type Attempt<T = ()> = Result<T, Outcome>;
 
+#[derive(Clone)]
 pub struct Executor {
     /// The dry-run switch: whatever is not in here is only reported.
     enforce: BTreeSet<Repair>,
@@ -51,6 +53,7 @@ pub struct Executor {
     pub registry: Arc<Registry>,
     audit: Audit,
     pub shutdown: Arc<Shutdown>,
+    epilog: Option<Epilog>,
 }
 
 impl Executor {
@@ -60,7 +63,13 @@ impl Executor {
         registry: Arc<Registry>,
         audit_log: &Path,
     ) -> Self {
-        Self { enforce, kill, registry, audit: Audit::new(audit_log), shutdown: Arc::default() }
+        let (audit, shutdown) = (Audit::new(audit_log), Arc::default());
+        Self { enforce, kill, registry, audit, shutdown, epilog: None }
+    }
+
+    /// One whose actions stop when the epilog does.
+    pub fn for_epilog(&self, epilog: &Epilog) -> Self {
+        Self { epilog: Some(epilog.clone()), ..self.clone() }
     }
 
     /// Takes over the counts and the actions under way, after a reload.
@@ -248,7 +257,9 @@ impl Executor {
     }
 
     pub fn guard<'a>(&'a self, roots: &'a Roots) -> Guard<'a> {
-        Guard::new(roots, &self.registry, &self.shutdown)
+        let mut guard = Guard::new(roots, &self.registry, &self.shutdown);
+        guard.epilog = self.epilog.as_ref();
+        guard
     }
 
     fn check_enforced(&self, action: &Action) -> Attempt {

@@ -6,6 +6,7 @@ pub mod dir;
 pub mod ebpf;
 pub mod instance_lock;
 pub mod limits;
+pub mod line_file;
 pub mod mounts;
 pub mod page_cache;
 pub mod process;

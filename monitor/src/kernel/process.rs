@@ -40,9 +40,7 @@ pub struct Stat {
 
 impl Stat {
     pub fn age(&self) -> Duration {
-        let tick = Duration::from_nanos(nanoseconds_per_tick());
-        let started = Duration::from_nanos_u128(tick.as_nanos() * u128::from(self.id.start_ticks));
-        clock(ClockId::Boottime).saturating_sub(started)
+        age(self.id)
     }
 
     pub fn is_kernel_thread(&self) -> bool {
@@ -76,6 +74,12 @@ pub struct Membership {
 
 pub fn nanoseconds_per_tick() -> u64 {
     1_000_000_000 / rustix::param::clock_ticks_per_second()
+}
+
+/// The time since it started, also if it has ended.
+pub fn age(process: ProcessId) -> Duration {
+    let started = u128::from(nanoseconds_per_tick()) * u128::from(process.start_ticks);
+    clock(ClockId::Boottime).saturating_sub(Duration::from_nanos_u128(started))
 }
 
 /// Every process, with an inode number that is not the same for a later process with that pid.
@@ -216,6 +220,19 @@ pub fn anonymous_memory(pid: Pid) -> io::Result<u64> {
 
 pub fn threads(pid: Pid) -> io::Result<Vec<Pid>> {
     Ok(numbered(&format!("/proc/{pid}/task"))?.into_iter().map(|(thread, _)| thread).collect())
+}
+
+/// It may miss one while others exit.
+pub fn children(pid: Pid) -> io::Result<Vec<Pid>> {
+    let lists = threads(pid)?.into_iter().map(|one| read(pid, &format!("task/{one}/children")));
+    let text = Vec::from_iter(lists.flatten()).concat();
+    Ok(text.split(|&byte| byte == b' ').filter_map(decimal).map(Pid).collect())
+}
+
+/// The functions that a thread is in, innermost first. Only root may read them.
+pub fn kernel_stack(thread: Pid) -> io::Result<Vec<String>> {
+    let function = |line: &str| Some(line.split_once(' ')?.1.split('+').next()?.to_owned());
+    Ok(String::from_utf8_lossy(&read(thread, "stack")?).lines().filter_map(function).collect())
 }
 
 /// This can block for ever: see [`super::title`].

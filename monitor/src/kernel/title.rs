@@ -82,6 +82,16 @@ pub fn environment(process: ProcessId) -> io::Result<Option<Words>> {
     read(process, Wait::UntilStuck, move || process::words(process.pid, "environ"))
 }
 
+/// The same for a user's process. `None` also if many of those are stuck.
+pub fn user_environment(process: ProcessId) -> io::Result<Option<Words>> {
+    of_user(process, move || process::words(process.pid, "environ"))
+}
+
+/// The value of a variable in an environment.
+pub fn variable<'a>(environment: &'a [Vec<u8>], name: &str) -> Option<&'a [u8]> {
+    environment.iter().find_map(|word| word.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}
+
 /// For any other read of a user's process that can hang. `None` if it is stuck, or many others are.
 pub(super) fn of_user<T: Send + 'static>(
     process: ProcessId,

@@ -23,7 +23,7 @@ pub struct JobCgroups {
     pub trees: Vec<Tree>,
     pub processes: BTreeSet<Pid>,
     /// Why this may not be the whole job.
-    gap: Option<Doubt>,
+    pub gap: Option<Doubt>,
 }
 
 pub fn inspect(
@@ -36,15 +36,7 @@ pub fn inspect(
     let before = cache.update();
     let read = |target: &InspectTarget| {
         let thorough = before.all_of(&target.job).is_empty();
-        let mut found = JobCgroups::default();
-        for (root, path) in
-            roots.iter().flat_map(|root| target.paths.iter().map(move |path| (root, path)))
-        {
-            if path.is_within(&root.top) {
-                let result = found.add(root, path, &registry.trusted, thorough).or_gone();
-                found.note(root, path, result);
-            }
-        }
+        let found = JobCgroups::read(roots, &target.paths, &registry.trusted, thorough);
         (target.job.clone(), found, thorough)
     };
     let found: Vec<_> = targets.iter().map(read).collect();
@@ -68,6 +60,24 @@ pub fn is_schedulers(root: &Root, parent: &Dir, trusted: &BTreeSet<Uid>) -> bool
 }
 
 impl JobCgroups {
+    /// Each path is tried in every hierarchy. Unless `thorough`, nothing below them is read.
+    pub fn read(
+        roots: &Roots,
+        paths: &[CgroupPath],
+        trusted: &BTreeSet<Uid>,
+        thorough: bool,
+    ) -> Self {
+        let mut found = Self::default();
+        for (root, path) in roots.iter().flat_map(|root| paths.iter().map(move |path| (root, path)))
+        {
+            if path.is_within(&root.top) {
+                let result = found.add(root, path, trusted, thorough).or_gone();
+                found.note(root, path, result);
+            }
+        }
+        found
+    }
+
     fn add(
         &mut self,
         root: &Root,

@@ -1,7 +1,9 @@
 //! Gathers evidence for the model. Nothing here changes anything.
 
 pub mod descent;
+pub mod details;
 pub mod features;
+pub mod history;
 mod inspect;
 pub mod memory;
 mod placement;
@@ -11,6 +13,6 @@ mod scan;
 pub mod self_check;
 pub mod usage;
 
-pub use self::inspect::{inspect, supervisor_ancestor};
+pub use self::inspect::{JobCgroups, inspect, supervisor_ancestor};
 pub use self::placement::check_placement;
 pub use self::scan::scan;

@@ -46,6 +46,25 @@ pub fn find_blocked(
     jobs.iter().filter(|_| !blocked.is_empty()).filter_map(of_job).collect()
 }
 
+/// A process that has been killed, and cannot die.
+pub struct Unkillable {
+    pub process: Process,
+    /// The job in whose cgroup it is. On v1 that cannot be told once it has begun to exit.
+    pub job: Option<JobKey>,
+    pub stack: Vec<String>,
+}
+
+pub fn find_unkillable(roots: &Roots, registry: &Registry) -> io::Result<Vec<Unkillable>> {
+    let describe = |(pid, _)| {
+        let (process, _) = blocked_in_dying(roots, pid).filter(|&(_, killed)| killed)?;
+        let threads = process::dying_threads(&process::stat(pid).ok()?);
+        let thread = threads.iter().find(|one| one.state == 'D')?.id.pid;
+        let stack = process::kernel_stack(thread).unwrap_or_default();
+        Some(Unkillable { process, job: jobs_of(registry, pid).next(), stack })
+    };
+    Ok(process::list()?.into_iter().filter_map(describe).collect())
+}
+
 /// The process with the state of its blocked thread, and whether a signal is ending it.
 fn blocked_in_dying(roots: &Roots, pid: Pid) -> Option<(Process, bool)> {
     let leader = process::stat(pid).ok()?;

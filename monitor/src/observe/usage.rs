@@ -1,15 +1,26 @@
 //! Reads what jobs use from the tops of their trees, which count all that is below them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::domain::action::Subject;
+use crate::domain::history::JobDetails;
 use crate::domain::roots::{Root, Roots};
-use crate::domain::usage::{Measurement, PRESSURES, ResourceUsage};
+use crate::domain::usage::{JobPart, Measurement, PRESSURES, ResourceUsage};
 use crate::kernel::dir::{Dir, value_of};
 use crate::kernel::{limits, system};
+use crate::scheduler::{Registry, SupervisorProcesses};
+
+/// The steps and tasks of one job that are measured.
+const MAX_PARTS: usize = 128;
 
 /// A job whose cgroups have gone is left out.
-pub fn measure(roots: &Roots, jobs: &[Subject]) -> Vec<Measurement> {
+pub fn measure(
+    roots: &Roots,
+    registry: &Registry,
+    jobs: &[Subject],
+    with_parts: bool,
+) -> Vec<Measurement> {
     let measure = |job: &Subject| {
         let tops = job.cgroups().into_iter().filter_map(|(cgroup, id)| {
             let root = roots.of(cgroup)?;
@@ -17,9 +28,30 @@ pub fn measure(roots: &Roots, jobs: &[Subject]) -> Vec<Measurement> {
         });
         let tops: Vec<_> = tops.collect();
         let (key, id) = job.job().zip(job.id()).filter(|_| !tops.is_empty())?;
-        Some(Measurement { job: key.clone(), id: id.to_owned(), used: read(&tops) })
+        let processes = registry.driver(key.scheduler).supervisor_processes();
+        let parts = processes.filter(|_| with_parts).map(|all| read_parts(all, &tops));
+        Some(Measurement {
+            job: key.clone(),
+            id: id.to_owned(),
+            used: read(&tops),
+            parts: parts.unwrap_or_default(),
+            details: JobDetails::default(),
+        })
     };
     jobs.iter().filter_map(measure).collect()
+}
+
+fn read_parts(
+    processes: &dyn SupervisorProcesses,
+    tops: &[(&Root, Dir)],
+) -> Vec<(JobPart, ResourceUsage)> {
+    let mut parts = BTreeMap::<_, Vec<_>>::new();
+    for (root, top) in tops {
+        for (part, dir) in processes.parts(top, MAX_PARTS) {
+            parts.entry(part).or_default().push((*root, dir));
+        }
+    }
+    parts.into_iter().take(MAX_PARTS).map(|(part, dirs)| (part, read(&dirs))).collect()
 }
 
 /// Each hierarchy has some of these files, and where two names are given the first is v2's.

@@ -15,10 +15,11 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use self::checks::Checker;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
+use crate::domain::epilog::EpilogProof;
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::{JobKey, JobName};
@@ -27,7 +28,9 @@ use crate::domain::placement::Limits;
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::{Rules, Scheduler, Schedulers};
 use crate::domain::supervisors::{DoubtScope, Liveness, Supervisor, Supervisors};
+use crate::domain::usage::JobPart;
 use crate::kernel::accounts::Account;
+use crate::kernel::dir::Dir;
 
 /// The part of a scheduler that does I/O. Nothing has a default, so that the compiler asks each
 /// scheduler about each new method.
@@ -65,6 +68,9 @@ pub trait Controller {
 
     /// Which users have a job on this node. `None` if its scheduler is not installed here.
     fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer>;
+
+    /// Fails unless the caller is part of the epilog that it runs for the job with this id.
+    fn prove_epilog(&self, id: &str, caller: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>;
 }
 
 /// For a scheduler with `SignOfLife::Supervisor`.
@@ -78,6 +84,12 @@ pub trait SupervisorProcesses {
 
     /// The id that the scheduler's commands show, if the job's name is not that.
     fn job_id(&self, job: &JobName, supervisor: &Supervisor) -> Option<String>;
+
+    /// The job's id as a task of an array, going by the environment of one of its processes.
+    fn array_id(&self, id: &str, environment: &[Vec<u8>]) -> Option<String>;
+
+    /// At most `limit` of the steps and tasks that have a cgroup below this top of a job.
+    fn parts(&self, top: &Dir, limit: usize) -> Vec<(JobPart, Dir)>;
 
     /// Where a task belongs that has no relative left in its job. `supervisor_cgroup` is the
     /// deepest cgroup in the job of the supervisor that it descends from.
@@ -162,6 +174,16 @@ impl Registry {
             asked: crate::kernel::now(),
             users: Err("no scheduler on this node has one that we can ask".to_owned()),
         })
+    }
+
+    /// Finds the scheduler whose epilog the caller is part of.
+    pub fn prove_epilog(&self, id: &str, caller: Pid) -> Result<(Scheduler, EpilogProof)> {
+        let prove = |one: Scheduler| {
+            let proof = self.driver(one).controller()?.prove_epilog(id, caller, &self.trusted);
+            Some(proof.map(|proof| (one, proof)))
+        };
+        let first_proof = self.iter().filter_map(prove).reduce(Result::or);
+        first_proof.unwrap_or_else(|| bail!("no scheduler here runs an epilog"))
     }
 
     /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.

@@ -12,6 +12,7 @@ use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::action::ActionKind;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
+use crate::domain::epilog::EpilogProof;
 use crate::domain::evidence::{JobSnapshot, Members, Scan, Tree, TreeContents};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Time, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
@@ -96,6 +97,10 @@ impl Driver for Toy {
 }
 
 impl Controller for Toy {
+    fn prove_epilog(&self, _: &str, _: Pid, _: &BTreeSet<Uid>) -> anyhow::Result<EpilogProof> {
+        anyhow::bail!("it runs no epilog")
+    }
+
     fn ask_interval(&self) -> Duration {
         Duration::from_secs(5)
     }

@@ -33,6 +33,8 @@ impl Default for WebConfig {
 pub struct JobMetricsConfig {
     pub enabled: bool,
     pub names: BTreeSet<MetricNames>,
+    /// Also a series for each step and task.
+    pub steps: bool,
     pub max_jobs: usize,
     #[serde(deserialize_with = "interval")]
     pub interval: Duration,
@@ -43,6 +45,7 @@ impl Default for JobMetricsConfig {
         Self {
             enabled: false,
             names: [MetricNames::Cgsteward].into(),
+            steps: false,
             max_jobs: 256,
             interval: Duration::from_secs(15),
         }

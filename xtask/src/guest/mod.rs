@@ -44,7 +44,7 @@ pub struct Guest {
 }
 
 const LINUX_5_10: Kernel = Kernel::Debian("5.10", &["KernelReclaim"]);
-const LINUX_6_1: Kernel = Kernel::Debian("6.1", &[]);
+const LINUX_6_1: Kernel = Kernel::Debian("6.1", &["RunInJob"]);
 const LINUX_6_12: Kernel = Kernel::Debian("6.12", &[]);
 const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin"]);
 const LINUX_6_12_ARM64: Kernel = Kernel::Debian("6.12-arm64", &[]);
@@ -94,8 +94,8 @@ pub const USUAL: [Guest; 9] = [
     with("htcondor", "htcondor-hybrid", Hybrid, LINUX_6_1, Some("trixie")),
     SLURM_V1,
     SLURM_V2,
-    with("htcondor", "htcondor-v2", V2, LINUX_6_12, Some("trixie")),
     with("prometheus", "prometheus", V2, LINUX_6_12, None),
+    with("htcondor", "htcondor-v2", V2, LINUX_6_12, Some("trixie")),
     short("5.10-v1", V1, LINUX_5_10, Arch::Amd64),
     short("5.10-v2", V2, LINUX_5_10, Arch::Amd64),
 ];

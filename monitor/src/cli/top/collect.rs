@@ -168,7 +168,12 @@ fn job_row(
         name,
         cells: vec![
             Cell::text(&job.scheduler),
-            Cell { text: job.id.clone(), number: job.id.parse().ok(), ..Cell::default() },
+            Cell {
+                text: job.array_id.as_ref().unwrap_or(&job.id).clone(),
+                number: job.id.parse().ok(),
+                ..Cell::default()
+            },
+            Cell::text(job.user.as_deref().unwrap_or("-")),
             Cell::text(
                 findings
                     .first()

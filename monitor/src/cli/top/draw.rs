@@ -52,6 +52,10 @@ pub fn draw(frame: &mut Frame, view: &View) {
     let help = match &view.filter {
         filter if view.typing => format!("filter: {filter}_   Enter keep  Esc clear"),
         _ if view.opened.is_some() => "Esc back  Up/Down scroll  q quit".to_owned(),
+        filter if keys.width < 75 => match filter.as_str() {
+            "" => "Tab pane  Enter detail  s sort  / filter  q quit".to_owned(),
+            filter => format!("q quit  Esc clear  filter: {filter}"),
+        },
         filter if !filter.is_empty() => {
             format!("filter: {filter}   Esc clear  Enter detail  s sort  q quit")
         }
@@ -76,19 +80,19 @@ fn table(frame: &mut Frame, area: Rect, view: &View, pane: Pane) {
         };
         return frame.render_widget(Paragraph::new(nothing).wrap(Wrap { trim: true }), area);
     }
-    let heading = |(column, ((title, _), cell)): (usize, (&(&'static str, _), &Cell))| {
-        let title = aligned(title, cell).bold();
+    let (columns, shown) = (pane.columns(), pane.columns_within(area.width));
+    let heading = |&column: &usize| {
+        let title = aligned(columns[column].0, &rows[0].cells[column]).bold();
         if table.sort == Some(column) { title.underlined().cyan() } else { title }
     };
-    let header =
-        widgets::Row::new(pane.columns().iter().zip(&rows[0].cells).enumerate().map(heading));
-    let widths = pane
-        .columns()
+    let header = widgets::Row::new(shown.iter().map(heading));
+    let widths = shown
         .iter()
-        .map(|(_, width)| width.map_or(Constraint::Fill(1), Constraint::Length));
+        .map(|&column| columns[column].1.map_or(Constraint::Fill(1), Constraint::Length));
     let mut state =
         TableState::new().with_selected((pane == view.pane).then(|| view.position(&rows)));
-    let widget = widgets::Table::new(rows.into_iter().map(row), widths).header(header);
+    let widget =
+        widgets::Table::new(rows.into_iter().map(|one| row(one, &shown)), widths).header(header);
     frame.render_stateful_widget(
         widget.row_highlight_style(Style::new().reversed()),
         area,
@@ -96,8 +100,9 @@ fn table(frame: &mut Frame, area: Rect, view: &View, pane: Pane) {
     );
 }
 
-fn row(row: &Row) -> widgets::Row<'_> {
-    let cells = widgets::Row::new(row.cells.iter().map(|cell| aligned(&cell.text, cell)));
+fn row<'a>(row: &'a Row, shown: &[usize]) -> widgets::Row<'a> {
+    let cells = shown.iter().map(|&column| &row.cells[column]);
+    let cells = widgets::Row::new(cells.map(|cell| aligned(&cell.text, cell)));
     if row.alarming { cells.red() } else { cells }
 }
 
@@ -171,7 +176,20 @@ mod tests {
     }
 
     #[test]
-    fn every_column_fits_80_by_24_and_no_size_breaks_it() {
+    fn a_narrow_screen_shows_whole_what_tells_most_of_a_job() {
+        let texts = "slurm 1234567_8 postgres partial_attach 12800 64 1023.9MiB 2.0GiB 51 3";
+        let cells = texts.split(' ').map(Cell::text).collect();
+        let row = Row { name: String::new(), cells, detail: vec![], alarming: false };
+        let mut view = View::default();
+        view.update(Update::Rows(Pane::Jobs, Ok(vec![row])));
+        let screen = after(&mut view, "", (50, 24));
+        assert!(screen.contains("1234567_8 postgres partial_attach 12800 1023.9MiB"), "{screen}");
+        assert!(screen.contains("4 Events") && screen.contains("q quit"), "{screen}");
+        assert!(after(&mut view, "", (80, 24)).contains("LIMIT      MEM% OOM"));
+    }
+
+    #[test]
+    fn every_column_fits_100_by_24_and_no_size_breaks_it() {
         let mut view = View::default();
         for pane in Pane::ALL {
             let cells = pane.columns().iter().map(|_| Cell::text("x".repeat(200))).collect();
@@ -179,7 +197,7 @@ mod tests {
                 pane,
                 Ok(vec![Row { name: String::new(), cells, detail: vec![], alarming: true }]),
             ));
-            let screen = after(&mut view, &(pane as usize + 1).to_string(), (80, 24));
+            let screen = after(&mut view, &(pane as usize + 1).to_string(), (100, 24));
             assert!(
                 pane.columns().iter().all(|(title, _)| screen.contains(title))
                     && screen.contains("q quit"),

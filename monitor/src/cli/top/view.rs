@@ -23,6 +23,7 @@ impl Pane {
             Self::Jobs => &[
                 ("SCHEDULER", Some(9)),
                 ("JOB", None),
+                ("USER", Some(8)),
                 ("STATE", Some(14)),
                 ("CPU%", Some(5)),
                 ("CPUS", Some(4)),
@@ -37,6 +38,21 @@ impl Pane {
                 &[("UTC", Some(8)), ("EVENT", Some(9)), ("CGROUP", None), ("DETAILS", None)]
             }
         }
+    }
+
+    /// The places of the columns that are shown on a screen of this width.
+    pub fn columns_within(self, width: u16) -> Vec<usize> {
+        const LEAST_WANTED: [&str; 8] =
+            ["CPUS", "SCHEDULER", "LIMIT", "OOM", "MEM%", "USER", "DETAILS", "UTC"];
+        const LEAST_SHARE: u16 = 9;
+        let (columns, mut shown) = (self.columns(), Vec::from_iter(0..self.columns().len()));
+        for title in LEAST_WANTED {
+            let widths = shown.iter().map(|&place| columns[place].1.unwrap_or(LEAST_SHARE) + 1);
+            if widths.sum::<u16>() - 1 > width {
+                shown.retain(|&place| columns[place].0 != title);
+            }
+        }
+        shown
     }
 }
 

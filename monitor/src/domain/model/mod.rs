@@ -5,6 +5,7 @@
 //! ended.
 
 mod descent;
+mod epilog;
 mod job;
 mod memory;
 mod node;
@@ -13,6 +14,7 @@ mod placement;
 mod planners;
 mod policy;
 mod report;
+mod runs;
 #[cfg(test)]
 mod simulation;
 mod task;
@@ -28,11 +30,13 @@ pub use self::task::{Input, Task};
 use super::action::ActionKind;
 use super::event::{Change, Event};
 use super::evidence::{JobSnapshot, Scan};
+use super::history::JobDetails;
 use super::ids::Time;
 use super::job::JobKey;
 use super::layout::{JobDir, Role};
 use super::outcome::ActionResult;
 use super::roots::{CgroupRef, Roots};
+use super::supervisors::Liveness;
 
 /// Time enough for a burst of changes to end, so that one inspection covers all of it.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -47,6 +51,11 @@ pub struct Model {
 impl Model {
     pub fn new(policy: Policy, roots: Arc<Roots>, now: Time) -> Self {
         Self { planners: Planners::new(&policy, now), node: NodeState::new(policy, roots) }
+    }
+
+    /// From now on, it hands out tasks that write the history.
+    pub fn record_history(&mut self) {
+        self.node.runs.recording = true;
     }
 
     /// Keeps all evidence, and what has been spent of each budget. What a dry run has only
@@ -125,19 +134,35 @@ impl Model {
             Input::Processes(table) => planners.processes.on_table(node, table, now),
             Input::OrphansAnswered(answer) => planners.orphans.on_answer(node, &answer, now),
             Input::UsersAnswered(answer) => planners.outside.on_answer(node, &answer, now),
+            Input::FinalUsage(usage) => {
+                if let Some(dir) = node.policy.schedulers.job_of(&usage.path) {
+                    node.runs.on_final_usage(&dir, &usage);
+                }
+            }
+            Input::Details(jobs) => planners.details.on_details(node, jobs, now),
+            Input::HistoryWritten(result) => planners.history.on_written(node, result, now),
+            Input::Found(all) => all.into_iter().for_each(|one| node.runs.on_finding(one, now)),
+            Input::EpilogActed(result) => self.on_epilog_result(&result, now),
         }
     }
 
     fn on_event(&mut self, event: &Event, now: Time) {
         let Self { node, planners } = self;
         planners.placement.on_move(node, event, now);
+        if let Some(key) = event.job_left(&node.policy.schedulers, &node.policy.trusted) {
+            node.runs.on_escape(&key, event);
+        }
         let Some(root) = node.roots.holding(event.hierarchy, &event.path) else { return };
         let cgroup = root.cgroup(event.path.clone());
         if matches!(event.change, Change::Mkdir | Change::Rmdir) {
             node.inventory.record(event.hierarchy, event.id, event.change == Change::Mkdir);
         }
         let by_scheduler = node.policy.trusted.contains(&event.actor.uid);
-        match (node.policy.schedulers.classify(&event.path), &event.change) {
+        let role = node.policy.schedulers.classify(&event.path);
+        if let Some(Role::Job(dir)) = &role {
+            node.runs.on_event(dir, event);
+        }
+        match (role, &event.change) {
             (Some(Role::Job(dir)), Change::OomKill { .. }) => {
                 node.jobs.entry(dir.key).and_modify(|job| job.placement.oom_kills += 1);
             }
@@ -221,6 +246,16 @@ impl Model {
         if job.is_ended_by(&snapshot) && (was_running || has_members && job.quiet_since.is_none()) {
             planners.processes.request();
         }
+        match &snapshot.liveness {
+            Liveness::Supervised(one) => node.runs.on_life(&key, Some(one.process), snapshot.began),
+            Liveness::Active(_) => node.runs.on_life(&key, None, snapshot.began),
+            Liveness::Absent => node.runs.on_end(&key, snapshot.began),
+            Liveness::Unknown(_) => {}
+        }
+        if snapshot.id.is_some() {
+            let details = JobDetails { id: snapshot.id.clone(), ..JobDetails::default() };
+            node.runs.describe(&key, details, now);
+        }
         job.update(snapshot);
         if let Some(supervisor) = job.supervisor() {
             node.descent.set_id(&key, supervisor, job.id(&key));
@@ -262,6 +297,7 @@ impl Model {
 
     fn on_result(&mut self, result: &ActionResult, now: Time) {
         let Self { node, planners } = self;
+        node.runs.on_result(result, now);
         let changed_meanwhile = match result.action.kind {
             ActionKind::Remove { .. } | ActionKind::RemoveRecreated(_) => {
                 planners.remove.on_result(node, result, now)

@@ -8,6 +8,7 @@ use super::job::{Job, JobState};
 use super::memory::MemoryState;
 use super::owners::Owners;
 use super::planners::{InspectionQueue, PlacementQueue};
+use super::runs::Runs;
 use super::{MAX_JOBS, Policy};
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
 use crate::domain::ids::Time;
@@ -30,6 +31,7 @@ pub struct NodeState {
     pub memory: MemoryState,
     pub descent: DescentTable,
     pub owners: Owners,
+    pub runs: Runs,
     pub inspections: InspectionQueue,
     pub placement_checks: PlacementQueue,
 }
@@ -50,6 +52,7 @@ impl NodeState {
             memory,
             descent: DescentTable::default(),
             owners: Owners::default(),
+            runs: Runs::default(),
             inspections,
             placement_checks,
         }

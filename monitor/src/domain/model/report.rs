@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::job::{Job, JobState};
-use super::planners::{CensusPlanner, PlacementPlanner, ReclaimPlanner, StuckPlanner};
+use super::planners::{
+    CensusPlanner, DetailsPlanner, PlacementPlanner, ReclaimPlanner, StuckPlanner,
+};
 use super::{Model, Task};
 use crate::domain::action::Action;
 use crate::domain::checks::CheckInput;
 use crate::domain::descent::{JobLabel, Lineage, Origin};
+use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::memory::MemcgReading;
@@ -70,6 +73,15 @@ impl Model {
         Task::FindBlocked(StuckPlanner::jobs(&self.node))
     }
 
+    pub fn read_details(&self, now: Time) -> Task {
+        DetailsPlanner::task(&self.node, now)
+    }
+
+    /// The task that writes what the history still lacks.
+    pub fn flush_history(&mut self) -> Task {
+        Task::WriteHistory(std::mem::take(&mut self.node.runs.unwritten))
+    }
+
     /// The task that records what the last reading of the processes found, if there is any.
     pub fn record_descent(&mut self) -> Option<Task> {
         self.planners.processes.take_record()
@@ -106,7 +118,8 @@ impl Model {
     }
 
     fn unchecked(&self) -> Vec<String> {
-        [self.node.settings.unchecked(), self.node.owners.gaps.clone()].concat()
+        let history = self.planners.history.failure.iter().map(|error| format!("history: {error}"));
+        [self.node.settings.unchecked(), self.node.owners.gaps.clone(), history.collect()].concat()
     }
 
     /// The task that measures every job, whatever its state.
@@ -143,7 +156,10 @@ impl Model {
                 });
             }
             report.findings.extend(self.placement_findings(key, job));
+            let JobDetails { user, array_id, .. } = self.node.runs.details(key);
             report.jobs.push(JobReport {
+                user,
+                array_id,
                 oom_kills: job.placement.oom_kills,
                 scheduler: key.scheduler.name.to_owned(),
                 id: job.id(key),

@@ -4,14 +4,16 @@ use crate::domain::action::{Action, Subject};
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::descent::{DescentEvent, DescentRecord, SavedDescent};
-use crate::domain::event::{Event, FailedMkdir};
+use crate::domain::event::{Event, FailedMkdir, FinalUsage};
 use crate::domain::evidence::{Blocked, InspectTarget, JobSnapshot, Process, Scan};
+use crate::domain::history::{Entry, JobDetails, When};
 use crate::domain::ids::ProcessId;
 use crate::domain::job::JobKey;
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::outcome::ActionResult;
 use crate::domain::placement::{PlacementQuery, PlacementReport};
 use crate::domain::processes::ProcessTable;
+use crate::domain::report::Finding;
 use crate::domain::roots::CgroupRef;
 use crate::domain::supervisors::Supervisors;
 use crate::domain::usage::Measurement;
@@ -45,6 +47,8 @@ pub enum Task {
     AskAboutUsers,
     /// Kill processes that are in no job's cgroups.
     KillProcesses(Action),
+    ReadDetails(Vec<Subject>),
+    WriteHistory(Vec<(When, Entry)>),
 }
 
 #[derive(Debug)]
@@ -76,4 +80,23 @@ pub enum Input {
     Processes(Result<ProcessTable, String>),
     OrphansAnswered(ControllerAnswer),
     UsersAnswered(UsersAnswer),
+    FinalUsage(FinalUsage),
+    /// With each job, whether one of its tasks was there to be read.
+    Details(Vec<(JobKey, JobDetails, bool)>),
+    /// A failure hands the entries back.
+    HistoryWritten(Result<(), (String, Vec<(When, Entry)>)>),
+    /// These have just been confirmed.
+    Found(Vec<Finding>),
+    EpilogActed(ActionResult),
+}
+
+impl Input {
+    /// What came of the actions that it tells of.
+    pub fn results(&self) -> &[ActionResult] {
+        match self {
+            Self::Acted(results) => results,
+            Self::EpilogActed(result) => std::slice::from_ref(result),
+            _ => &[],
+        }
+    }
 }

@@ -16,9 +16,10 @@ use zerocopy::FromBytes;
 
 use super::path_from_last_name;
 use crate::domain::descent::{DescentEvent, Lineage};
-use crate::domain::event::{Actor, Change, Event, FailedMkdir, MkdirErrno};
+use crate::domain::event::{Actor, Change, Event, FailedMkdir, FinalUsage, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::path::CgroupPath;
+use crate::kernel::system::page_size;
 use crate::kernel::{self, process};
 
 const MAX_BATCH: usize = 2048;
@@ -29,6 +30,8 @@ const GATHER: Duration = Duration::from_millis(10);
 pub struct Batch {
     pub events: Vec<Event>,
     pub failed_mkdirs: Vec<FailedMkdir>,
+    /// Each comes with the event of its rmdir.
+    pub final_usages: Vec<FinalUsage>,
     /// Each of `descents` may depend on any of these.
     pub launches: Vec<Launch>,
     pub descents: Vec<DescentEvent>,
@@ -49,7 +52,7 @@ pub struct Launch {
 
 impl Batch {
     fn is_empty(&self) -> bool {
-        let Self { events, failed_mkdirs, launches, descents, lost } = self;
+        let Self { events, failed_mkdirs, final_usages: _, launches, descents, lost } = self;
         events.len() + failed_mkdirs.len() + launches.len() + descents.len() == 0 && *lost == 0
     }
 
@@ -67,6 +70,12 @@ impl Batch {
                     let old = (header.old_lineage != 0).then_some(Lineage(header.old_lineage));
                     self.descents.push(DescentEvent::Move { old, lineage, event: event.clone() });
                 }
+                self.final_usages.extend((header.peak_pages > 0).then(|| FinalUsage {
+                    path: event.path.clone(),
+                    time: event.time,
+                    peak_bytes: u64::from(header.peak_pages) * page_size() as u64,
+                    limit_bytes: limit_bytes(header),
+                }));
                 self.events.push(event);
             }
         }
@@ -152,8 +161,8 @@ pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
         event::OOM_KILL => Change::OomKill {
             task,
             comm: comm(&header.task_comm),
-            limit_bytes: (header.limit_pages > 0)
-                .then(|| header.limit_pages.saturating_mul(rustix::param::page_size() as u64)),
+            limit_bytes: limit_bytes(header),
+            limit_depth: header.limit_level as usize,
         },
         _ => return None,
     };
@@ -184,6 +193,12 @@ pub fn launch(header: &Header, text: &[u8]) -> Option<Launch> {
         arguments: title.split(|&byte| byte == 0).map(Vec::from).collect(),
         time: Time(Duration::from_nanos(header.time_ns)),
     })
+}
+
+/// With no limit, the kernel's counter has the most pages that fit in a signed count of bytes.
+fn limit_bytes(header: &Header) -> Option<u64> {
+    let (pages, size) = (header.limit_pages, page_size() as u64);
+    (1..i64::MAX.cast_unsigned() / size).contains(&pages).then(|| pages * size)
 }
 
 fn task(header: &Header) -> ProcessId {

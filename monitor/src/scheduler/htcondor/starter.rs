@@ -12,6 +12,7 @@ use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{DoubtScope, Supervisor};
 use crate::domain::text::Printable;
+use crate::domain::usage::JobPart;
 use crate::kernel::dir::Dir;
 use crate::kernel::process;
 use crate::kernel::title::{self, Wait};
@@ -20,6 +21,14 @@ use crate::scheduler::{Claim, JobLimits, SupervisorProcesses};
 impl SupervisorProcesses for Htcondor {
     fn claim(&self, arguments: &[Vec<u8>]) -> Option<Claim> {
         claim(arguments)
+    }
+
+    fn array_id(&self, _: &str, _: &[Vec<u8>]) -> Option<String> {
+        None
+    }
+
+    fn parts(&self, _: &Dir, _: usize) -> Vec<(JobPart, Dir)> {
+        Vec::new()
     }
 
     /// A starter can be in the cgroup of a slot that is not its own.

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Slurm;
 use crate::domain::ids::{Pid, Uid};
+use crate::kernel::process::Stat;
 use crate::kernel::title::{self, Wait};
 use crate::kernel::{OrGone, process};
 use crate::scheduler::command;
@@ -128,16 +129,21 @@ fn every_process() -> Result<Vec<Pid>> {
     Ok(process::list()?.into_iter().map(|(pid, _)| pid).collect())
 }
 
+/// Whether a trusted account runs this daemon of Slurm's in the process, outside any container.
+pub fn runs(stat: &Stat, daemon: &str, trusted: &BTreeSet<Uid>) -> std::io::Result<bool> {
+    let named = |name: &[u8]| matches!(name.strip_prefix(daemon.as_bytes()), Some([] | [b'-', ..]));
+    let pid = stat.id.pid;
+    Ok(named(stat.comm.as_bytes())
+        && trusted.contains(&process::real_uid(pid)?)
+        && process::executable(pid)?.file_name().is_some_and(|name| named(name.as_bytes()))
+        && process::shares_our_root(pid)?)
+}
+
 /// One for each slurmd among the processes, outside any container.
 fn slurmds(processes: &[Pid], trusted: &BTreeSet<Uid>) -> Result<Vec<Install>> {
     let is_slurmd = |pid: Pid| {
         let stat = process::stat(pid)?;
-        let named = |name: &[u8]| name == b"slurmd" || name.starts_with(b"slurmd-");
-        let found = named(stat.comm.as_bytes())
-            && trusted.contains(&process::real_uid(pid)?)
-            && process::executable(pid)?.file_name().is_some_and(|name| named(name.as_bytes()))
-            && process::shares_our_root(pid)?;
-        std::io::Result::Ok(found.then_some(stat.id))
+        std::io::Result::Ok(runs(&stat, "slurmd", trusted)?.then_some(stat.id))
     };
     let (mut installs, mut servers) = (Vec::new(), BTreeSet::new());
     for &pid in processes {

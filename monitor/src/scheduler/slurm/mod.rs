@@ -5,6 +5,7 @@ mod checks;
 mod cluster;
 pub mod conf;
 pub mod controller;
+mod epilog;
 pub mod gres;
 pub mod keys;
 mod layout;
@@ -22,6 +23,7 @@ use self::keys::Version;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
+use crate::domain::epilog::EpilogProof;
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
@@ -126,5 +128,9 @@ impl Controller for Slurm {
     fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer> {
         let is_here = self.bin_dir.is_some() || cluster::conf_to_check(self, trusted).is_some();
         is_here.then(|| controller::users(self, trusted))
+    }
+
+    fn prove_epilog(&self, id: &str, caller: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof> {
+        epilog::prove(id, caller, trusted)
     }
 }

@@ -11,7 +11,9 @@ use crate::domain::path::CgroupPath;
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{DoubtScope, Supervisor};
+use crate::domain::usage::JobPart;
 use crate::kernel::dir::Dir;
+use crate::kernel::title::variable;
 use crate::scheduler::{Claim, JobLimits, SupervisorProcesses};
 
 impl SupervisorProcesses for Slurm {
@@ -38,6 +40,39 @@ impl SupervisorProcesses for Slurm {
             (JobName::Text(_), Some(JobName::Number(id))) => Some(id.to_string()),
             _ => None,
         }
+    }
+
+    fn array_id(&self, id: &str, environment: &[Vec<u8>]) -> Option<String> {
+        let number = |name| decimal::<u32>(variable(environment, name)?);
+        let (array, task) = (number("SLURM_ARRAY_JOB_ID")?, number("SLURM_ARRAY_TASK_ID")?);
+        (number("SLURM_JOB_ID")?.to_string() == id).then(|| format!("{array}_{task}"))
+    }
+
+    /// Tasks lie in `step_S/task_N` on v1, and in `step_S/user/task_N` on v2.
+    fn parts(&self, top: &Dir, limit: usize) -> Vec<(JobPart, Dir)> {
+        let step = |name: Vec<u8>| {
+            let step = str::from_utf8(&name).ok()?.strip_prefix("step_")?;
+            step.chars()
+                .all(|letter| letter.is_ascii_alphanumeric() || letter == '+')
+                .then_some(())?;
+            Some((JobPart { step: step.to_owned(), task: None }, top.child(&name).ok()?))
+        };
+        let steps = top.children().unwrap_or_default().into_iter().filter_map(step);
+        let (mut parts, mut tasks) = (Vec::from_iter(steps.take(limit)), Vec::new());
+        for (JobPart { step, .. }, dir) in &parts {
+            let user = dir.child(b"user");
+            let above = user.as_ref().unwrap_or(dir);
+            let task = |name: Vec<u8>| {
+                let task = Some(decimal(name.strip_prefix(b"task_")?)?);
+                Some((JobPart { step: step.clone(), task }, above.child(&name).ok()?))
+            };
+            let room = limit - parts.len() - tasks.len();
+            tasks.extend(
+                above.children().unwrap_or_default().into_iter().filter_map(task).take(room),
+            );
+        }
+        parts.append(&mut tasks);
+        parts
     }
 
     /// On v1 the stepd is in its step's cgroup. On v2 it is in `slurm`, beside `user/task_N`.

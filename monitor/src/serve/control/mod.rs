@@ -1,5 +1,6 @@
 //! The control socket's protocol, and its client. Each frame is a 32-bit length and that much JSON.
 
+mod access;
 mod server;
 
 use std::fmt;
@@ -14,14 +15,17 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
+pub use self::access::{Caller, Groups};
 pub use self::server::{Call, listen};
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::descent::JobLabel;
+use crate::domain::history::JobHistory;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::report::{FindingKind, Report};
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const HISTORY_TIMEOUT: Duration = Duration::from_mins(1);
 const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
@@ -34,6 +38,15 @@ pub enum Request {
     },
     /// The job of each process whose descent is known.
     Descent,
+    /// Of the jobs that the caller may see.
+    History {
+        job: Option<String>,
+    },
+    /// Does now what is enforced for the job whose epilog the caller is.
+    Epilog {
+        job: String,
+        timeout: Duration,
+    },
     Alloc {
         job: JobId,
         demand: ResourceRequest,
@@ -58,11 +71,21 @@ pub enum Request {
 pub enum Response {
     Status(Report),
     Descent(Vec<(JobLabel, Vec<ProcessId>)>),
+    History(Vec<JobHistory>),
+    Epilog(EpilogReport),
     Granted(Grant),
     Attached,
     /// With nothing, there was no such job.
     Released(Option<Usage>),
     Error(String),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct EpilogReport {
+    /// A line for each action that was carried out, or that is not enforced.
+    pub actions: Vec<String>,
+    /// A line for each that is enforced and was not.
+    pub undone: Vec<String>,
 }
 
 /// A request had no answer, as opposed to a refusal.
@@ -104,6 +127,13 @@ pub fn status_within(path: &Path, timeout: Duration) -> Result<Report> {
 pub fn descent(path: &Path) -> Result<Vec<(JobLabel, Vec<ProcessId>)>> {
     match exchange(path, &Request::Descent, DESCENT_TIMEOUT)? {
         Response::Descent(jobs) => Ok(jobs),
+        _ => bail!("the daemon answered another question"),
+    }
+}
+
+pub fn history(path: &Path, job: Option<String>) -> Result<Vec<JobHistory>> {
+    match exchange(path, &Request::History { job }, HISTORY_TIMEOUT)? {
+        Response::History(jobs) => Ok(jobs),
         _ => bail!("the daemon answered another question"),
     }
 }

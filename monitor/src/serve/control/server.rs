@@ -1,6 +1,5 @@
 //! Answers on the control socket. Anyone may connect, and the peer's credentials decide the rest.
 
-use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -9,25 +8,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
-use nix::unistd::{self, User, geteuid, getgrouplist};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::{Peer, Request, Response};
-use crate::domain::ids::Uid;
+use super::{Caller, Groups, Peer, Request, Response};
 use crate::domain::text::printable;
 use crate::serve::ACCEPT_PAUSE;
 
 const MAX_REQUEST_BYTES: usize = 4096;
-/// For the members of the group. Root's connections do not count, so they cannot be crowded out.
-const MAX_CONNECTIONS: usize = 1024;
+/// Root's connections do not count, so they cannot be crowded out.
+const MAX_OF_MEMBERS: usize = 1024;
+/// For users who are in neither group.
+const MAX_OF_OTHERS: usize = 16;
+const CROWDED: &str = "the daemon has too many clients";
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A request from a client that may use the daemon.
 pub struct Call {
     pub request: Request,
-    pub caller: Uid,
+    pub caller: Caller,
     /// Completes if the client stops waiting.
     pub hung_up: oneshot::Receiver<()>,
     pub reply: oneshot::Sender<Result<Response>>,
@@ -35,9 +36,9 @@ pub struct Call {
 
 struct Server {
     calls: mpsc::Sender<Call>,
-    /// Gives the group that may use the daemon, besides root.
-    group: Box<dyn Fn() -> Option<u32> + Send + Sync>,
-    connections: Semaphore,
+    groups: Box<dyn Fn() -> Groups + Send + Sync>,
+    members: Semaphore,
+    others: Semaphore,
 }
 
 /// Dropping this removes the socket.
@@ -52,7 +53,7 @@ impl Drop for Socket {
 pub fn listen(
     path: &Path,
     calls: mpsc::Sender<Call>,
-    group: impl Fn() -> Option<u32> + Send + Sync + 'static,
+    groups: impl Fn() -> Groups + Send + Sync + 'static,
 ) -> Result<Socket> {
     let bind = || {
         ensure!(
@@ -68,8 +69,8 @@ pub fn listen(
         Ok(listener)
     };
     let listener = bind().with_context(|| format!("cannot listen on {path:?}"))?;
-    let connections = Semaphore::new(MAX_CONNECTIONS);
-    let server = Arc::new(Server { calls, group: Box::new(group), connections });
+    let [members, others] = [MAX_OF_MEMBERS, MAX_OF_OTHERS].map(Semaphore::new);
+    let server = Arc::new(Server { calls, groups: Box::new(groups), members, others });
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
@@ -84,31 +85,23 @@ pub fn listen(
 impl Server {
     async fn serve_connection(self: Arc<Self>, stream: UnixStream) -> Result<()> {
         let credentials = stream.peer_cred()?;
-        let (caller, mut peer) = (Uid(credentials.uid()), Peer::new(stream, MAX_REQUEST_BYTES));
-        let mut allocated = None;
+        let (mut caller, mut peer) =
+            (Caller::new(credentials), Peer::new(stream, MAX_REQUEST_BYTES));
+        // The permit is held until the response has been sent.
+        let (mut allocated, mut _permit) = (None, None);
         let serve = async {
-            let privileged = caller == Uid::ROOT || caller.0 == geteuid().as_raw();
-            let _permit = (!privileged)
-                .then(|| self.connections.try_acquire())
-                .transpose()
-                .context("the daemon has too many clients")?;
-            let admitted = match (self.group)() {
-                Some(group) if !privileged => {
-                    let check = move || {
-                        credentials.gid() == group
-                            || groups_of(caller)
-                                .is_some_and(|groups| groups.contains(&group.into()))
-                    };
-                    tokio::task::spawn_blocking(check).await?
-                }
-                _ => privileged,
-            };
-            ensure!(
-                admitted,
-                "permission denied: only root, and the group that `group` under [allocator] names, may use the daemon"
-            );
+            if !caller.is_privileged {
+                _permit = Some(self.members.try_acquire().context(CROWDED)?);
+                let groups = (self.groups)();
+                caller =
+                    spawn_blocking(move || caller.with_groups(credentials.gid(), groups)).await?;
+            }
+            if !caller.is_in_a_group() {
+                _permit = Some(self.others.try_acquire().context(CROWDED)?);
+            }
             let request =
                 timeout(IO_TIMEOUT, peer.receive()).await?.context("malformed request")?;
+            caller.check(&request)?;
             if let Request::Alloc { job, .. } = &request {
                 allocated = Some(job.clone());
             }
@@ -128,7 +121,7 @@ impl Server {
     async fn call(
         &self,
         request: Request,
-        caller: Uid,
+        caller: Caller,
         hang_up: impl Future<Output = ()>,
     ) -> Result<Response> {
         const STOPPING: &str = "the daemon is stopping";
@@ -140,9 +133,4 @@ impl Server {
         }
         response.await.context(STOPPING)?
     }
-}
-
-fn groups_of(caller: Uid) -> Option<Vec<unistd::Gid>> {
-    let user = User::from_uid(caller.0.into()).ok()??;
-    getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()
 }

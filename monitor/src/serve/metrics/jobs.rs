@@ -7,8 +7,8 @@ use prometheus::proto::MetricFamily;
 use prometheus::{CounterVec, GaugeVec, IntGauge, Opts, Registry, Result};
 
 use super::register;
-use crate::domain::usage::{Measurement, PRESSURES, ResourceUsage};
-use crate::serve::config::MetricNames;
+use crate::domain::usage::{JobPart, Measurement, PRESSURES, ResourceUsage};
+use crate::serve::config::{JobMetricsConfig, MetricNames};
 
 /// A name, its help, and its value where the kernel gives one.
 type Series = (&'static str, &'static str, fn(&ResourceUsage) -> Option<f64>);
@@ -26,6 +26,13 @@ const OURS: [Series; 6] = [
     ("cgsteward_job_oom_kills_total", "Its processes that the OOM killer ended.", |used| {
         amount(Some(used.oom_kills))
     }),
+];
+
+const OF_PARTS: [Series; 2] = [
+    ("cgsteward_job_step_cpu_seconds_total", "CPU time of a step or task.", |used| {
+        seconds(used.cpu)
+    }),
+    ("cgsteward_job_step_memory_bytes", "Memory charged to it.", |used| amount(used.memory_bytes)),
 ];
 
 /// jobstats has all of these as gauges.
@@ -56,16 +63,17 @@ fn amount(number: Option<u64>) -> Option<f64> {
 
 pub struct JobSeries {
     names: BTreeSet<MetricNames>,
+    steps: bool,
     jobs: Vec<Measurement>,
     omitted: usize,
 }
 
 impl JobSeries {
-    pub fn new(names: &BTreeSet<MetricNames>, mut jobs: Vec<Measurement>, omitted: usize) -> Self {
+    pub fn new(config: &JobMetricsConfig, mut jobs: Vec<Measurement>, omitted: usize) -> Self {
         // The owner of an HTCondor job can give it another's id.
         let mut seen = BTreeSet::new();
         jobs.retain(|job| seen.insert((job.job.scheduler, job.id.clone())));
-        Self { names: names.clone(), jobs, omitted }
+        Self { names: config.names.clone(), steps: config.steps, jobs, omitted }
     }
 
     pub fn gather(&self) -> Result<Vec<MetricFamily>> {
@@ -74,39 +82,48 @@ impl JobSeries {
             IntGauge::new("cgsteward_job_metrics_omitted", "Running jobs past max_jobs.")?;
         register(&registry, omitted)?.set(self.omitted.try_into().unwrap_or(i64::MAX));
         if self.names.contains(&MetricNames::Cgsteward) {
-            let labels = |job: &Measurement| [job.job.scheduler.name.to_owned(), job.id.clone()];
-            self.add(&registry, &OURS, ["scheduler", "job_id"], labels)?;
-            self.add_pressure(&registry)?;
+            self.add_ours(&registry)?;
         }
         if self.names.contains(&MetricNames::Jobstats) {
-            // With no label for the scheduler, our own job 8 would pass for Slurm's.
-            let labels = |job: &Measurement| match job.job.scheduler {
-                ours if ours.releases_its_jobs() => [format!("{}-{}", ours.name, job.id)],
-                _ => [job.id.clone()],
-            };
-            self.add(&registry, &JOBSTATS, ["jobid"], labels)?;
+            self.add_jobstats(&registry)?;
         }
         Ok(registry.gather())
     }
 
-    fn add<const N: usize>(
-        &self,
-        registry: &Registry,
-        table: &[Series],
-        names: [&str; N],
-        labels: impl Fn(&Measurement) -> [String; N],
-    ) -> Result<()> {
-        for &(name, help, value) in table {
-            let values = self.jobs.iter().filter_map(|job| Some((labels(job), value(&job.used)?)));
-            if name.ends_with("_total") {
-                let counter = register(registry, CounterVec::new(Opts::new(name, help), &names)?)?;
-                values.for_each(|(labels, value)| counter.with_label_values(&labels).inc_by(value));
-            } else {
-                let gauge = register(registry, GaugeVec::new(Opts::new(name, help), &names)?)?;
-                values.for_each(|(labels, value)| gauge.with_label_values(&labels).set(value));
-            }
+    fn add_ours(&self, registry: &Registry) -> Result<()> {
+        let labels = |job: &Measurement| vec![job.job.scheduler.name.to_owned(), job.id.clone()];
+        let wholes = Vec::from_iter(self.jobs.iter().map(|job| (labels(job), &job.used)));
+        add(registry, &OURS, &["scheduler", "job_id"], &wholes)?;
+        let parts = Vec::from_iter(self.jobs.iter().flat_map(|job| parts(job, labels(job))));
+        add(registry, &OF_PARTS, &["scheduler", "job_id", "step", "task"], &parts)?;
+
+        let about = Opts::new("cgsteward_job_info", "Always 1.");
+        let names = ["scheduler", "job_id", "user", "array_id"];
+        let info = register(registry, GaugeVec::new(about, &names)?)?;
+        for job in &self.jobs {
+            let details = [&job.details.user, &job.details.array_id];
+            let details = details.map(|value| value.clone().unwrap_or_default());
+            info.with_label_values(&[labels(job), details.into()].concat()).set(1.0);
         }
-        Ok(())
+        self.add_pressure(registry)
+    }
+
+    fn add_jobstats(&self, registry: &Registry) -> Result<()> {
+        // With no label for the scheduler, our own job 8 would pass for Slurm's.
+        let id = |job: &Measurement| match job.job.scheduler {
+            ours if ours.releases_its_jobs() => format!("{}-{}", ours.name, job.id),
+            _ => job.id.clone(),
+        };
+        let names = &["jobid", "step", "task"][..if self.steps { 3 } else { 1 }];
+        let about = Opts::new("cgroup_uid", "The uid of the job's user.");
+        let (uids, mut rows) = (register(registry, GaugeVec::new(about, &["jobid"])?)?, Vec::new());
+        for job in &self.jobs {
+            job.details.uid.inspect(|uid| uids.with_label_values(&[id(job)]).set(uid.0.into()));
+            let whole = [id(job), String::new(), String::new()];
+            rows.push((whole[..names.len()].to_vec(), &job.used));
+            rows.extend(parts(job, vec![id(job)]).filter(|_| self.steps));
+        }
+        add(registry, &JOBSTATS, names, &rows)
     }
 
     fn add_pressure(&self, registry: &Registry) -> Result<()> {
@@ -126,4 +143,28 @@ impl JobSeries {
         }
         Ok(())
     }
+}
+
+/// The labels of a job or of a part of it, and what that uses.
+type Row<'a> = (Vec<String>, &'a ResourceUsage);
+
+fn parts(job: &Measurement, labels: Vec<String>) -> impl Iterator<Item = Row<'_>> {
+    job.parts.iter().map(move |(JobPart { step, task }, used)| {
+        let task = task.map(|task| task.to_string()).unwrap_or_default();
+        ([labels.clone(), vec![step.clone(), task]].concat(), used)
+    })
+}
+
+fn add(registry: &Registry, table: &[Series], names: &[&str], rows: &[Row]) -> Result<()> {
+    for &(name, help, value) in table {
+        let values = rows.iter().filter_map(|(labels, used)| Some((labels, value(used)?)));
+        if name.ends_with("_total") {
+            let counter = register(registry, CounterVec::new(Opts::new(name, help), names)?)?;
+            values.for_each(|(labels, value)| counter.with_label_values(labels).inc_by(value));
+        } else {
+            let gauge = register(registry, GaugeVec::new(Opts::new(name, help), names)?)?;
+            values.for_each(|(labels, value)| gauge.with_label_values(labels).set(value));
+        }
+    }
+    Ok(())
 }

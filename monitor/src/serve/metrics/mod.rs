@@ -14,7 +14,7 @@ use prometheus::{
 };
 
 use self::jobs::JobSeries;
-use super::config::MetricNames;
+use super::config::JobMetricsConfig;
 use crate::domain::action::{Action, Repair};
 use crate::domain::event::{Change, MkdirErrno};
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
@@ -310,17 +310,14 @@ impl Metrics {
             Input::MkdirFailed(mkdir) => {
                 self.failed_mkdirs.with_label_values(&[mkdir.errno.name()]).inc();
             }
-            Input::Acted(results) => {
-                results
-                    .iter()
-                    .for_each(|result| self.count_action(&result.action, &result.outcome));
+            _ => {
+                input.results().iter().for_each(|one| self.count_action(&one.action, &one.outcome))
             }
-            _ => {}
         }
     }
 
     /// Before the first scan these gauges are absent, since a zero would be a guess.
-    pub fn publish(&self, model: &Model, names: &BTreeSet<MetricNames>) {
+    pub fn publish(&self, model: &Model, config: &JobMetricsConfig) {
         if !model.is_ready() {
             return;
         }
@@ -349,7 +346,7 @@ impl Metrics {
         set(&self.unchecked, &[], totals.unchecked);
         model.followed_processes().inspect(|&count| set(&self.followed, &[], count));
         self.publish_memory(model);
-        let series = |(jobs, omitted)| JobSeries::new(names, jobs, omitted);
+        let series = |(jobs, omitted)| JobSeries::new(config, jobs, omitted);
         *self.job_series() = model.measurements().map(series);
         self.ready.store(true, Ordering::Relaxed);
     }

@@ -135,6 +135,11 @@ fn main() -> Result<()> {
             }
             idle()
         }
+        // It runs a command as its child, and exits as that does.
+        ["start", program, ref arguments @ ..] => {
+            let status = Command::new(program).args(arguments).env_remove("ACT").status()?;
+            std::process::exit(status.code().unwrap_or(1))
+        }
         ["reuse", pid] => reuse(pid.parse()?),
         ["wedge", file] => wedge(file),
         // It runs a command without CAP_SYS_ADMIN.

@@ -114,6 +114,7 @@ fn with_the_audit_logs_disk_full_nothing_is_done_and_a_metric_says_so() {
     let records = json_lines(&format!("{}\n", read("/tmp/small/audit")));
     let phase = |phase: &str| records.iter().filter(|record| record["phase"] == phase).count();
     assert!(phase("intent") >= 3 && phase("intent") == phase("result"));
+    drop(daemon);
     sh("umount /tmp/small");
 }
 

@@ -10,8 +10,12 @@ use cgsteward_tests::slurm::Slurm;
 use cgsteward_tests::steward::Steward;
 use cgsteward_tests::{fake, pids_of, read, sh, wait_for, wait_until, write};
 
-fn reason() -> String {
-    sh("sinfo -h -p p -o %E")
+/// Why the node is out of service. Slurm may keep an old reason for one that is not.
+pub fn reason() -> String {
+    let line = sh("sinfo -h -p p -o '%T %E'");
+    let (state, reason) = line.split_once(' ').unwrap();
+    let is_out = ["drain", "down", "fail"].iter().any(|start| state.starts_with(start));
+    if is_out { reason } else { "none" }.to_owned()
 }
 
 /// Runs both snippets over and over while `work` does, and asserts that neither drains the node.
@@ -94,6 +98,12 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
     wait_until("the strays to go", || steward.json("clean --kill").findings().is_empty());
     wait_until("the node to be resumed", || !sh("sinfo -h -p p -o %T").contains("drain"));
 
+    fake::script("/tmp/critical/cgsteward", "echo 'CRITICAL: again'");
+    wait_until("a second drain", || {
+        sh(&format!("PATH=/tmp/critical {program}"));
+        reason() == "cgsteward: CRITICAL: again"
+    });
+
     for mine in ["mine", "cgsteward: on trial"] {
         sh(&format!("scontrol update nodename=n1 state=drain reason='{mine}'; {program}"));
         assert_eq!(reason(), mine);
@@ -102,8 +112,10 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
 }
 
 #[test]
-fn a_cancelled_job_that_cannot_die_is_stuck_while_its_stepd_still_waits_for_it() {
+fn a_cancelled_job_that_cannot_die_is_stuck_before_slurm_drains_and_is_recorded_then() {
     let (slurm, steward) = (Slurm::idle(), Steward::new("kill.stuck_after = '2s'"));
+    let _installed = Installed::with(&steward);
+    let _config = slurm.edited("$aUnkillableStepProgram=/guest/hooks/slurm-unkillable-step");
     let daemon = steward.daemon("--no-ebpf");
     sh("mkdir -p /mnt/scratch && mount /dev/namespace2 /mnt/scratch && chmod 777 /mnt/scratch");
     sh("fsfreeze --freeze /mnt/scratch");
@@ -118,6 +130,29 @@ fn a_cancelled_job_that_cannot_die_is_stuck_while_its_stepd_still_waits_for_it()
     daemon.wait_for_finding("stuck", job, "is alive");
     wait_until("it to be critical", || steward.check().starts_with("CRITICAL: 1 stuck"));
     assert_eq!(reason(), "none");
+
+    wait_until("Slurm to give up", || reason().starts_with("Kill task failed"));
+    let recorded = steward.wait_for_history(job, |job| job["unkillable"][0].is_object());
+    let stuck = recorded["unkillable"][0]["processes"][0].to_string();
+    assert!(
+        stuck.contains("(touch, uid 1000)") && stuck.contains("percpu_rwsem_wait <"),
+        "{stuck}"
+    );
+    let after = |check: &str| {
+        sh(&format!("{SNIPPETS}/{check}"));
+        reason()
+    };
+    assert!(after("slurm-health-check-resuming").starts_with("Kill task failed"));
     sh("fsfreeze --unfreeze /mnt/scratch");
     daemon.wait_for_metric("findings{kind='stuck'}", 0);
+    steward.text("clean --grace 0s");
+    wait_until("it to be OK", || steward.check().starts_with("OK"));
+    assert!(after("slurm-health-check").starts_with("Kill task failed"));
+    wait_until("it to be resumed", || after("slurm-health-check-resuming") == "none");
+
+    sh("scontrol update nodename=n1 state=drain reason='bad DIMM'; : >/run/cgsteward/failed-kill
+        SLURM_JOB_ID=1 /guest/hooks/slurm-unkillable-step
+        scontrol update nodename=n1 state=drain reason='Kill task failed'");
+    assert_eq!(after("slurm-health-check-resuming"), "Kill task failed");
+    sh("scontrol update nodename=n1 state=resume");
 }

@@ -3,6 +3,7 @@
 mod allocator;
 mod doctor;
 mod health;
+mod history;
 mod kill;
 mod leak;
 mod memory;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::{Holder, Owners, Watched};
 use crate::domain::action::Repair;
 use crate::domain::descent::Origin;
+use crate::domain::history::JobDetails;
 use crate::domain::ids::Uid;
 use crate::domain::model::job::ControllerVerdict;
 use crate::domain::model::node::NodeState;
@@ -51,8 +52,22 @@ impl Owners {
             if listed.insert((key.scheduler, id.clone())) {
                 let (scheduler, (cgroups, cgroup_ids, oom_kills)) =
                     (key.scheduler.name.to_owned(), Default::default());
-                let report =
-                    JobReport { scheduler, id, state, reason, cgroups, cgroup_ids, oom_kills };
+                // A slot's details may be those of a later job.
+                let details = Some(node.runs.details(key));
+                let JobDetails { user, array_id, .. } = details
+                    .filter(|details| details.id.as_ref().is_none_or(|own| *own == id))
+                    .unwrap_or_default();
+                let report = JobReport {
+                    scheduler,
+                    id,
+                    state,
+                    reason,
+                    cgroups,
+                    cgroup_ids,
+                    oom_kills,
+                    user,
+                    array_id,
+                };
                 reports.push((key.scheduler.name, report));
             }
         }

@@ -10,7 +10,8 @@ use crate::domain::job::JobKey;
 use crate::domain::model::job::Job;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, SETTLE, Task};
-use crate::domain::supervisors::Supervisors;
+use crate::domain::scheduler::SignOfLife;
+use crate::domain::supervisors::{Liveness, Supervisors};
 
 const MIN_SETTLE: Duration = Duration::from_millis(20);
 const JOBS_PER_TASK: usize = 1024;
@@ -76,7 +77,18 @@ impl InspectPlanner {
 
     /// Inspects each job that has gained or lost its supervisor.
     pub fn on_supervisors(&mut self, node: &mut NodeState, supervisors: &Supervisors, now: Time) {
+        let began = self.began.unwrap_or(now);
         self.finish(node, now);
+        let is_over = |key: &&JobKey| match key.scheduler.life {
+            SignOfLife::Supervisor(_) => supervisors.of(key) == Liveness::Absent,
+            SignOfLife::Other(_) => !node.jobs.contains_key(key),
+        };
+        for key in Vec::from_iter(node.runs.live().map(|(key, _)| key).filter(is_over).cloned()) {
+            node.runs.on_end(&key, began);
+        }
+        node.runs.forget_ended(|key| {
+            node.jobs.contains_key(key) || node.owners.orphans.keys().any(|one| one.job == *key)
+        });
         for (key, job) in &mut node.jobs {
             let present = supervisors.all_of(key);
             let changed = match job.supervisor() {
@@ -95,7 +107,9 @@ impl InspectPlanner {
     }
 
     fn supervisors_due(&self, node: &NodeState) -> Option<Time> {
-        let has_jobs = !node.jobs.is_empty() || !node.owners.without_cgroups.is_empty();
+        let has_jobs = !node.jobs.is_empty()
+            || !node.owners.without_cgroups.is_empty()
+            || node.runs.recording && !node.runs.is_empty();
         (node.policy.daemon.is_some() && has_jobs).then_some(self.supervisors_due)
     }
 }

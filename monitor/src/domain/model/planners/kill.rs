@@ -20,7 +20,7 @@ const MAX_KILL_DELAY: Duration = Duration::from_mins(10);
 const STRAY: JobState = JobState::Stray { confirmed: true };
 
 pub struct KillPlanner {
-    queue: WorkQueue,
+    pub queue: WorkQueue,
 }
 
 impl KillPlanner {

@@ -6,6 +6,7 @@
 mod census;
 mod controller;
 mod escaped;
+mod history;
 mod inspect;
 mod kill;
 mod locks;
@@ -25,6 +26,7 @@ mod usage;
 
 pub use self::census::CensusPlanner;
 pub use self::escaped::EscapedTask;
+pub use self::history::DetailsPlanner;
 pub use self::inspect::InspectionQueue;
 pub use self::placement::{PlacementPlanner, PlacementQueue};
 pub use self::reclaim::ReclaimPlanner;
@@ -64,6 +66,8 @@ pub struct Planners {
     pub processes: processes::ProcessPlanner,
     pub orphans: orphans::OrphanPlanner,
     pub outside: outside::OutsidePlanner,
+    pub details: DetailsPlanner,
+    pub history: history::HistoryPlanner,
 }
 
 impl Planners {
@@ -85,11 +89,13 @@ impl Planners {
             processes: processes::ProcessPlanner::new(now),
             orphans: orphans::OrphanPlanner::new(policy),
             outside: outside::OutsidePlanner::new(policy),
+            details: DetailsPlanner::default(),
+            history: history::HistoryPlanner::new(now),
         }
     }
 
     /// The pattern has no `..`, so a planner cannot be left out.
-    pub fn all(&mut self) -> [&mut dyn Planner; 16] {
+    pub fn all(&mut self) -> [&mut dyn Planner; 18] {
         let Self {
             scan,
             inspect,
@@ -107,10 +113,12 @@ impl Planners {
             processes,
             orphans,
             outside,
+            details,
+            history,
         } = self;
         [
             scan, inspect, remove, kill, controller, placement, reattach, settings, census,
-            reclaim, usage, stuck, escaped, processes, orphans, outside,
+            reclaim, usage, stuck, escaped, processes, orphans, outside, details, history,
         ]
     }
 }

@@ -15,7 +15,7 @@ use crate::domain::outcome::ActionResult;
 use crate::domain::scheduler::ProofOfEnd;
 
 pub struct OrphanPlanner {
-    queue: WorkQueue,
+    pub queue: WorkQueue,
     pacing: Pacing,
     /// The job whose orphans are being killed.
     killing: Option<Origin>,

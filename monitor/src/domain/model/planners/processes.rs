@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Planner;
 use crate::domain::descent::{DescentEvent, DescentRecord, Origin};
+use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::owners::Owners;
@@ -53,6 +54,7 @@ impl ProcessPlanner {
                 let is_known =
                     node.jobs.contains_key(&job) || node.owners.without_cgroups.contains_key(&job);
                 self.requested |= !is_known;
+                node.runs.on_life(&job, Some(supervisor), time);
                 if let Some(origin) = Origin::new(job, Some(supervisor)) {
                     node.descent.on_launch(lineage, &origin, time, now);
                     node.owners.orphans.remove(&origin);
@@ -61,6 +63,10 @@ impl ProcessPlanner {
             DescentEvent::Exec { lineage, user } => {
                 node.descent.on_exec(lineage, user);
                 node.owners.outside.remove(&user);
+                if let Some(descent) = node.descent.get(Some(lineage)) {
+                    let details = JobDetails { uid: Some(user), ..JobDetails::default() };
+                    node.runs.describe(&descent.origin.job, details, now);
+                }
             }
             DescentEvent::Move { old, lineage, event } => {
                 node.descent.on_move((old, lineage, &event), &node.jobs, &node.policy, now);
@@ -92,6 +98,9 @@ impl ProcessPlanner {
                 let (descents, record) =
                     node.descent.attribute(&mut table, &node.policy.trusted, now);
                 node.owners = Owners::after(node, &table, &descents);
+                for (key, job) in &node.owners.without_cgroups {
+                    node.runs.on_life(key, job.supervisor, table.began);
+                }
                 let before = std::mem::replace(&mut self.last_reading, table.began);
                 node.descent.forget_unused(&table, before, &descents);
                 self.record =

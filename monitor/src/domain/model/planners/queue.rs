@@ -17,7 +17,7 @@ pub struct WorkQueue {
     repair: Repair,
     pub waiting: BTreeSet<JobKey>,
     locks: LockBackOff,
-    budget: Budget,
+    pub budget: Budget,
     /// A task is under way.
     pub busy: bool,
 }

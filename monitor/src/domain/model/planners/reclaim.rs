@@ -25,7 +25,7 @@ pub struct ReclaimPlanner {
     /// Something has changed that could call for it.
     pub reconsider: bool,
     busy: bool,
-    budget: Budget,
+    pub budget: Budget,
     /// For each target: when it was last tried, and the fewest that have been dying there since.
     tried: BTreeMap<CgroupId, (Time, usize)>,
     /// The targets take turns, so that one that is always busy keeps no other waiting.

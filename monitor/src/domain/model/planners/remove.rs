@@ -18,7 +18,7 @@ const REMOVALS_PER_TASK: usize = 256;
 const LEAKED: JobState = JobState::Leaked { confirmed: true };
 
 pub struct RemovePlanner {
-    queue: WorkQueue,
+    pub queue: WorkQueue,
     /// Directories above jobs that were last seen to hold none.
     parents: BTreeMap<CgroupRef, Parent>,
     /// No parent is due before this.

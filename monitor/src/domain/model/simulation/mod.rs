@@ -471,6 +471,9 @@ impl World {
             | Task::AskAboutUsers
             | Task::KillProcesses(_)) => panic!("{task:?} without a reading"),
             Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
+            task @ (Task::ReadDetails(_) | Task::WriteHistory(_)) => {
+                panic!("{task:?} without a history")
+            }
         }
     }
 

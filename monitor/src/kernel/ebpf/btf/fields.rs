@@ -19,6 +19,7 @@ pub const FIELDS: [(Field, Source, &[&str]); Field::COUNT] = [
     // Linux 6.1 and RHEL 9.3.
     (Field::CgroupAncestors, Offset, &["cgroup.ancestors"]),
     (Field::CgroupParent, Offset, &["cgroup.self.parent"]),
+    (Field::CgroupSubsys, Offset, &["cgroup.subsys"]),
     (Field::KernfsId, Offset, &["kernfs_node.id"]),
     // Before Linux 5.5 and RHEL 8.9.
     (Field::KernfsGeneration, Offset, &["kernfs_root.next_generation"]),
@@ -54,6 +55,7 @@ pub const FIELDS: [(Field, Source, &[&str]); Field::COUNT] = [
     (Field::CssFlags, Offset, &["cgroup_subsys_state.flags"]),
     (Field::MemcgUsage, Offset, &["mem_cgroup.memory.usage"]),
     (Field::MemcgMax, Offset, &["mem_cgroup.memory.max"]),
+    (Field::MemcgWatermark, Offset, &["mem_cgroup.memory.watermark"]),
     (Field::MemcgNodeinfo, Offset, &["mem_cgroup.nodeinfo"]),
     (Field::NodeLruSizes, Offset, &["mem_cgroup_per_node.lru_zone_size"]),
     (Field::NodeLruSizesLength, Size, &["mem_cgroup_per_node.lru_zone_size"]),

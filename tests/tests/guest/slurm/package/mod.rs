@@ -1,5 +1,7 @@
 //! Each package's whole life beside real jobs, with every repair made inside the unit's sandbox.
 
+mod epilog;
+
 use std::path::Path;
 use std::process::Command;
 

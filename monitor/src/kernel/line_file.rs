@@ -1,0 +1,41 @@
+//! Appends lines to a file that several processes share.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use serde::Serialize;
+
+/// It is locked until this is dropped, so that another's half-written line does not look torn.
+pub struct LineFile(pub File);
+
+impl LineFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file = File::options().read(true).append(true).create(true).mode(0o640).open(path)?;
+        file.lock().map(|()| Self(file))
+    }
+
+    /// Writes each as a line of JSON.
+    pub fn append(&mut self, records: &[impl Serialize]) -> io::Result<()> {
+        // A full disk can leave half a line, which must not swallow the next record.
+        let mut last = [b'\n'];
+        if let Some(offset) = self.0.metadata()?.len().checked_sub(1) {
+            self.0.read_at(&mut last, offset)?;
+        }
+        let mut lines = if last == [b'\n'] { Vec::new() } else { vec![b'\n'] };
+        for record in records {
+            serde_json::to_writer(&mut lines, record)?;
+            lines.push(b'\n');
+        }
+        self.0.write_all(&lines)
+    }
+}
+
+impl Drop for LineFile {
+    /// Closing would not be enough while a child that another thread has forked shares the file.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}

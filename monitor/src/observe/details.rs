@@ -1,0 +1,47 @@
+//! Reads whose a job is, and what else it is called, from a task that its supervisor started.
+
+use std::slice;
+
+use super::usage;
+use crate::domain::action::Subject;
+use crate::domain::history::JobDetails;
+use crate::domain::ids::Pid;
+use crate::domain::job::JobKey;
+use crate::domain::roots::Roots;
+use crate::domain::supervisors::Supervisors;
+use crate::kernel::{accounts, process, title};
+use crate::scheduler::Registry;
+
+/// Also says whether there is no more to learn.
+pub fn read(
+    roots: &Roots,
+    registry: &Registry,
+    supervisors: &Supervisors,
+    job: &Subject,
+) -> Option<(JobKey, JobDetails, bool)> {
+    let (key, id) = job.job().zip(job.id())?;
+    let processes = registry.driver(key.scheduler).supervisor_processes();
+    let children = supervisors
+        .all_of(key)
+        .iter()
+        .flat_map(|supervisor| process::children(supervisor.process.pid).unwrap_or_default());
+    let as_task = |pid: Pid| {
+        let stat = process::stat(pid).ok().filter(|stat| !stat.has_not_executed())?;
+        let uid = process::real_uid(pid).ok().filter(|uid| !registry.trusted.contains(uid))?;
+        Some((stat.id, uid))
+    };
+    let task = children.into_iter().find_map(as_task);
+    let environment = task.and_then(|(task, _)| title::user_environment(task).ok()?);
+    let uid = task.map(|(_, uid)| uid);
+    let used = usage::measure(roots, registry, slice::from_ref(job), false).pop();
+    let used = used.map(|measured| measured.used).unwrap_or_default();
+    let details = JobDetails {
+        id: None,
+        array_id: processes.zip(environment).and_then(|(all, words)| all.array_id(id, &words)),
+        uid,
+        user: uid.map(accounts::user_name),
+        cpus: used.cpus,
+        limit_bytes: used.limit_bytes,
+    };
+    Some((key.clone(), details, task.is_some() || processes.is_none()))
+}

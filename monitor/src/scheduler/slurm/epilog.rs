@@ -1,0 +1,50 @@
+//! Proves that a process is part of the Epilog that Slurm runs for a job.
+//!
+//! slurmd starts that script, and with `PrologFlags=RunInJob` the job's extern stepd does. Each
+//! builds the script's whole environment, which says what it is run for.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::cluster::runs;
+use crate::domain::epilog::EpilogProof;
+use crate::domain::ids::{Pid, Uid};
+use crate::kernel::process::{self, Stat};
+use crate::kernel::title::{self, Wait, variable};
+
+const NOT_AN_EPILOG: &str = "the caller is not part of an Epilog that Slurm runs";
+
+pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof> {
+    let mut script = process::stat(pid)?;
+    let caller = script.id;
+    for parent in process::ancestors(pid) {
+        let parent = parent?;
+        // A pid that was reused between two reads is younger than its child.
+        ensure!(parent.id.start_ticks <= script.id.start_ticks, NOT_AN_EPILOG);
+        ensure!(trusted.contains(&process::real_uid(script.id.pid)?), NOT_AN_EPILOG);
+        let inside = if runs(&parent, "slurmd", trusted)? {
+            None
+        } else if runs(&parent, "slurmstepd", trusted)? {
+            // Any other step's children are tasks, whose environment is their user's.
+            ensure!(is_extern_step(&parent, id)?, NOT_AN_EPILOG);
+            Some((parent.id, "step_extern"))
+        } else {
+            script = parent;
+            continue;
+        };
+        let environment = title::environment(script.id)?.context("the Epilog is stuck")?;
+        let value = |name| variable(&environment, name).unwrap_or_default();
+        ensure!(value("SLURM_SCRIPT_CONTEXT") == b"epilog_slurmd", NOT_AN_EPILOG);
+        ensure!(value("SLURM_JOB_ID") == id.as_bytes(), "the caller is another job's Epilog");
+        let node = String::from_utf8_lossy(value("SLURMD_NODENAME")).into_owned();
+        return Ok(EpilogProof { caller, node, inside });
+    }
+    bail!(NOT_AN_EPILOG)
+}
+
+fn is_extern_step(stepd: &Stat, id: &str) -> Result<bool> {
+    let arguments = title::arguments(stepd.id, Wait::UntilStuck)?.unwrap_or_default();
+    let title = String::from_utf8_lossy(arguments.first().map_or(&[], Vec::as_slice));
+    Ok(title.contains(&format!(": [{id}.extern")))
+}

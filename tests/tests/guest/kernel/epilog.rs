@@ -1,0 +1,110 @@
+//! Only a job's own Epilog, while it runs, stands in for the controller.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use cgsteward_tests::cgroup::SlurmTree;
+use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
+use cgsteward_tests::steward::{Steward, text};
+use cgsteward_tests::{is_alive, kill, pids_of, signal, wait_until};
+use rustix::process::Signal;
+
+use super::Stall;
+
+const CONFIG: &str = "grace = '1h'\nweb.listen_address = '127.0.0.1:0'\n";
+const EPILOG: &str = "epilog_slurmd";
+
+/// Has a program of this name run `cgsteward epilog`, with Slurm's variables for job 1.
+fn caller(steward: &Steward, parent: &str, context: &str, flags: &str) -> Command {
+    let (config, mut command) = (steward.file("config"), Command::new(fake::program(parent)));
+    let part = format!("start cgsteward --config {} epilog {flags}", config.display());
+    command.env("ACT", part).env("SLURM_SCRIPT_CONTEXT", context);
+    command.envs([("SLURM_JOB_ID", "1"), ("SLURMD_NODENAME", "n1")]);
+    command
+}
+
+/// Whether it exited 0, and all that it printed.
+fn call(command: &mut Command) -> (bool, String) {
+    let output = command.output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn it_kills_and_removes_for_its_own_job_at_once_and_no_other_caller_does() {
+    let (tree, steward) = (SlurmTree::new(), Steward::new(CONFIG));
+    let daemon = steward.daemon("--enforce kill,kill_orphans");
+    let (mut supervisor, [stray, other]) = (Supervisor::of(1), [(); 2].map(|()| fake::task()));
+    let orphan = supervisor.leave_daemon(5501);
+    tree.plant_with(1, stray.pid());
+    tree.plant_with(2, other.pid());
+    let epilog = |flags| caller(&steward, "slurmd", EPILOG, flags);
+    wait_until("the job to be found running", || {
+        call(&mut epilog("--timeout 2s")).1.contains("nothing was done for slurm job 1: slurmstepd")
+    });
+    drop(supervisor);
+
+    let not_an_epilog = "is not part of an Epilog";
+    let patient = "--timeout 10m --strict";
+    let step = |title| {
+        let mut stepd = caller(&steward, "slurmstepd", EPILOG, patient);
+        call(stepd.arg0(title))
+    };
+    for ((succeeded, said), reason) in [
+        (call(&mut caller(&steward, "shell", EPILOG, patient)), not_an_epilog),
+        (call(&mut caller(&steward, "slurmd", "prolog_slurmd", patient)), not_an_epilog),
+        (step("slurmstepd: [1.batch]"), not_an_epilog),
+        (step("slurmstepd: [3.extern]"), not_an_epilog),
+        (call(&mut epilog("--timeout 10m --strict --job 2")), "another job's Epilog"),
+    ] {
+        assert!(!succeeded && said.contains(reason), "{said}");
+    }
+    cgsteward_tests::sh(&format!("chmod 755 {:?}", steward.file("")));
+    assert!(call(epilog(patient).uid(ALICE)).1.contains("permission denied"));
+    assert!(steward.audit().is_empty() && is_alive(stray.pid()) && is_alive(orphan));
+
+    let (succeeded, said) = call(&mut epilog(patient));
+    assert!(succeeded && said.lines().count() == 3, "{said}");
+    assert_eq!([stray.pid(), orphan, other.pid()].map(is_alive), [false, false, true]);
+    assert!(!tree.has(1) && tree.has(2));
+    assert_eq!(daemon.metric("repairs_total{action='kill',result='done'}"), 1.0);
+    assert_eq!(call(&mut epilog(patient)), (true, String::new()));
+}
+
+#[test]
+fn it_keeps_to_what_is_enforced_to_the_budget_and_to_its_timeout_and_drains_no_node() {
+    let (tree, stray) = (SlurmTree::new(), fake::task());
+    tree.plant_with(1, stray.pid());
+    let steward = Steward::new(&format!("{CONFIG}budget.kill = 0"));
+    let epilog = |flags| call(&mut caller(&steward, "slurmd", EPILOG, flags));
+    let says = |(succeeded, said): (bool, String), words| succeeded && said.contains(words);
+    assert!(says(epilog("--timeout 10m"), "no daemon answers"));
+
+    let daemon = steward.daemon("--no-ebpf --enforce kill");
+    assert!(says(epilog("--timeout 10m"), "the budget for kill has no room"));
+    assert!(!epilog("--timeout 10m --strict").0);
+    signal(daemon.process.pid(), Signal::STOP);
+    assert!(says(epilog("--timeout 1s"), "no result in 1s"));
+    drop(daemon);
+
+    let steward = Steward::new(CONFIG);
+    let _daemon = steward.daemon("--no-ebpf --enforce remove");
+    let said = call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
+    assert!(says(said, "would kill slurm job 1") && is_alive(stray.pid()));
+    cgsteward_tests::write(steward.file("config"), "nonsense");
+    assert!(says(call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m")), "line 1"));
+}
+
+#[test]
+fn its_proof_ends_with_the_caller() {
+    let (tree, steward, stray) = (SlurmTree::new(), Steward::new(CONFIG), fake::task());
+    tree.plant_with(1, stray.pid());
+    let (stall, mut slurmd) = Stall::after(&steward, "daemon --no-ebpf --enforce kill", || {
+        wait_until("the daemon", || steward.run("status").status.success());
+        Running::start(caller(&steward, "slurmd", EPILOG, "--timeout 10m").stderr(Stdio::null()))
+    });
+    let epilog = format!("cgsteward --config {} epilog", steward.file("config").display());
+    pids_of(&epilog).into_iter().for_each(kill);
+    slurmd.0.wait().unwrap();
+    assert_eq!(text(&stall.release(1)[0]["reason"]), "its epilog has ended or timed out");
+    assert!(is_alive(stray.pid()));
+}
