@@ -57,7 +57,8 @@ fn an_escape_names_its_cause_is_undone_and_is_not_fought_over() {
         events.iter().filter(|event| event["finding"] == "escaped").count() == 2
             && events.iter().any(|event| event["kind"] == "escaped")
     });
-    assert_eq!((daemon.metric(DONE), daemon.metric("findings{kind='escaped'}")), (1.0, 1.0));
+    daemon.wait_for_metric("findings{kind='escaped'}", 1);
+    assert_eq!(daemon.metric(DONE), 1.0);
 }
 
 #[test]
@@ -128,7 +129,7 @@ fn a_task_that_outlives_the_job_that_it_left_is_reported_for_as_long_as_it_lives
     assert!(text(&finding["evidence"]).contains(&format!("outlived it: {} (task", task.pid())));
     daemon.wait_for_finding("orphan", 1, "moved it to /");
     assert_eq!(steward.json("scan").findings(), ["escaped 1", "orphan 1"]);
-    assert_eq!(daemon.metric("findings{kind='escaped'}"), 1.0);
+    daemon.wait_for_metric("findings{kind='escaped'}", 1);
     drop(task);
     daemon.wait_for_metric("findings", 0);
 }

@@ -38,7 +38,7 @@ fn a_blocked_process_is_stuck_and_delays_no_other_job() {
     let task = fake::task();
     tree.plant_with(2, task.pid());
     wait_until("the other job to go", || !tree.has(2));
-    assert_eq!(daemon.metric("findings{kind='stuck'}"), 1.0);
+    daemon.wait_for_metric("findings{kind='stuck'}", 1);
     drop(frozen);
     wait_until("the stuck job to go", || !tree.has(1));
 }
