@@ -42,6 +42,9 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
     assert_eq!([running.state(), suspended.state()], ["RUNNING", "SUSPENDED"]);
 }
 
+/// How the log's lines about a leak start. On a slow guest a removal can take two attempts.
+const OF_A_LEAK: [&str; 3] = ["leaked: slurm job", "did not remove slurm job", "removed slurm job"];
+
 /// Runs about this many healthy jobs of mixed kinds, with every action enforced.
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
@@ -79,9 +82,16 @@ fn healthy_stream(jobs: usize) {
     let mut normal = vec!["reclaim"];
     if cgsteward_tests::cgroup::is_v1() {
         // There Slurm 22.05 now and then fails to remove a completed job's last directory.
-        normal.extend(["leaked: slurm job", "removed slurm job"]);
+        normal.extend(OF_A_LEAK);
         assert!(daemon.metric("repairs_total{action='remove',") <= (jobs / 10) as f64);
     }
+    // Slurm 24.11 leaks an extern step whose stepd is denied the move out of its cgroup.
+    let given_up = sh(
+        r"sed -n 's/.*\[\([0-9]*\)\.extern\] error: Unable to move pid.*/\1/p' /var/log/slurm/slurmd.log",
+    );
+    let lines = |job| OF_A_LEAK.map(|start| format!("{start} {job}:"));
+    let leaks = Vec::from_iter(given_up.lines().flat_map(lines));
+    normal.extend(leaks.iter().map(String::as_str));
     daemon.assert_uneventful(&normal);
     assert_eq!(daemon.metric("events_lost_total"), 0.0);
 }
