@@ -44,6 +44,14 @@ groups:
           summary: A device on {{ $labels.instance }} is held by no running job
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#device_held'
 
+      - alert: CgstewardLeftoverMemory
+        expr: cgsteward_findings{kind="leftover_memory"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: An ended job's files still take memory on {{ $labels.instance }}
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#leftover_memory'
+
       - alert: CgstewardControllerMissing
         expr: cgsteward_findings{kind="controller_missing"} > 0
         for: 5m

@@ -54,6 +54,22 @@ tests:
   # On n2 it does not last.
   - interval: 1m
     input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="leftover_memory"}', values: 0x9 1x24 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="leftover_memory"}', values: 0x9 1x11 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardLeftoverMemory, eval_time: 23m, exp_alerts: []} # too new
+      - {alertname: CgstewardLeftoverMemory, eval_time: 40m, exp_alerts: []} # purged
+      - alertname: CgstewardLeftoverMemory
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: leftover_memory, severity: warning}
+            exp_annotations:
+              summary: An ended job's files still take memory on n1
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#leftover_memory
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
       - {series: 'cgsteward_findings{instance="n1", kind="stray"}', values: 0x9 1x19 0x20}
       - {series: 'cgsteward_findings{instance="n2", kind="stray"}', values: 0x9 1x8 0x40}
     alert_rule_test:

@@ -9,15 +9,12 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use cgsteward_ebpf::Field;
-use cgsteward_ebpf::cache::{BATCH_FOLIOS, FilePath, Folio, FolioBatch, PATH_BYTES};
+use cgsteward_ebpf::cache::{BATCH_FOLIOS, FilePath, Folio, FolioBatch};
 use cgsteward_ebpf::census::{Css, DONE, MORE, STALE};
 
-use crate::kernel::{append_name, element, has, lookup, member, read, validate};
-
-/// A file that lies deeper than this in its filesystem has no path.
-const PATH_LEVELS: u32 = 32;
-/// The low bits of `memcg_data` and of `mapping` are flags.
-const POINTER_FLAGS: u64 = 3;
+use crate::kernel::{
+    POINTER_FLAGS, copy_path, dentry_of, element, has, lookup, member, read, validate,
+};
 
 #[map]
 static FOLIOS: Array<FolioBatch> = Array::with_max_entries(1, 0);
@@ -40,7 +37,7 @@ fn cached_folios(context: *mut c_void) -> u32 {
 #[unsafe(link_section = "raw_tp")]
 fn cached_file_path(context: *mut c_void) -> u32 {
     let context = RawTracePointContext::new(context);
-    copy_path(context.arg(0), context.arg(1)).map_or(STALE, |()| DONE)
+    path_of(context.arg(0), context.arg(1)).map_or(STALE, |()| DONE)
 }
 
 #[inline(always)]
@@ -98,25 +95,15 @@ fn describe(folio: &mut Folio) -> Option<()> {
 }
 
 #[inline(always)]
-fn copy_path(folio: u64, number: u64) -> Option<()> {
+fn path_of(folio: u64, number: u64) -> Option<()> {
     // SAFETY: the slot is valid, and its one user runs one program at a time.
     let path = unsafe { &mut *FILE_PATH.get_ptr_mut(0)? };
     let inode = member(member(folio, Field::FolioMapping)?, Field::MappingHost)?;
-    let alias = member::<u64>(inode, Field::InodeAliases).filter(|&first| first != 0)?;
-    let (mut dentry, mut end) = (alias - lookup(Field::DentryAlias), 0);
+    let dentry = dentry_of(inode)?;
     if member::<u64>(inode, Field::InodeNumber)? != number || is_in_use(inode, dentry)? {
         return None;
     }
-    for _ in 0..=PATH_LEVELS {
-        let parent = member(dentry, Field::DentryParent)?;
-        if parent == dentry {
-            path.length = end.into();
-            return Some(());
-        }
-        end = append_name::<PATH_BYTES>(&mut path.text, end, member(dentry, Field::DentryName)?)?;
-        dentry = parent;
-    }
-    None
+    copy_path(path, dentry)
 }
 
 /// It is open or mapped under this name, or has a lease under any.

@@ -138,6 +138,13 @@ pub fn start_lineage(task: u64) -> Option<(u64, u64)> {
     Some((old.lineage, lineage))
 }
 
+#[inline(always)]
+pub fn current_lineage() -> Option<u64> {
+    // SAFETY: this helper takes no argument and cannot fail.
+    let task = unsafe { bpf_get_current_task() };
+    Some(Process::of(task, settings()?)?.entry()?.lineage)
+}
+
 impl Process {
     /// A thread that calls `exec` takes over its leader's pid and start time.
     #[inline(always)]

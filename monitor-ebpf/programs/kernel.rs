@@ -2,7 +2,14 @@
 
 use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_kernel_str_bytes};
 use cgsteward_ebpf::Field;
+use cgsteward_ebpf::cache::{FilePath, PATH_BYTES};
 use cgsteward_ebpf::census::{CSS_RELEASED, Css, NAME_BYTES};
+
+/// A file that lies deeper than this in its filesystem has no path.
+const PATH_LEVELS: u32 = 32;
+/// The low bits of a folio's `memcg_data` and `mapping` are flags.
+pub const POINTER_FLAGS: u64 = 3;
+const TMPFS_MAGIC: u64 = 0x0102_1994;
 
 #[unsafe(no_mangle)]
 static FIELDS: [u32; Field::COUNT] = [0; Field::COUNT];
@@ -21,6 +28,7 @@ pub fn has(field: Field) -> bool {
 
 /// Integers and addresses: any bytes make a valid value.
 pub trait Plain {}
+impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for u64 {}
 impl Plain for i64 {}
@@ -34,6 +42,19 @@ pub fn read<T: Plain>(address: u64) -> Option<T> {
 #[inline(always)]
 pub fn member<T: Plain>(structure: u64, field: Field) -> Option<T> {
     read(structure + lookup(field))
+}
+
+/// Costs no call, and so suits a hot path. It is only for an fentry program's argument, and for
+/// what has been read from one in this way: the verifier refuses any other.
+#[inline(always)]
+pub fn typed_member<T: Plain>(structure: u64, field: Field) -> T {
+    // SAFETY: the verifier checks this against the kernel's types, and a fault reads as zero.
+    unsafe { ((structure + lookup(field)) as *const T).read_volatile() }
+}
+
+#[inline(always)]
+pub fn is_tmpfs(magic: u64) -> bool {
+    magic == TMPFS_MAGIC
 }
 
 /// Element `index` of a member that is an array of pointers.
@@ -58,6 +79,28 @@ pub fn append_name<const LIMIT: usize>(text: &mut [u8], end: u32, name: u64) -> 
     let slash = core::hint::black_box(end) as usize % LIMIT;
     *text.get_mut(slash)? = b'/';
     Some(end + 1 + string(name, text.get_mut(slash + 1..slash + 1 + NAME_BYTES)?)?)
+}
+
+/// One of the inode's names, if the kernel has any.
+#[inline(always)]
+pub fn dentry_of(inode: u64) -> Option<u64> {
+    let alias = member::<u64>(inode, Field::InodeAliases).filter(|&first| first != 0)?;
+    Some(alias - lookup(Field::DentryAlias))
+}
+
+#[inline(always)]
+pub fn copy_path(path: &mut FilePath, mut dentry: u64) -> Option<()> {
+    let mut end = 0;
+    for _ in 0..=PATH_LEVELS {
+        let parent = member(dentry, Field::DentryParent)?;
+        if parent == dentry {
+            path.length = end.into();
+            return Some(());
+        }
+        end = append_name::<PATH_BYTES>(&mut path.text, end, member(dentry, Field::DentryName)?)?;
+        dentry = parent;
+    }
+    None
 }
 
 /// The inode number of the cgroup's directory. A kernfs that still counts generations keeps one in

@@ -1,13 +1,17 @@
 //! The kernel programs. They only read: every decision is made in userspace.
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![allow(internal_features, reason = "`core` has no atomic add for this target")]
 #![allow(unsafe_code, reason = "kernel memory is reached through raw pointers and helpers")]
 
 mod cache;
 mod census;
 mod descent;
 mod events;
+mod files;
 mod kernel;
+mod tmpfs;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

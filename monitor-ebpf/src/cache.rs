@@ -13,11 +13,10 @@ pub const PATH_BYTES: usize = 4096;
 #[repr(C)]
 pub struct Folio {
     pub address: u64,
-    /// Zero if no file backs it.
     pub inode: u64,
     /// Where it lies in the file, in pages.
     pub index: u64,
-    /// The kernel's own `dev_t`, whose low 20 bits are the minor number.
+    /// The kernel's own `dev_t`. Zero if no file backs it.
     pub device: u32,
     pub pages: u32,
 }

@@ -5,6 +5,7 @@ pub mod cache;
 pub mod census;
 pub mod descent;
 pub mod event;
+pub mod files;
 
 /// A fact about the running kernel's structures, which the loader looks up in its BTF.
 ///
@@ -75,6 +76,25 @@ pub enum Field {
     DentryParent,
     DentryName,
     DentryReferences,
+    TaskFiles,
+    FilesTable,
+    TableFiles,
+    FileInode,
+    InodeMode,
+    InodeOwner,
+    InodeLinks,
+    InodeBlocks,
+    InodeWriters,
+    InodeReaders,
+    SuperblockMagic,
+    TaskNamespaces,
+    NamespacesIpc,
+    IpcNumber,
+    SegmentPermissions,
+    SegmentId,
+    SegmentOwner,
+    SegmentFile,
+    SegmentAttaches,
     FirstArgument,
     SecondArgument,
     ReturnValue,

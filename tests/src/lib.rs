@@ -6,6 +6,7 @@ pub mod fault;
 pub mod health;
 pub mod htcondor;
 pub mod kernel;
+pub mod leftovers;
 pub mod prometheus;
 pub mod service;
 pub mod slurm;

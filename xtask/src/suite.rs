@@ -23,7 +23,7 @@ const GUESTS_AT_ONCE: usize = 4;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 23] = [
+const ON_ANY_VERSION: [&str; 25] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -44,6 +44,8 @@ const ON_ANY_VERSION: [&str; 23] = [
     "kernel::kill::a_listing_",
     "kernel::kill::no_other_nodes_listing",
     "kernel::kill::where_kill_is_enforced",
+    "kernel::leftovers::a_job_with_too_many",
+    "kernel::leftovers::nothing_goes",
     "htcondor::doctor::renamed_slots",
     "htcondor::doctor::the_health_check",
     "slurm::health::a_stray_drains",

@@ -6,16 +6,25 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::output;
+use super::{output, tell};
 use crate::daemon::config::Config;
 use crate::daemon::node::Node;
-use crate::domain::memory::{AncestorKind, Cause, Dying, ID_LIMIT, MemcgReading, PinnedBytes};
+use crate::domain::ids::CgroupId;
+use crate::domain::leftovers::MemoryObject;
+use crate::domain::memory::{
+    AncestorKind, Cause, Census, Dying, ID_LIMIT, MemcgReading, PinnedBytes,
+};
 use crate::domain::path::CgroupPath;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
+use crate::kernel::accounts;
+use crate::kernel::ebpf::brief;
 
 /// Rows for each owner. `--json` has every cgroup.
 const MAX_ROWS: usize = 20;
+
+/// For dying cgroups, the tmpfs files and segments that pin each.
+pub type Pinning = BTreeMap<CgroupId, Vec<MemoryObject>>;
 
 #[derive(Serialize)]
 struct DyingReport<'a> {
@@ -40,6 +49,8 @@ struct Entry {
     #[serde(flatten)]
     split: Option<PinnedBytes>,
     cause: Cause,
+    /// The largest of the tmpfs files and segments that pin it.
+    files: Vec<MemoryObject>,
 }
 
 pub fn run(config: Config, json: bool) -> Result<()> {
@@ -48,11 +59,13 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     let reading = node.read_memory(&mut model, true)?;
     let mut dying: Vec<_> = reading.census.iter().flat_map(|census| &census.dying).collect();
     dying.sort_by_key(|dying| Reverse(dying.pinned_bytes));
+    let mut pinning =
+        reading.census.as_ref().map(|census| pinning_files(&node, census)).unwrap_or_default();
     if !json {
         if !dying.is_empty() && node.programs().is_ok_and(|programs| programs.reparents_pages()) {
             output::line("note: this kernel hands a removed cgroup's pages to its parent")?;
         }
-        return print(&reading, &dying, &node.config.memory.subtrees());
+        return print(&reading, &dying, &pinning, &node.config.memory.subtrees());
     }
     let entry = |dying: &&Dying| Entry {
         path: dying.path.to_string(),
@@ -62,6 +75,7 @@ pub fn run(config: Config, json: bool) -> Result<()> {
         pinned_bytes: dying.pinned_bytes,
         split: dying.split,
         cause: dying.cause,
+        files: pinning.remove(&dying.id).unwrap_or_default(),
     };
     output::json(&DyingReport {
         schema: SCHEMA,
@@ -75,7 +89,40 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     })
 }
 
-fn print(reading: &MemcgReading, dying: &[&Dying], named: &[CgroupPath]) -> Result<()> {
+/// They only add to a report, so a failure is told and does not end it.
+pub fn pinning_files(node: &Node, census: &Census) -> Pinning {
+    let told = |error: &anyhow::Error| {
+        tell(&format!("cannot name the files that pin them: {}", brief(error)))
+    };
+    node.pinning_files(census).inspect_err(told).unwrap_or_default()
+}
+
+pub fn print_pinning<'a>(dying: impl Iterator<Item = &'a Dying>, pinning: &Pinning) -> Result<()> {
+    let files = |dying: &'a Dying| {
+        pinning.get(&dying.id).into_iter().flatten().map(move |file| (dying, file))
+    };
+    let mut files = Vec::from_iter(dying.flat_map(files));
+    files.sort_by_key(|(_, file)| Reverse(file.bytes));
+    if files.is_empty() {
+        return Ok(());
+    }
+    let row = |&(dying, file): &(&Dying, &MemoryObject)| {
+        let pins = dying
+            .job
+            .as_ref()
+            .map_or_else(|| dying.path.to_string(), |job| format!("{} job {job}", dying.owner()));
+        [pins, accounts::user_name(file.uid), bytes(file.bytes), file.name.to_string()]
+    };
+    output::table(["PINS", "USER", "SIZE", "FILE"], files.iter().take(MAX_ROWS).map(row))?;
+    output::line("")
+}
+
+fn print(
+    reading: &MemcgReading,
+    dying: &[&Dying],
+    pinning: &Pinning,
+    named: &[CgroupPath],
+) -> Result<()> {
     let mut owners = BTreeMap::<_, BTreeMap<_, Vec<&Dying>>>::new();
     for &dying in dying {
         let group = dying
@@ -106,6 +153,7 @@ fn print(reading: &MemcgReading, dying: &[&Dying], named: &[CgroupPath]) -> Resu
         output::table(["OWNER", "DYING", "PINNED", "CACHE", "TMPFS", "KERNEL"], rows)?;
         output::line("")?;
     }
+    print_pinning(dying.iter().copied(), pinning)?;
     advice_by_cause(
         dying.iter().copied(),
         named,

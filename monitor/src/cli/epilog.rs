@@ -19,6 +19,9 @@ pub struct Flags {
     /// The job whose Epilog this is [default: $SLURM_JOB_ID]
     #[arg(long, value_name = "ID")]
     job: Option<String>,
+    /// From an HTCondor hook before a job: act for every job whose starter has gone
+    #[arg(long, conflicts_with = "job")]
+    earlier_jobs: bool,
     /// Return by then, whatever is left to do
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "30s")]
     timeout: Duration,
@@ -27,10 +30,10 @@ pub struct Flags {
     strict: bool,
 }
 
-pub fn run(shared: Shared, Flags { job, timeout, strict }: Flags) -> ExitCode {
+pub fn run(shared: Shared, Flags { job, earlier_jobs, timeout, strict }: Flags) -> ExitCode {
     let ((sender, receiver), json) = (mpsc::channel(), shared.json);
     // The daemon stops a little sooner, and so can still say why.
-    let work = move || sender.send(call(&shared, job, timeout.mul_f32(0.9))).ok();
+    let work = move || sender.send(call(&shared, job, earlier_jobs, timeout.mul_f32(0.9))).ok();
     let late = |_| Err(anyhow!("no result in {}", humantime::format_duration(timeout)));
     let started = std::thread::Builder::new().spawn(work).context("cannot start a thread");
     let answer = started.and_then(|_| receiver.recv_timeout(timeout).unwrap_or_else(late));
@@ -47,10 +50,18 @@ pub fn run(shared: Shared, Flags { job, timeout, strict }: Flags) -> ExitCode {
     if strict && !undone.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
-fn call(shared: &Shared, job: Option<String>, timeout: Duration) -> Result<EpilogReport> {
-    let job = job.or_else(|| std::env::var("SLURM_JOB_ID").ok());
-    let job = job.context("there is neither --job nor $SLURM_JOB_ID")?;
-    match control::call(&shared.config()?.socket, &Request::Epilog { job, timeout })? {
+fn call(
+    shared: &Shared,
+    job: Option<String>,
+    earlier_jobs: bool,
+    timeout: Duration,
+) -> Result<EpilogReport> {
+    let request = match job.or_else(|| std::env::var("SLURM_JOB_ID").ok()) {
+        _ if earlier_jobs => Request::EarlierJobs { timeout },
+        Some(job) => Request::Epilog { job, timeout },
+        None => bail!("there is neither --job nor $SLURM_JOB_ID"),
+    };
+    match control::call(&shared.config()?.socket, &request)? {
         Response::Epilog(report) => Ok(report),
         _ => bail!("the daemon answered another question"),
     }

@@ -15,7 +15,7 @@ use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
 use crate::domain::report::{Finding, FindingKind};
 use crate::domain::roots::Roots;
 use crate::domain::text::Printable;
-use crate::kernel::ebpf::Programs;
+use crate::kernel::ebpf::{MapSizes, Programs};
 use crate::kernel::{mounts, now};
 use crate::scheduler::Registry;
 use crate::serve::control;
@@ -61,7 +61,7 @@ pub struct Line<'a> {
 
 pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
     let roots = mounts::discover(&config.cgroup_roots)?;
-    let mut programs = Programs::load(config.ebpf.ring_buffer_bytes, 1)?;
+    let mut programs = Programs::load(MapSizes { processes: 1, files: 0, ..config.map_sizes() })?;
     let attached = programs.attach()?;
     for (probe, reason) in attached.missing() {
         tell(&format!("running without the probe {}: {reason}", probe.name));

@@ -10,6 +10,7 @@ mod epilog;
 mod events;
 mod generate;
 mod history;
+mod leftovers;
 mod output;
 mod ps;
 mod reclaim;
@@ -70,6 +71,8 @@ enum Command {
     History(history::Flags),
     /// List the users' processes, each with its job and the devices that it holds
     Ps(ps::Flags),
+    /// List the tmpfs files and shared memory that ended jobs left
+    Leftovers,
     /// Remove leaked cgroups once
     Clean(clean::Flags),
     /// Stream cgroup events, with the job and the process that caused each
@@ -179,6 +182,7 @@ pub fn main() -> ExitCode {
         (Command::Clean(flags), Ok(config)) => clean::run(config, &flags, json),
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
         (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),
+        (Command::Leftovers, Ok(config)) => leftovers::run(config, json),
         (Command::Dying, Ok(config)) => dying::run(config, json),
         (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
         (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),

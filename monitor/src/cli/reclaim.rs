@@ -8,11 +8,12 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::dying::advice_by_cause;
+use super::dying::{advice_by_cause, pinning_files, print_pinning};
 use super::{output, signals, tell};
 use crate::daemon::config::{Config, Subtree};
 use crate::daemon::node::Node;
 use crate::domain::action::{Action, Repair};
+use crate::domain::leftovers::MemoryObject;
 use crate::domain::memory::Census;
 use crate::domain::model::Model;
 use crate::domain::outcome::Outcome;
@@ -47,6 +48,8 @@ struct Summary {
     actions: Vec<String>,
     /// Why some remain, and how many for each reason.
     remaining: BTreeMap<String, usize>,
+    /// The tmpfs files and segments that pin those.
+    files: Vec<MemoryObject>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -95,7 +98,10 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         _ => "try again once the reason above has gone",
     };
     let remaining = advice_by_cause(census.dying.iter(), &node.config.memory.subtrees(), next_step);
+    let pinning = pinning_files(&node, &census);
+    let files = census.dying.iter().filter_map(|dying| pinning.get(&dying.id)).flatten();
     let summary = Summary {
+        files: files.cloned().collect(),
         schema: SCHEMA,
         dry_run: flags.dry_run,
         before,
@@ -103,7 +109,10 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
         actions: results.into_values().map(|(message, _)| message).collect(),
         remaining,
     };
-    if json { output::json(&summary) } else { print(&summary) }?;
+    match json {
+        true => output::json(&summary)?,
+        false => print(&summary).and_then(|()| print_pinning(census.dying.iter(), &pinning))?,
+    }
     ensure!(!failed, "not everything could be reclaimed");
     Ok(())
 }

@@ -18,6 +18,9 @@ use crate::serve::metrics::Metrics;
 
 /// Any user can have the history read, so that is done for one at a time.
 static HISTORY_READER: Mutex<()> = Mutex::const_new(());
+/// The same for a listing of all tmpfs files, and for the hooks of jobs that start together.
+static LEFTOVERS_READER: Mutex<()> = Mutex::const_new(());
+static HOOK: Mutex<()> = Mutex::const_new(());
 
 /// `unreleased` gets each job that could not be released, which no cgroup event shows.
 pub fn start_allocator(
@@ -62,6 +65,8 @@ pub fn answer(
     let wants_report = matches!(request, Request::Status { .. }) && model.is_ready();
     let report = wants_report.then(|| model.report(now()));
     let lineages = matches!(request, Request::Descent).then(|| model.lineages());
+    let makers = matches!(request, Request::Leftovers).then(|| model.makers());
+    let roots = model.roots().clone();
     let allocator =
         allocator.clone().map_err(|reason| anyhow!("this daemon cannot allocate: {reason}"));
     let respond = async move {
@@ -88,8 +93,20 @@ pub fn answer(
             }
             Request::Epilog { job, timeout } => {
                 let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
-                let run = move || epilog::run(&node, main_loop, job, pid, until);
+                let run = move || epilog::run(&node, main_loop, Some(job), pid, until);
                 Response::Epilog(spawn_blocking(run).await??)
+            }
+            Request::EarlierJobs { timeout } => {
+                let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
+                let _turn = HOOK.lock().await;
+                let run = move || epilog::run(&node, main_loop, None, pid, until);
+                let report = spawn_blocking(run).await??;
+                Response::Epilog(if caller.reads_all { report } else { report.without_names() })
+            }
+            Request::Leftovers => {
+                let _turn = LEFTOVERS_READER.lock().await;
+                let list = move || node.list_leftovers(&roots, &makers.unwrap_or_default());
+                Response::Leftovers(spawn_blocking(list).await??)
             }
             Request::Alloc { job, demand, owner, wait, resumed } => {
                 let (request, hang_up) =

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Deserializer, de};
 
+use super::leftovers::LeftoversConfig;
 use crate::allocator::{AllocatorConfig, AllocatorDriver};
 use crate::domain::action::Repair;
 use crate::domain::model::{DaemonPolicy, MemoryPolicy, Policy, UsagePolicy};
@@ -19,6 +20,7 @@ use crate::domain::text::printable;
 use crate::domain::values::{duration, interval, mebibytes};
 use crate::execute::KillConfig;
 use crate::kernel::accounts::{Account, Group};
+use crate::kernel::ebpf::MapSizes;
 use crate::observe::history::HistoryFile;
 use crate::observe::process_table::Exemptions;
 use crate::scheduler::htcondor::Htcondor;
@@ -55,6 +57,7 @@ pub struct Config {
     pub outside: OutsideConfig,
     pub devices: DevicesConfig,
     pub history: HistoryConfig,
+    pub leftovers: LeftoversConfig,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -98,6 +101,7 @@ pub struct BudgetConfig {
     pub kill_orphans: usize,
     /// Users, not jobs.
     pub kill_outside: usize,
+    pub purge: usize,
     pub reattach: usize,
     /// Parents, not jobs.
     pub reclaim: usize,
@@ -219,6 +223,7 @@ impl Default for Config {
             outside: OutsideConfig::default(),
             devices: DevicesConfig::default(),
             history: HistoryConfig::default(),
+            leftovers: LeftoversConfig::default(),
         }
     }
 }
@@ -230,6 +235,7 @@ impl Default for BudgetConfig {
             kill: 10,
             kill_orphans: 10,
             kill_outside: 10,
+            purge: 10,
             reattach: 10,
             reclaim: 6,
         }
@@ -274,6 +280,10 @@ impl Config {
             ("cgroup_roots", keep(&mut self.cgroup_roots, &running.cgroup_roots)),
             ("socket", keep(&mut self.socket, &running.socket)),
             ("ebpf", keep(&mut self.ebpf, &running.ebpf)),
+            (
+                "leftovers.max_files",
+                keep(&mut self.leftovers.max_files, &running.leftovers.max_files),
+            ),
             ("web.listen_address", keep(&mut self.web.listen_address, &running.web.listen_address)),
             (
                 "allocator.reserved_cpus",
@@ -310,6 +320,11 @@ impl Config {
         HistoryFile { path, max_bytes: max_mebibytes << 20, max_age }
     }
 
+    pub fn map_sizes(&self) -> MapSizes {
+        let EbpfConfig { ring_buffer_bytes, max_processes, .. } = self.ebpf;
+        MapSizes { ring_buffer_bytes, processes: max_processes, files: self.leftovers.max_files }
+    }
+
     pub fn exemptions(&self) -> Exemptions {
         Exemptions::new(
             self.kill.exempt_users.iter().map(|account| account.0).collect(),
@@ -342,6 +357,7 @@ impl Config {
                 max_jobs: self.job_metrics.max_jobs,
             }),
             outside_after: self.outside.enabled.then_some(self.outside.after),
+            leftovers: self.leftovers.policy(),
             memory: MemoryPolicy {
                 interval: self.memory.interval,
                 warn_dying: self.memory.warn_dying,
@@ -374,6 +390,10 @@ mod tests {
         assert!(error("[check]\ncritical = ['leak']").contains("unknown variant `leak`"));
         assert!(error("history.max_size = '1G'").contains("from 1M to 128M"));
         assert!(error("history.max_size = 'big'").contains("not a size"));
+        assert!(error("leftovers.exempt_paths = ['shm']").contains("must start with /"));
+        assert!(error("leftovers.exempt_paths = ['/dev/shm/hg*']").contains("no wildcards"));
+        assert!(error("leftovers.exempt_paths = ['/dev/shm/../x']").contains("`..`"));
+        assert!(error("leftovers.max_files = 5000000").contains("from 0 to 4194304"));
         assert!(error("scan_interval = '0s'").contains("at least 100ms"));
         assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));
         assert!(error("[kill]\nexempt_users = ['no one']").contains("line 2: there is no user"));

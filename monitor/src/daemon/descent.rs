@@ -9,14 +9,18 @@ use tracing::warn;
 use super::node::Node;
 use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, SavedDescent};
 use crate::domain::ids::ProcessId;
+use crate::kernel::ebpf::brief;
 use crate::kernel::ebpf::descent::DescentMap;
 use crate::kernel::ebpf::feed::Launch;
+use crate::kernel::ebpf::files::FileMap;
 use crate::kernel::ebpf::probes::Attached;
 use crate::observe;
 use crate::scheduler::Registry;
 
 pub struct Descent {
     pub map: DescentMap,
+    /// Or why files are not traced.
+    pub files: Result<FileMap, String>,
     /// `None` where another daemon has the socket, and so the file beside it.
     file: Option<PathBuf>,
 }
@@ -27,6 +31,7 @@ impl Descent {
             node.programs()?.follow_descent(attached, &node.registry, &node.registry.trusted)?;
         Ok(Self {
             map,
+            files: node.programs()?.trace_files(attached).map_err(|error| brief(&error)),
             file: has_socket.then(|| node.config.socket.with_added_extension("descent")),
         })
     }

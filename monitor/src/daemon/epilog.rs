@@ -7,24 +7,25 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Daemon;
 use super::node::Node;
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
+use crate::domain::descent::Origin;
 use crate::domain::epilog::{Epilog, EpilogTargets};
 use crate::domain::evidence::{InspectTarget, Tree};
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::Maker;
 use crate::domain::model::{Input, Task};
 use crate::domain::outcome::{ActionResult, Outcome, Refusal};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
-use crate::domain::scheduler::ProofOfEnd;
-use crate::domain::supervisors::Liveness;
 use crate::domain::text::count;
 use crate::execute::Executor;
+use crate::execute::guard::Preconditions;
 use crate::kernel::dir::Dir;
 use crate::kernel::{now, process};
 use crate::observe::JobCgroups;
@@ -35,7 +36,6 @@ const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// Each attempt is audited, so a busy one is not repeated without end.
 const RETRY_PAUSES: [Duration; 3] =
     [Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(1)];
-const EVIDENCE: &str = "its epilog has called";
 
 /// Runs work in the loop that owns the model.
 #[derive(Clone)]
@@ -67,14 +67,18 @@ struct Cleanup {
     report: EpilogReport,
 }
 
+/// With no `id`, the caller is a hook before a slot's next job, and every ended job is meant.
 pub fn run(
     node: &Arc<Node>,
     main_loop: MainLoop,
-    id: String,
+    id: Option<String>,
     caller: Pid,
     until: Time,
 ) -> Result<EpilogReport> {
-    let (scheduler, proof) = node.registry.prove_epilog(&id, caller)?;
+    let (scheduler, proof) = match &id {
+        Some(id) => node.registry.prove_epilog(id, caller)?,
+        None => node.registry.find_hook(caller, &node.supervisors())?,
+    };
     let epilog = Epilog { scheduler, id, proof, until };
     let (roots, knows_every_job) = main_loop.ask(|daemon| {
         (daemon.model.roots().clone(), daemon.has_events && daemon.model.is_ready())
@@ -82,25 +86,18 @@ pub fn run(
     let (executor, report) = (node.executor.for_epilog(&epilog), EpilogReport::default());
     let mut cleanup = Cleanup { node: node.clone(), main_loop, roots, executor, epilog, report };
 
-    let EpilogTargets { cgroups, descendants } = cleanup.targets(knows_every_job)?;
-    let keys = cgroups.iter().map(|target| &target.job);
-    for key in keys.chain(descendants.iter().map(|(key, ..)| key)) {
-        cleanup.wait_for_supervisors(key)?;
-    }
-    cgroups.iter().try_for_each(|target| cleanup.empty_and_remove(target))?;
-    for (key, user, lineages) in descendants {
-        let entries = node.descent.get().map(|descent| descent.map.entries()).unwrap_or_default();
-        if entries.iter().any(|(id, lineage)| lineages.contains(lineage) && runs_as(*id, user)) {
-            let kind = ActionKind::KillOrphans { proof_expires: until, user, lineages };
-            cleanup.act(cleanup.action(&key, Vec::new(), kind, "its processes ran on"))?;
-        }
-    }
+    let EpilogTargets { cgroups, descendants } =
+        cleanup.ended(cleanup.targets(knows_every_job)?)?;
+    cgroups.iter().try_for_each(|(target, id)| cleanup.empty_and_remove(target, id))?;
+    cleanup.kill_orphans(&descendants)?;
+    let purged = cleanup.purge(descendants)?.then_some(Repair::Purge);
     let mut report = std::mem::take(&mut cleanup.report);
-    if node.config.enforce.contains(&Repair::Reclaim) {
+    if let Some(allowed_by) = node.config.enforce.get(&Repair::Reclaim).copied().or(purged) {
         // It rests on no proof of the epilog's, and so may go on after the answer.
         let (sender, reclaimed) = mpsc::channel();
-        thread::Builder::new()
-            .spawn(move || cleanup.reclaim().map(|()| sender.send(cleanup.report.actions).ok()))?;
+        thread::Builder::new().spawn(move || {
+            cleanup.reclaim(allowed_by).map(|()| sender.send(cleanup.report.actions).ok())
+        })?;
         report.actions.extend(reclaimed.recv_timeout(until.since(now())).unwrap_or_default());
     }
     Ok(report)
@@ -117,76 +114,130 @@ impl Cleanup {
         if !knows_every_job {
             let scanned = self.node.scan(self.node.policy(None, false))?;
             let mut found = scanned.epilog_targets(&self.epilog).cgroups;
-            found.retain(|new| targets.cgroups.iter().all(|known| known.job != new.job));
+            found.retain(|(new, _)| targets.cgroups.iter().all(|(known, _)| known.job != new.job));
             targets.cgroups.extend(found);
         }
         Ok(targets)
     }
 
-    /// A scheduler starts the epilog while the job's last supervisor still removes its cgroups.
-    fn wait_for_supervisors(&self, key: &JobKey) -> Result<()> {
-        let mut pause = FIRST_PAUSE;
+    /// A hook leaves out the jobs that run. An epilog waits for its own, since a scheduler starts
+    /// it while the job's last supervisor still removes its cgroups.
+    fn ended(&self, mut targets: EpilogTargets) -> Result<EpilogTargets> {
+        let (guard, mut pause) = (self.executor.guard(&self.roots), FIRST_PAUSE);
         loop {
-            let all = self.node.supervisors();
-            let others = self.epilog.supervisor().map(|own| all.without(own)).unwrap_or(all);
-            let reason = match others.of(key) {
-                Liveness::Absent => return Ok(()),
-                Liveness::Supervised(found) => Refusal::SupervisorAlive {
-                    program: key.scheduler.supervisor(),
-                    pid: found.process.pid,
-                },
-                Liveness::Active(evidence) => Refusal::JobActive(evidence),
-                Liveness::Unknown(doubt) => Refusal::Unknown(doubt),
+            let supervisors = self.node.supervisors();
+            let check =
+                |job: &JobKey, own| guard.check(&Preconditions::job_ended(job, own), &supervisors);
+            let Some(id) = &self.epilog.id else {
+                targets.cgroups.retain(|(target, _)| check(&target.job, None).is_ok());
+                targets
+                    .descendants
+                    .retain(|(origin, ..)| check(&origin.job, origin.supervisor).is_ok());
+                return Ok(targets);
             };
-            if now() + pause > self.epilog.until || process::has_ended(self.epilog.proof.caller) {
-                bail!("nothing was done for {key}: {reason}");
+            let jobs = targets.cgroups.iter().map(|(target, _)| &target.job);
+            let mut jobs = jobs.chain(targets.descendants.iter().map(|(origin, ..)| &origin.job));
+            let Some(reason) = jobs.find_map(|job| check(job, None).err()) else {
+                return Ok(targets);
+            };
+            if now() + pause > self.epilog.until || reason == Refusal::EpilogOver {
+                bail!("nothing was done for {} job {id}: {reason}", self.epilog.scheduler.name);
             }
             sleep(pause);
             pause = MAX_PAUSE.min(pause * 3 / 2);
         }
     }
 
-    fn empty_and_remove(&mut self, target: &InspectTarget) -> Result<()> {
+    fn empty_and_remove(&mut self, target: &InspectTarget, id: &str) -> Result<()> {
         let is_populated = |tree: &Tree| tree.contents.is_none_or(|contents| contents.populated);
-        let (mut found, mut allowed_by) = (self.read(target)?, Repair::Remove);
-        if found.trees.iter().any(is_populated) {
+        let (job, mut allowed_by) = ((&target.job, id), Repair::Remove);
+        let mut found = self.read(target)?;
+        // A hook's own slot is about to be used. Only what is older than its supervisor is not the new job's.
+        let successor = self.epilog.proof.supervisor.filter(|&own| {
+            self.epilog.id.is_none()
+                && self.node.supervisors().all_of(&target.job).iter().any(|one| one.process == own)
+        });
+        let is_newer = |&pid: &Pid| {
+            successor.is_some_and(|own| {
+                process::stat(pid).is_ok_and(|stat| stat.id.start_ticks >= own.start_ticks)
+            })
+        };
+        if found.trees.iter().any(is_populated) && !found.processes.iter().any(is_newer) {
             let left = format!("{} left", count(found.processes.len(), "process", "processes"));
             let kill = ActionKind::Kill { proof_expires: self.epilog.until };
-            if !self.act(self.action(&target.job, found.trees, kill, &left))? {
-                return Ok(());
+            match self.act(self.action(job, found.trees, kill, &left))? {
+                Some(Outcome::Done) => allowed_by = Repair::Kill,
+                Some(Outcome::Refused(Refusal::NoProcessLeft | Refusal::Gone)) => {}
+                _ => return Ok(()),
             }
-            (found, allowed_by) = (self.read(target)?, Repair::Kill);
+            found = self.read(target)?;
         }
-        if !found.trees.is_empty() {
+        if !found.trees.is_empty() && successor.is_none() {
             let remove = ActionKind::Remove { allowed_by };
-            self.act(self.action(&target.job, found.trees, remove, "its cgroups had no process"))?;
+            self.act(self.action(job, found.trees, remove, "its cgroups had no process"))?;
         }
         Ok(())
     }
 
+    fn kill_orphans(&mut self, jobs: &[(Origin, String, Maker)]) -> Result<()> {
+        let descent = self.node.descent.get().filter(|_| !jobs.is_empty());
+        let entries = descent.map(|descent| descent.map.entries()).unwrap_or_default();
+        for (origin, id, Maker { lineages, user }) in jobs {
+            let has_orphans = |&user: &Uid| {
+                entries.iter().any(|(id, lineage)| lineages.contains(lineage) && runs_as(*id, user))
+            };
+            if let Some(user) = user.filter(has_orphans) {
+                let (proof_expires, lineages) = (self.epilog.until, lineages.clone());
+                let kind = ActionKind::KillOrphans { proof_expires, user, lineages };
+                self.act(self.action((&origin.job, id), Vec::new(), kind, "its processes ran on"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether anything may have been deleted.
+    fn purge(&mut self, jobs: Vec<(Origin, String, Maker)>) -> Result<bool> {
+        let (node, mut purged) = (self.node.clone(), false);
+        let has_files = |maker: &Maker| {
+            node.file_map()
+                .is_some_and(|files| maker.lineages.iter().any(|&one| files.count(one) > 0))
+        };
+        for (origin, id, maker) in jobs.into_iter().filter(|(.., maker)| has_files(maker)) {
+            let found = node.read_leftovers(&[(origin.clone(), maker.clone())])?.pop();
+            if let Some((_, remains)) = found.filter(|(_, remains)| remains.deletable > 0) {
+                let (proof_expires, supervisor) = (self.epilog.until, origin.supervisor);
+                let kind =
+                    ActionKind::Purge { proof_expires, maker, supervisor, user_unlisted: None };
+                let action =
+                    self.action((&origin.job, &id), Vec::new(), kind, &remains.to_string());
+                purged |= self.act(action)? == Some(Outcome::Done);
+            }
+        }
+        Ok(purged)
+    }
+
     fn read(&self, target: &InspectTarget) -> Result<JobCgroups> {
         let (roots, registry) = (&self.roots, &self.node.registry);
-        let paths = match self.epilog.proof.inside {
-            Some((_, own)) => self.children_but(&target.paths, own),
+        let paths = match self.epilog.proof.own_cgroup {
+            Some(own) => self.children_but(&target.paths, own),
             None => target.paths.clone(),
         };
         let found = JobCgroups::read(roots, &paths, &registry.trusted, true);
         if let Some(doubt) = found.gap {
             bail!("nothing more was done for {}: {doubt}", target.job);
         }
-        let dir = |tree: &Tree| registry.job_of(&tree.cgroup.path).zip(roots.of(&tree.cgroup));
-        let dirs = Vec::from_iter(found.trees.iter().filter_map(dir));
-        match target.job.scheduler.end {
-            ProofOfEnd::Controller(rules)
-                if (rules.nodes)(&self.epilog.id, &dirs)
-                    .is_ok_and(|all| self.epilog.covers(&all)) =>
-            {
-                Ok(found)
-            }
-            _ => {
-                bail!("{} has cgroups of another node than {}", target.job, self.epilog.proof.node)
-            }
-        }
+        let tops = found.trees.iter().map(|tree| &tree.cgroup);
+        let is_covered = |id: &String| {
+            let nodes = registry.controller_nodes(target.job.scheduler, id, tops, roots);
+            nodes.is_ok_and(|nodes| self.epilog.covers(&nodes))
+        };
+        let node = &self.epilog.proof.node;
+        ensure!(
+            self.epilog.id.as_ref().is_none_or(is_covered),
+            "{} has cgroups of another node than {node}",
+            target.job
+        );
+        Ok(found)
     }
 
     fn children_but(&self, tops: &[CgroupPath], name: &str) -> Vec<CgroupPath> {
@@ -203,21 +254,34 @@ impl Cleanup {
         paths
     }
 
-    fn reclaim(&mut self) -> Result<()> {
+    fn reclaim(&mut self, allowed_by: Repair) -> Result<()> {
         let census = self.main_loop.ask(|daemon| daemon.model.read_memory(true))?;
         self.main_loop.apply(self.node.perform(census, &self.roots))?;
         let epilog = self.epilog.clone();
-        let actions = self.main_loop.ask(move |daemon| daemon.model.epilog_reclaims(&epilog))?;
+        let actions =
+            self.main_loop.ask(move |daemon| daemon.model.epilog_reclaims(&epilog, allowed_by))?;
         actions.into_iter().try_for_each(|action| self.act(action).map(drop))
     }
 
-    fn action(&self, key: &JobKey, trees: Vec<Tree>, kind: ActionKind, found: &str) -> Action {
-        let subject = Subject::Job { key: key.clone(), id: self.epilog.id.clone(), trees };
-        Action { subject, kind, evidence: format!("{EVIDENCE}; {found}") }
+    fn action(
+        &self,
+        (key, id): (&JobKey, &str),
+        trees: Vec<Tree>,
+        kind: ActionKind,
+        found: &str,
+    ) -> Action {
+        let cause = match self.epilog.id {
+            Some(_) => "its epilog has called".to_owned(),
+            None => {
+                format!("its {} has gone, and another job is starting", key.scheduler.supervisor())
+            }
+        };
+        let subject = Subject::Job { key: key.clone(), id: id.to_owned(), trees };
+        Action { subject, kind, evidence: format!("{cause}; {found}") }
     }
 
-    /// Returns whether it was carried out.
-    fn act(&mut self, action: Action) -> Result<bool> {
+    /// `None` if its budget has no room.
+    fn act(&mut self, action: Action) -> Result<Option<Outcome>> {
         // A dying cgroup takes little from the next job, and the daemon comes back to it.
         let can_wait = matches!(action.kind, ActionKind::Reclaim { .. });
         let mut pauses = RETRY_PAUSES.into_iter().filter(|_| !can_wait);
@@ -228,20 +292,34 @@ impl Cleanup {
                     format!("the budget for {} has no room for {}", action.name(), action.subject);
                 let is_due = !can_wait && action.is_enforced(&self.node.config.enforce);
                 self.report.undone.extend(is_due.then_some(line));
-                return Ok(false);
+                return Ok(None);
             }
             let result = self.execute(action.clone());
             let (outcome, line) = (result.outcome.clone(), result.describe());
             self.main_loop.apply(Input::EpilogActed(result))?;
             let pause = pauses.next().filter(|&pause| now() + pause < self.epilog.until);
             match (outcome, pause) {
-                (Outcome::Refused(Refusal::NoProcessLeft | Refusal::Gone), _) => return Ok(true),
+                (
+                    outcome @ Outcome::Refused(
+                        Refusal::NoProcessLeft | Refusal::NoFileLeft | Refusal::Gone,
+                    ),
+                    _,
+                ) => return Ok(Some(outcome)),
                 (Outcome::Busy(_), Some(pause)) => sleep(pause),
                 (outcome, _) => {
-                    let is_settled = can_wait || matches!(outcome, Outcome::Done | Outcome::DryRun);
+                    // A user's other job is no fault of the node's.
+                    let is_settled = can_wait
+                        || matches!(
+                            outcome,
+                            Outcome::Done
+                                | Outcome::DryRun
+                                | Outcome::Refused(
+                                    Refusal::UserHasJob(_) | Refusal::AnonymousJob(_)
+                                )
+                        );
                     let EpilogReport { actions, undone } = &mut self.report;
                     if is_settled { actions } else { undone }.push(line);
-                    return Ok(outcome == Outcome::Done);
+                    return Ok(Some(outcome));
                 }
             }
         }
@@ -255,6 +333,7 @@ impl Cleanup {
             ActionKind::KillOrphans { .. } => {
                 executor.kill_processes(roots, self.node.process_reader(roots), action)
             }
+            ActionKind::Purge { .. } => self.node.purge(executor, roots, action),
             ActionKind::Remove { .. } => {
                 executor.remove(roots, vec![action]).pop().unwrap_or(untried)
             }

@@ -104,7 +104,7 @@ impl Logger {
         let has_pressure = model.memory_pressure().is_some();
         let of_processes = std::mem::take(&mut self.read_processes)
             && (model.has_unowned_processes()
-                || self.findings.iter().any(|(kind, _)| kind.is_about_processes()));
+                || self.findings.iter().any(|(kind, _)| kind.is_outside_cgroups()));
         if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure && !of_processes {
             return Vec::new();
         }

@@ -4,6 +4,7 @@ mod calls;
 pub mod config;
 mod descent;
 mod epilog;
+mod leftovers;
 mod logger;
 pub mod node;
 mod settings;
@@ -31,6 +32,7 @@ use crate::domain::ids::Time;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::execute::has_reclaim_records;
 use crate::kernel::ebpf::descent::DESCENT_PROBES;
+use crate::kernel::ebpf::files::FILES_PROBE;
 use crate::kernel::ebpf::probes::PROBES;
 use crate::kernel::ebpf::{Batch, brief};
 use crate::kernel::{self, now};
@@ -82,7 +84,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let config = &node.config;
 
     let metrics = Arc::new(Metrics::new(&node.registry, kernel::system::own_usage)?);
-    let probes = PROBES.iter().map(|probe| probe.name).chain(DESCENT_PROBES);
+    let probes = PROBES.iter().map(|probe| probe.name).chain(DESCENT_PROBES).chain([FILES_PROBE]);
     probes.for_each(|name| metrics.set_probe(name, false));
     metrics.publish_config(&config.enforce, true);
     let listener = http::bind(config.web.listen_address.0)?;
@@ -188,6 +190,7 @@ fn policy(node: &Node, has_events: bool) -> Policy {
         kills_per_minute: config.budget.kill,
         orphan_kills_per_minute: config.budget.kill_orphans,
         outside_kills_per_minute: config.budget.kill_outside,
+        purges_per_minute: config.budget.purge,
         reattachments_per_minute: config.budget.reattach,
         reclaims_per_minute: config.budget.reclaim,
     };
@@ -209,6 +212,10 @@ fn attach(
     attached.probes.iter().for_each(|(probe, hook)| metrics.set_probe(probe.name, hook.is_ok()));
     match Descent::start(node, &attached, has_socket) {
         Ok(descent) => {
+            metrics.set_probe(FILES_PROBE, descent.files.is_ok());
+            if let (Err(reason), 1..) = (&descent.files, node.config.leftovers.max_files) {
+                warn!("running without the probes on files, and so purging none: {reason}");
+            }
             node.descent.get_or_init(|| descent);
             DESCENT_PROBES.iter().for_each(|name| metrics.set_probe(name, true));
         }
@@ -244,6 +251,9 @@ fn watch_reclaims() -> mpsc::Receiver<()> {
 impl Daemon {
     /// Starts what is due, and returns how long nothing more will be.
     fn advance(&mut self) -> Duration {
+        for (lineage, first) in self.model.take_lineage_changes() {
+            self.node.file_map().inspect(|files| files.set_first(lineage, first));
+        }
         let now = now();
         for task in self.model.plan(now) {
             let (node, roots) = (self.node.clone(), self.model.roots().clone());

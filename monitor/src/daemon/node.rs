@@ -97,7 +97,7 @@ impl Node {
     pub fn programs(&self) -> Result<MutexGuard<'_, Programs>> {
         ensure!(self.config.ebpf.enabled, "eBPF is switched off");
         let load = || {
-            Programs::load(self.config.ebpf.ring_buffer_bytes, self.config.ebpf.max_processes)
+            Programs::load(self.config.map_sizes())
                 .map(Mutex::new)
                 .map_err(|error| format!("{error:#}"))
         };
@@ -156,6 +156,11 @@ impl Node {
                 let reader = self.process_reader(roots);
                 Input::Acted(vec![self.executor.kill_processes(roots, reader, action)])
             }
+            Task::ReadLeftovers(jobs) => {
+                Input::Leftovers(self.read_leftovers(&jobs).map_err(|error| format!("{error:#}")))
+            }
+            Task::AskAboutLeftovers(query) => Input::LeftoversAnswered(self.ask(query)),
+            Task::Purge(action) => Input::Acted(vec![self.purge(&self.executor, roots, action)]),
             Task::CountMemory => Input::MemoryCounted(observe::memory::kernel_count(roots).ok()),
             Task::Remove(actions) => Input::Acted(self.executor.remove(roots, actions)),
             Task::ReadMemory { census, bases } => {
@@ -223,6 +228,10 @@ impl Node {
         let mut reader = self.process_reader(roots);
         let mut table =
             reader.table(|named| SupervisorCache::new(&self.registry).read_only(named))?;
+        if let Some((files, lineages)) = self.file_map().zip(table.kernel.as_mut()) {
+            files.sweep(lineages);
+            files.epoch()?;
+        }
         if kernel::is_root() {
             reader.find_holders(&mut table, &self.config.devices.paths);
         }

@@ -9,6 +9,7 @@ use super::descent::Lineage;
 use super::evidence::Tree;
 use super::ids::{CgroupId, ProcessId, Time, Uid};
 use super::job::JobKey;
+use super::leftovers::Maker;
 use super::outcome::Outcome;
 use super::placement::{Limits, Move};
 use super::roots::CgroupRef;
@@ -33,16 +34,19 @@ pub enum Repair {
     KillOrphans,
     /// Kill the processes of users who have no job on this node
     KillOutside,
+    /// Delete the tmpfs files and shared memory that ended jobs left
+    Purge,
 }
 
 impl Repair {
-    pub const NAMED: [(Self, &str); 6] = [
+    pub const NAMED: [(Self, &str); 7] = [
         (Self::Remove, "remove"),
         (Self::Kill, "kill"),
         (Self::Reattach, "reattach"),
         (Self::Reclaim, "reclaim"),
         (Self::KillOrphans, "kill_orphans"),
         (Self::KillOutside, "kill_outside"),
+        (Self::Purge, "purge"),
     ];
 }
 
@@ -105,24 +109,35 @@ pub enum ActionKind {
         proof_expires: Time,
         processes: BTreeSet<ProcessId>,
     },
+    /// Deletes the tmpfs files and segments that only these lineages have made and used.
+    Purge {
+        proof_expires: Time,
+        maker: Maker,
+        /// Only where jobs go by the name of their slot.
+        supervisor: Option<ProcessId>,
+        /// When the controllers were asked, if they then listed no job of the user.
+        user_unlisted: Option<Time>,
+    },
     /// Our allocator ends one of its jobs.
     Release,
     Reclaim {
         /// The jobs below the target that have ended, and need no protection.
         ended: BTreeSet<JobKey>,
-        /// It finishes the allocator's releases of jobs whose pages were still dirty.
-        finishes_release: bool,
+        /// The repair that it falls under: a purge includes draining what its files pinned. With
+        /// none, it finishes the allocator's releases of jobs whose pages were still dirty.
+        allowed_by: Option<Repair>,
     },
 }
 
 impl Action {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 8] = [
+    pub const NAMES: [&str; 9] = [
         "remove",
         "remove_parent",
         "kill",
         "kill_orphans",
         "kill_outside",
+        "purge",
         "reattach",
         "reclaim",
         "release",
@@ -136,6 +151,7 @@ impl Action {
             (ActionKind::Kill { .. }, _) => "kill",
             (ActionKind::KillOrphans { .. }, _) => "kill_orphans",
             (ActionKind::KillOutside { .. }, _) => "kill_outside",
+            (ActionKind::Purge { .. }, _) => "purge",
             (ActionKind::Release, _) => "release",
             (ActionKind::Reattach { .. }, _) => "reattach",
             (ActionKind::Reclaim { .. }, _) => "reclaim",
@@ -151,6 +167,7 @@ impl Action {
             ActionKind::KillOutside { .. } => Repair::KillOutside,
             ActionKind::Reattach { .. } => Repair::Reattach,
             ActionKind::Reclaim { .. } => Repair::Reclaim,
+            ActionKind::Purge { .. } => Repair::Purge,
             ActionKind::Release => return None,
         })
     }
@@ -175,6 +192,7 @@ impl Action {
             ActionKind::Kill { .. } => ("kill", "killed"),
             ActionKind::KillOrphans { .. } => ("kill the orphans of", "killed the orphans of"),
             ActionKind::KillOutside { .. } => ("kill the processes of", "killed the processes of"),
+            ActionKind::Purge { .. } => ("purge the memory of", "purged the memory of"),
             ActionKind::Release => ("release", "released"),
             ActionKind::Reattach { .. } => ("reattach", "reattached"),
             ActionKind::Reclaim { .. } => ("reclaim in", "reclaimed in"),
@@ -203,8 +221,11 @@ impl Action {
                 enforce.contains(&Repair::Reattach)
             }
             // The allocator's callers asked for its cleanup.
-            ActionKind::Release | ActionKind::Reclaim { finishes_release: true, .. } => true,
-            ActionKind::Reclaim { .. } => enforce.contains(&Repair::Reclaim),
+            ActionKind::Release | ActionKind::Reclaim { allowed_by: None, .. } => true,
+            ActionKind::Reclaim { allowed_by: Some(repair), .. } => {
+                enforce.contains(repair) || enforce.contains(&Repair::Reclaim)
+            }
+            ActionKind::Purge { .. } => enforce.contains(&Repair::Purge),
         }
     }
 }

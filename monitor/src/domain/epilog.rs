@@ -1,19 +1,19 @@
 //! A call from a scheduler's epilog, which stands in for its controller's word that a job has ended.
 
-use std::collections::BTreeSet;
-
 use super::controller::Nodes;
-use super::descent::Lineage;
+use super::descent::Origin;
 use super::evidence::InspectTarget;
-use super::ids::{ProcessId, Time, Uid};
-use super::job::JobKey;
+use super::ids::{ProcessId, Time};
+use super::leftovers::Maker;
 use super::scheduler::Scheduler;
 
-/// It holds for one job, while the caller lives, and until the caller's timeout.
+/// It holds while the caller lives, and until the caller's timeout.
 #[derive(Clone, Debug)]
 pub struct Epilog {
     pub scheduler: Scheduler,
-    pub id: String,
+    /// With none, it comes from a hook before a slot's next job. It then proves nothing, and only
+    /// spares the grace period of those jobs whose end an inspection shows.
+    pub id: Option<String>,
     pub proof: EpilogProof,
     pub until: Time,
 }
@@ -24,9 +24,10 @@ pub struct EpilogProof {
     pub caller: ProcessId,
     /// The scheduler's name for this node.
     pub node: String,
-    /// If a supervisor of the job runs the epilog: that process, and the name of its cgroup below
-    /// the job's top. It is then no sign of life, and neither of the two is touched.
-    pub inside: Option<(ProcessId, &'static str)>,
+    /// The supervisor that runs the call, if one does. It is no sign of life.
+    pub supervisor: Option<ProcessId>,
+    /// The name of that one's cgroup below the job's top, if it is inside the job.
+    pub own_cgroup: Option<&'static str>,
 }
 
 impl Epilog {
@@ -35,15 +36,14 @@ impl Epilog {
         nodes.iter().flatten().all(|node| *node == self.proof.node)
     }
 
-    pub fn supervisor(&self) -> Option<ProcessId> {
-        self.proof.inside.map(|(supervisor, _)| supervisor)
+    pub fn concerns(&self, scheduler: Scheduler, id: &str) -> bool {
+        scheduler == self.scheduler && self.id.as_ref().is_none_or(|own| own == id)
     }
 }
 
-/// Where the model knows that the job may have left something.
+/// Where the model knows that a job may have left something. Each comes with the job's id.
 #[derive(Default)]
 pub struct EpilogTargets {
-    pub cgroups: Vec<InspectTarget>,
-    /// With the job's user, and the lineages of its processes.
-    pub descendants: Vec<(JobKey, Uid, BTreeSet<Lineage>)>,
+    pub cgroups: Vec<(InspectTarget, String)>,
+    pub descendants: Vec<(Origin, String, Maker)>,
 }

@@ -14,6 +14,7 @@ pub mod ids;
 pub mod inventory;
 pub mod job;
 pub mod layout;
+pub mod leftovers;
 pub mod memory;
 pub mod model;
 pub mod outcome;

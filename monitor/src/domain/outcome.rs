@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use super::action::Action;
 use super::evidence::Process;
 use super::ids::{CgroupId, Pid};
+use super::job::JobKey;
 use super::path::CgroupPath;
 use super::roots::CgroupRef;
 use super::supervisors::Doubt;
@@ -99,6 +100,9 @@ pub enum Refusal {
     /// The kernel has only `kill`, which could reach a later process with the same pid.
     CannotSignal,
     NoProcessLeft,
+    NoFileLeft,
+    /// This job may be the user's.
+    AnonymousJob(JobKey),
     /// This process of the user is a job's.
     UserHasJob(Pid),
     Spared(Box<Process>, Exemption),
@@ -278,6 +282,8 @@ impl Display for Refusal {
                 "this kernel has no pidfd_send_signal, and a signal to a bare pid could reach another process"
             ),
             Self::NoProcessLeft => write!(f, "it had no process left to signal"),
+            Self::NoFileLeft => write!(f, "it had nothing left that may be deleted"),
+            Self::AnonymousJob(job) => write!(f, "{job} may be the same user's"),
             Self::UserHasJob(pid) => write!(f, "the user's process {pid} is in a job"),
             Self::Spared(process, exemption) => match exemption {
                 Exemption::InitOrOurselves => write!(f, "{process} is not the job's"),

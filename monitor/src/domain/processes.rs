@@ -32,6 +32,9 @@ pub struct KernelLineages {
     pub in_use: HashSet<Lineage>,
     pub processes: usize,
     pub capacity: usize,
+    /// Those that have made or used a tmpfs file or a segment that is still there.
+    pub of_files: HashSet<Lineage>,
+    pub files_are_full: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -65,7 +65,7 @@ impl Report {
                 )
             })
             .collect();
-        for finding in self.findings.iter_mut().filter(|one| !one.kind.is_about_processes()) {
+        for finding in self.findings.iter_mut().filter(|one| !one.kind.is_outside_cgroups()) {
             let name = finding.scheduler.clone().zip(finding.job.clone());
             let Some((job, other)) = name.and_then(|name| agreed.get_mut(&name)) else { continue };
             if let Some(&better) = watched_findings.get(&(
@@ -105,7 +105,7 @@ impl Report {
 
     /// Only a daemon knows descent, so to one scan an orphan looks like a process of no job.
     fn merge_process_findings(&mut self, watched: &Self) {
-        let theirs = || watched.findings.iter().filter(|finding| finding.kind.is_about_processes());
+        let theirs = || watched.findings.iter().filter(|finding| finding.kind.is_outside_cgroups());
         self.findings.retain(|ours| {
             let replaces = |other: &Finding| {
                 (other.kind, other.subject()) == (ours.kind, ours.subject())
@@ -130,7 +130,7 @@ impl Report {
     pub fn keep_to_kinds(&mut self, known: &[String]) {
         for finding in &mut self.findings {
             let name = finding.kind.name();
-            if finding.kind.is_about_processes() && !known.iter().any(|kind| kind == name) {
+            if finding.kind.is_outside_cgroups() && !known.iter().any(|kind| kind == name) {
                 finding.evidence = format!("{name} of {}: {}", finding.subject(), finding.evidence);
                 // The client must not find it critical by the kind that it is given.
                 finding.provisional |= !finding.critical;
@@ -242,10 +242,11 @@ pub enum FindingKind {
     Orphan,
     OutsideJob,
     DeviceHeld,
+    LeftoverMemory,
 }
 
 impl FindingKind {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Leaked,
         Self::Stray,
         Self::Stuck,
@@ -259,6 +260,7 @@ impl FindingKind {
         Self::Orphan,
         Self::OutsideJob,
         Self::DeviceHeld,
+        Self::LeftoverMemory,
     ];
 
     pub fn name(self) -> &'static str {
@@ -276,12 +278,13 @@ impl FindingKind {
             Self::Orphan => "orphan",
             Self::OutsideJob => "outside_job",
             Self::DeviceHeld => "device_held",
+            Self::LeftoverMemory => "leftover_memory",
         }
     }
 
-    /// Whether it comes from a reading of all processes, and not of cgroups or settings.
-    pub fn is_about_processes(self) -> bool {
-        matches!(self, Self::Orphan | Self::OutsideJob | Self::DeviceHeld)
+    /// Whether it comes from following processes, and not of cgroups or settings.
+    pub fn is_outside_cgroups(self) -> bool {
+        matches!(self, Self::Orphan | Self::OutsideJob | Self::DeviceHeld | Self::LeftoverMemory)
     }
 
     pub fn is_critical(self) -> bool {

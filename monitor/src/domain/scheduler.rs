@@ -11,7 +11,7 @@ use super::job::JobKey;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
 use super::path::CgroupPath;
 use super::report::{Finding, FindingKind};
-use super::roots::Root;
+use super::roots::{CgroupRef, Root, Roots};
 
 /// No field has a default, so that the compiler asks each scheduler about each new one.
 pub struct Rules {
@@ -182,6 +182,22 @@ impl Schedulers {
                 node,
             })),
         }
+    }
+
+    /// The nodes to ask about a job that has these top cgroups, or why no controller can be asked.
+    pub fn controller_nodes<'a>(
+        &self,
+        scheduler: Scheduler,
+        id: &str,
+        tops: impl Iterator<Item = &'a CgroupRef>,
+        roots: &Roots,
+    ) -> Result<Nodes, &'static str> {
+        let ProofOfEnd::Controller(rules) = scheduler.end else {
+            return Err("its scheduler has no controller");
+        };
+        let dirs: Option<Vec<_>> =
+            tops.map(|top| self.job_of(&top.path).zip(roots.of(top))).collect();
+        (rules.nodes)(id, &dirs.ok_or("some of its cgroups are not within the roots")?)
     }
 
     /// The job that a cgroup belongs to.

@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::domain::action::{Action, Subject};
 use crate::domain::evidence::Process;
 use crate::domain::ids::CgroupId;
+use crate::domain::leftovers::MemoryObject;
 use crate::domain::outcome::{Failure, Outcome};
 use crate::domain::roots::Roots;
 use crate::kernel::line_file::LineFile;
@@ -31,6 +32,11 @@ pub struct AuditRecord {
     cgroups: Vec<Cgroup>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub processes: Vec<Process>,
+    /// The largest of those that a purge is to delete, or has deleted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<MemoryObject>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deleted: Option<Deleted>,
     /// Its memory is reclaimed before the removal.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub reclaim: bool,
@@ -41,6 +47,12 @@ pub struct AuditRecord {
     result: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Deleted {
+    pub count: usize,
+    pub bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -66,6 +78,8 @@ impl AuditRecord {
             evidence: action.evidence.clone(),
             cgroups: cgroups.map(|(cgroup, id)| Cgroup { path: roots.show(cgroup), id }).collect(),
             processes: Vec::new(),
+            files: Vec::new(),
+            deleted: None,
             reclaim: false,
             method: None,
             result: None,

@@ -41,6 +41,8 @@ enum Expected {
     Nothing,
     /// It shows no sign of life.
     Ended(JobKey, Vec<Tree>),
+    /// This supervisor of a slot has gone, though the slot may have another.
+    Replaced(JobKey, ProcessId),
     Supervised(JobKey, ProcessId),
     /// Our own allocator has ended it, and lets nothing bring it back.
     Released,
@@ -66,6 +68,15 @@ impl Preconditions {
     ) -> Self {
         let locks = lock_of(schedulers, cgroup).into_iter().collect();
         Self { locks, job: Expected::Supervised(job.clone(), supervisor) }
+    }
+
+    /// For an action on no cgroup. In a slot, `supervisor` is the one that the job had.
+    pub fn job_ended(job: &JobKey, supervisor: Option<ProcessId>) -> Self {
+        let job = match supervisor {
+            Some(own) => Expected::Replaced(job.clone(), own),
+            None => Expected::Ended(job.clone(), Vec::new()),
+        };
+        Self { locks: BTreeSet::new(), job }
     }
 
     pub fn released() -> Self {
@@ -158,32 +169,43 @@ impl<'a> Guard<'a> {
         {
             self.take(preconditions)?;
         }
-        Ok(self.check(&preconditions.job, &self.supervisors)?)
+        Ok(self.check(preconditions, &self.supervisors)?)
     }
 
     /// For work that is done without the lock, and stops if the job comes back.
     pub fn still_holds(&mut self, preconditions: &Preconditions) -> bool {
         matches!(preconditions.job, Expected::Released) || {
             let supervisors = self.cache.update();
-            self.check(&preconditions.job, &supervisors).is_ok()
+            self.check(preconditions, &supervisors).is_ok()
         }
     }
 
-    fn check(&self, expected: &Expected, supervisors: &Supervisors) -> Result<(), Refusal> {
-        match expected {
+    /// Takes no lock, and so allows no action by itself.
+    pub fn check(
+        &self,
+        preconditions: &Preconditions,
+        supervisors: &Supervisors,
+    ) -> Result<(), Refusal> {
+        let is_over =
+            |epilog: &Epilog| now() > epilog.until || process::has_ended(epilog.proof.caller);
+        if self.epilog.is_some_and(is_over) {
+            return Err(Refusal::EpilogOver);
+        }
+        match &preconditions.job {
+            Expected::Replaced(job, own) => match process::has_ended(*own) {
+                true => Ok(()),
+                false => Err(Refusal::SupervisorAlive {
+                    program: job.scheduler.supervisor(),
+                    pid: own.pid,
+                }),
+            },
             Expected::Nothing | Expected::Released => Ok(()),
             Expected::Supervised(job, wanted) => {
                 let alive = supervisors.all_of(job).iter().any(|found| found.process == *wanted);
                 alive.then_some(()).ok_or(Refusal::SupervisorGone)
             }
             Expected::Ended(job, trees) => {
-                let is_over = |epilog: &Epilog| {
-                    now() > epilog.until || process::has_ended(epilog.proof.caller)
-                };
-                if self.epilog.is_some_and(is_over) {
-                    return Err(Refusal::EpilogOver);
-                }
-                let others = self.epilog.and_then(Epilog::supervisor);
+                let others = self.epilog.and_then(|epilog| epilog.proof.supervisor);
                 let others = others.map(|own| supervisors.without(own));
                 let supervisors = others.as_ref().unwrap_or(supervisors);
                 let driver = self.registry.driver(job.scheduler);

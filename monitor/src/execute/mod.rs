@@ -6,6 +6,7 @@ pub mod guard;
 pub mod kill;
 mod kill_processes;
 pub mod migrate;
+mod purge;
 mod reattach;
 mod reclaim;
 pub mod remove;
@@ -22,8 +23,9 @@ pub use self::config::KillConfig;
 use self::guard::{Guard, Preconditions};
 use self::kill::{KillProof, Killer};
 use self::kill_processes::ProcessKiller;
+use self::purge::Purger;
 use self::reattach::Reattacher;
-use self::reclaim::{LendPrograms, Reclaimer};
+use self::reclaim::Reclaimer;
 pub use self::reclaim::{has_records as has_reclaim_records, left_raised};
 use self::shutdown::InFlight;
 pub use self::shutdown::Shutdown;
@@ -33,7 +35,9 @@ use crate::domain::ids::CgroupId;
 use crate::domain::outcome::{ActionResult, Busy, Failure, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::kernel::dir::Dir;
+use crate::kernel::ebpf::LendPrograms;
 use crate::kernel::{is_busy, now};
+use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
 use crate::scheduler::Registry;
 
@@ -205,6 +209,25 @@ impl Executor {
                 let attempt = killer.kill();
                 result.processes = killer.killed();
                 attempt.and_then(|()| kill::confirm(killer.killed(), &self.kill, &self.shutdown))
+            })
+        });
+        conclude(action, attempt, &mut guard)
+    }
+
+    pub fn purge(
+        &self,
+        roots: &Roots,
+        readers: (ProcessReader, LeftoverReader),
+        action: Action,
+    ) -> ActionResult {
+        let mut guard = self.guard(roots);
+        let attempt = Purger::prepare(&mut guard, readers, &action).and_then(|mut purger| {
+            let mut intent = AuditRecord::intent(&action, roots);
+            intent.files.clone_from(&purger.named);
+            self.audited(&action, intent, |result| {
+                let attempt = purger.purge();
+                (result.files, result.deleted) = (purger.named.clone(), Some(purger.deleted));
+                attempt
             })
         });
         conclude(action, attempt, &mut guard)

@@ -46,6 +46,8 @@ pub fn probe(
         (Ok(root), Ok(_)) => reclaim(root, by_file),
         (Err(lack), _) | (_, Err(lack)) => (Err(lack.clone()), Err(lack.clone())),
     };
+    let traced = attached.map_err(str::to_owned).and_then(|attached| attached.files.clone());
+    let files = descent.clone().and(traced).map(|()| "fentry".to_owned());
     let hooks = |names: &[&str]| hooks(attached?, names);
     let feature = |name, support: Support, consequence| Feature {
         name,
@@ -74,6 +76,11 @@ pub fn probe(
             "descent",
             descent,
             "a process outside the cgroups is never known as a job's orphan",
+        ),
+        feature(
+            "who made a file",
+            files,
+            "tmpfs files and segments are listed by user, and none is purged",
         ),
         feature("naming dying cgroups", census, "they are only counted, and cannot be reclaimed"),
         feature("what pins them", page_counts, "their cause is unknown"),

@@ -5,6 +5,7 @@ pub mod details;
 pub mod features;
 pub mod history;
 mod inspect;
+pub mod leftovers;
 pub mod memory;
 mod placement;
 pub mod process_table;

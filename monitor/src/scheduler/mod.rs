@@ -15,7 +15,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use self::checks::Checker;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
@@ -26,11 +26,12 @@ use crate::domain::job::{JobKey, JobName};
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::Limits;
 use crate::domain::roots::{CgroupRef, Root, Roots};
-use crate::domain::scheduler::{Rules, Scheduler, Schedulers};
+use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, Schedulers};
 use crate::domain::supervisors::{DoubtScope, Liveness, Supervisor, Supervisors};
 use crate::domain::usage::JobPart;
 use crate::kernel::accounts::Account;
 use crate::kernel::dir::Dir;
+use crate::kernel::process;
 
 /// The part of a scheduler that does I/O. Nothing has a default, so that the compiler asks each
 /// scheduler about each new method.
@@ -184,6 +185,28 @@ impl Registry {
         };
         let first_proof = self.iter().filter_map(prove).reduce(Result::or);
         first_proof.unwrap_or_else(|| bail!("no scheduler here runs an epilog"))
+    }
+
+    /// Finds the slot's supervisor that runs the caller as a hook. A hook runs as the job's user,
+    /// who could forge such a call, so no repair may rest on it.
+    pub fn find_hook(
+        &self,
+        pid: Pid,
+        supervisors: &Supervisors,
+    ) -> Result<(Scheduler, EpilogProof)> {
+        let caller = process::stat(pid)?.id;
+        let in_job =
+            process::cgroups(pid)?.iter().any(|line| self.job_of(&line.cgroup.path).is_some());
+        let found = process::ancestors(pid).flatten().filter(|_| !in_job).find_map(|ancestor| {
+            supervisors.iter().find(|(job, one)| {
+                one.process == ancestor.id
+                    && job.scheduler.naming == Naming::Slot
+                    && matches!(job.scheduler.end, ProofOfEnd::Inspection)
+            })
+        });
+        let (job, supervisor) = found.context("the caller is not a hook that runs before a job")?;
+        let (node, supervisor) = (String::new(), Some(supervisor.process));
+        Ok((job.scheduler, EpilogProof { caller, node, supervisor, own_cgroup: None }))
     }
 
     /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.

@@ -222,6 +222,7 @@ fn a_new_scheduler_is_found_judged_and_cleaned() {
         kills_per_minute: 10,
         orphan_kills_per_minute: 10,
         outside_kills_per_minute: 10,
+        purges_per_minute: 10,
         reclaims_per_minute: 10,
         reattachments_per_minute: 10,
     });

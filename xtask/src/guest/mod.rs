@@ -58,6 +58,7 @@ pub const SHORT_SUITE: &[&str] = &[
     "frozen_forking_and_numerous_processes_all_die",
     "an_ended_jobs_daemons_die",
     "earlier_jobs_are_named",
+    "only_what_an_ended_job_alone_made",
     "file_by_file_spares",
     "a_removed_cgroup_comes_back_with_its_limit",
     "a_dry_run_changes_nothing",

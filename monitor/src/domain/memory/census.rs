@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use serde::Serialize;
 
 use crate::domain::ids::{CgroupId, HierarchyId};
-use crate::domain::job::JobName;
+use crate::domain::job::{JobKey, JobName};
 use crate::domain::layout::Role;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
@@ -61,6 +61,7 @@ pub enum Cause {
 
 #[derive(Clone, Debug)]
 pub struct Dying {
+    pub id: CgroupId,
     pub path: CgroupPath,
     /// Without what its descendants pin.
     pub pinned_bytes: u64,
@@ -104,6 +105,10 @@ impl Dying {
     pub fn owner(&self) -> String {
         let top = || Printable(self.path.components().next().unwrap_or_default()).to_string();
         self.scheduler.map_or_else(top, str::to_owned)
+    }
+
+    pub fn job_key(&self, schedulers: &Schedulers) -> Option<JobKey> {
+        Some(JobKey { scheduler: schedulers.named(self.scheduler?)?, name: self.job.clone()? })
     }
 
     /// Whether we may reclaim on its ancestor, given the subtrees that the administrator has named.
@@ -181,6 +186,7 @@ impl Census {
                     ),
                     scheduler: role.as_ref().map(|role| role.scheduler().name),
                     job: if let Some(Role::Job(dir)) = role { Some(dir.key.name) } else { None },
+                    id: memcg.id,
                     path,
                     pinned_bytes: own[index],
                     split: splits[index],

@@ -2,7 +2,7 @@
 //!
 //! Whatever is missing here, after a lost event or for want of room, is of no known job.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::job::Job;
 use super::policy::Policy;
@@ -11,10 +11,11 @@ use crate::domain::descent::{Descent, DescentRecord, Lineage, Origin, SavedDesce
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::Maker;
 use crate::domain::path::CgroupPath;
-use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
+use crate::domain::processes::{KernelLineages, ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
-use crate::domain::scheduler::{ProofOfEnd, Schedulers};
+use crate::domain::scheduler::Schedulers;
 use crate::domain::text::shorten;
 
 const MAX_LINEAGES: usize = 1 << 15;
@@ -28,6 +29,8 @@ pub struct DescentTable {
     restored: HashMap<ProcessId, (String, Descent)>,
     saved: Option<Vec<SavedDescent>>,
     last_seed: u64,
+    /// Each lineage that has been added, with its job's first one, or forgotten, with none.
+    pub changes: Vec<(Lineage, Option<Lineage>)>,
 }
 
 struct Known {
@@ -43,6 +46,8 @@ pub struct JobFacts {
     /// Its top cgroup, if it was seen to have one.
     top: Option<CgroupRef>,
     pub last_life: Option<Time>,
+    /// The lineage that stands for all of the job's in the kernel's records of files.
+    first: Option<Lineage>,
 }
 
 impl JobFacts {
@@ -67,12 +72,7 @@ impl JobFacts {
         schedulers: &Schedulers,
         roots: &Roots,
     ) -> Result<Nodes, &'static str> {
-        let ProofOfEnd::Controller(rules) = job.scheduler.end else {
-            return Err("its scheduler has no controller");
-        };
-        let dir = |top: &CgroupRef| schedulers.job_of(&top.path).zip(roots.of(top));
-        let dirs: Option<Vec<_>> = self.top.iter().map(dir).collect();
-        let nodes = (rules.nodes)(&self.id, &dirs.ok_or("its cgroups lay outside the roots")?)?;
+        let nodes = schedulers.controller_nodes(job.scheduler, &self.id, self.top.iter(), roots)?;
         Ok(if nodes.is_empty() { [None].into() } else { nodes })
     }
 }
@@ -84,6 +84,22 @@ impl DescentTable {
 
     pub fn iter(&self) -> impl Iterator<Item = (Lineage, &Origin)> {
         self.lineages.iter().map(|(lineage, known)| (*lineage, &known.descent.origin))
+    }
+
+    /// The lineages and the user of each job that is wanted.
+    pub fn makers(&self, is_wanted: impl Fn(&Origin) -> bool) -> BTreeMap<&Origin, Maker> {
+        let mut makers = BTreeMap::<_, Maker>::new();
+        for (lineage, origin) in self.iter().filter(|(_, origin)| is_wanted(origin)) {
+            let maker = makers.entry(origin).or_default();
+            maker.lineages.insert(lineage);
+            maker.user = self.facts(origin).and_then(JobFacts::user);
+        }
+        makers
+    }
+
+    pub fn has_job(&self, job: &JobKey) -> bool {
+        let from = Origin { job: job.clone(), supervisor: None };
+        self.origins.range(from..).next().is_some_and(|(origin, _)| origin.job == *job)
     }
 
     pub fn is_half_full(&self) -> bool {
@@ -112,6 +128,7 @@ impl DescentTable {
             users: BTreeSet::new(),
             top: None,
             last_life: None,
+            first: None,
         })
     }
 
@@ -120,6 +137,8 @@ impl DescentTable {
         (self.lineages.len() < MAX_LINEAGES).then_some(())?;
         let origin = descent.origin.clone();
         self.lineages.insert(lineage, Known { descent, used: now });
+        let first = *self.facts_mut(&origin).first.get_or_insert(lineage);
+        self.changes.push((lineage, Some(first)));
         Some(self.facts_mut(&origin))
     }
 
@@ -257,12 +276,26 @@ impl DescentTable {
     /// Forgets each lineage that neither this reading nor the one that began at `before` found. One
     /// reading is not enough, since the event of a move out of it may still be on its way.
     pub fn forget_unused(&mut self, table: &ProcessTable, before: Time, keep: &[Option<Descent>]) {
-        self.lineages.retain(|lineage, known| {
-            if table.kernel.as_ref().is_some_and(|kernel| kernel.in_use.contains(lineage)) {
+        let mut firsts = HashSet::new();
+        for (lineage, known) in &mut self.lineages {
+            let is_found = |kernel: &KernelLineages| {
+                kernel.in_use.contains(lineage) || kernel.of_files.contains(lineage)
+            };
+            if table.kernel.as_ref().is_some_and(is_found) {
                 known.used = table.began;
             }
-            known.used >= before
-        });
+            if known.used >= before {
+                firsts
+                    .extend(self.origins.get(&known.descent.origin).and_then(|facts| facts.first));
+            }
+        }
+        let unused = self
+            .lineages
+            .extract_if(|lineage, known| known.used < before && !firsts.contains(lineage));
+        self.changes.extend(unused.map(|(lineage, _)| (lineage, None)));
+        for facts in self.origins.values_mut() {
+            facts.first.take_if(|first| !firsts.contains(first));
+        }
         let descents =
             self.lineages.values().map(|known| &known.descent).chain(keep.iter().flatten());
         let used: BTreeSet<_> = descents.map(|descent| &descent.origin).collect();

@@ -1,51 +1,45 @@
 //! What an epilog needs of the model. It acts outside the planners, within their budgets.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use super::Model;
-use crate::domain::action::{Action, Repair, Subject};
+use super::planners::ReclaimPlanner;
+use crate::domain::action::{Action, Repair};
 use crate::domain::budget::Budget;
+use crate::domain::descent::Origin;
 use crate::domain::epilog::{Epilog, EpilogTargets};
 use crate::domain::ids::Time;
-use crate::domain::memory::MemcgReading;
+use crate::domain::job::JobKey;
 use crate::domain::outcome::ActionResult;
 
 impl Model {
     pub fn epilog_targets(&self, epilog: &Epilog) -> EpilogTargets {
         let node = &self.node;
-        let jobs = node.jobs.iter();
-        let jobs =
-            jobs.filter(|(key, job)| key.scheduler == epilog.scheduler && job.id(key) == epilog.id);
-        let mut lineages = BTreeMap::<_, BTreeSet<_>>::new();
-        for (lineage, origin) in node.descent.iter() {
-            if origin.job.scheduler == epilog.scheduler && node.descent.id(origin) == epilog.id {
-                lineages.entry(origin).or_default().insert(lineage);
-            }
-        }
-        let descendants = lineages.into_iter().filter_map(|(origin, lineages)| {
-            let facts = node.descent.facts(origin)?;
-            let nodes = facts.controller_nodes(&origin.job, &node.policy.schedulers, &node.roots);
-            epilog.covers(&nodes.ok()?).then_some((origin.job.clone(), facts.user()?, lineages))
-        });
-        EpilogTargets {
-            cgroups: jobs.map(|(key, job)| job.target(key)).collect(),
-            descendants: descendants.collect(),
-        }
+        let mut cgroups = Vec::from_iter(
+            node.jobs
+                .iter()
+                .filter(|(key, _)| key.scheduler == epilog.scheduler)
+                .map(|(key, job)| (job.target(key), job.id(key))),
+        );
+        cgroups.retain(|(_, id)| epilog.concerns(epilog.scheduler, id));
+        let is_covered = |origin: &Origin| match &epilog.id {
+            Some(_) => node.descent.facts(origin).is_some_and(|facts| {
+                let nodes =
+                    facts.controller_nodes(&origin.job, &node.policy.schedulers, &node.roots);
+                nodes.is_ok_and(|nodes| epilog.covers(&nodes))
+            }),
+            None => origin.supervisor != epilog.proof.supervisor,
+        };
+        let makers = node
+            .descent
+            .makers(|origin| epilog.concerns(origin.job.scheduler, &node.descent.id(origin)));
+        let descendants = (makers.into_iter().filter(|(origin, _)| is_covered(origin)))
+            .map(|(origin, maker)| (origin.clone(), node.descent.id(origin), maker));
+        EpilogTargets { cgroups, descendants: descendants.collect() }
     }
 
-    /// Those that would drain a dying cgroup of the job, by the last census.
-    pub fn epilog_reclaims(&self, epilog: &Epilog) -> Vec<Action> {
-        let Some(MemcgReading { census: Ok(census), .. }) = self.memory() else {
-            return Vec::new();
-        };
-        let frees_its = |action: &Action| {
-            census.dying.iter().any(|dying| {
-                matches!(action.subject, Subject::ReclaimTarget { id, .. } if id == dying.ancestor.1)
-                    && dying.scheduler == Some(epilog.scheduler.name)
-                    && dying.job.as_ref().is_some_and(|name| name.to_string() == epilog.id)
-            })
-        };
-        self.reclaim_actions().filter(frees_its).collect()
+    /// Those that would drain a dying cgroup of its jobs, by the last census.
+    pub fn epilog_reclaims(&self, epilog: &Epilog, allowed_by: Repair) -> Vec<Action> {
+        let is_wanted = |job: &JobKey| epilog.concerns(job.scheduler, &job.name.to_string());
+        ReclaimPlanner::actions_for(&self.node, allowed_by, is_wanted)
     }
 
     /// False if its budget has no room.
@@ -60,6 +54,7 @@ impl Model {
             Repair::Kill => Some(&mut planners.kill.queue.budget),
             Repair::KillOrphans => Some(&mut planners.orphans.queue.budget),
             Repair::Reclaim => Some(&mut planners.reclaim.budget),
+            Repair::Purge => Some(&mut planners.purge.queue.budget),
             Repair::KillOutside | Repair::Reattach => None,
         }
     }

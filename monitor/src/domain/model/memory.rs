@@ -19,6 +19,8 @@ const ID_MARGIN: usize = ID_LIMIT / 20;
 #[derive(Default)]
 pub struct MemoryState {
     pub reading: Option<MemcgReading>,
+    /// When it came in.
+    pub read_at: Option<Time>,
     /// The cgroups that we counted in its hierarchy when the reading came in.
     counted: usize,
     /// The kernel's count of dying cgroups, if it was taken again after the reading.

@@ -7,6 +7,7 @@
 mod descent;
 mod epilog;
 mod job;
+mod leftovers;
 mod memory;
 mod node;
 mod owners;
@@ -25,7 +26,7 @@ use std::time::Duration;
 use self::job::JobState;
 use self::node::NodeState;
 use self::planners::Planners;
-pub use self::policy::{DaemonPolicy, MemoryPolicy, Policy, UsagePolicy};
+pub use self::policy::{DaemonPolicy, LeftoverPolicy, MemoryPolicy, Policy, UsagePolicy};
 pub use self::task::{Input, Task};
 use super::action::ActionKind;
 use super::event::{Change, Event};
@@ -133,7 +134,12 @@ impl Model {
             Input::DescentRecorded => planners.processes.on_recorded(),
             Input::Processes(table) => planners.processes.on_table(node, table, now),
             Input::OrphansAnswered(answer) => planners.orphans.on_answer(node, &answer, now),
-            Input::UsersAnswered(answer) => planners.outside.on_answer(node, &answer, now),
+            Input::UsersAnswered(answer) => {
+                planners.outside.on_answer(node, &answer, now);
+                planners.purge.on_users(answer, now);
+            }
+            Input::Leftovers(found) => planners.leftovers.on_reading(node, found),
+            Input::LeftoversAnswered(answer) => planners.purge.on_answer(node, &answer, now),
             Input::FinalUsage(usage) => {
                 if let Some(dir) = node.policy.schedulers.job_of(&usage.path) {
                     node.runs.on_final_usage(&dir, &usage);
@@ -311,6 +317,14 @@ impl Model {
             }
             ActionKind::KillOutside { .. } => {
                 planners.outside.on_result(node, result, now);
+                return planners.processes.request();
+            }
+            ActionKind::Purge { .. } => {
+                planners.purge.on_result(node, result, now);
+                if let Some(job) = result.action.subject.job().filter(|_| result.effect.changed) {
+                    planners.reclaim.on_purge(job.clone(), now);
+                    planners.census.request(now);
+                }
                 return planners.processes.request();
             }
             ActionKind::Release => return,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::descent::DescentTable;
 use super::job::{Job, JobState};
+use super::leftovers::Leftovers;
 use super::memory::MemoryState;
 use super::owners::Owners;
 use super::planners::{InspectionQueue, PlacementQueue};
@@ -31,6 +32,7 @@ pub struct NodeState {
     pub memory: MemoryState,
     pub descent: DescentTable,
     pub owners: Owners,
+    pub leftovers: Leftovers,
     pub runs: Runs,
     pub inspections: InspectionQueue,
     pub placement_checks: PlacementQueue,
@@ -52,6 +54,7 @@ impl NodeState {
             memory,
             descent: DescentTable::default(),
             owners: Owners::default(),
+            leftovers: Leftovers::default(),
             runs: Runs::default(),
             inspections,
             placement_checks,

@@ -30,6 +30,7 @@ pub struct Policy {
     /// How long a user may have processes and no job. `None` if that is allowed here.
     pub outside_after: Option<Duration>,
     pub memory: MemoryPolicy,
+    pub leftovers: LeftoverPolicy,
     /// `None` if the jobs' usage is not wanted.
     pub usage: Option<UsagePolicy>,
 }
@@ -41,6 +42,7 @@ pub struct DaemonPolicy {
     pub kills_per_minute: usize,
     pub orphan_kills_per_minute: usize,
     pub outside_kills_per_minute: usize,
+    pub purges_per_minute: usize,
     pub reclaims_per_minute: usize,
     pub reattachments_per_minute: usize,
 }
@@ -58,6 +60,7 @@ impl Policy {
             Repair::Kill => daemon.kills_per_minute,
             Repair::KillOrphans => daemon.orphan_kills_per_minute,
             Repair::KillOutside => daemon.outside_kills_per_minute,
+            Repair::Purge => daemon.purges_per_minute,
             Repair::Reattach => daemon.reattachments_per_minute,
             Repair::Reclaim => daemon.reclaims_per_minute,
         })
@@ -78,4 +81,11 @@ pub struct MemoryPolicy {
 pub struct UsagePolicy {
     pub interval: Duration,
     pub max_jobs: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LeftoverPolicy {
+    /// In bytes, for each job.
+    pub report_above: u64,
+    pub keep_for: Duration,
 }

@@ -14,6 +14,7 @@ use crate::domain::descent::{JobLabel, Lineage, Origin};
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::Maker;
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
 use crate::domain::roots::Roots;
@@ -89,7 +90,8 @@ impl Model {
 
     /// Whether the last reading found any, or could not see them all.
     pub fn has_unowned_processes(&self) -> bool {
-        self.node.owners.watched().next().is_some() || !self.node.owners.gaps.is_empty()
+        let owners = &self.node.owners;
+        owners.watched().chain(owners.makers.values()).next().is_some() || !owners.gaps.is_empty()
     }
 
     /// How many processes the kernel follows.
@@ -101,25 +103,48 @@ impl Model {
     pub fn lineages(&self) -> HashMap<Lineage, JobLabel> {
         let node = &self.node;
         let state = |origin: &Origin| match node.owners.orphans.get(origin) {
-            Some(watched) => node.owners.state_of_orphans(node, origin, watched),
+            Some(watched) => node.owners.state_of(node, origin, watched),
             None => (node.jobs.get(&origin.job))
                 .map(|job| job.reported_state(&origin.job, &node.policy))
                 .filter(|&state| state == State::Ended)
                 .unwrap_or(State::Unknown),
         };
-        let label = |origin: &Origin| JobLabel {
+        node.descent
+            .iter()
+            .map(|(lineage, origin)| (lineage, self.label(origin, state(origin))))
+            .collect()
+    }
+
+    /// Each job that may have made a file. One that has shown life since the last reading is `Running`.
+    pub fn makers(&self) -> Vec<(JobLabel, Maker)> {
+        let node = &self.node;
+        let state = |origin| match node.owners.makers.get(origin) {
+            Some(watched) if !watched.is_listed() => node.owners.state_of(node, origin, watched),
+            _ => State::Running,
+        };
+        let makers = node.descent.makers(|_| true).into_iter();
+        makers.map(|(origin, maker)| (self.label(origin, state(origin)), maker)).collect()
+    }
+
+    fn label(&self, origin: &Origin, state: State) -> JobLabel {
+        JobLabel {
             scheduler: origin.job.scheduler.name.to_owned(),
             name: origin.job.name.clone(),
             supervisor: origin.supervisor,
-            id: node.descent.id(origin),
-            state: state(origin),
-        };
-        node.descent.iter().map(|(lineage, origin)| (lineage, label(origin))).collect()
+            id: self.node.descent.id(origin),
+            state,
+        }
+    }
+
+    /// Each lineage that is new, with its job's first one, or that has been forgotten, with none.
+    pub fn take_lineage_changes(&mut self) -> Vec<(Lineage, Option<Lineage>)> {
+        std::mem::take(&mut self.node.descent.changes)
     }
 
     fn unchecked(&self) -> Vec<String> {
         let history = self.planners.history.failure.iter().map(|error| format!("history: {error}"));
-        [self.node.settings.unchecked(), self.node.owners.gaps.clone(), history.collect()].concat()
+        let failures = history.chain(self.node.leftovers.failure.clone()).collect();
+        [self.node.settings.unchecked(), self.node.owners.gaps.clone(), failures].concat()
     }
 
     /// The task that measures every job, whatever its state.
@@ -250,6 +275,7 @@ impl Model {
             .cloned()
             .chain(self.planners.escaped.findings(&self.node))
             .chain(self.node.owners.findings(&self.node))
+            .chain(self.node.leftovers.findings(&self.node))
             .chain(self.memory_pressure())
     }
 

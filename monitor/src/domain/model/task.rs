@@ -3,12 +3,13 @@
 use crate::domain::action::{Action, Subject};
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::descent::{DescentEvent, DescentRecord, SavedDescent};
+use crate::domain::descent::{DescentEvent, DescentRecord, Origin, SavedDescent};
 use crate::domain::event::{Event, FailedMkdir, FinalUsage};
 use crate::domain::evidence::{Blocked, InspectTarget, JobSnapshot, Process, Scan};
 use crate::domain::history::{Entry, JobDetails, When};
 use crate::domain::ids::ProcessId;
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::{Maker, Remains};
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::outcome::ActionResult;
 use crate::domain::placement::{PlacementQuery, PlacementReport};
@@ -47,6 +48,9 @@ pub enum Task {
     AskAboutUsers,
     /// Kill processes that are in no job's cgroups.
     KillProcesses(Action),
+    ReadLeftovers(Vec<(Origin, Maker)>),
+    AskAboutLeftovers(ControllerQuery),
+    Purge(Action),
     ReadDetails(Vec<Subject>),
     WriteHistory(Vec<(When, Entry)>),
 }
@@ -80,6 +84,9 @@ pub enum Input {
     Processes(Result<ProcessTable, String>),
     OrphansAnswered(ControllerAnswer),
     UsersAnswered(UsersAnswer),
+    /// A failure leaves each job that was asked about with nothing.
+    Leftovers(Result<Vec<(Origin, Remains)>, String>),
+    LeftoversAnswered(ControllerAnswer),
     FinalUsage(FinalUsage),
     /// With each job, whether one of its tasks was there to be read.
     Details(Vec<(JobKey, JobDetails, bool)>),

@@ -11,14 +11,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
-
 use super::drain::StopCheck;
 use crate::domain::ids::CgroupId;
 use crate::domain::outcome::ReclaimStop;
-use crate::kernel::ebpf::Programs;
-use crate::kernel::ebpf::cache::CachedFile;
-use crate::kernel::page_cache::{HostFiles, Location};
+use crate::kernel::ebpf::LendPrograms;
+use crate::kernel::ebpf::cache::{CachedFile, Lists};
+use crate::kernel::host_files::{HostFiles, Location};
 use crate::kernel::{now, system};
 
 /// How long a filesystem gets for one file before the drain goes on without it.
@@ -26,9 +24,6 @@ const FILE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The filesystems that a thread of ours is waiting for. One that hangs so keeps only one thread.
 static BUSY_DEVICES: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
-
-/// Lends the kernel programs. The census needs them too, so they are never held across I/O.
-pub type LendPrograms<'a> = dyn Fn() -> Result<MutexGuard<'a, Programs>> + 'a;
 
 /// Returns why it stopped before it had tried every dying cgroup below the ancestor.
 pub fn drain(
@@ -48,7 +43,7 @@ pub fn drain(
         if let Some(reason) = should_stop()? {
             return Ok(Some(reason));
         }
-        let files = programs().and_then(|lent| lent.cached_files(memcg, &numa_nodes));
+        let files = programs().and_then(|lent| lent.cached_files(memcg, &numa_nodes, Lists::Cache));
         let files = files.map_err(io::Error::other)?;
         let parts = Vec::from_iter(files.iter().map(|file| (file.id, &file.byte_ranges)));
         let fingerprint = Some(hasher.hash_one(parts));
@@ -60,7 +55,8 @@ pub fn drain(
                 return Ok(Some(reason));
             }
             let names = programs().and_then(|lent| lent.names_if_unused(&file));
-            if let Some(location) = host.locate(file.id, &names.map_err(io::Error::other)?) {
+            let locations = host.locate(file.id, &names.map_err(io::Error::other)?);
+            if let Some(location) = locations.into_iter().next() {
                 stalled |= !drop_cache(location, file)?;
             }
         }

@@ -9,7 +9,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::files::LendPrograms;
 use self::protection::Protection;
 pub use self::protection::{has_records, left_raised, recover};
 use super::guard::{Guard, Preconditions};
@@ -22,6 +21,7 @@ use crate::domain::layout::{JobDir, Role};
 use crate::domain::outcome::{Busy, ReclaimStop};
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Liveness;
+use crate::kernel::ebpf::LendPrograms;
 use crate::kernel::walk::Walk;
 use crate::kernel::{ebpf, now};
 use crate::scheduler::Registry;

@@ -8,9 +8,9 @@ use cgsteward_ebpf::Field;
 use cgsteward_ebpf::cache::{BATCH_FOLIOS, FilePath, Folio, FolioBatch};
 use cgsteward_ebpf::census::{DONE, MORE};
 
-use super::census::{FILE_LISTS, MemcgHandle, VALIDATION};
-use super::{OnDemand, Programs, path_from_last_name};
-use crate::kernel::page_cache::FileId;
+use super::census::{FILE_LISTS, LISTS, MemcgHandle, VALIDATION};
+use super::{OnDemand, Programs, file_id, file_names};
+use crate::kernel::host_files::FileId;
 use crate::kernel::system::page_size;
 
 pub(super) const FOLIOS: OnDemand = OnDemand {
@@ -35,13 +35,19 @@ pub(super) const FILE_PATH: OnDemand = OnDemand {
 const MAX_FOLIOS: usize = 1 << 18;
 const MAX_FILES: usize = 2048;
 const LIST_HEAD_BYTES: usize = 16;
-const MINOR_BITS: u32 = 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lists {
+    Cache,
+    /// Anonymous and locked pages, among which are those of tmpfs.
+    Others,
+}
 
 /// The parts of one file that are charged to the cgroup.
 pub struct CachedFile {
     pub id: FileId,
     /// The address of one of its folios, which leads to its name.
-    folio: u64,
+    pub(super) folio: u64,
     pub byte_ranges: Vec<Range<u64>>,
 }
 
@@ -58,9 +64,10 @@ impl Programs {
         &self,
         memcg: MemcgHandle,
         numa_nodes: &[usize],
+        lists: Lists,
     ) -> Result<Vec<CachedFile>> {
         let (mut files, mut runs) = (BTreeMap::new(), 0);
-        let lists = self.file_lists();
+        let lists = self.list_heads(lists);
         for (&numa_node, &list) in
             numa_nodes.iter().flat_map(|node| lists.iter().map(move |list| (node, list)))
         {
@@ -82,14 +89,16 @@ impl Programs {
         Ok(files.into_values().collect())
     }
 
-    /// The offset of each list of file pages in a `mem_cgroup_per_node`.
-    fn file_lists(&self) -> Vec<u64> {
+    /// The offset of each of these lists in a `mem_cgroup_per_node`.
+    fn list_heads(&self, lists: Lists) -> Vec<u64> {
         let head = |array, index: usize| {
             Some(u64::from(self.layout.get(array)?) + (index * LIST_HEAD_BYTES) as u64)
         };
-        let generations = self.generation_lists().enumerate().filter(|&(_, is_file)| is_file);
+        let is_wanted = |is_file| is_file == (lists == Lists::Cache);
+        let generations = self.generation_lists().enumerate().filter(|&(_, kind)| is_wanted(kind));
+        let classic = (0..LISTS).filter(|index| is_wanted(FILE_LISTS.contains(index)));
         (generations.filter_map(|(index, _)| head(Field::NodeGenerationLists, index)))
-            .chain(FILE_LISTS.into_iter().filter_map(|index| head(Field::NodeLists, index)))
+            .chain(classic.filter_map(|index| head(Field::NodeLists, index)))
             .collect()
     }
 
@@ -99,17 +108,14 @@ impl Programs {
         if self.run(&FILE_PATH, &[file.folio, file.id.inode])? != DONE {
             return Ok(Vec::new());
         }
-        let path: FilePath = self.slot::<_, { size_of::<FilePath>() }>("FILE_PATH")?;
-        let text = path.text.get(..path.length.try_into()?).unwrap_or_default();
-        Ok(path_from_last_name(text).components().map(<[u8]>::to_vec).collect())
+        Ok(file_names(&self.slot::<_, { size_of::<FilePath>() }>("FILE_PATH")?))
     }
 }
 
 fn add_folio(files: &mut BTreeMap<FileId, CachedFile>, folio: &Folio) {
     let page = page_size() as u64;
-    let Some(start) = folio.index.checked_mul(page).filter(|_| folio.inode != 0) else { return };
-    let (major, minor) = (folio.device >> MINOR_BITS, folio.device % (1 << MINOR_BITS));
-    let id = FileId { device: rustix::fs::makedev(major, minor), inode: folio.inode };
+    let Some(start) = folio.index.checked_mul(page).filter(|_| folio.device != 0) else { return };
+    let id = file_id(folio.device, folio.inode);
     let new = CachedFile { id, folio: folio.address, byte_ranges: Vec::new() };
     let range = start..start.saturating_add(u64::from(folio.pages) * page);
     files.entry(id).or_insert(new).byte_ranges.push(range);

@@ -31,7 +31,7 @@ pub(super) const PAGE_COUNTS: OnDemand = OnDemand {
 /// Bounds the walk to about half a million cgroups, however fast they are made.
 const MAX_RUNS: usize = (1 << 20) / BATCH_NODES;
 /// Inactive and active anonymous, inactive and active file, unevictable.
-const LISTS: usize = 5;
+pub(super) const LISTS: usize = 5;
 pub(super) const FILE_LISTS: [usize; 2] = [2, 3];
 
 /// Names one memory cgroup to the programs, for as long as the kernel has not freed it.
@@ -79,7 +79,7 @@ impl Programs {
         self.prepare(&PAGE_COUNTS)
     }
 
-    fn walk_memcgs<T>(
+    pub(super) fn walk_memcgs<T>(
         &mut self,
         numa_nodes: &[usize],
         keep: impl Fn(Css, Memcg) -> T,

@@ -55,11 +55,9 @@ impl Programs {
             (self.attach_tracepoint(name, &tracepoint))
                 .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
         }
-        let mut take = |name| {
-            self.ebpf.take_map(name).with_context(|| format!("the object has no map {name}"))
-        };
-        let (entries, settings) = (take("DESCENT")?.try_into()?, take("SETTINGS")?.try_into()?);
-        let map = DescentMap(Mutex::new(Maps { entries, settings, capacity: self.processes }));
+        let (entries, settings) = (self.take_map("DESCENT")?, self.take_map("SETTINGS")?);
+        let capacity = self.sizes.processes as usize;
+        let map = DescentMap(Mutex::new(Maps { entries, settings, capacity }));
         map.configure(schedulers, trusted)?;
         ensure!(self.run(&START, &[])? == 1, "cannot read our own root directory");
         Ok(map)

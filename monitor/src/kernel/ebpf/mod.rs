@@ -8,24 +8,41 @@ pub mod cache;
 mod census;
 pub mod descent;
 pub mod feed;
+pub mod files;
 pub mod probes;
+pub mod tmpfs;
+
+use std::sync::MutexGuard;
 
 use anyhow::{Context, Result, anyhow};
-use aya::maps::Array;
+use aya::maps::{Array, Map, MapError};
 use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun};
 use cgsteward_ebpf::Field;
+use cgsteward_ebpf::cache::FilePath;
 use zerocopy::FromBytes;
 
 use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
+use super::host_files::FileId;
 use crate::domain::path::CgroupPath;
 
 /// Dropping this detaches the probes.
 pub struct Programs {
     ebpf: Ebpf,
     layout: Layout,
-    processes: usize,
+    sizes: MapSizes,
+}
+
+/// Lends the kernel programs. Several tasks need them, so they are never held across I/O.
+pub type LendPrograms<'a> = dyn Fn() -> Result<MutexGuard<'a, Programs>> + 'a;
+
+#[derive(Clone, Copy)]
+pub struct MapSizes {
+    pub ring_buffer_bytes: u32,
+    /// Only a daemon fills these two. With no room for files, their probes are not attached.
+    pub processes: u32,
+    pub files: u32,
 }
 
 /// A program that is attached to nothing, and that we run ourselves.
@@ -35,26 +52,34 @@ struct OnDemand {
 }
 
 impl Programs {
-    /// `processes` is the size of the map of descent, which only a daemon fills.
-    pub fn load(ring_buffer_bytes: u32, processes: u32) -> Result<Self> {
+    pub fn load(sizes: MapSizes) -> Result<Self> {
         let layout = Layout::read().context("cannot read the kernel's BTF")?;
         // If this fails and matters, so does the load.
         super::system::unlimit_locked_memory().ok();
+        let lineages = if sizes.files == 0 { 1 } else { sizes.processes };
         let loaded = EbpfLoader::new()
             .override_global("FIELDS", &layout.table(), true)
-            .map_max_entries("EVENTS", ring_buffer_bytes)
-            .map_max_entries("DESCENT", processes)
+            .map_max_entries("EVENTS", sizes.ring_buffer_bytes)
+            .map_max_entries("DESCENT", sizes.processes)
+            .map_max_entries("FILES", sizes.files.max(1))
+            .map_max_entries("NAMED", lineages)
+            .map_max_entries("FIRST", lineages)
             .load(aya::include_bytes_aligned!("programs.o"));
         btf::release_memory();
         let ebpf = loaded.context(match super::is_root() {
             true => "cannot load the kernel programs",
             false => "cannot load the kernel programs without root, or CAP_BPF and CAP_PERFMON",
         })?;
-        Ok(Self { ebpf, layout, processes: processes as usize })
+        Ok(Self { ebpf, layout, sizes })
     }
 
     fn program(&mut self, name: &str) -> Result<&mut Program> {
         self.ebpf.program_mut(name).with_context(|| format!("the object has no program {name}"))
+    }
+
+    fn take_map<M: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> Result<M> {
+        let map = self.ebpf.take_map(name);
+        Ok(map.with_context(|| format!("the object has no map {name}"))?.try_into()?)
     }
 
     /// Loads it, unless that has been done.
@@ -89,6 +114,16 @@ impl Programs {
 fn path_from_last_name(text: &[u8]) -> CgroupPath {
     let names = text.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty());
     names.fold(CgroupPath::root(), |path, name| path.join(name))
+}
+
+fn file_names(path: &FilePath) -> Vec<Vec<u8>> {
+    let text = usize::try_from(path.length).ok().and_then(|length| path.text.get(..length));
+    path_from_last_name(text.unwrap_or_default()).components().map(<[u8]>::to_vec).collect()
+}
+
+/// Takes the kernel's own `dev_t`, whose low 20 bits are the minor number.
+fn file_id(device: u32, inode: u64) -> FileId {
+    FileId { device: rustix::fs::makedev(device >> 20, device % (1 << 20)), inode }
 }
 
 /// What failed and the kernel's answer, without the verifier's log, which can run to megabytes.

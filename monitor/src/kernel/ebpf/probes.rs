@@ -62,6 +62,8 @@ pub struct Attached {
     pub feed: Feed,
     /// Each probe, with the kind of hook that it is on or the reason why it is on none.
     pub probes: Vec<(&'static Probe, Result<&'static str, String>)>,
+    /// Whether all the probes on files are attached.
+    pub files: Result<(), String>,
 }
 
 impl Attached {
@@ -85,13 +87,14 @@ impl Programs {
             (probe, result.map_err(|error| super::brief(&error)))
         };
         let probes: Vec<_> = PROBES.iter().map(attach).collect();
+        let files = self.attach_to_files(types.as_ref().ok()).map_err(|error| super::brief(&error));
         drop(types);
         btf::release_memory();
         match &probes[0].1 {
             Err(reason) if probes.iter().all(|(_, result)| result.is_err()) => {
                 Err(anyhow!("{reason}"))
             }
-            _ => Ok(Attached { feed, probes }),
+            _ => Ok(Attached { feed, probes, files }),
         }
     }
 
@@ -103,7 +106,12 @@ impl Programs {
                     .with_context(|| format!("cannot attach to the tracepoint {name}"))
             }
             Hook::Entry(function) | Hook::Exit(function) => {
-                let trampoline = self.attach_trampoline(probe, function, types);
+                let trampoline = match probe.hook {
+                    Hook::Exit(_) => {
+                        self.attach_fexit(probe.name, function, types).map(|()| "fexit")
+                    }
+                    _ => self.attach_fentry(probe.name, function, types).map(|()| "fentry"),
+                };
                 (trampoline.or_else(|_| self.attach_kprobe(probe, function).map(|()| "kprobe")))
                     .with_context(|| format!("neither fentry nor a kprobe attaches to {function}"))
             }
@@ -117,21 +125,21 @@ impl Programs {
     }
 
     /// This costs less than a kprobe, but arm64 has it only from Linux 6.4.
-    fn attach_trampoline(
+    pub(super) fn attach_fentry(
         &mut self,
-        probe: &Probe,
+        program: &str,
         function: &str,
         types: Option<&Btf>,
-    ) -> Result<&'static str> {
-        let (program, types) = (self.program(probe.name)?, types.context("no BTF")?);
-        if let Hook::Exit(_) = probe.hook {
-            let program: &mut FExit = program.try_into()?;
-            program.load(function, types)?;
-            return Ok(program.attach().map(|_| "fexit")?);
-        }
-        let program: &mut FEntry = program.try_into()?;
-        program.load(function, types)?;
-        Ok(program.attach().map(|_| "fentry")?)
+    ) -> Result<()> {
+        let program: &mut FEntry = self.program(program)?.try_into()?;
+        program.load(function, types.context("no BTF")?)?;
+        Ok(program.attach().map(drop)?)
+    }
+
+    fn attach_fexit(&mut self, program: &str, function: &str, types: Option<&Btf>) -> Result<()> {
+        let program: &mut FExit = self.program(program)?.try_into()?;
+        program.load(function, types.context("no BTF")?)?;
+        Ok(program.attach().map(drop)?)
     }
 
     fn attach_kprobe(&mut self, probe: &Probe, function: &str) -> Result<()> {

@@ -55,6 +55,10 @@ impl Exemptions {
         uid == Uid::ROOT || uid < self.first_user || uid == accounts::NOBODY
     }
 
+    pub fn covers_files_of(&self, uid: Uid) -> bool {
+        self.is_system(uid) || self.users.contains(&uid)
+    }
+
     /// A name is enough here, since one that is forged can only spare the process that has it.
     pub(super) fn of(
         &mut self,

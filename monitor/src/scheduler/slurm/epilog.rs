@@ -23,12 +23,12 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>
         // A pid that was reused between two reads is younger than its child.
         ensure!(parent.id.start_ticks <= script.id.start_ticks, NOT_AN_EPILOG);
         ensure!(trusted.contains(&process::real_uid(script.id.pid)?), NOT_AN_EPILOG);
-        let inside = if runs(&parent, "slurmd", trusted)? {
+        let supervisor = if runs(&parent, "slurmd", trusted)? {
             None
         } else if runs(&parent, "slurmstepd", trusted)? {
             // Any other step's children are tasks, whose environment is their user's.
             ensure!(is_extern_step(&parent, id)?, NOT_AN_EPILOG);
-            Some((parent.id, "step_extern"))
+            Some(parent.id)
         } else {
             script = parent;
             continue;
@@ -38,7 +38,8 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>
         ensure!(value("SLURM_SCRIPT_CONTEXT") == b"epilog_slurmd", NOT_AN_EPILOG);
         ensure!(value("SLURM_JOB_ID") == id.as_bytes(), "the caller is another job's Epilog");
         let node = String::from_utf8_lossy(value("SLURMD_NODENAME")).into_owned();
-        return Ok(EpilogProof { caller, node, inside });
+        let own_cgroup = supervisor.map(|_| "step_extern");
+        return Ok(EpilogProof { caller, node, supervisor, own_cgroup });
     }
     bail!(NOT_AN_EPILOG)
 }

@@ -56,8 +56,8 @@ impl Caller {
 
     pub(super) fn check(&self, request: &Request) -> Result<()> {
         let (may, who) = match request {
-            Request::History { .. } => return Ok(()),
-            Request::Status { .. } | Request::Descent => (
+            Request::History { .. } | Request::EarlierJobs { .. } => return Ok(()),
+            Request::Status { .. } | Request::Descent | Request::Leftovers => (
                 self.is_in_a_group(),
                 "root, `reader_group`, and the group that `group` under [allocator] names, may ask the daemon that",
             ),

@@ -21,11 +21,14 @@ use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::descent::JobLabel;
 use crate::domain::history::JobHistory;
 use crate::domain::ids::{Pid, ProcessId};
+use crate::domain::leftovers::Listing;
 use crate::domain::report::{FindingKind, Report};
+use crate::domain::text::count;
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const HISTORY_TIMEOUT: Duration = Duration::from_mins(1);
+const LEFTOVERS_TIMEOUT: Duration = Duration::from_mins(5);
 const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +50,11 @@ pub enum Request {
         job: String,
         timeout: Duration,
     },
+    /// The same, from a hook before a slot's next job, for every job whose supervisor has gone.
+    EarlierJobs {
+        timeout: Duration,
+    },
+    Leftovers,
     Alloc {
         job: JobId,
         demand: ResourceRequest,
@@ -73,6 +81,7 @@ pub enum Response {
     Descent(Vec<(JobLabel, Vec<ProcessId>)>),
     History(Vec<JobHistory>),
     Epilog(EpilogReport),
+    Leftovers(Listing),
     Granted(Grant),
     Attached,
     /// With nothing, there was no such job.
@@ -86,6 +95,18 @@ pub struct EpilogReport {
     pub actions: Vec<String>,
     /// A line for each that is enforced and was not.
     pub undone: Vec<String>,
+}
+
+impl EpilogReport {
+    /// For a caller who may not learn of other users' jobs.
+    pub fn without_names(self) -> Self {
+        let undone =
+            format!("{} not carried out", count(self.undone.len(), "repair was", "repairs were"));
+        Self {
+            actions: Vec::new(),
+            undone: Vec::from_iter((!self.undone.is_empty()).then_some(undone)),
+        }
+    }
 }
 
 /// A request had no answer, as opposed to a refusal.
@@ -134,6 +155,13 @@ pub fn descent(path: &Path) -> Result<Vec<(JobLabel, Vec<ProcessId>)>> {
 pub fn history(path: &Path, job: Option<String>) -> Result<Vec<JobHistory>> {
     match exchange(path, &Request::History { job }, HISTORY_TIMEOUT)? {
         Response::History(jobs) => Ok(jobs),
+        _ => bail!("the daemon answered another question"),
+    }
+}
+
+pub fn leftovers(path: &Path) -> Result<Listing> {
+    match exchange(path, &Request::Leftovers, LEFTOVERS_TIMEOUT)? {
+        Response::Leftovers(listing) => Ok(listing),
         _ => bail!("the daemon answered another question"),
     }
 }

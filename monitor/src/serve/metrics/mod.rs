@@ -27,7 +27,7 @@ use crate::domain::usage::OwnUsage;
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
-const VARIABLE_SERIES: usize = 72;
+const VARIABLE_SERIES: usize = 64;
 
 pub struct Metrics {
     registry: Registry,

@@ -135,6 +135,23 @@ fn main() -> Result<()> {
             }
             idle()
         }
+        // It makes a System V segment, or finds it, and fills it.
+        [how @ ("segment" | "hold_segment"), key, mebibytes] => {
+            let bytes = mebibytes.parse::<usize>()? << 20;
+            // SAFETY: this maps a segment of at least that size, which nothing else here uses.
+            unsafe {
+                let shmid = libc::shmget(key.parse()?, bytes, libc::IPC_CREAT | 0o666);
+                let start = libc::shmat(shmid, std::ptr::null(), 0);
+                ensure!(start.addr() != usize::MAX, std::io::Error::last_os_error());
+                start.write_bytes(1, bytes);
+            }
+            if how == "segment" { Ok(()) } else { idle() }
+        }
+        ["files", directory, count] => {
+            env::set_current_dir(directory)?;
+            Ok((0..count.parse::<u32>()?)
+                .try_for_each(|n| std::fs::File::create(n.to_string()).map(drop))?)
+        }
         // It runs a command as its child, and exits as that does.
         ["start", program, ref arguments @ ..] => {
             let status = Command::new(program).args(arguments).env_remove("ACT").status()?;

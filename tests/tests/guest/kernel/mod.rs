@@ -13,6 +13,7 @@ mod events;
 mod fallback;
 mod history;
 mod kill;
+mod leftovers;
 mod liveness;
 mod lock;
 mod memory;
@@ -100,9 +101,13 @@ impl Stall {
 
     /// Lets it go on until this process has died.
     fn release_until_dead(&mut self, pid: u32) {
-        wait_until("it to die", || {
+        self.release_until("it to die", || !is_alive(pid));
+    }
+
+    fn release_until(&mut self, what: &str, holds: impl Fn() -> bool) {
+        wait_until(what, || {
             self.pipe.read_to_end(&mut Vec::new()).unwrap_err();
-            !is_alive(pid)
+            holds()
         });
     }
 

@@ -25,6 +25,7 @@ kill.stuck_after = '1s'
 memory = { interval = '2s', warn_ids = 5000 }
 job_metrics = { enabled = true, interval = '1s' }
 outside.enabled = true
+leftovers.report_above = '1M'
 ";
 const SLURM: &str = "[slurm]
 bin_dir = '/tmp/slurm'
@@ -87,9 +88,11 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     });
     let _blocked = fleet.raise(&["StuckProcesses"], || block_a_task(&tree));
     sh("fsfreeze --unfreeze /var/tmp");
-    let _loose = fleet.raise(&["Orphans", "OutsideJob", "DeviceHeld"], || {
+    let _loose = fleet.raise(&["Orphans", "OutsideJob", "DeviceHeld", "LeftoverMemory"], || {
         fake::device("/dev/nvidia0");
-        fake::Supervisor::of(5).leave_daemon(5400);
+        let mut job = fake::Supervisor::of(5);
+        job.run("head -c 2097152 /dev/zero >/dev/shm/left");
+        job.leave_daemon(5400);
         Running::start(fake::actor("open /dev/nvidia0").uid(1001))
     });
     fleet.raise(&["PhantomAllocation"], || book_cpus(9));

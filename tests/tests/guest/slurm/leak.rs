@@ -52,7 +52,8 @@ fn healthy_stream(jobs: usize) {
         "grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'\noutside.enabled = true",
     );
     let _installed = Installed::with(&steward);
-    let daemon = steward.daemon("--enforce remove,kill,reattach,reclaim,kill_orphans,kill_outside");
+    let daemon =
+        steward.daemon("--enforce remove,kill,reattach,reclaim,kill_orphans,kill_outside,purge");
     let requeued = slurm.submit("--requeue", "[ $SLURM_RESTART_COUNT ] || sleep 1000$SLURM_JOB_ID");
     let sleep = requeued.wait_for_sleep();
     sh(&format!("scontrol requeue {requeued}"));

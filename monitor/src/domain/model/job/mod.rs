@@ -263,14 +263,8 @@ impl Job {
 
     /// The nodes to ask its controller about, or why it cannot be asked.
     pub fn controller_nodes(&self, key: &JobKey, node: &NodeState) -> Result<Nodes, &'static str> {
-        let ProofOfEnd::Controller(rules) = key.scheduler.end else {
-            return Err("its scheduler has no controller");
-        };
-        let dir = |tree: &Tree| {
-            node.policy.schedulers.job_of(&tree.cgroup.path).zip(node.roots.of(&tree.cgroup))
-        };
-        let dirs: Option<Vec<_>> = self.trees.iter().map(dir).collect();
-        (rules.nodes)(&self.id(key), &dirs.ok_or("some of its cgroups are no longer mounted")?)
+        let tops = self.trees.iter().map(|tree| &tree.cgroup);
+        node.policy.schedulers.controller_nodes(key.scheduler, &self.id(key), tops, &node.roots)
     }
 
     /// A user can give a directory of their own a job's name, so a name proves nothing.

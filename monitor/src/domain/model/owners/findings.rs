@@ -39,7 +39,7 @@ impl Owners {
             Some((key, job.id.clone(), State::Running, reason))
         });
         let ended = self.orphans.iter().map(|(origin, watched)| {
-            let state = self.state_of_orphans(node, origin, watched);
+            let state = self.state_of(node, origin, watched);
             let reason = self.orphan_evidence(origin, watched);
             (&origin.job, node.descent.id(origin), state, reason)
         });
@@ -74,7 +74,7 @@ impl Owners {
         reports
     }
 
-    pub fn state_of_orphans(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> State {
+    pub fn state_of(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> State {
         let has_ended = match origin.job.scheduler.end {
             ProofOfEnd::Controller(_) => watched.is_unlisted(),
             ProofOfEnd::Inspection | ProofOfEnd::SelfManaged => {
@@ -122,7 +122,7 @@ impl Owners {
             }),
             Some(format!("no {} for {}", origin.job.scheduler.supervisor(), lasted(watched))),
             watched.verdict().map(ControllerVerdict::describe),
-            last_attempt(watched),
+            watched.describe_attempt(),
         ];
         Vec::from_iter(facts.into_iter().flatten()).join("; ")
     }
@@ -163,7 +163,7 @@ impl Owners {
                 ControllerVerdict::Ended => "the controller lists none for the user".to_owned(),
                 other => other.describe(),
             }),
-            last_attempt(watched),
+            watched.describe_attempt(),
         ];
         Vec::from_iter(facts.into_iter().flatten()).join("; ")
     }
@@ -217,6 +217,8 @@ pub(super) fn gaps(table: &ProcessTable) -> Vec<String> {
             let limit = kernel.capacity;
             format!("descent: over {limit} processes; raise `max_processes` under [ebpf]")
         }),
+        (table.kernel.as_ref().is_some_and(|kernel| kernel.files_are_full))
+            .then(|| "leftovers: too many files; raise `max_files` under [leftovers]".to_owned()),
         (table.unreadable > 0).then(|| "devices: some processes' files cannot be read".to_owned()),
     ];
     gaps.into_iter().flatten().collect()
@@ -239,8 +241,4 @@ fn describe(entries: &[ProcessEntry]) -> String {
 
 fn lasted(watched: &Watched) -> String {
     span(watched.seen.since(watched.since))
-}
-
-fn last_attempt(watched: &Watched) -> Option<String> {
-    Some(format!("last attempt: {}", watched.last_kill.as_ref()?.1.reason()?))
 }

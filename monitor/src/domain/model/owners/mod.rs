@@ -21,6 +21,10 @@ pub struct Owners {
     /// The running jobs that only their supervisor shows.
     pub without_cgroups: BTreeMap<JobKey, RunningJob>,
     pub orphans: BTreeMap<Origin, Watched>,
+    /// The jobs with no sign of life that have made tmpfs files or segments.
+    pub makers: BTreeMap<Origin, Watched>,
+    /// Each user who has a running or unknown job.
+    pub job_users: BTreeSet<Uid>,
     /// Each user who has processes here and no job.
     pub outside: BTreeMap<Uid, Watched>,
     pub holders: BTreeMap<Holder, Watched>,
@@ -62,7 +66,7 @@ impl Owners {
             sorted.add(node, &before, table, entry, descent.as_ref());
         }
         let Sorted { orphans, moves, mut outside, mut holders, jobs } = sorted;
-        let has_job: BTreeSet<_> = jobs.values().flatten().collect();
+        let has_job: BTreeSet<_> = jobs.values().flatten().copied().collect();
         outside.retain(|user, _| node.policy.outside_after.is_some() && !has_job.contains(user));
         holders.retain(|holder, _| !matches!(holder, Holder::User(user) if has_job.contains(user)));
 
@@ -80,7 +84,13 @@ impl Owners {
             let key = entry.supervises.as_ref().filter(|_| outside)?;
             Some((key.clone(), table.running.get(key)?.clone()))
         });
+        let of_files = table.kernel.iter().flat_map(|kernel| &kernel.of_files);
+        let makers = (of_files.filter_map(|&lineage| node.descent.get(Some(lineage))))
+            .filter(|descent| has_no_life(node, table, &descent.origin))
+            .map(|descent| (descent.origin.clone(), Vec::new()));
         Self {
+            makers: Watched::follow(before.makers, makers.collect(), table, |_, _| true),
+            job_users: has_job,
             without_cgroups: without_cgroups.collect(),
             orphans,
             outside: Watched::follow(before.outside, outside, table, Watched::has_any_of),

@@ -1,4 +1,4 @@
-//! Some processes that have stayed without a running job from one reading to the next.
+//! Some processes, or a job's files, that have stayed without a running job from one reading to the next.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use crate::domain::model::job::ControllerVerdict;
 use crate::domain::outcome::Outcome;
 use crate::domain::processes::{ProcessEntry, ProcessTable};
 
-const MIN_KILL_DELAY: Duration = Duration::from_secs(1);
-const MAX_KILL_DELAY: Duration = Duration::from_mins(10);
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(10);
 
 pub struct Watched {
     /// The oldest comes first.
@@ -25,9 +25,9 @@ pub struct Watched {
     pub answer: Option<(Time, ControllerVerdict)>,
     /// For a user, the first of the answers in a row that listed no job.
     pub unlisted_since: Option<Time>,
-    /// When the last kill ended, and what came of it.
-    pub last_kill: Option<(Time, Outcome)>,
-    kills: u32,
+    /// When the last kill or purge ended, and what came of it.
+    pub last_attempt: Option<(Time, Outcome)>,
+    attempts: u32,
 }
 
 impl Watched {
@@ -48,8 +48,8 @@ impl Watched {
     }
 
     fn new(since: Time) -> Self {
-        let (entries, moved, answer, unlisted_since, last_kill, kills) = Default::default();
-        Self { entries, since, seen: since, moved, answer, unlisted_since, last_kill, kills }
+        let (entries, moved, answer, unlisted_since, last_attempt, attempts) = Default::default();
+        Self { entries, since, seen: since, moved, answer, unlisted_since, last_attempt, attempts }
     }
 
     pub(super) fn has_any_of(&self, entries: &[&ProcessEntry]) -> bool {
@@ -79,20 +79,25 @@ impl Watched {
         matches!(self.verdict(), Some(ControllerVerdict::Listed(_)))
     }
 
-    /// When a kill may next be tried. `None` after a dry run, and until the last one's effect is read.
-    pub fn kill_allowed_at(&self) -> Option<Time> {
-        match &self.last_kill {
+    /// When the next may be made. `None` after a dry run, and until the last one's effect is read.
+    pub fn attempt_allowed_at(&self) -> Option<Time> {
+        match &self.last_attempt {
             None => Some(self.since),
             Some((_, Outcome::DryRun)) => None,
             Some((then, _)) => {
-                let delay = (MIN_KILL_DELAY * (1 << self.kills.min(16))).min(MAX_KILL_DELAY);
+                let delay = (MIN_RETRY_DELAY * (1 << self.attempts.min(16))).min(MAX_RETRY_DELAY);
                 (self.seen > *then).then_some(*then + delay)
             }
         }
     }
 
-    pub fn record_kill(&mut self, outcome: &Outcome, now: Time) {
-        self.kills = if self.last_kill.is_some() { self.kills.saturating_add(1) } else { 0 };
-        self.last_kill = Some((now, outcome.clone()));
+    pub fn describe_attempt(&self) -> Option<String> {
+        Some(format!("last attempt: {}", self.last_attempt.as_ref()?.1.reason()?))
+    }
+
+    pub fn record_attempt(&mut self, outcome: &Outcome, now: Time) {
+        self.attempts =
+            if self.last_attempt.is_some() { self.attempts.saturating_add(1) } else { 0 };
+        self.last_attempt = Some((now, outcome.clone()));
     }
 }

@@ -5,12 +5,15 @@ use std::time::Duration;
 use super::Planner;
 use crate::domain::ids::Time;
 use crate::domain::memory::{KernelCount, MemcgReading};
+use crate::domain::model::leftovers::Leftovers;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, Task};
 
 /// Readings may take one part in this many of one core, after a first allowance.
 const COST_RATIO: u32 = 5000;
 const ALLOWANCE: Duration = Duration::from_secs(5);
+/// The kernel releases a cgroup some time after its last page.
+const RELEASE_LAG: Duration = Duration::from_secs(1);
 
 pub struct CensusPlanner {
     /// When the next reading or count starts. `None` while one is under way.
@@ -31,6 +34,12 @@ impl CensusPlanner {
         Task::ReadMemory { census, bases: node.bases.keys().cloned().collect() }
     }
 
+    /// A census soon, whatever it costs.
+    pub fn request(&mut self, now: Time) {
+        self.due = self.due.map(|due| due.min(now + RELEASE_LAG));
+        self.reading_not_before = now;
+    }
+
     pub fn on_count(&mut self, node: &mut NodeState, count: Option<KernelCount>, now: Time) {
         count.inspect(|&count| node.memory.set_count(count, &node.inventory));
         self.finish(node, now);
@@ -43,6 +52,8 @@ impl CensusPlanner {
             let debt = self.paid_until.since(now).saturating_sub(ALLOWANCE * COST_RATIO);
             self.reading_not_before = now + debt;
             node.memory.set_reading(reading, &node.inventory);
+            node.memory.read_at = Some(now);
+            node.leftovers.charged = Leftovers::charged_in(node);
         }
         self.finish(node, now);
     }

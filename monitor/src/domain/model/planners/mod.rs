@@ -9,12 +9,15 @@ mod escaped;
 mod history;
 mod inspect;
 mod kill;
+mod leftovers;
 mod locks;
+mod origins;
 mod orphans;
 mod outside;
 mod pacing;
 mod placement;
 mod processes;
+mod purge;
 mod queue;
 mod reattach;
 mod reclaim;
@@ -66,6 +69,8 @@ pub struct Planners {
     pub processes: processes::ProcessPlanner,
     pub orphans: orphans::OrphanPlanner,
     pub outside: outside::OutsidePlanner,
+    pub leftovers: leftovers::LeftoversPlanner,
+    pub purge: purge::PurgePlanner,
     pub details: DetailsPlanner,
     pub history: history::HistoryPlanner,
 }
@@ -89,13 +94,15 @@ impl Planners {
             processes: processes::ProcessPlanner::new(now),
             orphans: orphans::OrphanPlanner::new(policy),
             outside: outside::OutsidePlanner::new(policy),
+            leftovers: leftovers::LeftoversPlanner::default(),
+            purge: purge::PurgePlanner::new(policy),
             details: DetailsPlanner::default(),
             history: history::HistoryPlanner::new(now),
         }
     }
 
     /// The pattern has no `..`, so a planner cannot be left out.
-    pub fn all(&mut self) -> [&mut dyn Planner; 18] {
+    pub fn all(&mut self) -> [&mut dyn Planner; 20] {
         let Self {
             scan,
             inspect,
@@ -113,12 +120,15 @@ impl Planners {
             processes,
             orphans,
             outside,
+            leftovers,
+            purge,
             details,
             history,
         } = self;
         [
             scan, inspect, remove, kill, controller, placement, reattach, settings, census,
-            reclaim, usage, stuck, escaped, processes, orphans, outside, details, history,
+            reclaim, usage, stuck, escaped, processes, orphans, outside, leftovers, purge, details,
+            history,
         ]
     }
 }

@@ -1,10 +1,10 @@
 //! Plans the killing of orphans, on the same proof as that of strays.
 
-use super::Planner;
 use super::pacing::Pacing;
 use super::queue::WorkQueue;
+use super::{Planner, origins};
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, Nodes};
+use crate::domain::controller::ControllerAnswer;
 use crate::domain::descent::Origin;
 use crate::domain::ids::{Time, Uid};
 use crate::domain::model::job::{ControllerVerdict, PROOF_LIFETIME};
@@ -22,7 +22,7 @@ pub struct OrphanPlanner {
 }
 
 enum Step {
-    Ask(Nodes),
+    Ask,
     Kill { user: Uid, proof_expires: Time },
 }
 
@@ -43,7 +43,7 @@ impl OrphanPlanner {
         let facts = node.descent.facts(origin).filter(|_| watched.has_lasted(policy.grace))?;
         let has_victims = |&user: &Uid| watched.entries.iter().any(|one| one.is_fair_orphan(user));
         let user = facts.user().filter(has_victims);
-        let kill_at = (watched.kill_allowed_at().zip(self.queue.free_at(now)))
+        let kill_at = (watched.attempt_allowed_at().zip(self.queue.free_at(now)))
             .map(|(allowed, free)| allowed.max(free).max(now))
             .filter(|_| user.is_some());
         let proved = match (scheduler.end, &watched.answer) {
@@ -56,11 +56,11 @@ impl OrphanPlanner {
         {
             return Some((at, Step::Kill { user, proof_expires: proved + PROOF_LIFETIME }));
         }
-        let nodes = facts.controller_nodes(&origin.job, &policy.schedulers, &node.roots).ok()?;
+        origins::nodes(node, origin)?;
         let interval = policy.ask_intervals.get(&scheduler).copied().unwrap_or_default();
         let ask_at = self.pacing.due(interval, watched.answer.is_none(), now)?;
         // Once the end is known, only a kill needs to hear of it again.
-        Some((if proved.is_some() { ask_at.max(kill_at?) } else { ask_at }, Step::Ask(nodes)))
+        Some((if proved.is_some() { ask_at.max(kill_at?) } else { ask_at }, Step::Ask))
     }
 
     fn steps<'a>(
@@ -75,22 +75,7 @@ impl OrphanPlanner {
     }
 
     pub fn on_answer(&mut self, node: &mut NodeState, answer: &ControllerAnswer, now: Time) {
-        let (ControllerAnswer { asked, query, .. }, mut fruitful) = (answer, false);
-        for (origin, watched) in &mut node.owners.orphans {
-            let Some(facts) = node.descent.facts(origin) else { continue };
-            let nodes = facts.controller_nodes(&origin.job, &node.policy.schedulers, &node.roots);
-            if origin.job.scheduler == query.scheduler
-                && watched.since <= *asked
-                && query.jobs.contains(&facts.id)
-                && nodes.is_ok_and(|nodes| nodes.is_subset(&query.nodes))
-            {
-                let verdict = ControllerVerdict::new(answer, &facts.id);
-                fruitful |= verdict == ControllerVerdict::Ended
-                    && watched.last_kill.is_none()
-                    && now < *asked + PROOF_LIFETIME;
-                watched.answer = Some((*asked, verdict));
-            }
-        }
+        let fruitful = origins::record(node, |owners| &mut owners.orphans, answer, now);
         self.pacing.on_answer(fruitful, now);
     }
 
@@ -98,7 +83,7 @@ impl OrphanPlanner {
         self.queue.finish(result);
         if let Some(watched) = self.killing.take().and_then(|job| node.owners.orphans.get_mut(&job))
         {
-            watched.record_kill(&result.outcome, now);
+            watched.record_attempt(&result.outcome, now);
         }
     }
 }
@@ -111,18 +96,10 @@ impl Planner for OrphanPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         let steps: Vec<_> = self.steps(node, now).collect();
         let due = steps.iter().filter(|(_, at, _)| *at <= now);
-        let (origin, _, step) = due.min_by_key(|(.., step)| matches!(step, Step::Ask(_)))?;
+        let (origin, _, step) = due.min_by_key(|(.., step)| matches!(step, Step::Ask))?;
         let Step::Kill { user, proof_expires } = *step else {
-            // One query serves all the jobs that wait.
-            let (scheduler, (nodes, jobs)) = (origin.job.scheduler, Default::default());
-            let mut query = ControllerQuery { scheduler, nodes, jobs };
-            for (other, _, step) in steps.iter().filter(|(one, ..)| one.job.scheduler == scheduler)
-            {
-                if let Step::Ask(nodes) = step {
-                    query.jobs.insert(node.descent.id(other));
-                    query.nodes.extend(nodes.iter().cloned());
-                }
-            }
+            let waiting = steps.iter().filter(|(.., step)| matches!(step, Step::Ask));
+            let query = origins::query(node, origin.job.scheduler, waiting.map(|(job, ..)| *job));
             self.pacing.asking = true;
             return Some(Task::AskAboutOrphans(query));
         };
@@ -142,6 +119,6 @@ impl Planner for OrphanPlanner {
 
     fn reconfigure(&mut self, node: &mut NodeState, _: Time) {
         self.queue.reconfigure(&node.policy);
-        node.owners.orphans.values_mut().for_each(|watched| watched.last_kill = None);
+        node.owners.orphans.values_mut().for_each(|watched| watched.last_attempt = None);
     }
 }

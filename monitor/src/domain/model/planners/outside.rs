@@ -40,7 +40,7 @@ impl OutsidePlanner {
         let ask_at = |is_new| self.ask_at(policy, is_new, now);
         let usual = ask_at(watched.answer.is_none());
 
-        let kill_at = (watched.kill_allowed_at().zip(self.queue.free_at(now)))
+        let kill_at = (watched.attempt_allowed_at().zip(self.queue.free_at(now)))
             .map(|(allowed, free)| allowed.max(free).max(now))
             .filter(|_| node.owners.hidden_job.is_none());
         let (Some(kill_at), Some(since), Some((asked, _))) =
@@ -86,7 +86,9 @@ impl OutsidePlanner {
                 watched.unlisted_since.or(Some(*asked)).filter(|_| is_unlisted);
             watched.answer = Some((*asked, verdict));
         }
-        self.pacing.on_answer(is_news, now);
+        if self.pacing.asking {
+            self.pacing.on_answer(is_news, now);
+        }
     }
 
     pub fn on_result(&mut self, node: &mut NodeState, result: &ActionResult, now: Time) {
@@ -94,7 +96,7 @@ impl OutsidePlanner {
         if let Subject::User { uid, .. } = &result.action.subject
             && let Some(watched) = node.owners.outside.get_mut(uid)
         {
-            watched.record_kill(&result.outcome, now);
+            watched.record_attempt(&result.outcome, now);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::domain::ids::Time;
 pub struct Pacing {
     pub asking: bool,
     answered: Option<Time>,
-    /// Answers in a row that led to no kill.
+    /// Answers in a row that led to no repair.
     fruitless: u32,
 }
 
@@ -20,6 +20,11 @@ impl Pacing {
             if is_new { 0 } else { self.fruitless.saturating_sub(1).min(MAX_DOUBLINGS) };
         let due = self.answered.map_or(now, |then| then + interval * (1 << doublings));
         (!self.asking).then_some(due)
+    }
+
+    /// The last answer has led to a repair after all.
+    pub fn end_back_off(&mut self) {
+        self.fruitless = 0;
     }
 
     pub fn on_answer(&mut self, fruitful: bool, now: Time) {

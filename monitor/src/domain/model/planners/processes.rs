@@ -58,6 +58,7 @@ impl ProcessPlanner {
                 if let Some(origin) = Origin::new(job, Some(supervisor)) {
                     node.descent.on_launch(lineage, &origin, time, now);
                     node.owners.orphans.remove(&origin);
+                    node.owners.makers.remove(&origin);
                 }
             }
             DescentEvent::Exec { lineage, user } => {
@@ -76,13 +77,15 @@ impl ProcessPlanner {
     }
 
     pub fn on_supervisors(&mut self, node: &mut NodeState, supervisors: &Supervisors) {
-        let Owners { without_cgroups, orphans, .. } = &mut node.owners;
+        let Owners { without_cgroups, orphans, makers, .. } = &mut node.owners;
         let before = without_cgroups.len();
         without_cgroups.retain(|key, _| !supervisors.all_of(key).is_empty());
         self.requested |= without_cgroups.len() < before;
-        orphans.retain(|origin, _| {
-            origin.supervisor.is_some() || supervisors.all_of(&origin.job).is_empty()
-        });
+        for jobs in [orphans, makers] {
+            jobs.retain(|origin, _| {
+                origin.supervisor.is_some() || supervisors.all_of(&origin.job).is_empty()
+            });
+        }
     }
 
     pub fn on_table(
@@ -112,7 +115,10 @@ impl ProcessPlanner {
                     Owners { gaps: vec![format!("processes: {error}")], ..Owners::default() };
             }
         }
-        let confirmations = node.owners.watched().map(|watched| watched.since + grace);
+        // Files can stay for ever, so they call for no more readings once their job's end is sure.
+        let makers = node.owners.makers.values().filter(|job| !job.has_lasted(grace));
+        let confirmations =
+            node.owners.watched().chain(makers).map(|watched| watched.since + grace);
         let next = confirmations.map(|at| match at > self.last_reading {
             true => at.min(now + WATCHING.1),
             false => now + grace.clamp(WATCHING.0, WATCHING.1),

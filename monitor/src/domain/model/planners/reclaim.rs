@@ -1,6 +1,6 @@
 //! Plans where to reclaim the memory that keeps removed memory cgroups alive.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Planner;
@@ -30,12 +30,42 @@ pub struct ReclaimPlanner {
     tried: BTreeMap<CgroupId, (Time, usize)>,
     /// The targets take turns, so that one that is always busy keeps no other waiting.
     last: Option<CgroupId>,
+    /// The jobs whose files have been purged, and whose dying cgroups are yet to be drained.
+    purged: BTreeMap<JobKey, Time>,
 }
 
 impl ReclaimPlanner {
     pub fn new(policy: &Policy) -> Self {
         let budget = Budget::new(policy.budget(Repair::Reclaim));
-        Self { reconsider: false, busy: false, budget, tried: BTreeMap::new(), last: None }
+        let (tried, purged) = Default::default();
+        Self { reconsider: false, busy: false, budget, tried, last: None, purged }
+    }
+
+    pub fn on_purge(&mut self, job: JobKey, now: Time) {
+        self.purged.insert(job, now);
+    }
+
+    /// The actions that would drain a dying cgroup of one of these jobs, by the last census.
+    pub fn actions_for(
+        node: &NodeState,
+        repair: Repair,
+        is_wanted: impl Fn(&JobKey) -> bool,
+    ) -> Vec<Action> {
+        let Some(MemcgReading { census: Ok(census), .. }) = &node.memory.reading else {
+            return Vec::new();
+        };
+        let theirs = census.dying.iter().filter(|dying| {
+            dying.job_key(&node.policy.schedulers).is_some_and(|job| is_wanted(&job))
+        });
+        let targets = BTreeSet::from_iter(theirs.map(|dying| dying.ancestor.1));
+        let actions = Self::actions(node).into_iter().filter_map(|(mut action, _)| {
+            if let ActionKind::Reclaim { allowed_by, .. } = &mut action.kind {
+                *allowed_by = Some(repair);
+            }
+            matches!(action.subject, Subject::ReclaimTarget { id, .. } if targets.contains(&id))
+                .then_some(action)
+        });
+        actions.collect()
     }
 
     pub fn on_result(&mut self, ActionResult { action, outcome, .. }: &ActionResult) {
@@ -60,7 +90,8 @@ impl ReclaimPlanner {
             let action = Action {
                 kind: ActionKind::Reclaim {
                     ended: ended.collect(),
-                    finishes_release: is_allocators && node.policy.daemon.is_some(),
+                    allowed_by: Some(Repair::Reclaim)
+                        .filter(|_| !is_allocators || node.policy.daemon.is_none()),
                 },
                 subject: Subject::ReclaimTarget { cgroup, id },
                 evidence: format!(
@@ -104,6 +135,16 @@ impl Planner for ReclaimPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         self.reconsider = false;
         self.tried.retain(|_, (when, _)| now < *when + RETRY_AFTER);
+        // Only a census from after a purge shows what is still there.
+        let counted = node.memory.read_at;
+        let purged =
+            BTreeMap::from_iter(self.purged.extract_if(.., |_, then| Some(*then) < counted));
+        let drain = (!purged.is_empty())
+            .then(|| Self::actions_for(node, Repair::Purge, |job| purged.contains_key(job)).pop());
+        if let Some(action) = drain.flatten() {
+            self.busy = self.budget.spend(now);
+            return Some(Task::Reclaim(action));
+        }
         let mut actions = Self::actions(node);
         let was_last = |(action, _): &(Action, _)| matches!(action.subject, Subject::ReclaimTarget { id, .. } if Some(id) == self.last);
         let had_their_turn = actions.iter().position(was_last).map_or(0, |index| index + 1);

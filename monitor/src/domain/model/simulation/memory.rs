@@ -92,6 +92,7 @@ fn enospc_is_forgotten_once_ids_are_freed_or_after_five_minutes() {
 #[test]
 fn a_target_that_is_always_busy_keeps_no_other_waiting() {
     let below = |user: u64| Dying {
+        id: CgroupId(0),
         path: CgroupPath::new(format!("/slurm/uid_{user}/job_1")),
         pinned_bytes: 1,
         split: None,

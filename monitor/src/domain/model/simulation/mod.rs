@@ -142,6 +142,7 @@ impl World {
                 kills_per_minute: 1,
                 orphan_kills_per_minute: 1,
                 outside_kills_per_minute: 1,
+                purges_per_minute: 1,
                 reclaims_per_minute: 1,
                 reattachments_per_minute: 1,
             }),
@@ -469,6 +470,9 @@ impl World {
             task @ (Task::RecordDescent(_)
             | Task::AskAboutOrphans(_)
             | Task::AskAboutUsers
+            | Task::ReadLeftovers(_)
+            | Task::AskAboutLeftovers(_)
+            | Task::Purge(_)
             | Task::KillProcesses(_)) => panic!("{task:?} without a reading"),
             Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
             task @ (Task::ReadDetails(_) | Task::WriteHistory(_)) => {

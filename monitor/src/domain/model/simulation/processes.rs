@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::domain::action::{Repair, Subject};
 use crate::domain::controller::UsersAnswer;
-use crate::domain::descent::{DescentEvent, Lineage};
+use crate::domain::descent::{DescentEvent, Lineage, Origin};
+use crate::domain::leftovers::{Maker, Remains};
 use crate::domain::processes::{
     JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
 };
 
 const AFTER: Duration = Duration::from_mins(2);
+const KEEP_FOR: Duration = Duration::from_mins(10);
 const PROOF: Duration = Duration::from_secs(10);
 const USERS: [Uid; 2] = [Uid(1000), Uid(1001)];
 
@@ -27,6 +29,7 @@ enum Step {
     Fork(usize),
     Exit(usize),
     ChangeUser(usize),
+    MakeFile(usize),
     Join(usize, usize),
     Leave(usize),
     ToggleMapFull,
@@ -51,6 +54,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => index().prop_map(Fork),
         2 => index().prop_map(Exit),
         1 => index().prop_map(ChangeUser),
+        3 => index().prop_map(MakeFile),
         2 => (index(), job()).prop_map(|(process, job)| Join(process, job)),
         3 => index().prop_map(Leave),
         1 => prop_oneof![Just(ToggleMapFull), Just(ToggleController)],
@@ -77,6 +81,7 @@ struct SimulatedJob {
     supervisor: Option<ProcessId>,
     /// When it last had one.
     lost: Option<Time>,
+    first_lost: Option<Time>,
     listed: bool,
     unlisted: Option<Time>,
 }
@@ -87,6 +92,8 @@ struct World {
     serial: u32,
     jobs: [SimulatedJob; JOBS],
     processes: BTreeMap<ProcessId, SimulatedProcess>,
+    /// The lineage that made each, and the job that really did.
+    files: Vec<(Lineage, Option<usize>)>,
     map_full: bool,
     controller_down: bool,
     /// When each of the answers that listed no job of the user was asked for, since the last other.
@@ -108,7 +115,7 @@ fn has_controller(job: usize) -> bool {
 impl World {
     fn new() -> Self {
         let mut model = super::World::new().model;
-        let enforce = [Repair::KillOrphans, Repair::KillOutside].into();
+        let enforce = [Repair::KillOrphans, Repair::KillOutside, Repair::Purge].into();
         let now = Time(Duration::from_secs(1));
         model.reconfigure(
             Policy { outside_after: Some(AFTER), enforce, ..model.node.policy.clone() },
@@ -118,6 +125,7 @@ impl World {
             serial,
             jobs,
             processes,
+            files,
             map_full,
             controller_down,
             told_unlisted,
@@ -131,6 +139,7 @@ impl World {
             serial,
             jobs,
             processes,
+            files,
             map_full,
             controller_down,
             told_unlisted,
@@ -197,6 +206,7 @@ impl World {
             }
             Step::LoseSupervisor(job) if self.jobs[job].supervisor.take().is_some() => {
                 self.jobs[job].lost = Some(self.now);
+                self.jobs[job].first_lost.get_or_insert(self.now);
             }
             Step::Cancel(job) if self.jobs[job].supervisor.is_none() && self.jobs[job].listed => {
                 (self.jobs[job].listed, self.jobs[job].unlisted) = (false, Some(self.now));
@@ -214,6 +224,10 @@ impl World {
             Step::Exit(index) => drop(self.pick(index).map(|id| self.processes.remove(&id))),
             Step::ChangeUser(index) => {
                 self.pick(index).inspect(|id| self.processes.get_mut(id).unwrap().uid = Uid(2000));
+            }
+            Step::MakeFile(index) => {
+                let maker = self.pick(index).map(|id| &self.processes[&id]);
+                self.files.extend(maker.and_then(|one| Some((one.lineage?, one.descends_from))));
             }
             Step::Join(index, job) if self.jobs[job].supervisor.is_some() => {
                 self.attach(index, Some(job));
@@ -237,7 +251,7 @@ impl World {
             Step::LoseSupervisor(_) | Step::Cancel(_) | Step::Allocate(_) | Step::Join(..) => {}
         }
         for task in self.model.plan(self.now) {
-            if let Task::KillProcesses(action) = &task {
+            if let Task::KillProcesses(action) | Task::Purge(action) = &task {
                 self.check(action);
             }
             self.tasks.push(task);
@@ -288,6 +302,18 @@ impl World {
                 assert!(asked[asked.len() - 1] >= asked[0] + AFTER, "too soon");
                 assert!(self.now < asked[asked.len() - 1] + PROOF, "a stale answer");
             }
+            (ActionKind::Purge { proof_expires, maker, .. }, Subject::Job { key, .. }) => {
+                let job = index_of(key);
+                let mut files = self.files.iter().filter(|(by, _)| maker.lineages.contains(by));
+                assert!(files.all(|(_, by)| *by == Some(job)), "another job's file");
+                assert!(maker.user == Some(user(job)) && *proof_expires <= self.now + PROOF);
+                assert!(self.now >= self.jobs[job].first_lost.unwrap() + KEEP_FOR, "too soon");
+                if has_controller(job) {
+                    assert!(self.jobs[job].unlisted.is_some(), "it was listed");
+                    let asked = self.told_unlisted[&user(job)].last().unwrap();
+                    assert!(self.now < *asked + PROOF, "a stale answer");
+                }
+            }
             _ => panic!("{action:?}"),
         }
     }
@@ -331,6 +357,7 @@ impl World {
             devices: Vec::new(),
         };
         let mut entries: Vec<_> = self.processes.iter().map(|(id, one)| entry(*id, one)).collect();
+        let of_files = self.files.iter().map(|(lineage, _)| *lineage).collect();
         let (mut running, in_use) =
             (BTreeMap::new(), entries.iter().filter_map(|one| one.lineage).collect());
         for (job, &Supervisor { process, .. }) in self.supervisors().iter() {
@@ -354,7 +381,12 @@ impl World {
             supervisors: self.supervisors(),
             running,
             users: BTreeMap::new(),
-            kernel: Some(KernelLineages { in_use, processes: 0, capacity: 1 }),
+            kernel: Some(KernelLineages {
+                in_use,
+                capacity: 1,
+                of_files,
+                ..KernelLineages::default()
+            }),
             unreadable: 0,
         }
     }
@@ -363,6 +395,11 @@ impl World {
     fn perform(&mut self, task: Task) -> Option<Input> {
         let listed = (0..JOBS).filter(|&job| has_controller(job) && self.jobs[job].listed);
         let controller = if self.controller_down { Err("down".to_owned()) } else { Ok(listed) };
+        let answer = |query| {
+            let row = |job: usize| (job.to_string(), "RUNNING".to_owned());
+            let unfinished = controller.clone().map(|jobs| jobs.map(row).collect());
+            ControllerAnswer { asked: self.now, query, unfinished }
+        };
         Some(match task {
             Task::Scan => Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone()))),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
@@ -377,10 +414,21 @@ impl World {
                 }
                 Input::DescentRecorded
             }
-            Task::AskAboutOrphans(query) => {
-                let row = |job: usize| (job.to_string(), "RUNNING".to_owned());
-                let unfinished = controller.map(|jobs| jobs.map(row).collect());
-                Input::OrphansAnswered(ControllerAnswer { asked: self.now, query, unfinished })
+            Task::AskAboutOrphans(query) => Input::OrphansAnswered(answer(query)),
+            Task::AskAboutLeftovers(query) => Input::LeftoversAnswered(answer(query)),
+            Task::ReadLeftovers(jobs) => {
+                let read = |(origin, maker): (Origin, Maker)| {
+                    let count =
+                        self.files.iter().filter(|(by, _)| maker.lineages.contains(by)).count();
+                    let bytes = count as u64 * (100 << 20);
+                    (origin, Remains { count, bytes, deletable: count, ..Remains::default() })
+                };
+                Input::Leftovers(Ok(jobs.into_iter().map(read).collect()))
+            }
+            Task::Purge(action) => {
+                let ActionKind::Purge { maker, .. } = &action.kind else { return None };
+                self.files.retain(|(by, _)| !maker.lineages.contains(by));
+                Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
             }
             Task::AskAboutUsers => {
                 let users = controller.map(|jobs| jobs.map(user).collect());
@@ -501,4 +549,31 @@ fn a_job_that_may_be_any_users_keeps_every_user_alive() {
     use self::Step::*;
     let world = World::after([Launch(1), DropEvent, DropEvent, RunNormally(3600)]);
     assert_eq!(world.processes.len(), 1);
+}
+
+#[test]
+fn files_go_only_after_their_time_on_the_controllers_word_and_once_the_user_has_no_job() {
+    use self::Step::*;
+    let left = |job| [Launch(job), MakeFile(0), Exit(0), RunNormally(5), LoseSupervisor(job)];
+    let mut world = World::after(left(0).into_iter().chain([RunNormally(3600)]));
+    assert_eq!((world.files.len(), world.findings()), (1, vec![]));
+    [Cancel(0), Launch(1), RunNormally(3600)].into_iter().for_each(|step| world.apply(step));
+    assert_eq!(
+        (world.files.len(), world.findings()),
+        (1, vec!["leftover_memory slurm job 0".into()])
+    );
+    [ToggleController, Exit(0), LoseSupervisor(1), RunNormally(3600)]
+        .into_iter()
+        .for_each(|step| world.apply(step));
+    assert_eq!(world.files.len(), 1);
+    [ToggleController, RunNormally(400)].into_iter().for_each(|step| world.apply(step));
+    assert_eq!((world.files.len(), world.findings()), (0, vec![]));
+
+    for job in [0, 1] {
+        let mut world = World::after(left(job).into_iter().chain([Cancel(job)]));
+        world.run_normally(KEEP_FOR - Duration::from_secs(1));
+        assert_eq!(world.files.len(), 1);
+        world.run_normally(Duration::from_secs(20));
+        assert_eq!(world.files.len(), 0);
+    }
 }

@@ -1,9 +1,13 @@
 //! With the Epilog that we ship, what a job left is gone before the next one starts.
 
+use std::collections::BTreeSet;
+
 use cgsteward_tests::fake::sleeper;
+use cgsteward_tests::leftovers::{Tmpfs, name};
 use cgsteward_tests::service::Service;
 use cgsteward_tests::slurm::{Job, Slurm};
-use cgsteward_tests::{is_alive, kill, pids_of, read, sh, wait_until};
+use cgsteward_tests::steward::{Report, text};
+use cgsteward_tests::{is_alive, kill, pids_of, read, sh, try_sh, wait_for, wait_until};
 
 /// Without the Epilog, nothing would be done for an hour.
 const CONFIG: &str = "grace = '1h'\nenforce = ['remove', 'kill', 'kill_orphans', 'reclaim']";
@@ -19,33 +23,84 @@ fn job_with_a_stray(slurm: &Slurm, seconds: u32) -> (Job, u32) {
     (job, stray)
 }
 
+fn look_for_stray((job, stray): (Job, u32)) -> String {
+    format!("grep -s sleep /proc/{stray}/cmdline; find /sys/fs/cgroup -path '*job_{job}/step_0'")
+}
+
 /// Starts a job that needs the whole node, ends the one that has it, and returns what the new one
 /// finds of that one.
-fn found_by_the_next(slurm: &Slurm, (job, stray): (Job, u32), command: &str) -> String {
+fn found_by_the_next(slurm: &Slurm, (job, task): (Job, u32), command: &str, look: &str) -> String {
     let found = format!("/tmp/found.{job}");
     slurm.submit(
         "--exclusive --mem=2000",
-        &format!(
-            "(grep -s sleep /proc/{stray}/cmdline; find /sys/fs/cgroup -path '*job_{job}/step_0'; \
-             echo done) >{found}.new; mv {found}.new {found}"
-        ),
+        &format!("({look}; echo done) >{found}.new; mv {found}.new {found}"),
     );
-    assert!(is_alive(stray));
+    assert!(is_alive(task));
     sh(&format!("{command} {job}"));
     wait_until("the next job", || std::path::Path::new(&found).exists());
     assert_eq!(crate::slurm::health::reason(), "none");
     read(found)
 }
 
+/// One test has both, since to install the package and restart Slurm takes most of its time.
 #[test]
-fn a_requeued_jobs_stray_is_gone_before_the_next_job() {
-    let (slurm, service) = (Slurm::idle(), Service::install());
+fn a_requeued_jobs_stray_and_a_cancelled_jobs_memory_are_gone_before_the_next_job() {
+    let (_tmp, slurm, service) = (Tmpfs::at("/tmp"), Slurm::idle(), Service::install());
     service.reload_with(CONFIG);
     let _config = slurm.edited(EPILOG);
-    let left = job_with_a_stray(&slurm, 5601);
+    stray_goes(&slurm);
+    memory_goes(&slurm, &service);
+}
+
+fn memory_goes(slurm: &Slurm, service: &Service) {
+    let report = |command| {
+        Report(serde_json::from_str(&sh(&format!("cgsteward {command} --json"))).unwrap())
+    };
+    let of = |job: Job, command, list| {
+        Vec::from_iter(
+            report(command).list(list).iter().filter(|one| one["job"] == job.to_string()).cloned(),
+        )
+    };
+    let hoarder = || {
+        let script = "fallocate -l 200M /dev/shm/left; mkdir /tmp/work; fallocate -l 200M /tmp/work/left; \
+                      ACT='segment 1 200' /guest/bin/actor; sleep 1000$SLURM_JOB_ID";
+        let job = slurm.submit("--exclusive --mem=2000", script);
+        (job, job.wait_for_sleep())
+    };
+    let look = "ls -d /dev/shm/left /tmp/work; sed 1d /proc/sysvipc/shm";
+
+    let (first, _) = hoarder();
+    sh(&format!("scancel {first}"));
+    let named = wait_for("its leftovers", || {
+        Some(of(first, "leftovers", "items")).filter(|all| all.len() == 3)
+    });
+    let rows = named
+        .iter()
+        .map(|item| format!("{} {} {}", name(item), text(&item["user"]), item["bytes"]));
+    let names = ["/dev/shm/left", "/tmp/work/left", "segment 1"];
+    assert_eq!(
+        BTreeSet::from_iter(rows),
+        names.map(|name| format!("{name} alice {}", 200 << 20)).into()
+    );
+    service.reload_with("grace = '2s'\nenforce = ['remove', 'purge']\nleftovers.keep_for = '0s'\nslurm.ask_interval = '1s'");
+    service.wait_until_done("purge");
+    assert_eq!(try_sh(look).stdout, b"");
+    wait_until("its dying cgroups to go", || of(first, "dying", "cgroups").is_empty());
+
+    service.reload_with("grace = '1h'\nenforce = ['remove', 'purge']");
+    let second = hoarder();
+    assert_eq!(found_by_the_next(slurm, second, "scancel", look), "done");
+    wait_until("its dying cgroups to go", || of(second.0, "dying", "cgroups").is_empty());
+}
+
+fn stray_goes(slurm: &Slurm) {
+    let left = job_with_a_stray(slurm, 5601);
     let refusal = sh(&format!("cgsteward epilog --job {} 2>&1", left.0));
     assert!(refusal.contains("not part of an Epilog"), "{refusal}");
-    assert_eq!(found_by_the_next(&slurm, left, "scontrol requeuehold"), "done");
+    assert_eq!(
+        found_by_the_next(slurm, left, "scontrol requeuehold", &look_for_stray(left)),
+        "done"
+    );
     wait_until("its history", || {
         let story = sh(&format!("cgsteward history {}", left.0));
         story.contains("cgsteward killed slurm job")
@@ -67,7 +122,7 @@ mod v2 {
         service.reload_with(CONFIG);
         let _config = slurm.edited(&format!("s/^PrologFlags.*/&,RunInJob/; {EPILOG}"));
         let left = job_with_a_stray(&slurm, 5602);
-        assert_eq!(found_by_the_next(&slurm, left, "scancel"), "done");
+        assert_eq!(found_by_the_next(&slurm, left, "scancel", &look_for_stray(left)), "done");
         wait_until("Slurm to remove the rest", || left.0.cgroups().is_empty());
     }
 }

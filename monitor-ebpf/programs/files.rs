@@ -1,0 +1,169 @@
+//! Records which lineage makes each tmpfs file and System V segment, and which others use it.
+//!
+//! No tracepoint sees this, so these are on the security hooks, whose first arguments have not
+//! changed since Linux 4.17. Two of them run for every filesystem, and report nothing.
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::helpers::bpf_get_current_uid_gid;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::macros::{fentry, map};
+use aya_ebpf::maps::{Array, HashMap};
+use aya_ebpf::programs::FEntryContext;
+use cgsteward_ebpf::Field;
+use cgsteward_ebpf::files::{INITIAL_IPC_NAMESPACE, INODE, Record, SEGMENT, Settings};
+
+use crate::descent::current_lineage;
+use crate::kernel::{is_tmpfs, member, typed_member};
+
+/// Stands for a process that has no lineage.
+const UNKNOWN: u64 = u64::MAX;
+
+// The loader sets the sizes of these three.
+#[map]
+static FILES: HashMap<u64, Record> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+/// How many records name each lineage. The daemon remembers a lineage's job while any does.
+#[map]
+static NAMED: HashMap<u64, i64> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+/// From each lineage of a job to that job's first one. The daemon writes it.
+#[map]
+static FIRST: HashMap<u64, u64> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+#[map]
+static TRACING: Array<Settings> = Array::with_max_entries(1, 0);
+
+#[fentry(function = "security_inode_init_security")]
+pub fn file_create(context: FEntryContext) -> u32 {
+    let (inode, directory) = (context.arg(0), context.arg(1));
+    if is_on_tmpfs(inode) {
+        if !is_roots(directory) {
+            on_use(directory);
+        }
+        if !is_roots(inode) {
+            on_create(inode, INODE);
+        }
+    }
+    0
+}
+
+#[fentry(function = "security_file_open")]
+pub fn file_open(context: FEntryContext) -> u32 {
+    let inode = typed_member(context.arg(0), Field::FileInode);
+    if is_on_tmpfs(inode) {
+        on_use(inode);
+    }
+    0
+}
+
+#[fentry(function = "shmem_evict_inode")]
+pub fn file_free(context: FEntryContext) -> u32 {
+    on_free(context.arg(0));
+    0
+}
+
+/// In another IPC namespace the same shmid is another segment, which goes with that namespace.
+#[fentry(function = "security_shm_alloc")]
+pub fn segment_create(context: FEntryContext) -> u32 {
+    // SAFETY: this helper takes no argument and cannot fail.
+    let task = unsafe { bpf_get_current_task() };
+    let namespace = member(task, Field::TaskNamespaces)
+        .and_then(|all| member(member(all, Field::NamespacesIpc)?, Field::IpcNumber));
+    if namespace == Some(INITIAL_IPC_NAMESPACE) {
+        on_create(context.arg(0), SEGMENT);
+    }
+    0
+}
+
+#[fentry(function = "security_shm_shmat")]
+pub fn segment_attach(context: FEntryContext) -> u32 {
+    on_use(context.arg(0));
+    0
+}
+
+#[fentry(function = "security_shm_free")]
+pub fn segment_free(context: FEntryContext) -> u32 {
+    on_free(context.arg(0));
+    0
+}
+
+#[inline(always)]
+fn is_on_tmpfs(inode: u64) -> bool {
+    is_tmpfs(typed_member(typed_member(inode, Field::InodeSuperblock), Field::SuperblockMagic))
+}
+
+#[inline(always)]
+fn is_roots(inode: u64) -> bool {
+    typed_member::<u32>(inode, Field::InodeOwner) == 0
+}
+
+#[inline(always)]
+fn on_create(address: u64, kind: u32) -> Option<()> {
+    let (settings, lineage) = (TRACING.get(0)?, current_lineage()?);
+    let maker = first_of(lineage).unwrap_or(lineage);
+    let count = count_of(maker)?;
+    // SAFETY: the slot is valid until the program returns.
+    (unsafe { count.read_volatile() } < settings.quota.into()).then_some(())?;
+    let record = Record { maker, user: 0, uses: 0, epoch: settings.epoch, kind };
+    FILES.insert(address, record, BPF_ANY.into()).ok()?;
+    add(count, 1);
+    Some(())
+}
+
+/// A task can open its job's file before the daemon has learnt which job the task is in. So the
+/// first stranger is only noted, for the daemon to judge.
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
+fn on_use(address: u64) -> Option<()> {
+    // SAFETY: the slot is valid until the program returns, and any bytes make a record.
+    let record = unsafe { &mut *FILES.get_ptr_mut(address)? };
+    let lineage = current_lineage().unwrap_or(UNKNOWN);
+    let user = match first_of(lineage) {
+        Some(first) => first,
+        // An administrator's look, a backup and a virus scan are no job's use.
+        None if bpf_get_current_uid_gid() as u32 == 0 => return None,
+        None => lineage,
+    };
+    let is_user = |other: u64| other == user || first_of(other) == Some(user);
+    if is_user(record.maker) || is_user(record.user) {
+        return None;
+    }
+    // Two that come at once both count, though one name is lost.
+    add((&raw mut record.uses).cast(), 1);
+    if record.user == 0 {
+        record.user = user;
+        add(count_of(user)?, 1);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn on_free(address: u64) -> Option<()> {
+    // SAFETY: the slot is valid, and any bytes make a record.
+    let Record { maker, user, .. } = unsafe { FILES.get_ptr(address)?.read() };
+    FILES.remove(address).ok()?;
+    add(NAMED.get_ptr_mut(maker)?, -1);
+    add(NAMED.get_ptr_mut(user)?, -1);
+    Some(())
+}
+
+#[inline(always)]
+fn first_of(lineage: u64) -> Option<u64> {
+    // SAFETY: the slot is valid until the program returns.
+    FIRST.get_ptr(lineage).map(|first| unsafe { first.read() })
+}
+
+#[inline(always)]
+fn count_of(lineage: u64) -> Option<*mut i64> {
+    NAMED.get_ptr_mut(lineage).or_else(|| {
+        // Another CPU may have come first.
+        let _ = NAMED.insert(lineage, 0, BPF_NOEXIST.into());
+        NAMED.get_ptr_mut(lineage)
+    })
+}
+
+/// With its result unused, this is the one atomic instruction that kernels before 5.12 have.
+#[inline(always)]
+fn add(count: *mut i64, amount: i64) {
+    // SAFETY: each caller has it from a map, where it is valid until the program returns.
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(count, amount) };
+}

@@ -1,0 +1,56 @@
+//! `cgsteward leftovers`
+
+use anyhow::Result;
+
+use super::output;
+use crate::daemon::config::Config;
+use crate::daemon::node::Node;
+use crate::domain::leftovers::{Item, Listing, Owner, OwnerTotal};
+use crate::domain::text::{bytes, count, printable};
+use crate::kernel::mounts;
+use crate::serve::control;
+
+/// `--json` has more.
+const MAX_ROWS: usize = 50;
+
+pub fn run(config: Config, json: bool) -> Result<()> {
+    let listing = control::leftovers(&config.socket).or_else(|error| {
+        let roots = mounts::discover(&config.cgroup_roots)?;
+        let mut listing = Node::new(config).list_leftovers(&roots, &[])?;
+        let error = printable(&format!("{error:#}"));
+        listing.notes.push(format!("running jobs' files are listed too, and none is traced to the job that made it, since {error}"));
+        anyhow::Ok(listing)
+    })?;
+    if json { output::json(&listing) } else { print(&listing) }
+}
+
+fn job(Owner { scheduler, job, .. }: &Owner) -> String {
+    scheduler.as_ref().zip(job.as_ref()).map_or("-".to_owned(), |(name, id)| format!("{name} {id}"))
+}
+
+fn print(Listing { items, owners, notes, .. }: &Listing) -> Result<()> {
+    let item = |Item { object, owner, in_use, kept }: &Item| {
+        let in_use = in_use.map_or("?", |in_use| if in_use { "yes" } else { "no" }).to_owned();
+        let kept = kept.map_or("-".to_owned(), |reason| reason.to_string());
+        [job(owner), owner.user.clone(), bytes(object.bytes), in_use, kept, object.name.to_string()]
+    };
+    let total = |total: &OwnerTotal| {
+        [job(&total.owner), total.owner.user.clone(), bytes(total.bytes), total.count.to_string()]
+    };
+    let all: usize = owners.iter().map(|total| total.count).sum();
+    if all > 0 {
+        output::table(
+            ["JOB", "USER", "SIZE", "IN USE", "KEPT", "NAME"],
+            items.iter().take(MAX_ROWS).map(item),
+        )?;
+        output::line("")?;
+    }
+    if all > MAX_ROWS {
+        output::line(&format!("Those are the {MAX_ROWS} largest. In all:\n"))?;
+        output::table(["JOB", "USER", "SIZE", "COUNT"], owners.iter().map(total))?;
+        output::line("")?;
+    }
+    notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    let size = bytes(owners.iter().map(|total| total.bytes).sum());
+    output::line(&format!("{size} in {}", count(all, "file or segment", "files and segments")))
+}

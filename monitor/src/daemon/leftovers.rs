@@ -1,0 +1,150 @@
+//! The settings for what jobs leave in memory, and the node's tasks that concern it.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Deserializer, de};
+
+use super::node::Node;
+use crate::domain::action::Action;
+use crate::domain::descent::{JobLabel, Origin};
+use crate::domain::ids::{CgroupId, Uid};
+use crate::domain::job::JobKey;
+use crate::domain::leftovers::{Listing, Maker, MemoryObject, Remains};
+use crate::domain::memory::{Cause, Census};
+use crate::domain::model::{Input, LeftoverPolicy, Task};
+use crate::domain::outcome::{ActionResult, Outcome};
+use crate::domain::roots::Roots;
+use crate::domain::supervisors::Liveness;
+use crate::domain::values::{duration, mebibytes};
+use crate::execute::Executor;
+use crate::kernel::ebpf::files::FileMap;
+use crate::kernel::ebpf::tmpfs::ObjectId;
+use crate::observe::leftovers::LeftoverReader;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LeftoversConfig {
+    #[serde(rename = "report_above", deserialize_with = "mebibytes")]
+    report_above_mebibytes: u64,
+    #[serde(deserialize_with = "duration")]
+    keep_for: Duration,
+    #[serde(deserialize_with = "exempt_paths")]
+    exempt_paths: Vec<PathBuf>,
+    #[serde(deserialize_with = "max_files")]
+    pub max_files: u32,
+}
+
+impl Default for LeftoversConfig {
+    fn default() -> Self {
+        let keep_for = Duration::from_mins(10);
+        Self { report_above_mebibytes: 64, keep_for, exempt_paths: Vec::new(), max_files: 1 << 17 }
+    }
+}
+
+impl LeftoversConfig {
+    pub fn policy(&self) -> LeftoverPolicy {
+        LeftoverPolicy { report_above: self.report_above_mebibytes << 20, keep_for: self.keep_for }
+    }
+}
+
+/// One that matched nothing would leave a user's data to be deleted, so what cannot match is refused.
+fn exempt_paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    let mut paths = Vec::new();
+    for text in Vec::<String>::deserialize(input)? {
+        let path = Path::new(text.trim());
+        let flaw = if !path.is_absolute() {
+            "must start with /"
+        } else if text.contains(['*', '?', '[']) {
+            "must have no wildcards: a directory covers all that is below it"
+        } else if path.components().any(|name| name == Component::ParentDir) {
+            "must have no `..`"
+        } else {
+            // A file's own path has no link in it, and the last names need not exist yet.
+            let real =
+                |top: &Path| Some(top.canonicalize().ok()?.join(path.strip_prefix(top).ok()?));
+            paths.extend([path.to_owned()].into_iter().chain(path.ancestors().find_map(real)));
+            continue;
+        };
+        return Err(de::Error::custom(format!("{text:?} {flaw}")));
+    }
+    Ok(paths)
+}
+
+fn max_files<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    let size = Some(u32::deserialize(input)?).filter(|&size| size <= 1 << 22);
+    size.ok_or_else(|| de::Error::custom("this must be from 0 to 4194304"))
+}
+
+impl Node {
+    pub fn file_map(&self) -> Option<&FileMap> {
+        self.descent.get()?.files.as_ref().ok()
+    }
+
+    fn leftover_reader(&self) -> Result<LeftoverReader<'_>> {
+        let (paths, exemptions) = (&self.config.leftovers.exempt_paths, self.config.exemptions());
+        LeftoverReader::new(self.file_map(), Box::new(|| self.programs()), paths, exemptions)
+    }
+
+    pub fn read_leftovers(&self, jobs: &[(Origin, Maker)]) -> Result<Vec<(Origin, Remains)>> {
+        let remains = self
+            .leftover_reader()?
+            .remains(&Vec::from_iter(jobs.iter().map(|(_, maker)| maker)))?;
+        Ok(jobs.iter().map(|(origin, _)| origin.clone()).zip(remains).collect())
+    }
+
+    pub fn purge(&self, executor: &Executor, roots: &Roots, action: Action) -> ActionResult {
+        match self.leftover_reader() {
+            Ok(files) => executor.purge(roots, (self.process_reader(roots), files), action),
+            Err(error) => ActionResult::unchanged(
+                action,
+                Outcome::failed("read", "its files", format!("{error:#}")),
+            ),
+        }
+    }
+
+    /// For dying cgroups, the largest of the files and segments that pin each.
+    pub fn pinning_files(&self, census: &Census) -> Result<BTreeMap<CgroupId, Vec<MemoryObject>>> {
+        if census.dying.iter().all(|dying| dying.cause != Cause::Tmpfs) {
+            return Ok(BTreeMap::new());
+        }
+        let pinning = self.leftover_reader()?.pinning()?.into_iter();
+        Ok(pinning.map(|(id, all)| (id, all.into_iter().map(|one| one.object).collect())).collect())
+    }
+
+    pub fn list_leftovers(&self, roots: &Roots, makers: &[(JobLabel, Maker)]) -> Result<Listing> {
+        let reader = self.leftover_reader()?;
+        // Without a census, these files are listed by user like any other.
+        let charged = self.charged_to_ended_jobs(roots, &reader).unwrap_or_default();
+        let mut listing = reader.list(makers, &charged)?;
+        if let Some(Err(reason)) = self.descent.get().map(|descent| &descent.files) {
+            listing.notes.push(format!("no file is traced to the job that made it: {reason}"));
+        }
+        Ok(listing)
+    }
+
+    fn charged_to_ended_jobs(
+        &self,
+        roots: &Roots,
+        reader: &LeftoverReader,
+    ) -> Option<Vec<(ObjectId, JobKey)>> {
+        let mut pinning = reader.pinning().ok().filter(|pinning| !pinning.is_empty())?;
+        let Input::Memory(reading) =
+            self.perform(Task::ReadMemory { census: true, bases: Vec::new() }, roots)
+        else {
+            return None;
+        };
+        let (supervisors, mut charged) = (self.supervisors(), Vec::new());
+        for dying in reading.ok()?.census.ok()?.dying {
+            let job =
+                dying.job_key(&self.registry).filter(|job| supervisors.of(job) == Liveness::Absent);
+            if let Some((job, files)) = job.zip(pinning.remove(&dying.id)) {
+                let users = files.iter().filter(|file| file.object.uid != Uid::ROOT);
+                charged.extend(users.map(|file| (file.id, job.clone())));
+            }
+        }
+        Some(charged)
+    }
+}

@@ -1,0 +1,158 @@
+//! Lists every user's tmpfs file and segment, but for those of running jobs.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{LeftoverReader, file, segment};
+use crate::domain::descent::JobLabel;
+use crate::domain::ids::Uid;
+use crate::domain::job::JobKey;
+use crate::domain::leftovers::{
+    Item, Kept, Listing, Maker, MemoryObject, ObjectKind, Owner, OwnerTotal,
+};
+use crate::domain::report::{SCHEMA, State};
+use crate::domain::text::count;
+use crate::kernel::ebpf::tmpfs::ObjectId;
+use crate::kernel::host_files::Location;
+use crate::kernel::{accounts, now, segments};
+
+const MAX_ITEMS: usize = 10_000;
+const TIME_LIMIT: Duration = Duration::from_secs(45);
+
+/// A job's scheduler and id.
+type JobId<'a> = (&'a str, String);
+
+/// What is known of a file before the walk finds it.
+#[derive(Clone, Copy)]
+struct Known {
+    /// Its place among the jobs.
+    job: Option<usize>,
+    in_use: Option<bool>,
+    kept: Option<Kept>,
+}
+
+const UNTRACED: Known = Known { job: None, in_use: None, kept: Some(Kept::Untraced) };
+
+#[derive(Default)]
+struct Tally {
+    largest: Vec<(MemoryObject, Option<Location>, Known)>,
+    /// The count and the bytes of each user and job.
+    totals: BTreeMap<(Uid, Option<usize>), (usize, u64)>,
+}
+
+impl Tally {
+    fn add(&mut self, object: MemoryObject, location: Option<Location>, known: Known) {
+        let (count, bytes) = self.totals.entry((object.uid, known.job)).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + object.bytes);
+        self.largest.push((object, location, known));
+        if self.largest.len() >= 2 * MAX_ITEMS {
+            self.cut();
+        }
+    }
+
+    fn cut(&mut self) {
+        self.largest.sort_by_key(|(object, ..)| Reverse(object.bytes));
+        self.largest.truncate(MAX_ITEMS);
+    }
+}
+
+impl LeftoverReader<'_> {
+    /// `charged` has, for files whose pages pin an ended job's cgroup, that job.
+    pub fn list(
+        &self,
+        makers: &[(JobLabel, Maker)],
+        charged: &[(ObjectId, JobKey)],
+    ) -> Result<Listing> {
+        let mut jobs: Vec<JobId> =
+            makers.iter().map(|(job, _)| (job.scheduler.as_str(), job.id.clone())).collect();
+        let mut known = HashMap::new();
+        for (id, job) in charged {
+            let job = (job.scheduler.name, job.name.to_string());
+            let place = jobs.iter().position(|other| *other == job).unwrap_or(jobs.len());
+            jobs.extend((place == jobs.len()).then_some(job));
+            known.insert(*id, Some(Known { job: Some(place), ..UNTRACED }));
+        }
+        for (address, place) in self.made_by(&Vec::from_iter(makers.iter().map(|(_, maker)| maker)))
+        {
+            let (job, maker) = &makers[place];
+            let found = self.examine(address, maker)?;
+            if let Some(found) = found.filter(|found| found.object.kind != ObjectKind::Directory) {
+                let traced =
+                    Known { job: Some(place), in_use: Some(found.in_use), kept: found.kept };
+                known.insert(found.id, Some(traced).filter(|_| job.state != State::Running));
+            }
+        }
+        let look_up = |id, uid| {
+            known
+                .get(&id)
+                .copied()
+                .unwrap_or_else(|| Some(UNTRACED).filter(|_| !self.exemptions.is_system(uid)))
+        };
+
+        let (mut tally, mut notes, deadline) = (Tally::default(), Vec::new(), now() + TIME_LIMIT);
+        let segments = segments::list()
+            .inspect_err(|error| notes.push(format!("no System V segments are listed: {error}")));
+        for one in segments.unwrap_or_default() {
+            if let Some(known) = look_up(ObjectId::Segment(one.shmid), one.uid) {
+                let known = Known { in_use: Some(one.is_attached), ..known };
+                tally.add(segment(one.shmid, one.uid, one.bytes), None, known);
+            }
+        }
+        let unread = self.host.walk_tmpfs(|one| {
+            if let Some(known) = look_up(ObjectId::File(one.id), one.uid) {
+                tally.add(
+                    file(&one.location.path(), one.uid, one.bytes),
+                    Some(one.location),
+                    known,
+                );
+            }
+            if now() < deadline {
+                return ControlFlow::Continue(());
+            }
+            notes.push("there are too many files to list them all in time".to_owned());
+            ControlFlow::Break(())
+        });
+        if unread > 0 {
+            notes.push(format!("{} cannot be read", count(unread, "directory", "directories")));
+        }
+        Ok(Listing { notes, ..self.conclude(tally, &jobs) })
+    }
+
+    fn conclude(&self, mut tally: Tally, jobs: &[JobId]) -> Listing {
+        let mut names = BTreeMap::new();
+        let mut owner = |uid, job: Option<usize>| Owner {
+            user: String::clone(names.entry(uid).or_insert_with(|| accounts::user_name(uid))),
+            scheduler: job.map(|place| jobs[place].0.to_owned()),
+            job: job.map(|place| jobs[place].1.clone()),
+        };
+        let totals = tally.totals.iter().map(|(&(uid, job), &(count, bytes))| OwnerTotal {
+            owner: owner(uid, job),
+            count,
+            bytes,
+        });
+        let mut owners = Vec::from_iter(totals);
+        owners.sort_by_key(|total| Reverse(total.bytes));
+        tally.cut();
+        let item = |(object, location, known): (MemoryObject, Option<Location>, Known)| Item {
+            owner: owner(object.uid, known.job),
+            in_use: known.in_use.or_else(|| self.is_in_use(&location?)),
+            kept: known.kept,
+            object,
+        };
+        Listing {
+            schema: SCHEMA,
+            items: tally.largest.into_iter().map(item).collect(),
+            owners,
+            notes: Vec::new(),
+        }
+    }
+
+    fn is_in_use(&self, file: &Location) -> Option<bool> {
+        let described = file.with_descriptor(|file| (self.programs)()?.describe_open(file));
+        Some(described.ok()?.ok()??.in_use)
+    }
+}

@@ -1,0 +1,49 @@
+//! With the hook that we ship, what a job left is gone before the next one starts.
+
+use cgsteward_tests::cgroup::attach;
+use cgsteward_tests::health::Installed;
+use cgsteward_tests::htcondor::{Htcondor, Job};
+use cgsteward_tests::leftovers::Tmpfs;
+use cgsteward_tests::steward::Steward;
+use cgsteward_tests::{fake, is_alive, kill, pids_of, read, sh, wait_until, write};
+
+const CONFIG: &str = "/etc/condor/condor_config";
+const ENFORCE: &str = "enforce = ['remove', 'kill', 'purge']\nleftovers.keep_for = '0s'";
+
+#[test]
+fn a_stray_is_gone_before_the_next_job_and_a_file_once_its_user_has_no_job() {
+    let (condor, tmpfs) = (Htcondor::idle(""), Tmpfs::at("/mnt"));
+    let steward = Steward::new(&format!("grace = '1h'\n{ENFORCE}"));
+    let (_installed, daemon) = (Installed::with(&steward), steward.daemon(""));
+    let once =
+        "periodic_hold = NumJobStarts > 0 && JobStatus == 1\nrequirements = NumJobStarts =!= 1";
+    let lost = Job::wait_for(condor.submit("echo >/mnt/left; exec sleep 1000$1 $2", 1, once), 0);
+    kill(lost.starter);
+    // HTCondor kills a lost starter's processes itself, so this stands in for one that it missed.
+    wait_until("the job to die", || !is_alive(lost.sleep));
+    let missed = fake::task();
+    lost.cgroups().iter().for_each(|dir| attach(dir, missed.pid()));
+    let refusal = steward.run("epilog --earlier-jobs --strict --timeout 10m");
+    assert!(
+        String::from_utf8_lossy(&refusal.stderr).contains("not a hook") && is_alive(missed.pid())
+    );
+
+    // Each starter reads the config for itself.
+    let (usual, hook) =
+        (std::fs::read_to_string(CONFIG).unwrap(), read("/guest/hooks/htcondor.conf"));
+    sh(&format!("chmod 755 {:?}", steward.file("")));
+    write(CONFIG, format!("{usual}\n{hook}\n"));
+    let script = format!(
+        "(grep -sc task /proc/{}/cmdline; /usr/bin/cgsteward epilog --earlier-jobs --timeout 10m) >/mnt/new 2>&1; mv /mnt/new /mnt/found",
+        missed.pid()
+    );
+    condor.submit(&script, 1, "");
+    wait_until("the next job", || tmpfs.names() == "found left");
+    write(CONFIG, usual);
+    assert_eq!(read("/mnt/found"), "0\ncgsteward: the caller is not a hook that runs before a job");
+    assert_eq!(steward.signalled("kill"), [missed.pid()]);
+
+    wait_until("it to end", || pids_of("condor_starter").is_empty());
+    daemon.reload(&format!("grace = '1s'\n{ENFORCE}"));
+    wait_until("both jobs' files to go", || tmpfs.names().is_empty());
+}
