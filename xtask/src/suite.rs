@@ -18,12 +18,13 @@ use crate::shell::{cache, cargo, executables, read, run};
 use crate::tally::Tally;
 use crate::{dashboards, ebpf, setup};
 
-/// A guest waits for about half of its time, so these fill two cores.
-const GUESTS_AT_ONCE: usize = 4;
+/// A guest waits for about a quarter of its time, so these fill two cores. With more, its daemons'
+/// timers and its tests' polling take a growing share of what is left to it.
+const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 25] = [
+const ON_ANY_VERSION: [&str; 27] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -35,7 +36,9 @@ const ON_ANY_VERSION: [&str; 25] = [
     "kernel::check::a_long_line",
     "kernel::check::the_config_can_make",
     "kernel::cluster::",
+    "kernel::epilog::a_kill_that_finds",
     "kernel::epilog::it_keeps_to",
+    "kernel::epilog::it_purges",
     "kernel::epilog::its_proof",
     "kernel::events::a_closed_pipe",
     "kernel::fallback::a_missing_field",
@@ -74,7 +77,7 @@ struct Snapshot {
 }
 
 /// The guests take longest, so they start as soon as their programs are built, and the other
-/// checks run beside them.
+/// checks run beside the last of them.
 pub fn everything(full: bool) -> Result<()> {
     let began = Instant::now();
     run(&mut cargo("fmt --all --check"))?;
@@ -89,10 +92,7 @@ pub fn everything(full: bool) -> Result<()> {
     let snapshot = guest::build_images_during(&selection.guests, || Snapshot::build(&selection))?;
     let tally = Mutex::new(Tally::default());
     tally.lock().expect("no worker panics").times.push(("building".to_owned(), began.elapsed()));
-    thread::scope(|scope| {
-        scope.spawn(|| timed(&tally, None, here));
-        boot_each(&selection, &snapshot, &tally)
-    })?;
+    boot_each(&selection, &snapshot, &tally, || timed(&tally, None, here))?;
     tally.into_inner()?.conclude(began)
 }
 
@@ -119,7 +119,7 @@ fn timed(tally: &Mutex<Tally>, guest: Option<&Guest>, work: impl FnOnce() -> Res
 pub fn in_guests(selection: Selection) -> Result<()> {
     let (began, tally) = (Instant::now(), Mutex::default());
     let snapshot = guest::build_images_during(&selection.guests, || Snapshot::build(&selection))?;
-    boot_each(&selection, &snapshot, &tally)?;
+    boot_each(&selection, &snapshot, &tally, || ())?;
     tally.into_inner()?.conclude(began)
 }
 
@@ -165,7 +165,13 @@ impl Snapshot {
     }
 }
 
-fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -> Result<()> {
+/// Runs `last` as soon as there is room for a guest and none is waiting.
+fn boot_each(
+    selection: &Selection,
+    snapshot: &Snapshot,
+    tally: &Mutex<Tally>,
+    last: impl FnOnce() + Send,
+) -> Result<()> {
     let Selection { guests, slow, .. } = selection;
     let listing = read(Command::new(snapshot.dir.path().join("guest.x86_64")).arg("--list"))?;
     for part in ON_ANY_VERSION.iter().chain(guest::SHORT_SUITE) {
@@ -181,6 +187,7 @@ fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -
 
     let queue = Mutex::new(guests.into_iter());
     let next = || queue.lock().expect("no worker panics").next();
+    let last = Mutex::new(Some(last));
     thread::scope(|scope| {
         for _ in 0..GUESTS_AT_ONCE {
             scope.spawn(|| {
@@ -193,6 +200,8 @@ fn boot_each(selection: &Selection, snapshot: &Snapshot, tally: &Mutex<Tally>) -
                         test(guest, &snapshot.programs[&guest.arch], &files, &names, *slow)
                     });
                 }
+                let last = last.lock().expect("no worker panics").take();
+                last.into_iter().for_each(|work| work());
             });
         }
     });

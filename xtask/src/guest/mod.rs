@@ -90,11 +90,11 @@ pub const BARE: Guest = bare("6.12-v2", V2, LINUX_6_12);
 /// Each module of tests on each cgroup version that it concerns. The slowest come first, so that
 /// the last few end at about the same time.
 pub const USUAL: [Guest; 9] = [
-    bare("6.1-hybrid", Hybrid, LINUX_6_1),
-    BARE,
-    with("htcondor", "htcondor-hybrid", Hybrid, LINUX_6_1, Some("trixie")),
     SLURM_V1,
     SLURM_V2,
+    BARE,
+    bare("6.1-hybrid", Hybrid, LINUX_6_1),
+    with("htcondor", "htcondor-hybrid", Hybrid, LINUX_6_1, Some("trixie")),
     with("prometheus", "prometheus", V2, LINUX_6_12, None),
     with("htcondor", "htcondor-v2", V2, LINUX_6_12, Some("trixie")),
     short("5.10-v1", V1, LINUX_5_10, Arch::Amd64),
