@@ -33,6 +33,29 @@ impl Bench {
         Ok(())
     }
 
+    pub(super) fn epilog(&self) -> Result<()> {
+        let script = include_str!("../../guest/bench-epilog.sh");
+        let script = format!("ENFORCE=remove,kill,kill_orphans,purge\n{script}");
+        let rounds = self.in_guest(&guest::SLURM_V2, &script)?;
+        let pairs: Vec<_> = rounds.iter().map(|round| (round[0], round[1])).collect();
+        print_ratio("ms for `epilog` after a clean job, beside squeue and pkill", 0.5, &pairs);
+        Ok(())
+    }
+
+    pub(super) fn files(&self) -> Result<()> {
+        let rounds = self.in_guest(&guest::SLURM_V2, include_str!("../../guest/bench-files.sh"))?;
+        for (column, size) in ["4 KiB", "64 KiB"].into_iter().enumerate() {
+            let pairs: Vec<_> =
+                rounds.iter().map(|ns| (ns[2 + column] / 1e3, ns[column] / 1e3)).collect();
+            print_ratio(
+                &format!("µs to make a tmpfs file of {size}, beside no probes"),
+                1.03,
+                &pairs,
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn census(&self) -> Result<()> {
         let lines = self.in_guest(&guest::BARE, include_str!("../../guest/bench-census.sh"))?;
         let sizes: Vec<_> = lines.chunk_by(|a, b| a[0] == b[0]).collect();

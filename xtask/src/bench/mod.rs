@@ -42,6 +42,10 @@ pub enum Row {
     Scale,
     /// `run`, in a guest
     Run,
+    /// `epilog` after a clean job, in a guest with Slurm
+    Epilog,
+    /// What tracing adds to making a tmpfs file, in a guest
+    Files,
     /// The census at three sizes, in a guest
     Census,
 }
@@ -71,6 +75,8 @@ pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
             Row::Exporter => bench.exporter(&Scratch::new()?),
             Row::Scale => bench.scale(&Scratch::new()?),
             Row::Run => bench.launch(),
+            Row::Epilog => bench.epilog(),
+            Row::Files => bench.files(),
             Row::Census => bench.census(),
         }?;
     }
