@@ -1,7 +1,7 @@
 //! Records which lineage makes each tmpfs file and System V segment, and which others use it.
 //!
 //! No tracepoint sees this, so these are on the security hooks, whose first arguments have not
-//! changed since Linux 4.17. Two of them run for every filesystem, and report nothing.
+//! changed since Linux 4.17. Three of them run for every filesystem, and none wakes the daemon.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
@@ -51,6 +51,15 @@ pub fn file_open(context: FEntryContext) -> u32 {
     let inode = typed_member(context.arg(0), Field::FileInode);
     if is_on_tmpfs(inode) {
         on_use(inode);
+    }
+    0
+}
+
+#[fentry(function = "security_inode_follow_link")]
+pub fn file_follow(context: FEntryContext) -> u32 {
+    let link = context.arg(1);
+    if is_on_tmpfs(link) {
+        on_use(link);
     }
     0
 }

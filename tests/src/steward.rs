@@ -27,9 +27,15 @@ impl Steward {
         steward
     }
 
+    /// The probes on files take an emulator longer to attach than all the others, so a daemon has
+    /// them only if its config has a key under `leftovers`. The packaged one always has them.
     fn configure(&self, config: &str) {
+        let files = if config.contains("leftovers") { "" } else { "leftovers.max_files = 0\n" };
         let (audit, socket) = (self.file("audit"), self.file("socket"));
-        write(self.file("config"), format!("audit_log = {audit:?}\nsocket = {socket:?}\n{config}"));
+        write(
+            self.file("config"),
+            format!("audit_log = {audit:?}\nsocket = {socket:?}\n{files}{config}"),
+        );
     }
 
     pub fn file(&self, name: &str) -> PathBuf {

@@ -92,7 +92,9 @@ pub fn run(
     cleanup.kill_orphans(&descendants)?;
     let purged = cleanup.purge(descendants)?.then_some(Repair::Purge);
     let mut report = std::mem::take(&mut cleanup.report);
-    if let Some(allowed_by) = node.config.enforce.get(&Repair::Reclaim).copied().or(purged) {
+    // Any user can call as a hook, and so must not set the pace of censuses.
+    let reclaim = node.config.enforce.get(&Repair::Reclaim).copied().or(purged);
+    if let Some(allowed_by) = reclaim.filter(|_| cleanup.epilog.id.is_some()) {
         // It rests on no proof of the epilog's, and so may go on after the answer.
         let (sender, reclaimed) = mpsc::channel();
         thread::Builder::new().spawn(move || {
@@ -202,9 +204,16 @@ impl Cleanup {
             node.file_map()
                 .is_some_and(|files| maker.lineages.iter().any(|&one| files.count(one) > 0))
         };
-        for (origin, id, maker) in jobs.into_iter().filter(|(.., maker)| has_files(maker)) {
-            let found = node.read_leftovers(&[(origin.clone(), maker.clone())])?.pop();
-            if let Some((_, remains)) = found.filter(|(_, remains)| remains.deletable > 0) {
+        let (ids, jobs): (Vec<_>, Vec<_>) =
+            (jobs.into_iter().filter(|(.., maker)| has_files(maker)))
+                .map(|(origin, id, maker)| (id, (origin, maker)))
+                .unzip();
+        if jobs.is_empty() || !self.may_purge() {
+            return Ok(false);
+        }
+        let found = node.read_leftovers(&jobs)?.into_iter().map(|(_, remains)| remains);
+        for (((origin, maker), id), remains) in jobs.into_iter().zip(ids).zip(found) {
+            if remains.deletable > 0 && now() < self.epilog.until {
                 let (proof_expires, supervisor) = (self.epilog.until, origin.supervisor);
                 let kind =
                     ActionKind::Purge { proof_expires, maker, supervisor, user_unlisted: None };
@@ -214,6 +223,24 @@ impl Cleanup {
             }
         }
         Ok(purged)
+    }
+
+    /// If not, the daemon's own purge follows.
+    fn may_purge(&mut self) -> bool {
+        let Node { config, registry, .. } = &*self.node;
+        let Some(controller) = registry.driver(self.epilog.scheduler).controller() else {
+            // A user's hook does not shorten the time for which another's files are kept.
+            return config.enforce.contains(&Repair::Purge)
+                && config.leftovers.policy().keep_for.is_zero();
+        };
+        let unseen = controller.unseen_jobs(&registry.trusted);
+        let line = |reason| {
+            format!(
+                "left its files to the daemon, since the user may have another job here: {reason}"
+            )
+        };
+        self.report.actions.extend(unseen.map(line));
+        unseen.is_none()
     }
 
     fn read(&self, target: &InspectTarget) -> Result<JobCgroups> {

@@ -84,7 +84,11 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let config = &node.config;
 
     let metrics = Arc::new(Metrics::new(&node.registry, kernel::system::own_usage)?);
-    let probes = PROBES.iter().map(|probe| probe.name).chain(DESCENT_PROBES).chain([FILES_PROBE]);
+    let probes = PROBES
+        .iter()
+        .map(|probe| probe.name)
+        .chain(DESCENT_PROBES)
+        .chain((config.leftovers.max_files > 0).then_some(FILES_PROBE));
     probes.for_each(|name| metrics.set_probe(name, false));
     metrics.publish_config(&config.enforce, true);
     let listener = http::bind(config.web.listen_address.0)?;
@@ -212,9 +216,12 @@ fn attach(
     attached.probes.iter().for_each(|(probe, hook)| metrics.set_probe(probe.name, hook.is_ok()));
     match Descent::start(node, &attached, has_socket) {
         Ok(descent) => {
-            metrics.set_probe(FILES_PROBE, descent.files.is_ok());
-            if let (Err(reason), 1..) = (&descent.files, node.config.leftovers.max_files) {
-                warn!("running without the probes on files, and so purging none: {reason}");
+            match &descent.files {
+                _ if node.config.leftovers.max_files == 0 => {}
+                Ok(_) => metrics.set_probe(FILES_PROBE, true),
+                Err(reason) => {
+                    warn!("running without the probes on files, and so purging none: {reason}")
+                }
             }
             node.descent.get_or_init(|| descent);
             DESCENT_PROBES.iter().for_each(|name| metrics.set_probe(name, true));

@@ -70,6 +70,9 @@ pub trait Controller {
     /// Which users have a job on this node. `None` if its scheduler is not installed here.
     fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer>;
 
+    /// Why a job may hold an allocation here and have no process, if that is so.
+    fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> Option<&'static str>;
+
     /// Fails unless the caller is part of the epilog that it runs for the job with this id.
     fn prove_epilog(&self, id: &str, caller: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>;
 }

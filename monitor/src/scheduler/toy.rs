@@ -101,6 +101,10 @@ impl Controller for Toy {
         anyhow::bail!("it runs no epilog")
     }
 
+    fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> Option<&'static str> {
+        Some("its jobs need no process")
+    }
+
     fn ask_interval(&self) -> Duration {
         Duration::from_secs(5)
     }

@@ -13,12 +13,14 @@ use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::Maker;
 use crate::domain::path::CgroupPath;
-use crate::domain::processes::{KernelLineages, ProcessEntry, ProcessTable, inherit};
+use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::Schedulers;
 use crate::domain::text::shorten;
 
 const MAX_LINEAGES: usize = 1 << 15;
+/// Those that only files keep. Files can stay for ever, and must leave room for running jobs.
+const MAX_OF_FILES: usize = 1 << 11;
 const MAX_MOVE_LENGTH: usize = 240;
 
 #[derive(Default)]
@@ -274,24 +276,34 @@ impl DescentTable {
     }
 
     /// Forgets each lineage that neither this reading nor the one that began at `before` found. One
-    /// reading is not enough, since the event of a move out of it may still be on its way.
-    pub fn forget_unused(&mut self, table: &ProcessTable, before: Time, keep: &[Option<Descent>]) {
-        let mut firsts = HashSet::new();
-        for (lineage, known) in &mut self.lineages {
-            let is_found = |kernel: &KernelLineages| {
-                kernel.in_use.contains(lineage) || kernel.of_files.contains(lineage)
-            };
-            if table.kernel.as_ref().is_some_and(is_found) {
+    /// reading is not enough, since the event of a move out of it may still be on its way. Of
+    /// those that only files keep, the ones stay whose jobs have left the most `bytes`.
+    pub fn forget_unused(
+        &mut self,
+        table: &ProcessTable,
+        before: Time,
+        keep: &[Option<Descent>],
+        bytes: impl Fn(&Origin) -> u64,
+    ) {
+        let (mut kept, mut of_files) = (HashSet::new(), Vec::new());
+        for (&lineage, known) in &mut self.lineages {
+            if table.kernel.as_ref().is_some_and(|kernel| kernel.in_use.contains(&lineage)) {
                 known.used = table.began;
             }
             if known.used >= before {
-                firsts
-                    .extend(self.origins.get(&known.descent.origin).and_then(|facts| facts.first));
+                kept.insert(lineage);
+            } else if table.kernel.as_ref().is_some_and(|kernel| kernel.of_files.contains(&lineage))
+            {
+                of_files.push((bytes(&known.descent.origin), known.used, lineage));
             }
         }
+        of_files.sort_unstable();
+        kept.extend(of_files.iter().rev().take(MAX_OF_FILES).map(|(.., lineage)| lineage));
+        let firsts = kept.iter().filter_map(|&one| self.facts(&self.get(Some(one))?.origin)?.first);
+        let firsts = HashSet::<_>::from_iter(firsts);
         let unused = self
             .lineages
-            .extract_if(|lineage, known| known.used < before && !firsts.contains(lineage));
+            .extract_if(|lineage, _| !kept.contains(lineage) && !firsts.contains(lineage));
         self.changes.extend(unused.map(|(lineage, _)| (lineage, None)));
         for facts in self.origins.values_mut() {
             facts.first.take_if(|first| !firsts.contains(first));

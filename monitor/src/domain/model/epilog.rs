@@ -1,6 +1,7 @@
 //! What an epilog needs of the model. It acts outside the planners, within their budgets.
 
 use super::Model;
+use super::job::Job;
 use super::planners::ReclaimPlanner;
 use crate::domain::action::{Action, Repair};
 use crate::domain::budget::Budget;
@@ -13,13 +14,6 @@ use crate::domain::outcome::ActionResult;
 impl Model {
     pub fn epilog_targets(&self, epilog: &Epilog) -> EpilogTargets {
         let node = &self.node;
-        let mut cgroups = Vec::from_iter(
-            node.jobs
-                .iter()
-                .filter(|(key, _)| key.scheduler == epilog.scheduler)
-                .map(|(key, job)| (job.target(key), job.id(key))),
-        );
-        cgroups.retain(|(_, id)| epilog.concerns(epilog.scheduler, id));
         let is_covered = |origin: &Origin| match &epilog.id {
             Some(_) => node.descent.facts(origin).is_some_and(|facts| {
                 let nodes =
@@ -33,7 +27,21 @@ impl Model {
             .makers(|origin| epilog.concerns(origin.job.scheduler, &node.descent.id(origin)));
         let descendants = (makers.into_iter().filter(|(origin, _)| is_covered(origin)))
             .map(|(origin, maker)| (origin.clone(), node.descent.id(origin), maker));
-        EpilogTargets { cgroups, descendants: descendants.collect() }
+        let descendants = Vec::from_iter(descendants);
+        // A hook's own slot may already go by the id of the job that is starting.
+        let id = |key: &JobKey, job: &Job| match job.supervisor() {
+            own @ Some(_) if epilog.id.is_none() && own == epilog.proof.supervisor => {
+                let earlier = descendants.iter().filter(|(origin, ..)| origin.job == *key);
+                let last =
+                    earlier.max_by_key(|(origin, ..)| origin.supervisor.map(|one| one.start_ticks));
+                last.map_or_else(|| key.name.to_string(), |(_, id, _)| id.clone())
+            }
+            _ => job.id(key),
+        };
+        let jobs =
+            node.jobs.iter().filter(|(key, job)| epilog.concerns(key.scheduler, &job.id(key)));
+        let cgroups = jobs.map(|(key, job)| (job.target(key), id(key, job))).collect();
+        EpilogTargets { cgroups, descendants }
     }
 
     /// Those that would drain a dying cgroup of its jobs, by the last census.
@@ -66,5 +74,8 @@ impl Model {
         self.node.runs.on_result(result, now);
         result.action.subject.job().inspect(|key| self.node.inspect_at(key, now));
         self.planners.processes.request();
+        if result.action.repair() == Some(Repair::Purge) {
+            self.after_purge(result, now);
+        }
     }
 }

@@ -138,7 +138,7 @@ impl Model {
                 planners.outside.on_answer(node, &answer, now);
                 planners.purge.on_users(answer, now);
             }
-            Input::Leftovers(found) => planners.leftovers.on_reading(node, found),
+            Input::Leftovers(found) => planners.leftovers.on_reading(node, found, now),
             Input::LeftoversAnswered(answer) => planners.purge.on_answer(node, &answer, now),
             Input::FinalUsage(usage) => {
                 if let Some(dir) = node.policy.schedulers.job_of(&usage.path) {
@@ -301,6 +301,14 @@ impl Model {
         }
     }
 
+    fn after_purge(&mut self, result: &ActionResult, now: Time) {
+        if let Some(job) = result.action.subject.job().filter(|_| result.effect.changed) {
+            self.planners.reclaim.on_purge(job.clone(), now);
+            self.planners.census.request(now);
+        }
+        self.planners.processes.request();
+    }
+
     fn on_result(&mut self, result: &ActionResult, now: Time) {
         let Self { node, planners } = self;
         node.runs.on_result(result, now);
@@ -321,11 +329,7 @@ impl Model {
             }
             ActionKind::Purge { .. } => {
                 planners.purge.on_result(node, result, now);
-                if let Some(job) = result.action.subject.job().filter(|_| result.effect.changed) {
-                    planners.reclaim.on_purge(job.clone(), now);
-                    planners.census.request(now);
-                }
-                return planners.processes.request();
+                return self.after_purge(result, now);
             }
             ActionKind::Release => return,
         };

@@ -115,11 +115,13 @@ impl Model {
             .collect()
     }
 
-    /// Each job that may have made a file. One that has shown life since the last reading is `Running`.
+    /// Each job that may have made a file. One that has shown life since the last reading is `Running`,
+    /// unless that reading failed.
     pub fn makers(&self) -> Vec<(JobLabel, Maker)> {
         let node = &self.node;
         let state = |origin| match node.owners.makers.get(origin) {
             Some(watched) if !watched.is_listed() => node.owners.state_of(node, origin, watched),
+            None if node.owners.followed.is_none() => State::Unknown,
             _ => State::Running,
         };
         let makers = node.descent.makers(|_| true).into_iter();

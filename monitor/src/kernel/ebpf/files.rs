@@ -22,10 +22,11 @@ use crate::domain::processes::KernelLineages;
 /// Its name in `probe_attached`.
 pub const FILES_PROBE: &str = "files";
 /// Each program with its function. Those that make records come last, so that none is missed.
-const PROBES: [(&str, &str); 6] = [
+const PROBES: [(&str, &str); 7] = [
     ("file_free", "shmem_evict_inode"),
     ("segment_free", "security_shm_free"),
     ("file_open", "security_file_open"),
+    ("file_follow", "security_inode_follow_link"),
     ("segment_attach", "security_shm_shmat"),
     ("file_create", "security_inode_init_security"),
     ("segment_create", "security_shm_alloc"),
@@ -37,6 +38,7 @@ pub struct FileMap {
     written: Mutex<Written>,
     probes: Vec<ProgramFd>,
     capacity: u32,
+    max_lineages: usize,
 }
 
 /// The maps that the daemon changes.
@@ -78,7 +80,13 @@ impl Programs {
         let (named, first) = (self.take_map("NAMED")?, self.take_map("FIRST")?);
         let written = Mutex::new(Written { named, first, settings: self.take_map("TRACING")? });
         let (records, capacity) = (self.take_map("FILES")?, self.sizes.files);
-        let map = FileMap { records, written, probes, capacity };
+        let map = FileMap {
+            records,
+            written,
+            probes,
+            capacity,
+            max_lineages: self.sizes.processes as usize,
+        };
         map.epoch().map(|_| map)
     }
 }
@@ -110,12 +118,12 @@ impl FileMap {
     }
 
     /// Tells the probes which lineages are one job's. Where the map is full, a job's use of its own
-    /// file may count as another's.
+    /// file may count as another's. With no `first`, the lineage is forgotten.
     pub fn set_first(&self, lineage: Lineage, first: Option<Lineage>) {
-        let map = &mut self.written().first;
-        match first {
-            Some(first) => map.insert(lineage.0, first.0, 0).ok(),
-            None => map.remove(&lineage.0).ok(),
+        let mut written = self.written();
+        let _ = match first {
+            Some(first) => written.first.insert(lineage.0, first.0, 0),
+            None => written.first.remove(&lineage.0).and(written.named.remove(&lineage.0)),
         };
     }
 
@@ -135,7 +143,8 @@ impl FileMap {
             }
         }
         let files: i64 = counts.iter().map(|(_, count)| count).sum();
-        lineages.files_are_full = files >= self.capacity.into();
+        lineages.files_are_full =
+            files >= self.capacity.into() || counts.len() >= self.max_lineages;
     }
 
     /// How many records name this lineage.

@@ -130,6 +130,14 @@ impl Controller for Slurm {
         is_here.then(|| controller::users(self, trusted))
     }
 
+    /// Each of these flags gives every allocation an extern step on each of its nodes.
+    fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> Option<&'static str> {
+        let conf = cluster::conf_to_check(self, trusted).and_then(|file| Conf::read(&file).ok());
+        let flags = conf.map(|conf| conf.word("PrologFlags")).unwrap_or_default();
+        let contains = flags.split(',').any(|flag| ["contain", "x11", "runinjob"].contains(&flag));
+        (!contains).then_some("without PrologFlags=Contain, a job has no process between its steps")
+    }
+
     fn prove_epilog(&self, id: &str, caller: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof> {
         epilog::prove(id, caller, trusted)
     }

@@ -31,17 +31,20 @@ fn a_stray_is_gone_before_the_next_job_and_a_file_once_its_user_has_no_job() {
     // Each starter reads the config for itself.
     let (usual, hook) =
         (std::fs::read_to_string(CONFIG).unwrap(), read("/guest/hooks/htcondor.conf"));
-    sh(&format!("chmod 755 {:?}", steward.file("")));
+    // A job has a /tmp of its own.
+    sh(&format!("chmod 755 {0:?} && mount --bind {0:?} /srv", steward.file("")));
     write(CONFIG, format!("{usual}\n{hook}\n"));
     let script = format!(
-        "(grep -sc task /proc/{}/cmdline; /usr/bin/cgsteward epilog --earlier-jobs --timeout 10m) >/mnt/new 2>&1; mv /mnt/new /mnt/found",
+        "{{ grep -sc task /proc/{}/cmdline; until grep -q _slot /proc/$$/cgroup; do sleep 1; done; /usr/bin/cgsteward epilog --socket /srv/socket --earlier-jobs --timeout 10m; }} >/mnt/new 2>&1; mv /mnt/new /mnt/found",
         missed.pid()
     );
     condor.submit(&script, 1, "");
     wait_until("the next job", || tmpfs.names() == "found left");
     write(CONFIG, usual);
+    sh("umount /srv");
     assert_eq!(read("/mnt/found"), "0\ncgsteward: the caller is not a hook that runs before a job");
     assert_eq!(steward.signalled("kill"), [missed.pid()]);
+    assert!([lost.id, lost.slot].iter().any(|id| steward.audit()[0]["job"] == *id));
 
     wait_until("it to end", || pids_of("condor_starter").is_empty());
     daemon.reload(&format!("grace = '1s'\n{ENFORCE}"));

@@ -28,7 +28,7 @@ fn our_own_needs_are_met_and_a_lack_of_btf_is_said_loudly() {
 #[test]
 fn each_feature_is_there_unless_the_kernel_lacks_its_file() {
     let _tree = SlurmTree::new();
-    let report = Steward::new("").json("doctor");
+    let report = Steward::new("[leftovers]").json("doctor");
     let missing = report.list("features").iter().filter(|feature| feature["available"] == false);
     let missing: Vec<_> = missing.map(|feature| text(&feature["name"])).collect();
     let can_read = |file| std::fs::read(mount("memory").join("system.slice").join(file)).is_ok();

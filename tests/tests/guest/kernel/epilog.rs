@@ -5,8 +5,9 @@ use std::process::{Command, Stdio};
 
 use cgsteward_tests::cgroup::SlurmTree;
 use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
+use cgsteward_tests::leftovers::Tmpfs;
 use cgsteward_tests::steward::{Steward, text};
-use cgsteward_tests::{is_alive, kill, pids_of, signal, wait_until};
+use cgsteward_tests::{is_alive, kill, pids_of, signal, wait_until, write};
 use rustix::process::Signal;
 
 use super::Stall;
@@ -90,18 +91,54 @@ fn it_keeps_to_what_is_enforced_to_the_budget_and_to_its_timeout_and_drains_no_n
     let _daemon = steward.daemon("--no-ebpf --enforce remove");
     let said = call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
     assert!(says(said, "would kill slurm job 1") && is_alive(stray.pid()));
-    cgsteward_tests::write(steward.file("config"), "nonsense");
+    write(steward.file("config"), "nonsense");
     assert!(says(call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m")), "line 1"));
+}
+
+#[test]
+fn it_purges_only_where_every_job_has_a_process_and_the_user_has_none() {
+    let (tmpfs, conf) = (Tmpfs::at("/mnt"), "/tmp/epilog.conf");
+    let steward = Steward::new(&format!("{CONFIG}slurm.conf = '{conf}'\n[leftovers]"));
+    let _daemon = steward.daemon("--enforce purge");
+    let mut other = Supervisor::of(2);
+    Supervisor::of(1).run("echo >/mnt/left");
+    other.run("true");
+    let says = |flags, words| {
+        write(conf, format!("PrologFlags={flags}\n"));
+        let (succeeded, said) =
+            call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
+        assert!(succeeded, "{said}");
+        said.contains(words)
+    };
+    wait_until("its file to be known", || says("Alloc", "without PrologFlags=Contain"));
+    assert!(says("Alloc,X11", "slurm job 2 may be the same user's") && tmpfs.names() == "left");
+    drop(other);
+    assert!(says("Contain", "purged the memory of slurm job 1") && tmpfs.names().is_empty());
+}
+
+#[test]
+fn a_kill_that_finds_no_process_left_allows_no_removal() {
+    let (tree, steward, stray) = (SlurmTree::new(), Steward::new(CONFIG), fake::task());
+    tree.plant_with(1, stray.pid());
+    let (mut stall, mut slurmd) = stalled_kill(&steward);
+    drop(stray);
+    stall.release_until("the epilog", || !is_alive(slurmd.pid()));
+    assert!(slurmd.0.wait().unwrap().success() && tree.has(1));
+}
+
+/// A daemon that has decided on a kill for job 1, and the `slurmd` whose epilog has asked for it.
+fn stalled_kill(steward: &Steward) -> (Stall, Running) {
+    Stall::after(steward, "daemon --no-ebpf --enforce kill", || {
+        wait_until("the daemon", || steward.run("status").status.success());
+        Running::start(caller(steward, "slurmd", EPILOG, "--timeout 10m").stderr(Stdio::null()))
+    })
 }
 
 #[test]
 fn its_proof_ends_with_the_caller() {
     let (tree, steward, stray) = (SlurmTree::new(), Steward::new(CONFIG), fake::task());
     tree.plant_with(1, stray.pid());
-    let (stall, mut slurmd) = Stall::after(&steward, "daemon --no-ebpf --enforce kill", || {
-        wait_until("the daemon", || steward.run("status").status.success());
-        Running::start(caller(&steward, "slurmd", EPILOG, "--timeout 10m").stderr(Stdio::null()))
-    });
+    let (stall, mut slurmd) = stalled_kill(&steward);
     let epilog = format!("cgsteward --config {} epilog", steward.file("config").display());
     pids_of(&epilog).into_iter().for_each(kill);
     slurmd.0.wait().unwrap();

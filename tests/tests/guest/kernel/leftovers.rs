@@ -52,11 +52,11 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged() {
     first.run(&format!(
         "cd /mnt; mkdir -p a/b exempt used; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
          for file in exempt/x genome given held leased linked mapped open swapped /var/tmp/disk; \
-         do echo >$file; done; ln linked twin; ln -s target link; \
+         do echo >$file; done; ln linked twin; ln -s target link; ln -s genome followed; \
          for key in 1 2 3; do ACT=\"segment $key 1\" {actor:?}; done; cat a/b/*"
     ));
     second.run(&format!(
-        "cd /mnt; cat genome; echo >used/x; rm used/x; echo >running; ACT='segment 2 1' {actor:?}"
+        "cd /mnt; cat followed; echo >used/x; rm used/x; echo >running; ACT='segment 2 1' {actor:?}"
     ));
     as_alice("cd /mnt; echo >new; mv -f new swapped");
     sh("cat /mnt/a/b/* >/dev/null; chown 1001 /mnt/given");
@@ -110,7 +110,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged() {
     assert!(steward.audit().is_empty());
     write("/tmp/users", "");
     daemon.wait_for_metric(PURGED, 1);
-    let kept = "exempt exempt/x genome given held leased linked login mapped open roots running swapped target twin used";
+    let kept = "exempt exempt/x followed genome given held leased linked login mapped open roots running swapped target twin used";
     assert_eq!(
         (tmpfs.names().as_str(), Vec::from_iter(segments().into_keys())),
         (kept, vec![2, 3])

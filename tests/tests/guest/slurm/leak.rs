@@ -49,7 +49,7 @@ const OF_A_LEAK: [&str; 3] = ["leaked: slurm job", "did not remove slurm job", "
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
     let steward = Steward::new(
-        "grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'\noutside.enabled = true",
+        "grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'\noutside.enabled = true\nleftovers.keep_for = '0s'",
     );
     let _installed = Installed::with(&steward);
     let daemon =

@@ -11,34 +11,41 @@ use crate::domain::model::node::NodeState;
 
 /// The grace period is the interval, within these bounds.
 const INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
-/// A hundred times what one file takes to read.
-const PAUSE_PER_FILE: Duration = Duration::from_millis(1);
+/// Any reading walks the records of all jobs. Repeated ones take a hundredth of the time.
+const USUAL_COST_RATIO: u32 = 100;
+const MIN_COST_RATIO: u32 = 3;
 
-#[derive(Default)]
 pub struct LeftoversPlanner {
     /// When the reading under way began, and its jobs.
     reading: Option<(Time, Vec<Origin>)>,
+    not_before: Time,
+    /// When every job is next read. Until then, only those are that have changed.
+    all_due: Time,
 }
 
 impl LeftoversPlanner {
-    fn times(node: &NodeState, now: Time) -> impl Iterator<Item = (&Origin, Time)> {
-        let interval = node.policy.grace.clamp(INTERVAL.0, INTERVAL.1);
-        let next = move |(began, remains): &(Time, Remains)| {
-            let files = remains.count.max(remains.deletable).try_into().unwrap_or(u32::MAX);
-            *began + interval.max(PAUSE_PER_FILE * files)
-        };
+    pub fn new(now: Time) -> Self {
+        Self { reading: None, not_before: now, all_due: now }
+    }
+
+    fn changed(node: &NodeState) -> impl Iterator<Item = &Origin> {
         let jobs = node.owners.makers.iter();
-        jobs.map(move |(origin, job)| {
-            (origin, node.leftovers.current(origin, job).map_or(now, next))
-        })
+        jobs.filter(|(origin, job)| node.leftovers.current(origin, job).is_none())
+            .map(|(origin, _)| origin)
     }
 
     pub fn on_reading(
         &mut self,
         node: &mut NodeState,
         found: Result<Vec<(Origin, Remains)>, String>,
+        now: Time,
     ) {
         let Some((began, asked)) = self.reading.take() else { return };
+        self.not_before = now + now.since(began) * MIN_COST_RATIO;
+        if self.all_due <= began {
+            let interval = node.policy.grace.clamp(INTERVAL.0, INTERVAL.1);
+            self.all_due = now + interval.max(now.since(began) * USUAL_COST_RATIO);
+        }
         let NodeState { leftovers, owners, .. } = node;
         leftovers.failure = found.as_ref().err().map(|error| format!("leftovers: {error}"));
         let all = asked
@@ -51,14 +58,19 @@ impl LeftoversPlanner {
 }
 
 impl Planner for LeftoversPlanner {
-    fn due(&self, node: &NodeState, now: Time) -> Option<Time> {
-        let first = Self::times(node, now).map(|(_, at)| at).min();
-        first.filter(|_| self.reading.is_none() && node.policy.daemon.is_some())
+    fn due(&self, node: &NodeState, _: Time) -> Option<Time> {
+        let is_wanted = node.policy.daemon.is_some() && !node.owners.makers.is_empty();
+        (is_wanted && self.reading.is_none()).then(|| match Self::changed(node).next() {
+            Some(_) => self.not_before,
+            None => self.not_before.max(self.all_due),
+        })
     }
 
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
-        let due = Self::times(node, now).filter(|(_, at)| *at <= now);
-        let due = Vec::from_iter(due.map(|(origin, _)| origin.clone()));
+        let due: Vec<_> = match self.all_due <= now {
+            true => node.owners.makers.keys().cloned().collect(),
+            false => Self::changed(node).cloned().collect(),
+        };
         let makers = node.descent.makers(|origin| due.binary_search(origin).is_ok());
         let makers = makers.into_iter().map(|(origin, maker)| (origin.clone(), maker)).collect();
         self.reading = Some((now, due));

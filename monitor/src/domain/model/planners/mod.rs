@@ -94,7 +94,7 @@ impl Planners {
             processes: processes::ProcessPlanner::new(now),
             orphans: orphans::OrphanPlanner::new(policy),
             outside: outside::OutsidePlanner::new(policy),
-            leftovers: leftovers::LeftoversPlanner::default(),
+            leftovers: leftovers::LeftoversPlanner::new(now),
             purge: purge::PurgePlanner::new(policy),
             details: DetailsPlanner::default(),
             history: history::HistoryPlanner::new(now),

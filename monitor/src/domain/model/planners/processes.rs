@@ -105,7 +105,10 @@ impl ProcessPlanner {
                     node.runs.on_life(key, job.supervisor, table.began);
                 }
                 let before = std::mem::replace(&mut self.last_reading, table.began);
-                node.descent.forget_unused(&table, before, &descents);
+                let remains = &node.leftovers.remains;
+                let bytes =
+                    |job: &Origin| remains.get(job).map_or(u64::MAX, |(_, left)| left.bytes);
+                node.descent.forget_unused(&table, before, &descents, bytes);
                 self.record =
                     Some(record).filter(|one| !one.seeds.is_empty() || one.saved.is_some());
             }

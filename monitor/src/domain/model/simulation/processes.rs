@@ -577,3 +577,14 @@ fn files_go_only_after_their_time_on_the_controllers_word_and_once_the_user_has_
         assert_eq!(world.files.len(), 0);
     }
 }
+
+#[test]
+fn files_that_stay_for_ever_leave_room_for_running_jobs() {
+    use self::Step::*;
+    let mut world = World::after(
+        (0..3000).flat_map(|_| [Launch(0), DeliverEvent, DeliverEvent, MakeFile(0), Exit(0)]),
+    );
+    world.run_normally(Duration::from_mins(10));
+    let kept = world.model.lineages().len();
+    assert!((2048..2060).contains(&kept), "{kept}");
+}

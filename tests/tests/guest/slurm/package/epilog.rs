@@ -83,8 +83,7 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
         names.map(|name| format!("{name} alice {}", 200 << 20)).into()
     );
     service.reload_with("grace = '2s'\nenforce = ['remove', 'purge']\nleftovers.keep_for = '0s'\nslurm.ask_interval = '1s'");
-    service.wait_until_done("purge");
-    assert_eq!(try_sh(look).stdout, b"");
+    wait_until("the daemon's purge", || try_sh(look).stdout.is_empty());
     wait_until("its dying cgroups to go", || of(first, "dying", "cgroups").is_empty());
 
     service.reload_with("grace = '1h'\nenforce = ['remove', 'purge']");
