@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 27] = [
+const ON_ANY_VERSION: [&str; 28] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -47,6 +47,7 @@ const ON_ANY_VERSION: [&str; 27] = [
     "kernel::kill::a_listing_",
     "kernel::kill::no_other_nodes_listing",
     "kernel::kill::where_kill_is_enforced",
+    "kernel::leftovers::a_caller_who",
     "kernel::leftovers::a_job_with_too_many",
     "kernel::leftovers::nothing_goes",
     "htcondor::doctor::renamed_slots",

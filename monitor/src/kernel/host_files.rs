@@ -36,6 +36,12 @@ pub struct Location {
     pub(super) inode: u64,
 }
 
+/// Only root may, and a container or a security module can refuse even root.
+pub fn open_root() -> io::Result<OwnedFd> {
+    let root = Path::new(HOST).join("root");
+    Ok(fs::open(root, LOOK_UP.difference(OFlags::NOFOLLOW), Mode::empty())?)
+}
+
 impl HostFiles {
     pub fn read() -> io::Result<Self> {
         Ok(Self { mounts: mounts::all(&std::fs::read(format!("{HOST}/mountinfo"))?) })
@@ -71,8 +77,7 @@ impl Location {
 
     /// Gives an `O_PATH` descriptor of what has these names below the mount point, on that mount.
     pub(super) fn look_up(&self, names: &Path) -> io::Result<OwnedFd> {
-        let root = Path::new(HOST).join("root");
-        let mut found = fs::open(root, LOOK_UP.difference(OFlags::NOFOLLOW), Mode::empty())?;
+        let mut found = open_root()?;
         for name in self.mount_point.iter().skip(1) {
             found = fs::openat(&found, name, LOOK_UP, Mode::empty())?;
         }

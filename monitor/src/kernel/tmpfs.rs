@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
+use super::OrGone;
 use super::host_files::{FileId, HostFiles, Location};
 use super::mounts::Mount;
-use super::{OrGone, is_root};
 use crate::domain::ids::Uid;
 
 /// Each level keeps a directory open.
@@ -90,8 +90,7 @@ impl Walk<'_> {
             return Err(Errno::NAMETOOLONG.into());
         }
         // systemd-tmpfiles goes by a directory's atime.
-        let quietly = if is_root() { OFlags::NOATIME } else { OFlags::empty() };
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC | quietly;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOATIME;
         let entries = match fs::openat(directory, ".", flags, Mode::empty()) {
             // A file is mounted here.
             Err(Errno::NOTDIR) => return Ok(ControlFlow::Continue(())),

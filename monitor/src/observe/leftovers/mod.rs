@@ -15,7 +15,7 @@ use crate::domain::text::Printable;
 use crate::kernel::ebpf::LendPrograms;
 use crate::kernel::ebpf::files::{Address, FileMap};
 use crate::kernel::ebpf::tmpfs::{Described, ObjectId};
-use crate::kernel::host_files::{HostFiles, Location};
+use crate::kernel::host_files::{self, HostFiles, Location};
 use crate::kernel::{accounts, system};
 
 pub struct LeftoverReader<'a> {
@@ -45,6 +45,9 @@ impl<'a> LeftoverReader<'a> {
         exempt_paths: &'a [PathBuf],
         exemptions: Exemptions,
     ) -> Result<Self> {
+        host_files::open_root().context(
+            "cannot see the host's files through /proc/1/root; run on the host, as root",
+        )?;
         let host = HostFiles::read().context("cannot read the host's mounts")?;
         let epoch = files.map(FileMap::epoch).transpose()?;
         Ok(Self { files, programs, exempt_paths, exemptions, host, epoch })

@@ -18,6 +18,7 @@ const PURGED: &str = "repairs_total{action='purge',result='done'}";
 
 /// The controller lists the jobs in `/tmp/listed`, and the users in `/tmp/users`.
 fn steward(jobs: &str, users: &str, keys: &str) -> Steward {
+    sh("rm -f /tmp/asked");
     write("/tmp/listed", jobs);
     write("/tmp/users", users);
     let squeue =
@@ -198,6 +199,14 @@ fn crowd(count: u32, traced: u32, keys: &str) {
 #[test]
 fn a_job_with_too_many_files_keeps_no_others_from_being_traced() {
     crowd(300, 100, "max_files = 200");
+}
+
+#[test]
+fn a_caller_who_cannot_see_the_files_is_told_so_and_not_that_there_are_none() {
+    let output = Command::new("cgsteward").arg("leftovers").uid(ALICE).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(said.contains("run on the host, as root"), "{said}");
+    assert_eq!((output.status.code(), output.stdout), (Some(1), Vec::new()));
 }
 
 #[test]
