@@ -236,9 +236,11 @@ fn attach(
 }
 
 fn watch_mounts(config: &Config) -> mpsc::Receiver<()> {
-    let ((sender, remounts), roots) = (mpsc::channel(1), config.cgroup_roots.clone());
+    let (sender, remounts) = mpsc::channel(1);
+    let watch = kernel::mounts::Watch::new(&config.cgroup_roots);
     thread::spawn(move || {
-        kernel::mounts::watch(&roots, || sender.blocking_send(()).is_ok())
+        watch
+            .and_then(|watch| watch.run(|| sender.blocking_send(()).is_ok()))
             .unwrap_or_else(|error| warn!("only the slow scan will notice new mounts: {error}"));
     });
     remounts

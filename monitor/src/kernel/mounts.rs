@@ -48,19 +48,31 @@ pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
     Ok(Roots::new(roots))
 }
 
-/// Calls `changed` whenever the roots are no longer what they were, until it returns false.
-pub fn watch(confined_to: &[PathBuf], mut changed: impl FnMut() -> bool) -> io::Result<()> {
-    /// An automounter can change the table many times a second.
-    const PAUSE: Duration = Duration::from_secs(1);
-    let table = fs::File::open(TABLE)?;
-    let mut known = discover(confined_to).ok();
-    loop {
-        retry_on_intr(|| poll(&mut [PollFd::new(&table, PollFlags::PRI)], None))?;
-        let before = std::mem::replace(&mut known, discover(confined_to).ok());
-        if known != before && !changed() {
-            return Ok(());
+/// Notices each change to the roots from the moment that it is made.
+pub struct Watch {
+    table: fs::File,
+    confined_to: Vec<PathBuf>,
+    known: Option<Roots>,
+}
+
+impl Watch {
+    pub fn new(confined_to: &[PathBuf]) -> io::Result<Self> {
+        let table = fs::File::open(TABLE)?;
+        Ok(Self { table, known: discover(confined_to).ok(), confined_to: confined_to.to_vec() })
+    }
+
+    /// Calls `changed` whenever the roots are no longer what they were, until it returns false.
+    pub fn run(mut self, mut changed: impl FnMut() -> bool) -> io::Result<()> {
+        /// An automounter can change the table many times a second.
+        const PAUSE: Duration = Duration::from_secs(1);
+        loop {
+            retry_on_intr(|| poll(&mut [PollFd::new(&self.table, PollFlags::PRI)], None))?;
+            let before = std::mem::replace(&mut self.known, discover(&self.confined_to).ok());
+            if self.known != before && !changed() {
+                return Ok(());
+            }
+            std::thread::sleep(PAUSE);
         }
-        std::thread::sleep(PAUSE);
     }
 }
 

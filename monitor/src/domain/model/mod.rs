@@ -216,7 +216,9 @@ impl Model {
 
     fn on_scan(&mut self, scan: Scan, now: Time) {
         let Self { node, planners } = self;
-        if !node.inventory.end_scan(scan.cgroups) {
+        // The events of a new root were dropped while this scan walked it.
+        let has_new_root = scan.roots.iter().any(|new| node.roots.iter().all(|old| old != new));
+        if !node.inventory.end_scan(scan.cgroups) || has_new_root && node.policy.daemon.is_some() {
             planners.scan.request();
         }
         (node.roots, node.bases, node.notes) = (scan.roots, scan.bases, scan.notes);

@@ -99,3 +99,15 @@ fn a_short_fault_puts_a_removal_off_only_for_as_long() {
     world.run_normally(GRACE + Duration::from_secs(3));
     assert_eq!(world.jobs[0].cgroups, [None; 2]);
 }
+
+#[test]
+fn a_scan_that_finds_a_new_hierarchy_is_followed_by_another() {
+    for (hierarchies, scans_again) in [(&[1, 2][..], false), (&[1, 2, 3], true)] {
+        let mut world = World::new();
+        world.apply(Step::Pause(0));
+        let roots = hierarchies.iter().map(|&id| root(HierarchyId(id))).collect();
+        world.tell(Input::Scanned(Ok(Scan::new(world.now, Arc::new(Roots::new(roots))))));
+        let tasks = world.model.plan(world.now + Duration::from_secs(2));
+        assert_eq!(tasks.iter().any(|task| matches!(task, Task::Scan)), scans_again);
+    }
+}
