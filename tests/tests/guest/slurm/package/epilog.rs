@@ -61,6 +61,23 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
             report(command).list(list).iter().filter(|one| one["job"] == job.to_string()).cloned(),
         )
     };
+    let drains = || sh("journalctl -u cgsteward -o cat | grep -c 'reclaimed in'; true");
+    // A page of a log or of the disk's metadata that was dirty during the drain can keep a cgroup too.
+    let wait_for_drain = |job: Job, before: String| {
+        wait_until("the drain", || drains() != before || of(job, "dying", "cgroups").is_empty());
+        let left = wait_for("its memory to be free", || {
+            let left = of(job, "dying", "cgroups");
+            let bytes = left.iter().map(|cgroup| cgroup["pinned_bytes"].as_u64().unwrap());
+            (bytes.sum::<u64>() < 1 << 20).then_some(left)
+        });
+        wait_until("its dying cgroups to go", || {
+            of(job, "dying", "cgroups").is_empty() || {
+                println!("writing back, for {left:?}");
+                sh("sync; systemd-run --quiet --scope -p MemoryMax=1G true; cgsteward reclaim");
+                false
+            }
+        });
+    };
     let hoarder = || {
         let script = "fallocate -l 200M /dev/shm/left; mkdir /tmp/work; fallocate -l 200M /tmp/work/left; \
                       ACT='segment 1 200' /guest/bin/actor; sleep 1000$SLURM_JOB_ID";
@@ -82,14 +99,15 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
         BTreeSet::from_iter(rows),
         names.map(|name| format!("{name} alice {}", 200 << 20)).into()
     );
+    let before = drains();
     service.reload_with("grace = '2s'\nenforce = ['remove', 'purge']\nleftovers.keep_for = '0s'\nslurm.ask_interval = '1s'");
     wait_until("the daemon's purge", || try_sh(look).stdout.is_empty());
-    wait_until("its dying cgroups to go", || of(first, "dying", "cgroups").is_empty());
+    wait_for_drain(first, before);
 
     service.reload_with("grace = '1h'\nenforce = ['remove', 'purge']");
-    let second = hoarder();
+    let (second, before) = (hoarder(), drains());
     assert_eq!(found_by_the_next(slurm, second, "scancel", look), "done");
-    wait_until("its dying cgroups to go", || of(second.0, "dying", "cgroups").is_empty());
+    wait_for_drain(second.0, before);
 }
 
 fn stray_goes(slurm: &Slurm) {
