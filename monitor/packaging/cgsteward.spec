@@ -10,7 +10,7 @@ Summary: Finds and repairs the cgroups that batch schedulers leak
 License: MIT OR Apache-2.0
 
 %description
-A daemon for the nodes of Slurm and HTCondor clusters. It watches every cgroup
+A daemon for the nodes of Slurm, PBS and HTCondor clusters. It watches every cgroup
 through eBPF and exports what it finds to Prometheus. It changes nothing until
 it is told to.
 

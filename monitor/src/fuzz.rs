@@ -16,17 +16,18 @@ use crate::kernel::ebpf::feed;
 use crate::scheduler::slurm::allocation::NodeAllocation;
 use crate::scheduler::slurm::conf::Conf;
 use crate::scheduler::slurm::{controller, gres, keys};
-use crate::scheduler::{Claim, Registry, htcondor, slurm};
+use crate::scheduler::{Claim, Registry, htcondor, pbs, slurm};
 use crate::serve::control::{Request, Response};
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 7] = [
+pub const PARSERS: [(&str, Parser); 8] = [
     ("paths", |bytes| lines(bytes).for_each(path)),
     ("titles", |bytes| lines(bytes).for_each(title)),
     ("config", config),
     ("slurm-conf", slurm_conf),
     ("scheduler-output", scheduler_output),
+    ("pbs-text", pbs_text),
     ("event-records", event_record),
     ("frames", |bytes| lines(bytes).for_each(frame)),
 ];
@@ -51,7 +52,10 @@ fn path(bytes: &[u8]) {
     assert_text(&path);
     if let Some(job) = job_of(&path) {
         assert_text(&job.key);
-        assert!(path.is_within(&job.top) && job.lock.iter().all(|lock| job.top.is_within(lock)));
+        assert!(
+            path.is_within(&job.top)
+                && job.lock.directory().is_none_or(|lock| job.top.is_within(lock))
+        );
         // Nothing that a user makes below a job is another job.
         assert_eq!(job_of(&path.join(b"slurmstepd.scope").join(b"job_1")).as_ref(), Some(&job));
         assert_eq!(job_of(&job.top), Some(job));
@@ -87,6 +91,18 @@ fn slurm_conf(bytes: &[u8]) {
         assert_text(&entry.key);
         keys::judge(entry, None);
     }
+}
+
+fn pbs_text(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    match pbs::server::live_state("1.h", &text) {
+        Ok(Some(state)) => assert_text(state),
+        // A running job that went unheard could be killed.
+        Ok(None) => assert!(text.lines().all(|line| line != "    job_state = R")),
+        Err(error) => assert_text(error),
+    }
+    pbs::server::jobs_of_node(&text).iter().flatten().for_each(assert_text);
+    assert!(pbs::conf::Conf::parse(&text).iter().all(|conf| conf.mom_priv.is_absolute()));
 }
 
 /// Form feeds part the answers: squeue's two, scontrol's, and a version.

@@ -7,6 +7,7 @@ pub mod health;
 pub mod htcondor;
 pub mod kernel;
 pub mod leftovers;
+pub mod pbs;
 pub mod prometheus;
 pub mod service;
 pub mod slurm;

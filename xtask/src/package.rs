@@ -15,11 +15,12 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SOURCES: &str = "monitor/packaging";
 
 /// Where each file or folder of the checkout is installed.
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 9] = [
     ("monitor/packaging/cgsteward.service", "usr/lib/systemd/system/cgsteward.service"),
     ("monitor/packaging/logrotate", "etc/logrotate.d/cgsteward"),
     ("monitor/health-checks", "usr/share/cgsteward/health-checks"),
     ("monitor/hooks", "usr/share/cgsteward/hooks"),
+    ("monitor/layouts", "usr/share/cgsteward/layouts"),
     ("dashboards", "usr/share/cgsteward/dashboards"),
     ("docs", "usr/share/doc/cgsteward"),
     ("LICENSE-MIT", "usr/share/doc/cgsteward/LICENSE-MIT"),

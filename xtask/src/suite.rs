@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 28] = [
+const ON_ANY_VERSION: [&str; 31] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -47,9 +47,12 @@ const ON_ANY_VERSION: [&str; 28] = [
     "kernel::kill::a_listing_",
     "kernel::kill::no_other_nodes_listing",
     "kernel::kill::where_kill_is_enforced",
+    "kernel::layouts::",
     "kernel::leftovers::a_caller_who",
     "kernel::leftovers::a_job_with_too_many",
     "kernel::leftovers::nothing_goes",
+    "kernel::pbs::an_epilogues_proof",
+    "kernel::pbs::only_a_jobs_own",
     "htcondor::doctor::renamed_slots",
     "htcondor::doctor::the_health_check",
     "slurm::health::a_stray_drains",
@@ -102,6 +105,7 @@ fn here() -> Result<Verdict> {
     ebpf::clippy()?;
     ebpf::build(true)?;
     dashboards::check()?;
+    setup::install(&[("python3", "python3")])?;
     let mut tests = cargo("test --locked --workspace --exclude cgsteward-tests --no-fail-fast");
     let result = tests.stderr(Stdio::inherit()).output()?;
     let output = String::from_utf8(result.stdout)?;
@@ -193,9 +197,10 @@ fn boot_each(
         for _ in 0..GUESTS_AT_ONCE {
             scope.spawn(|| {
                 while let Some((guest, names)) = next() {
-                    let mut files = ["dashboards", "monitor/health-checks", "monitor/hooks"]
-                        .map(PathBuf::from)
-                        .to_vec();
+                    let mut files =
+                        ["dashboards", "monitor/health-checks", "monitor/hooks", "monitor/layouts"]
+                            .map(PathBuf::from)
+                            .to_vec();
                     files.extend(packages.iter().filter(|_| has_packages(&names)).cloned());
                     timed(tally, Some(guest), || {
                         test(guest, &snapshot.programs[&guest.arch], &files, &names, *slow)

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::record::{self, Phase, Record};
 use crate::domain::allocation::JobId;
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::{JobKey, JobName};
-use crate::domain::layout::Layout;
+use crate::domain::layout::{Layout, Locking};
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, SignOfLife};
-use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
+use crate::domain::supervisors::{Doubt, JobListing, Liveness, Supervisors};
 use crate::kernel::dir::Dir;
 use crate::kernel::tree::TreeScan;
 use crate::kernel::{OrGone, process};
@@ -27,7 +27,10 @@ pub const PLAIN_BASE: &str = "cgsteward.jobs";
 
 pub static RULES: Rules = Rules {
     name: "cgsteward",
-    layout: recognise,
+    layout: &recognise,
+    examples: &["/cgsteward.jobs/job_1", "/system.slice/cgsteward-jobs.scope/job_1"],
+    rename_suffix: None,
+    cgroup_owner: None,
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
@@ -49,7 +52,9 @@ fn recognise(names: &[&[u8]]) -> Option<Layout> {
     Some(match below.first().map(|child| JobId::of_directory(child)) {
         None => Layout::Base,
         Some(None) => Layout::Permanent,
-        Some(Some(job)) => Layout::Job { name: name(&job), top: 2, lock: None, node: None },
+        Some(Some(job)) => {
+            Layout::Job { name: name(&job), top: 2, lock: Locking::Nothing, node: None }
+        }
     })
 }
 
@@ -100,6 +105,14 @@ impl Driver for AllocatorDriver {
 
     fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses> {
         None
+    }
+
+    fn listing(&self) -> Option<JobListing> {
+        None
+    }
+
+    fn lock_file(&self, _: &str) -> Result<PathBuf> {
+        bail!("the allocator locks no file")
     }
 
     /// A job lives while its record says that it is held, and its owner lives.

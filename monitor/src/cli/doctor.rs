@@ -19,6 +19,7 @@ use crate::kernel::ebpf;
 use crate::observe::features::{self, Feature};
 use crate::observe::self_check;
 use crate::scheduler::checks::{CheckOptions, check_all};
+use crate::scheduler::site;
 use crate::scheduler::slurm::keys::Version;
 
 /// Findings of one kind that are shown in full. `--json` has all of them.
@@ -84,6 +85,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     check_last_reclaim(&mut results, model.roots());
     report.unchecked = settings.unchecked();
     report.notes.extend(settings.notes);
+    report.notes.extend(site::unmatched_trees(model.roots(), &node.registry));
     results.checks.extend(settings.checks);
     report.findings.extend(results.findings().cloned());
     report.escalate(&node.config.check.critical);

@@ -16,7 +16,7 @@ use crate::serve::control::{self, EpilogReport, Request, Response};
 
 #[derive(Args)]
 pub struct Flags {
-    /// The job whose Epilog this is [default: $SLURM_JOB_ID]
+    /// The job whose epilog this is [default: $SLURM_JOB_ID]
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// From an HTCondor hook before a job: act for every job whose starter has gone

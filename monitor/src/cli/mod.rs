@@ -49,7 +49,7 @@ impl std::fmt::Display for BadInput {
 
 impl std::error::Error for BadInput {}
 
-/// Finds and repairs the cgroups that Slurm and HTCondor leak
+/// Finds and repairs the cgroups that Slurm, PBS and HTCondor leak
 #[derive(Parser)]
 #[command(version)]
 struct Cli {

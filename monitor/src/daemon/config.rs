@@ -24,6 +24,8 @@ use crate::kernel::ebpf::MapSizes;
 use crate::observe::history::HistoryFile;
 use crate::observe::process_table::Exemptions;
 use crate::scheduler::htcondor::Htcondor;
+use crate::scheduler::pbs::Pbs;
+use crate::scheduler::site::{self, SiteLayout};
 use crate::scheduler::slurm::Slurm;
 use crate::scheduler::{Driver, Registry};
 use crate::serve::config::{JobMetricsConfig, WebConfig};
@@ -50,6 +52,9 @@ pub struct Config {
     pub kill: KillConfig,
     pub slurm: Slurm,
     pub htcondor: Htcondor,
+    pub pbs: Pbs,
+    #[serde(rename = "layout")]
+    pub layouts: Vec<SiteLayout>,
     pub memory: MemoryConfig,
     pub allocator: AllocatorConfig,
     pub job_metrics: JobMetricsConfig,
@@ -216,6 +221,8 @@ impl Default for Config {
             kill: KillConfig::default(),
             slurm: Slurm::default(),
             htcondor: Htcondor::default(),
+            pbs: Pbs::default(),
+            layouts: Vec::new(),
             memory: MemoryConfig::default(),
             allocator: AllocatorConfig::default(),
             job_metrics: JobMetricsConfig::default(),
@@ -264,10 +271,15 @@ impl Config {
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let text = text(bytes)?;
-        toml::from_str(&text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.matches('\n').count() + 1, printable(error.message()))
-        })
+        let mistake = |offset: usize, message: &str| {
+            let line = text.get(..offset).unwrap_or_default().matches('\n').count() + 1;
+            anyhow!("line {line}: {}", printable(message))
+        };
+        let config: Self = toml::from_str(&text)
+            .map_err(|error| mistake(error.span().unwrap_or_default().start, error.message()))?;
+        let known = config.built_in_drivers().iter().map(|driver| driver.rules()).collect();
+        site::check(&config.layouts, &known).map_err(|(at, message)| mistake(at, &message))?;
+        Ok(config)
     }
 
     /// Takes back the keys that a running daemon cannot change, and names those that differed.
@@ -279,6 +291,7 @@ impl Config {
         let keys = [
             ("cgroup_roots", keep(&mut self.cgroup_roots, &running.cgroup_roots)),
             ("socket", keep(&mut self.socket, &running.socket)),
+            ("layout", keep(&mut self.layouts, &running.layouts)),
             ("ebpf", keep(&mut self.ebpf, &running.ebpf)),
             (
                 "leftovers.max_files",
@@ -295,17 +308,24 @@ impl Config {
     }
 
     /// This is where a scheduler is registered.
-    pub fn drivers(&self) -> Vec<Box<dyn Driver>> {
+    fn built_in_drivers(&self) -> Vec<Box<dyn Driver>> {
         vec![
             Box::new(self.slurm.clone()),
             Box::new(self.htcondor.clone()),
+            Box::new(self.pbs.clone()),
             Box::new(AllocatorDriver),
         ]
     }
 
+    pub fn drivers(&self) -> Vec<Box<dyn Driver>> {
+        let layouts = self.layouts.iter().map(|layout| Box::new(layout.clone()) as Box<dyn Driver>);
+        self.built_in_drivers().into_iter().chain(layouts).collect()
+    }
+
     /// For a command that has to answer in time.
     pub fn limit_scheduler_timeouts(&mut self, longest: Duration) {
-        for timeout in [&mut self.slurm.timeout, &mut self.htcondor.timeout] {
+        for timeout in [&mut self.slurm.timeout, &mut self.htcondor.timeout, &mut self.pbs.timeout]
+        {
             *timeout = longest.min(*timeout);
         }
     }

@@ -23,6 +23,7 @@ use crate::domain::model::{Input, Task};
 use crate::domain::outcome::{ActionResult, Outcome, Refusal};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
+use crate::domain::scheduler::SignOfLife;
 use crate::domain::text::count;
 use crate::execute::Executor;
 use crate::execute::guard::Preconditions;
@@ -142,7 +143,9 @@ impl Cleanup {
             let Some(reason) = jobs.find_map(|job| check(job, None).err()) else {
                 return Ok(targets);
             };
-            if now() + pause > self.epilog.until || reason == Refusal::EpilogOver {
+            // A daemon that serves every job may be waiting for this call.
+            let can_wait = matches!(self.epilog.scheduler.life, SignOfLife::Supervisor(_));
+            if now() + pause > self.epilog.until || reason == Refusal::EpilogOver || !can_wait {
                 bail!("nothing was done for {} job {id}: {reason}", self.epilog.scheduler.name);
             }
             sleep(pause);

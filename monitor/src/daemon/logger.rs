@@ -7,10 +7,10 @@ use tracing::{info, warn};
 
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::Time;
+use crate::domain::layout::LockId;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{ActionResult, Busy, Outcome};
 use crate::domain::report::{Finding, FindingKind};
-use crate::domain::roots::CgroupRef;
 use crate::domain::text::{Printable, bytes};
 
 const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
@@ -24,7 +24,7 @@ pub struct Logger {
     unreviewed: bool,
     warned_of_loss: Option<Time>,
     /// What was last said of each lock that another process holds, and when.
-    locks: BTreeMap<CgroupRef, (String, Time)>,
+    locks: BTreeMap<LockId, (String, Time)>,
     /// The last poll found a blocked process.
     blocked: bool,
     history_failed: bool,

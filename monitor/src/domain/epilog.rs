@@ -22,6 +22,8 @@ pub struct Epilog {
 #[derive(Clone, Debug)]
 pub struct EpilogProof {
     pub caller: ProcessId,
+    /// The scheduler's process that waits for the call, if the call can outlive it.
+    pub runner: Option<ProcessId>,
     /// The scheduler's name for this node.
     pub node: String,
     /// The supervisor that runs the call, if one does. It is no sign of life.

@@ -41,10 +41,16 @@ impl fmt::Display for JobName {
     }
 }
 
-/// Whether `wanted` is a job's id, its id as an array task, or that of its whole array.
+/// Whether `wanted` is a job's id, its id as an array task, or that of its whole array. The name
+/// of a server at the end of an id may be left out.
 pub fn is_job_id(wanted: &str, id: &str, array_id: Option<&str>) -> bool {
     let array = array_id.and_then(|task| Some(task.split_once('_')?.0));
-    [Some(id), array_id, array].contains(&Some(wanted))
+    let is_name = |(_, server): &(&str, &str)| server.starts_with(char::is_alphabetic);
+    let short = id.split_once('.').filter(is_name).map(|(number, _)| number);
+    let short = short.filter(|number| number.starts_with(|c: char| c.is_ascii_digit()));
+    let sequence = short.and_then(|number| Some(number.split_once('[')?.0));
+    [Some(id), array_id, array, short].contains(&Some(wanted))
+        || sequence == Some(wanted.strip_suffix("[]").unwrap_or(wanted))
 }
 
 /// `6_5 (7)` for an array task.
@@ -56,4 +62,17 @@ pub fn show_id(id: &str, array_id: Option<&str>) -> String {
 pub fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
     let plain = matches!(text, [b'0'] | [b'1'..=b'9', ..]);
     str::from_utf8(text).ok().filter(|_| plain)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_found_without_its_servers_name() {
+        let found = |id| ["12", "12[]", "12[3]", "1"].map(|wanted| is_job_id(wanted, id, None));
+        assert_eq!(found("12.head.example"), [true, false, false, false]);
+        assert_eq!(found("12[3].head"), [true, true, true, false]);
+        assert_eq!(found("12.0"), [false; 4]);
+    }
 }

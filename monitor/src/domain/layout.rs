@@ -2,6 +2,7 @@
 
 use super::job::{JobKey, JobName};
 use super::path::CgroupPath;
+use super::roots::CgroupRef;
 use super::scheduler::Scheduler;
 
 /// No scheduler puts a job deeper than this, and the limit keeps the work per path constant.
@@ -19,7 +20,7 @@ pub enum Layout {
     Job {
         name: JobName,
         top: usize,
-        lock: Option<usize>,
+        lock: Locking<usize>,
         node: Option<String>,
     },
     /// It is the scheduler's, and neither it nor anything below it is a job.
@@ -49,11 +50,42 @@ impl Role {
 pub struct JobDir {
     pub key: JobKey,
     pub top: CgroupPath,
-    /// The directory that the scheduler flocks while it makes or removes this one, if any.
-    pub lock: Option<CgroupPath>,
+    pub lock: Locking<CgroupPath>,
     /// The node's name, where the path holds it.
     pub node: Option<String>,
 }
+
+/// What a scheduler flocks while it makes or removes a job's cgroups.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Locking<Directory> {
+    Nothing,
+    Directory(Directory),
+    /// Its driver finds the file from this name.
+    File(&'static str),
+    /// The job is reported on, and never repaired.
+    Unknown,
+}
+
+impl<D> Locking<D> {
+    pub fn map<T>(self, convert: impl FnOnce(D) -> T) -> Locking<T> {
+        match self {
+            Self::Nothing => Locking::Nothing,
+            Self::Directory(directory) => Locking::Directory(convert(directory)),
+            Self::File(name) => Locking::File(name),
+            Self::Unknown => Locking::Unknown,
+        }
+    }
+
+    pub fn directory(&self) -> Option<&D> {
+        if let Self::Directory(directory) = self { Some(directory) } else { None }
+    }
+}
+
+/// One lock. A file is the same lock for every hierarchy.
+pub type LockId = (Scheduler, Locking<CgroupRef>);
+
+/// Why a job with [`Locking::Unknown`] is left alone.
+pub const REPORT_ONLY: &str = "cgsteward only reports on this layout, whose lock it does not know";
 
 pub fn is_systemd_unit(name: &[u8]) -> bool {
     SYSTEMD_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))

@@ -6,6 +6,7 @@ use super::action::Action;
 use super::evidence::Process;
 use super::ids::{CgroupId, Pid};
 use super::job::JobKey;
+use super::layout::{LockId, REPORT_ONLY};
 use super::path::CgroupPath;
 use super::roots::CgroupRef;
 use super::supervisors::Doubt;
@@ -33,8 +34,9 @@ pub enum Busy {
     Stopping,
     /// Another process holds the scheduler's lock.
     Locked {
-        lock: CgroupRef,
-        directory: Directory,
+        lock: LockId,
+        /// The directory or the file, escaped.
+        path: String,
         holder: LockHolder,
     },
     /// The kernel said EBUSY.
@@ -95,6 +97,7 @@ pub enum Refusal {
     /// With its driver's evidence.
     JobActive(String),
     Unknown(Doubt),
+    UnknownLock,
     ProofExpired,
     EpilogOver,
     /// The kernel has only `kill`, which could reach a later process with the same pid.
@@ -203,8 +206,8 @@ impl Display for Busy {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Stopping => write!(f, "cgsteward is stopping"),
-            Self::Locked { directory, holder, .. } => {
-                write!(f, "another process holds the lock on {directory}")?;
+            Self::Locked { path, holder, .. } => {
+                write!(f, "another process holds the lock on {path}")?;
                 match holder {
                     LockHolder::Process(process) => write!(f, ": pid {process}"),
                     LockHolder::ChildOf(pid) => {
@@ -311,6 +314,7 @@ impl Display for Refusal {
                 f,
                 "the limits of {top} are not known: those that it has are not the slot's, and may be an earlier job's"
             ),
+            Self::UnknownLock => f.write_str(REPORT_ONLY),
             Self::StepUnknown => write!(f, "it is not known which step its tasks belong to"),
         }
     }

@@ -7,18 +7,28 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
 use super::controller::Nodes;
+use super::ids::Uid;
 use super::job::JobKey;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
 use super::path::CgroupPath;
 use super::report::{Finding, FindingKind};
 use super::roots::{CgroupRef, Root, Roots};
 
+/// Takes the names in a path from some depth on, and says whether one of its trees starts there.
+pub type Recogniser = dyn Fn(&[&[u8]]) -> Option<Layout> + Send + Sync;
+
 /// No field has a default, so that the compiler asks each scheduler about each new one.
 pub struct Rules {
     /// As it appears in JSON and in labels.
     pub name: &'static str,
-    /// Takes the names in a path from some depth on, and says whether one of its trees starts there.
-    pub layout: fn(&[&[u8]]) -> Option<Layout>,
+    pub layout: &'static Recogniser,
+    /// A job's path in each of its layouts, which no layout from the config may overlap.
+    pub examples: &'static [&'static str],
+    /// What it appends to the name of a job's directory before it removes it.
+    pub rename_suffix: Option<&'static str>,
+    /// Its own account, which may own the directories above its jobs, and is not a job's user.
+    /// It is trusted with nothing else.
+    pub cgroup_owner: Option<Uid>,
     pub naming: Naming,
     /// The child of its base cgroup in which its own daemons run.
     pub daemons_cgroup: Option<&'static str>,
@@ -40,8 +50,9 @@ pub enum Naming {
 pub enum SignOfLife {
     /// Each job has one or more processes of this program.
     Supervisor(&'static str),
-    /// The driver finds out in another way, such as from one daemon for the whole node. The word
-    /// is what messages say that an ended job lacks.
+    /// One daemon starts all of the node's jobs, and keeps such an entry for each.
+    Listing { daemon: &'static str, entry: &'static str },
+    /// The driver finds out in another way. The word is what messages say that an ended job lacks.
     Other(&'static str),
 }
 
@@ -54,6 +65,8 @@ pub enum ProofOfEnd {
     Controller(ControllerRules),
     /// Nothing does. It kills and removes its own jobs, and the model only reports on them.
     SelfManaged,
+    /// Nothing does, since too little is known of the scheduler.
+    Never,
 }
 
 /// Takes a job's id and its directories. Gives the nodes to ask about, or why it cannot ask.
@@ -70,7 +83,9 @@ impl Rules {
     /// What messages call a job's sign of life.
     pub fn supervisor(&self) -> &'static str {
         match self.life {
-            SignOfLife::Supervisor(word) | SignOfLife::Other(word) => word,
+            SignOfLife::Supervisor(word)
+            | SignOfLife::Listing { entry: word, .. }
+            | SignOfLife::Other(word) => word,
         }
     }
 
@@ -78,12 +93,16 @@ impl Rules {
     pub fn is_supervisor(&self, name: &[u8]) -> bool {
         match self.life {
             SignOfLife::Supervisor(program) => name.starts_with(program.as_bytes()),
-            SignOfLife::Other(_) => false,
+            SignOfLife::Listing { .. } | SignOfLife::Other(_) => false,
         }
     }
 
     pub fn releases_its_jobs(&self) -> bool {
         matches!(self.end, ProofOfEnd::SelfManaged)
+    }
+
+    pub fn may_be_repaired(&self) -> bool {
+        matches!(self.end, ProofOfEnd::Inspection | ProofOfEnd::Controller(_))
     }
 
     pub fn finding(

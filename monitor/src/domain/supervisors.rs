@@ -1,11 +1,12 @@
-//! Which jobs have a supervisor, according to one reading of /proc.
+//! Which jobs have a supervisor or are listed by their daemon, according to one reading.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use super::epilog::Epilog;
 use super::ids::{Pid, ProcessId};
 use super::job::{JobKey, JobName};
-use super::scheduler::Scheduler;
+use super::scheduler::{ProofOfEnd, Scheduler, SignOfLife};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Liveness {
@@ -81,10 +82,21 @@ pub enum DoubtScope {
     All,
 }
 
+/// What the daemon of a scheduler with `SignOfLife::Listing` says of this node's jobs.
+#[derive(Clone, Debug)]
+pub enum JobListing {
+    Current(BTreeSet<JobName>),
+    /// No daemon vouches for it, and it names no job.
+    Idle(Doubt),
+    /// No daemon vouches for it, and it may name a job.
+    Doubtful(Doubt),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Supervisors {
     present: BTreeMap<JobKey, Vec<Supervisor>>,
     doubts: BTreeMap<DoubtScope, Doubt>,
+    listings: BTreeMap<Scheduler, JobListing>,
 }
 
 impl Supervisors {
@@ -96,7 +108,17 @@ impl Supervisors {
         self.doubts.entry(scope).or_insert(doubt);
     }
 
+    pub fn add_listing(&mut self, scheduler: Scheduler, listing: JobListing) {
+        if let JobListing::Doubtful(doubt) = &listing {
+            self.add_doubt(DoubtScope::Scheduler(scheduler), doubt.clone());
+        }
+        self.listings.insert(scheduler, listing);
+    }
+
     pub fn of(&self, job: &JobKey) -> Liveness {
+        if let SignOfLife::Listing { daemon, .. } = job.scheduler.life {
+            return self.by_listing(job, daemon);
+        }
         if let Some(supervisor) = self.all_of(job).first() {
             return Liveness::Supervised(supervisor.clone());
         }
@@ -110,9 +132,36 @@ impl Supervisors {
         }
     }
 
-    pub fn without(&self, process: ProcessId) -> Self {
-        let mut others = self.clone();
-        others.present.values_mut().for_each(|all| all.retain(|one| one.process != process));
+    fn by_listing(&self, job: &JobKey, daemon: &str) -> Liveness {
+        match (self.doubt_of_all(), self.listings.get(&job.scheduler)) {
+            (Some(doubt), _) | (_, Some(JobListing::Idle(doubt) | JobListing::Doubtful(doubt))) => {
+                Liveness::Unknown(doubt.clone())
+            }
+            (None, Some(JobListing::Current(jobs))) if jobs.contains(&job.name) => {
+                Liveness::Active(format!("{daemon} lists it"))
+            }
+            (None, Some(JobListing::Current(_))) => Liveness::Absent,
+            (None, None) => Liveness::Unknown(Doubt::Other("its scheduler's jobs were not listed")),
+        }
+    }
+
+    /// Whether an answer about this node's users covers that scheduler's jobs.
+    pub fn has_controller_for(&self, scheduler: Scheduler) -> bool {
+        matches!(scheduler.end, ProofOfEnd::Controller(_))
+            && !matches!(self.listings.get(&scheduler), Some(JobListing::Idle(_)))
+    }
+
+    pub fn shows_life(&self, job: &JobKey) -> bool {
+        matches!(self.of(job), Liveness::Supervised(_) | Liveness::Active(_))
+    }
+
+    /// Leaves out the supervisor that runs an epilog, and the entry that lasts until it is over.
+    pub fn without(&self, epilog: &Epilog) -> Self {
+        let (mut others, own) = (self.clone(), epilog.proof.supervisor);
+        others.present.values_mut().for_each(|all| all.retain(|one| Some(one.process) != own));
+        if let Some(JobListing::Current(jobs)) = others.listings.get_mut(&epilog.scheduler) {
+            jobs.retain(|job| Some(job.to_string()) != epilog.id);
+        }
         others
     }
 

@@ -2,23 +2,27 @@
 //! them. Every launch on the node waits while we hold them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
 use super::shutdown::Shutdown;
-use super::{Attempt, failure, writable};
+use super::{Attempt, writable};
 use crate::domain::action::Subject;
 use crate::domain::epilog::Epilog;
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{CgroupId, Pid, ProcessId, Time};
 use crate::domain::job::JobKey;
-use crate::domain::layout::Role;
+use crate::domain::layout::{LockId, Locking, Role};
 use crate::domain::outcome::{Busy, Effect, LockHolder, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::Schedulers;
 use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
-use crate::kernel::dir::{Dir, Lock};
+use crate::domain::text::Printable;
+use crate::kernel::dir::Dir;
+use crate::kernel::file_lock::{self, Flock};
 use crate::kernel::{now, process};
 use crate::scheduler::Registry;
 use crate::scheduler::supervisors::SupervisorCache;
@@ -32,7 +36,7 @@ const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What must be locked, and what must be true of a job, for an action to go on.
 pub struct Preconditions {
-    locks: BTreeSet<CgroupRef>,
+    locks: BTreeSet<LockId>,
     job: Expected,
 }
 
@@ -92,18 +96,19 @@ impl Preconditions {
         self
     }
 
-    pub fn locks(&self) -> &BTreeSet<CgroupRef> {
+    pub fn locks(&self) -> &BTreeSet<LockId> {
         &self.locks
     }
 }
 
-fn lock_of(schedulers: &Schedulers, cgroup: &CgroupRef) -> Option<CgroupRef> {
-    let path = match schedulers.classify(&cgroup.path)? {
-        Role::Job(dir) => dir.lock?,
-        Role::JobParent { lock, .. } => lock,
+fn lock_of(schedulers: &Schedulers, cgroup: &CgroupRef) -> Option<LockId> {
+    let (scheduler, lock) = match schedulers.classify(&cgroup.path)? {
+        Role::Job(dir) => (dir.key.scheduler, dir.lock),
+        Role::JobParent { scheduler, lock } => (scheduler, Locking::Directory(lock)),
         Role::Base(_) => return None,
     };
-    Some(CgroupRef { hierarchy: cgroup.hierarchy, path })
+    let lock = lock.map(|path| CgroupRef { hierarchy: cgroup.hierarchy, path });
+    (lock != Locking::Nothing).then_some((scheduler, lock))
 }
 
 pub struct Guard<'a> {
@@ -121,12 +126,12 @@ pub struct Guard<'a> {
     fully_read: Option<Time>,
     hold: Option<Hold>,
     /// Locks that we have already waited for in vain.
-    contended: BTreeMap<CgroupRef, Outcome>,
+    contended: BTreeMap<LockId, Outcome>,
 }
 
 struct Hold {
-    cgroups: BTreeSet<CgroupRef>,
-    _locks: Vec<Lock>,
+    ids: BTreeSet<LockId>,
+    _locks: Vec<Flock>,
     until: Time,
 }
 
@@ -165,7 +170,7 @@ impl<'a> Guard<'a> {
             return hidden.map_or(Ok(()), |doubt| Err(Refusal::Unknown(doubt).into()));
         }
         if self.hold_expired()
-            || self.hold.as_ref().is_some_and(|hold| hold.cgroups != preconditions.locks)
+            || self.hold.as_ref().is_some_and(|hold| hold.ids != preconditions.locks)
         {
             self.take(preconditions)?;
         }
@@ -186,8 +191,9 @@ impl<'a> Guard<'a> {
         preconditions: &Preconditions,
         supervisors: &Supervisors,
     ) -> Result<(), Refusal> {
-        let is_over =
-            |epilog: &Epilog| now() > epilog.until || process::has_ended(epilog.proof.caller);
+        let is_over = |Epilog { until, proof, .. }: &Epilog| {
+            now() > *until || proof.runner.into_iter().chain([proof.caller]).any(process::has_ended)
+        };
         if self.epilog.is_some_and(is_over) {
             return Err(Refusal::EpilogOver);
         }
@@ -205,8 +211,7 @@ impl<'a> Guard<'a> {
                 alive.then_some(()).ok_or(Refusal::SupervisorGone)
             }
             Expected::Ended(job, trees) => {
-                let others = self.epilog.and_then(|epilog| epilog.proof.supervisor);
-                let others = others.map(|own| supervisors.without(own));
+                let others = self.epilog.map(|epilog| supervisors.without(epilog));
                 let supervisors = others.as_ref().unwrap_or(supervisors);
                 let driver = self.registry.driver(job.scheduler);
                 match driver.liveness(job, trees, (self.roots, supervisors)).liveness {
@@ -237,7 +242,7 @@ impl<'a> Guard<'a> {
     }
 
     pub fn leave(&mut self) {
-        if self.hold.take().is_some_and(|hold| !hold.cgroups.is_empty()) {
+        if self.hold.take().is_some_and(|hold| !hold.ids.is_empty()) {
             sleep(GAP);
         }
     }
@@ -262,7 +267,9 @@ impl<'a> Guard<'a> {
                 self.cache.relist().ok();
             }
             let (locks, locked) = (self.lock(&preconditions.locks)?, now());
-            let Some(supervisors) = self.cache.try_update() else {
+            let holders = || preconditions.locks.iter().map(|(scheduler, _)| *scheduler);
+            let may_list = |one| holders().all(|holder| holder == one);
+            let Some(supervisors) = self.cache.try_update(may_list) else {
                 // Some title cannot be read at once. Wait for it without the lock.
                 drop(locks);
                 self.cache.update();
@@ -271,26 +278,24 @@ impl<'a> Guard<'a> {
             self.supervisors = supervisors;
             // Where the check is slow, work as long as it took, or most of the hold would be wasted.
             let until = now() + HOLD.max(now().since(locked));
-            self.hold = Some(Hold { cgroups: preconditions.locks.clone(), _locks: locks, until });
+            self.hold = Some(Hold { ids: preconditions.locks.clone(), _locks: locks, until });
             return Ok(());
         }
         Err(Busy::SlowProc.into())
     }
 
-    fn lock(&mut self, cgroups: &BTreeSet<CgroupRef>) -> Attempt<Vec<Lock>> {
-        if let Some(outcome) = cgroups.iter().find_map(|cgroup| self.contended.get(cgroup)) {
+    fn lock(&mut self, ids: &BTreeSet<LockId>) -> Attempt<Vec<Flock>> {
+        if let Some(outcome) = ids.iter().find_map(|id| self.contended.get(id)) {
             return Err(outcome.clone());
         }
         let mut tries = 1;
         loop {
-            match self.try_all(cgroups)? {
+            match self.try_all(ids)? {
                 Ok(locks) => return Ok(locks),
                 Err(taken) if tries == TRIES => {
-                    let outcome = Outcome::Busy(Busy::Locked {
-                        lock: taken.clone(),
-                        directory: self.roots.show(taken),
-                        holder: self.holder(taken),
-                    });
+                    let (file, path) = self.open(taken)?;
+                    let (lock, holder) = (taken.clone(), holder(&file));
+                    let outcome = Outcome::Busy(Busy::Locked { lock, path, holder });
                     self.contended.insert(taken.clone(), outcome.clone());
                     return Err(outcome);
                 }
@@ -301,19 +306,35 @@ impl<'a> Guard<'a> {
     }
 
     /// All of the locks, or none and the one that was taken.
-    fn try_all<'p>(
-        &self,
-        cgroups: &'p BTreeSet<CgroupRef>,
-    ) -> Attempt<Result<Vec<Lock>, &'p CgroupRef>> {
+    fn try_all<'p>(&self, ids: &'p BTreeSet<LockId>) -> Attempt<Result<Vec<Flock>, &'p LockId>> {
         let mut locks = Vec::new();
-        for cgroup in cgroups {
-            let lock = Dir::open(self.root_of(cgroup)?, &cgroup.path).and_then(Dir::try_lock);
-            match lock.map_err(|error| failure("lock", self.roots, cgroup, &error))? {
+        for id in ids {
+            let (file, path) = self.open(id)?;
+            match Flock::try_take(file).map_err(|error| Outcome::failed("lock", path, error))? {
                 Some(lock) => locks.push(lock),
-                None => return Ok(Err(cgroup)),
+                None => return Ok(Err(id)),
             }
         }
         Ok(Ok(locks))
+    }
+
+    /// Also gives its path, for messages.
+    fn open(&self, (scheduler, lock): &LockId) -> Attempt<(OwnedFd, String)> {
+        let (opened, path): (io::Result<OwnedFd>, _) = match lock {
+            Locking::Directory(cgroup) => {
+                let dir = Dir::open(self.root_of(cgroup)?, &cgroup.path);
+                (dir.map(Into::into), self.roots.show(cgroup))
+            }
+            Locking::File(name) => {
+                let file = self.registry.driver(*scheduler).lock_file(name);
+                let file =
+                    file.map_err(|error| Outcome::failed("find", name, format!("{error:#}")))?;
+                let path = Printable(file.as_os_str().as_encoded_bytes()).to_string();
+                (file_lock::open(&file).map(Into::into), path)
+            }
+            Locking::Nothing | Locking::Unknown => return Err(Refusal::UnknownLock.into()),
+        };
+        Ok((opened.map_err(|error| Outcome::failed("lock", &path, error))?, path))
     }
 
     /// A lock may lie above a `--cgroup-root`.
@@ -325,11 +346,10 @@ impl<'a> Guard<'a> {
         });
         root.map_or_else(|| writable(self.roots, lock), Ok)
     }
+}
 
-    fn holder(&self, lock: &CgroupRef) -> LockHolder {
-        let dir = self.root_of(lock).ok().and_then(|root| Dir::open(root, &lock.path).ok());
-        let Some(pid) = dir.and_then(|dir| dir.lock_holder()) else { return LockHolder::Unknown };
-        process::describe(pid)
-            .map_or(LockHolder::ChildOf(pid), |found| LockHolder::Process(found.into()))
-    }
+fn holder(lock: &OwnedFd) -> LockHolder {
+    let Some(pid) = Flock::holder(lock) else { return LockHolder::Unknown };
+    process::describe(pid)
+        .map_or(LockHolder::ChildOf(pid), |found| LockHolder::Process(found.into()))
 }

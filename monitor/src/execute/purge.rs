@@ -14,7 +14,6 @@ use crate::domain::job::JobKey;
 use crate::domain::leftovers::{Kept, Maker, MemoryObject, ObjectKind};
 use crate::domain::outcome::{Outcome, Refusal};
 use crate::domain::processes::{ProcessTable, inherit};
-use crate::domain::scheduler::ProofOfEnd;
 use crate::kernel::ebpf::files::Address;
 use crate::kernel::ebpf::tmpfs::ObjectId;
 use crate::kernel::{OrGone, now, process, segments};
@@ -163,8 +162,8 @@ impl<'a, 'g, 'f> Purger<'a, 'g, 'f> {
         let mut cleared = BTreeMap::new();
         for (entry, job) in table.entries.iter().zip(&jobs) {
             let Some(job) = job else { continue };
-            let own =
-                Some(entry.process.uid).filter(|uid| !self.guard.registry.trusted.contains(uid));
+            let owners = self.guard.registry.cgroup_owners(job.scheduler);
+            let own = Some(entry.process.uid).filter(|uid| !owners.contains(uid));
             let users = [own, entry.location.job.as_ref().and_then(|job| job.user)];
             // An epilog can run as root inside the job that has ended.
             let is_epilog = own.is_none()
@@ -173,7 +172,7 @@ impl<'a, 'g, 'f> Purger<'a, 'g, 'f> {
             if users.contains(&Some(user)) && !is_epilog {
                 return Err(Refusal::UserHasJob(entry.process.id.pid));
             }
-            let was_listed = matches!(job.scheduler.end, ProofOfEnd::Controller(_))
+            let was_listed = table.supervisors.has_controller_for(job.scheduler)
                 && self
                     .user_unlisted
                     .is_some_and(|asked| process::age(entry.process.id) > now().since(asked));

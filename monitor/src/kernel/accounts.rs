@@ -39,7 +39,7 @@ fn uid_min(login_defs: &str) -> Uid {
 }
 
 /// A user, given by name or by number.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct Account(pub Uid);
 

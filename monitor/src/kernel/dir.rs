@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags, RawDir};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 
 use super::{OrGone, is_errno};
@@ -150,39 +150,17 @@ impl Dir {
         }
         Ok(fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR)?)
     }
+}
 
-    /// The process that took the flock on it. A child of that one may have inherited the lock.
-    pub fn lock_holder(&self) -> Option<Pid> {
-        let locks = procfs::locks().ok()?;
-        let lock = locks.iter().find(|lock| {
-            lock.lock_type == procfs::LockType::FLock
-                && (fs::makedev(lock.devmaj, lock.devmin), lock.inode) == (self.device, self.id.0)
-        })?;
-        lock.pid?.try_into().ok().map(Pid)
-    }
-
-    /// Takes the flock that Slurm takes, if it is free.
-    pub fn try_lock(self) -> io::Result<Option<Lock>> {
-        match fs::flock(&self.fd, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Some(Lock(self))),
-            Err(Errno::WOULDBLOCK) => Ok(None),
-            Err(errno) => Err(errno.into()),
-        }
+impl From<Dir> for OwnedFd {
+    fn from(dir: Dir) -> Self {
+        dir.fd
     }
 }
 
 /// Finds a key among `key value` lines.
 pub fn value_of(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
-}
-
-pub struct Lock(Dir);
-
-impl Drop for Lock {
-    /// Closing would not be enough while a child that another thread has forked shares the file.
-    fn drop(&mut self) {
-        let _ = fs::flock(&self.0.fd, FlockOperation::Unlock);
-    }
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ pub mod accounts;
 pub mod devices;
 pub mod dir;
 pub mod ebpf;
+pub mod file_lock;
 pub mod host_files;
 pub mod instance_lock;
 pub mod limits;

@@ -49,6 +49,10 @@ pub fn boot_id() -> io::Result<String> {
 }
 
 /// As `uname -rm` prints them.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 pub fn release_and_machine() -> String {
     let name = rustix::system::uname();
     format!("{} {}", name.release().to_string_lossy(), name.machine().to_string_lossy())

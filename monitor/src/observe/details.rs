@@ -1,5 +1,6 @@
-//! Reads whose a job is, and what else it is called, from a task that its supervisor started.
+//! Reads whose a job is, and what else it is called, from one of its first tasks.
 
+use std::collections::BTreeSet;
 use std::slice;
 
 use super::usage;
@@ -9,6 +10,8 @@ use crate::domain::ids::Pid;
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Supervisors;
+use crate::kernel::dir::Dir;
+use crate::kernel::tree::TreeScan;
 use crate::kernel::{accounts, process, title};
 use crate::scheduler::Registry;
 
@@ -25,13 +28,20 @@ pub fn read(
         .all_of(key)
         .iter()
         .flat_map(|supervisor| process::children(supervisor.process.pid).unwrap_or_default());
+    let owners = registry.cgroup_owners(key.scheduler);
+    let goes_by_cgroup = processes.is_none() && !key.scheduler.releases_its_jobs();
+    let members = goes_by_cgroup.then(|| members(roots, job)).flatten().unwrap_or_default();
     let as_task = |pid: Pid| {
         let stat = process::stat(pid).ok().filter(|stat| !stat.has_not_executed())?;
-        let uid = process::real_uid(pid).ok().filter(|uid| !registry.trusted.contains(uid))?;
+        let uid = process::real_uid(pid).ok().filter(|uid| !owners.contains(uid))?;
         Some((stat.id, uid))
     };
-    let task = children.into_iter().find_map(as_task);
-    let environment = task.and_then(|(task, _)| title::user_environment(task).ok()?);
+    let oldest_member =
+        || members.into_iter().filter_map(as_task).min_by_key(|(id, _)| id.start_ticks);
+    let task = children.into_iter().find_map(as_task).or_else(oldest_member);
+    let environment = task
+        .filter(|_| processes.is_some())
+        .and_then(|(task, _)| title::user_environment(task).ok()?);
     let uid = task.map(|(_, uid)| uid);
     let used = usage::measure(roots, registry, slice::from_ref(job), false).pop();
     let used = used.map(|measured| measured.used).unwrap_or_default();
@@ -43,5 +53,11 @@ pub fn read(
         cpus: used.cpus,
         limit_bytes: used.limit_bytes,
     };
-    Some((key.clone(), details, task.is_some() || processes.is_none()))
+    Some((key.clone(), details, task.is_some() || key.scheduler.releases_its_jobs()))
+}
+
+fn members(roots: &Roots, job: &Subject) -> Option<BTreeSet<Pid>> {
+    let (cgroup, id) = *job.cgroups().first()?;
+    let top = Dir::reopen(roots.of(cgroup)?, &cgroup.path, id).ok()??;
+    Some(TreeScan::new(top, &BTreeSet::new()).and_then(TreeScan::finish).ok()?.processes)
 }

@@ -8,6 +8,7 @@ use crate::domain::ids::{Pid, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{Root, Roots};
+use crate::domain::scheduler::SignOfLife;
 use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::kernel::dir::Dir;
 use crate::kernel::tree::TreeScan;
@@ -35,19 +36,23 @@ pub fn inspect(
     let began = kernel::now();
     let before = cache.update();
     let read = |target: &InspectTarget| {
-        let thorough = before.all_of(&target.job).is_empty();
-        let found = JobCgroups::read(roots, &target.paths, &registry.trusted, thorough);
+        let thorough = !before.shows_life(&target.job);
+        let owners = registry.cgroup_owners(target.job.scheduler);
+        let found = JobCgroups::read(roots, &target.paths, owners, thorough);
         (target.job.clone(), found, thorough)
     };
     let found: Vec<_> = targets.iter().map(read).collect();
 
     // Supervisors are read last, so that they are newer than any cgroup that they could condemn.
-    let at_stake = found.iter().any(|(job, found, thorough)| {
-        *thorough
-            && registry.driver(job.scheduler).supervisor_processes().is_some()
-            && !found.trees.is_empty()
-    });
-    let after = if at_stake { cache.read_all() } else { before.clone() };
+    let at_stake = found.iter().filter(|(_, found, thorough)| *thorough && !found.trees.is_empty());
+    let signs = Vec::from_iter(at_stake.map(|(job, ..)| job.scheduler.life));
+    let after = if signs.iter().any(|sign| matches!(sign, SignOfLife::Supervisor(_))) {
+        cache.read_all()
+    } else if signs.iter().any(|sign| matches!(sign, SignOfLife::Listing { .. })) {
+        cache.update()
+    } else {
+        before.clone()
+    };
     let snapshot = |(job, found, thorough): (JobKey, JobCgroups, bool)| {
         found.conclude(job, registry, roots, if thorough { &after } else { &before }, began)
     };

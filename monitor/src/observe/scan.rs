@@ -93,20 +93,20 @@ impl Scanner<'_> {
 
     /// True if it has been through everything below the directory.
     fn visit(&mut self, root: &Root, path: CgroupPath, dir: &Dir) -> std::io::Result<bool> {
-        let trusted_parent = || {
-            let parent = dir.parent().ok();
-            parent.is_some_and(|parent| is_schedulers(root, &parent, &self.registry.trusted))
-        };
+        let Some(role) = self.registry.classify(&path) else { return Ok(false) };
+        let owners = self.registry.cgroup_owners(role.scheduler());
+        let trusted_parent =
+            || dir.parent().is_ok_and(|parent| is_schedulers(root, &parent, owners));
         let is_empty = || dir.is_leaf && dir.processes().is_ok_and(|found| found.is_empty());
         let has_room = |key: &JobKey| self.jobs.len() < MAX_JOBS || self.jobs.contains_key(key);
-        match self.registry.classify(&path) {
-            Some(Role::Base(scheduler)) if trusted_parent() => {
+        match role {
+            Role::Base(scheduler) if trusted_parent() => {
                 self.scan.bases.insert(root.cgroup(path), scheduler);
             }
-            Some(Role::JobParent { .. }) if is_empty() && trusted_parent() => {
+            Role::JobParent { .. } if is_empty() && trusted_parent() => {
                 self.scan.empty_parents.insert(root.cgroup(path), dir.id);
             }
-            Some(Role::Job(job)) if job.top == path && has_room(&job.key) && trusted_parent() => {
+            Role::Job(job) if job.top == path && has_room(&job.key) && trusted_parent() => {
                 self.tree_scan(root, job.key, path, dir.try_clone()?);
                 return Ok(true);
             }
@@ -116,9 +116,10 @@ impl Scanner<'_> {
     }
 
     fn tree_scan(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
+        let owners = self.registry.cgroup_owners(job.scheduler);
         let (found, id) = (self.jobs.entry(job).or_default(), top.id);
         let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
-        let scanned = TreeScan::new(top, &self.registry.trusted).and_then(|mut tree_scan| {
+        let scanned = TreeScan::new(top, owners).and_then(|mut tree_scan| {
             while let Some(id) = tree_scan.step()? {
                 ids.insert(id);
             }

@@ -21,6 +21,11 @@ pub fn new(bin_dir: Option<&Path>, program: &str) -> std::process::Command {
     command
 }
 
+/// Whatever made one node ask may have made ten thousand ask, so each waits a part of its interval.
+pub fn jitter(interval: Duration) {
+    std::thread::sleep((interval / 4).min(Duration::from_secs(30)).mul_f64(fastrand::f64()));
+}
+
 /// The standard output of a command that succeeded in time. Call it off the daemon's loop.
 pub fn output(command: std::process::Command, timeout: Duration) -> Result<String> {
     let name = command.get_program().display().to_string();

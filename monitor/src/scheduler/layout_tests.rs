@@ -26,6 +26,11 @@ fn every_layout_maps_to_its_job() {
         ("/htcondor/condor_var_execute_big_a100_1_12@h|", "a100_1_12", None),
         ("/slurmstepd.scope^/job_8|/slurmstepd.scope/job_9", "8", None),
         ("/cgsteward.jobs/job_a.1|/slurm/uid_1/job_2", "a.1", None),
+        ("/pbs_jobs.service/jobid/12.head.example|/own", "12.head.example", None),
+        ("/site\\x2djobs.service/jobid/12[3].head-1|", "12[3].head-1", None),
+        ("/pbs_jobs.service/jobid/12[3].head.orphan|", "12[3].head", None),
+        ("/pbs_jobs.service/jobs/12.3|", "12.3", None),
+        ("/system.slice/pbs-mom.service/pbs_jobs/12.head|", "12.head", None),
         ("/htcondor/_x_slot1@h|/slurm/uid_1/job_2", "slot1", None),
     ] {
         let plain = |text: &str| CgroupPath::new(text.replace(['|', '^'], ""));
@@ -34,8 +39,18 @@ fn every_layout_maps_to_its_job() {
         assert_eq!(job.key.name.to_string(), id);
         assert_eq!(Some(job.top), up_to('|').map(plain));
         let lock = up_to('^').map(|head| if head.is_empty() { "/" } else { head });
-        assert_eq!(job.lock, lock.map(plain));
+        assert_eq!(job.lock.directory(), lock.map(plain).as_ref());
         assert_eq!(job.node.as_deref(), node);
+    }
+}
+
+#[test]
+fn each_example_is_a_job_of_its_scheduler() {
+    for scheduler in schedulers().iter() {
+        for &example in scheduler.examples {
+            let job = job_of(&CgroupPath::new(example)).expect(example);
+            assert_eq!((job.key.scheduler, job.top.as_bytes()), (scheduler, example.as_bytes()));
+        }
     }
 }
 
@@ -55,6 +70,15 @@ fn permanent_and_unfamiliar_directories_are_not_jobs() {
         "/system.slice/slurmstepd.scope/system",
         "/system.slice/slurmstepd.scope/slurmd/job_8",
         "/system.slice/slurmstepd.scope/s8FXKTA79XAR0I",
+        "/pbs_jobs.service",
+        "/pbs_jobs.service/jobid",
+        "/pbs_jobs.service/jobid/12",
+        "/pbs_jobs.service/jobid/12.orphan",
+        "/pbs_jobs.service/jobid/12[].head",
+        "/pbs_jobs.service/jobid/12.head@other",
+        "/pbs_jobs.service/jobid/-f.head",
+        "/pbs_jobs.service/jobs/12.head",
+        "/web.service/jobs/12",
         "/htcondor",
         "/htcondor/STARTER_slot1_1@h.slice",
         "/htcondor/condor_x_slot1@",
@@ -74,7 +98,7 @@ proptest! {
             prop::collection::vec(any::<u8>(), 0..4),
             prop::sample::select(vec![
                 "/", "/slurm", "/uid_1", "/job_2", "/slurmstepd.scope", "/condor", "/_", "_slot",
-                "1", "@", ".slice", "/s8FXKTA79XAR00",
+                "1", "@", ".slice", "/s8FXKTA79XAR00", "/pbs_jobs.service/jobid", "/1.h", ".orphan",
             ]).prop_map(Vec::from),
         ], 0..12)
     ) {

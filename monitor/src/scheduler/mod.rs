@@ -2,9 +2,12 @@
 
 pub mod checks;
 pub mod command;
+mod daemons;
 pub mod htcondor;
 #[cfg(test)]
 mod layout_tests;
+pub mod pbs;
+pub mod site;
 pub mod slurm;
 pub mod supervisors;
 #[cfg(test)]
@@ -27,7 +30,7 @@ use crate::domain::path::CgroupPath;
 use crate::domain::placement::Limits;
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, Schedulers};
-use crate::domain::supervisors::{DoubtScope, Liveness, Supervisor, Supervisors};
+use crate::domain::supervisors::{DoubtScope, JobListing, Liveness, Supervisor, Supervisors};
 use crate::domain::usage::JobPart;
 use crate::kernel::accounts::Account;
 use crate::kernel::dir::Dir;
@@ -46,6 +49,12 @@ pub trait Driver: Send + Sync {
 
     /// `None` if each of its jobs does not have processes of its own that supervise it.
     fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses>;
+
+    /// `None` unless its sign of life is `SignOfLife::Listing`. It may be called inside a lock.
+    fn listing(&self) -> Option<JobListing>;
+
+    /// The path of the file that its layout names in `Locking::File`.
+    fn lock_file(&self, name: &str) -> Result<PathBuf>;
 
     /// It may be called inside the scheduler's lock, so it must not wait. `trees` may be empty.
     fn liveness(&self, job: &JobKey, trees: &[Tree], node: (&Roots, &Supervisors)) -> JobLife;
@@ -74,7 +83,13 @@ pub trait Controller {
     fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> Option<&'static str>;
 
     /// Fails unless the caller is part of the epilog that it runs for the job with this id.
-    fn prove_epilog(&self, id: &str, caller: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>;
+    /// `None` if none of its jobs has such an id.
+    fn prove_epilog(
+        &self,
+        id: &str,
+        caller: Pid,
+        trusted: &BTreeSet<Uid>,
+    ) -> Option<Result<EpilogProof>>;
 }
 
 /// For a scheduler with `SignOfLife::Supervisor`.
@@ -139,6 +154,7 @@ pub struct Registry {
     schedulers: Schedulers,
     /// Root, and the schedulers' accounts.
     pub trusted: BTreeSet<Uid>,
+    cgroup_owners: Vec<BTreeSet<Uid>>,
 }
 
 impl Registry {
@@ -147,11 +163,15 @@ impl Registry {
         let usual =
             || drivers.iter().filter_map(|driver| Account::named(driver.account()?)).collect();
         let accounts: Vec<_> = accounts.unwrap_or_else(usual);
-        Self {
-            schedulers: drivers.iter().map(|driver| driver.rules()).collect(),
-            trusted: accounts.iter().map(|account| account.0).chain([Uid::ROOT]).collect(),
-            drivers,
-        }
+        let trusted = || accounts.iter().map(|account| account.0).chain([Uid::ROOT]);
+        let schedulers: Schedulers = drivers.iter().map(|driver| driver.rules()).collect();
+        let owners = schedulers.iter().map(|one| trusted().chain(one.cgroup_owner).collect());
+        Self { cgroup_owners: owners.collect(), trusted: trusted().collect(), schedulers, drivers }
+    }
+
+    /// The accounts whose directories may hold the scheduler's jobs.
+    pub fn cgroup_owners(&self, scheduler: Scheduler) -> &BTreeSet<Uid> {
+        &self.cgroup_owners[scheduler.index]
     }
 
     pub fn driver(&self, scheduler: Scheduler) -> &dyn Driver {
@@ -183,7 +203,7 @@ impl Registry {
     /// Finds the scheduler whose epilog the caller is part of.
     pub fn prove_epilog(&self, id: &str, caller: Pid) -> Result<(Scheduler, EpilogProof)> {
         let prove = |one: Scheduler| {
-            let proof = self.driver(one).controller()?.prove_epilog(id, caller, &self.trusted);
+            let proof = self.driver(one).controller()?.prove_epilog(id, caller, &self.trusted)?;
             Some(proof.map(|proof| (one, proof)))
         };
         let first_proof = self.iter().filter_map(prove).reduce(Result::or);
@@ -209,7 +229,10 @@ impl Registry {
         });
         let (job, supervisor) = found.context("the caller is not a hook that runs before a job")?;
         let (node, supervisor) = (String::new(), Some(supervisor.process));
-        Ok((job.scheduler, EpilogProof { caller, node, supervisor, own_cgroup: None }))
+        Ok((
+            job.scheduler,
+            EpilogProof { caller, runner: None, node, supervisor, own_cgroup: None },
+        ))
     }
 
     /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.

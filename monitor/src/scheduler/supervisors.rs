@@ -65,20 +65,21 @@ impl SupervisorCache {
             self.known.extend(entry.map(|entry| (pid, entry)));
             Ok(())
         });
-        self.conclude(read)
+        self.conclude(read, |_| true)
     }
 
     /// Reads only the supervisors, and the processes that are new or unsettled.
     pub fn update(&mut self) -> Supervisors {
         let refreshed = self.refresh(Wait::UntilStuck);
-        self.conclude(refreshed)
+        self.conclude(refreshed, |_| true)
     }
 
     /// For a caller that holds a scheduler's lock. `None` if a process would keep it waiting.
-    pub fn try_update(&mut self) -> Option<Supervisors> {
+    /// Another scheduler's files could hang too, so it says whose listing may be read.
+    pub fn try_update(&mut self, may_list: impl Fn(Scheduler) -> bool) -> Option<Supervisors> {
         match self.refresh(Wait::Never) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
-            refreshed => Some(self.conclude(refreshed)),
+            refreshed => Some(self.conclude(refreshed, may_list)),
         }
     }
 
@@ -98,7 +99,11 @@ impl SupervisorCache {
         self.known.iter().filter(|(_, entry)| entry.exiting).map(|(pid, _)| *pid)
     }
 
-    fn conclude(&self, refreshed: io::Result<()>) -> Supervisors {
+    fn conclude(
+        &self,
+        refreshed: io::Result<()>,
+        may_list: impl Fn(Scheduler) -> bool,
+    ) -> Supervisors {
         let mut supervisors = Supervisors::default();
         let unreadable = |error| format!("cannot read /proc: {error}");
         if let Some(reason) =
@@ -113,6 +118,11 @@ impl SupervisorCache {
         candidates
             .iter()
             .for_each(|candidate| candidate.record_into(&mut supervisors, &self.registry));
+        for scheduler in self.registry.iter().filter(|&one| may_list(one)) {
+            if let Some(listing) = self.registry.driver(scheduler).listing() {
+                supervisors.add_listing(scheduler, listing);
+            }
+        }
         supervisors
     }
 

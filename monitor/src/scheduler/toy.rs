@@ -1,6 +1,6 @@
 //! A whole scheduler in one file, which one line in `testing.rs` registers.
 //!
-//! Unlike the real ones, it has a single daemon for the node, and no process for each job.
+//! It has a single daemon for the node, which is asked about one job at a time.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,27 +16,30 @@ use crate::domain::epilog::EpilogProof;
 use crate::domain::evidence::{JobSnapshot, Members, Scan, Tree, TreeContents};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Time, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
-use crate::domain::layout::Layout;
+use crate::domain::layout::{Layout, Locking};
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::domain::outcome::{ActionResult, Outcome};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
-use crate::domain::supervisors::{Liveness, Supervisors};
+use crate::domain::supervisors::{JobListing, Liveness, Supervisors};
 use crate::testing::{policy, registry, root};
 
 static TOY: Rules = Rules {
     name: "toy",
-    layout: |names| match names {
+    layout: &|names| match names {
         [b"toy"] => Some(Layout::Base),
         [b"toy", job, ..] => Some(Layout::Job {
             name: JobName::Number(decimal(job)?),
             top: 2,
-            lock: None,
+            lock: Locking::Nothing,
             node: None,
         }),
         _ => None,
     },
+    examples: &["/toy/1"],
+    rename_suffix: None,
+    cgroup_owner: None,
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
@@ -76,6 +79,14 @@ impl Driver for Toy {
         None
     }
 
+    fn listing(&self) -> Option<JobListing> {
+        None
+    }
+
+    fn lock_file(&self, _: &str) -> anyhow::Result<PathBuf> {
+        anyhow::bail!("the toy locks no file")
+    }
+
     fn liveness(&self, job: &JobKey, _: &[Tree], _: (&Roots, &Supervisors)) -> JobLife {
         let listed = CLUSTER.with_borrow(|cluster| {
             cluster.in_daemon.iter().any(|&id| job.name == JobName::Number(id))
@@ -97,8 +108,13 @@ impl Driver for Toy {
 }
 
 impl Controller for Toy {
-    fn prove_epilog(&self, _: &str, _: Pid, _: &BTreeSet<Uid>) -> anyhow::Result<EpilogProof> {
-        anyhow::bail!("it runs no epilog")
+    fn prove_epilog(
+        &self,
+        _: &str,
+        _: Pid,
+        _: &BTreeSet<Uid>,
+    ) -> Option<anyhow::Result<EpilogProof>> {
+        None
     }
 
     fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> Option<&'static str> {

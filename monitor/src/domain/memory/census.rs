@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::domain::ids::{CgroupId, HierarchyId};
 use crate::domain::job::{JobKey, JobName};
-use crate::domain::layout::Role;
+use crate::domain::layout::{Locking, Role};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::Schedulers;
@@ -91,6 +91,7 @@ impl AncestorKind {
             (Some(_), Some(_)) => Self::AboveJobs,
             (None, Some(Role::Job(dir)))
                 if dir.top.parent().as_ref() == Some(ancestor)
+                    && dir.lock != Locking::Unknown
                     && *ancestor != CgroupPath::root() =>
             {
                 Self::AboveJobs

@@ -74,7 +74,7 @@ impl Leftovers {
 
 fn finding(node: &NodeState, origin: &Origin, watched: &Watched, remains: &Remains) -> Finding {
     let (policy, scheduler) = (&node.policy, origin.job.scheduler);
-    let advice = if remains.deletable == 0 || scheduler.releases_its_jobs() {
+    let advice = if remains.deletable == 0 || !scheduler.may_be_repaired() {
         "ask the user to delete them, since a purge would not; `cgsteward leftovers` lists them"
             .to_owned()
     } else if policy.daemon_enforces(Repair::Purge) {

@@ -163,8 +163,9 @@ impl Model {
         if matches!(event.change, Change::Mkdir | Change::Rmdir) {
             node.inventory.record(event.hierarchy, event.id, event.change == Change::Mkdir);
         }
-        let by_scheduler = node.policy.trusted.contains(&event.actor.uid);
         let role = node.policy.schedulers.classify(&event.path);
+        let by_scheduler = node.policy.trusted.contains(&event.actor.uid)
+            || role.as_ref().is_some_and(|it| it.scheduler().cgroup_owner == Some(event.actor.uid));
         if let Some(Role::Job(dir)) = &role {
             node.runs.on_event(dir, event);
         }

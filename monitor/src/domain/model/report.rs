@@ -14,11 +14,12 @@ use crate::domain::descent::{JobLabel, Lineage, Origin};
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
+use crate::domain::layout::REPORT_ONLY;
 use crate::domain::leftovers::Maker;
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
 use crate::domain::roots::Roots;
-use crate::domain::scheduler::Schedulers;
+use crate::domain::scheduler::{Scheduler, Schedulers};
 use crate::domain::usage::Measurement;
 
 impl Model {
@@ -28,6 +29,11 @@ impl Model {
 
     pub fn schedulers(&self) -> &Schedulers {
         &self.node.policy.schedulers
+    }
+
+    pub fn has_cgroups_of(&self, scheduler: Scheduler) -> bool {
+        self.node.bases.values().any(|owner| *owner == scheduler)
+            || self.node.jobs.keys().any(|job| job.scheduler == scheduler)
     }
 
     /// Whether a whole scan has come in.
@@ -253,6 +259,9 @@ impl Model {
                 Some(_) => "the daemon is releasing it".to_owned(),
                 None => "start `cgsteward daemon`, which releases it".to_owned(),
             },
+            _ if job.has_unknown_lock(&node.policy.schedulers) => {
+                format!("if its scheduler says that it has ended, clean up by hand: {REPORT_ONLY}")
+            }
             FindingKind::Stray => planners.kill.advice(node, &planners.controller, (key, job), now),
             FindingKind::Leaked => planners.remove.advice(job, &node.policy, now),
             _ => "run `cgsteward doctor`".to_owned(),

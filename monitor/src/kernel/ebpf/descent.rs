@@ -72,7 +72,10 @@ impl DescentMap {
     /// Tells the programs what a supervisor is.
     pub fn configure(&self, schedulers: &Schedulers, trusted: &BTreeSet<Uid>) -> Result<()> {
         let programs = Vec::from_iter(schedulers.iter().filter_map(|one| match one.life {
-            SignOfLife::Supervisor(program) => Some(prefix(program)),
+            // A daemon's forks name no job, but the first program of one tells its job's user.
+            SignOfLife::Supervisor(program) | SignOfLife::Listing { daemon: program, .. } => {
+                Some(prefix(program))
+            }
             SignOfLife::Other(_) => None,
         }));
         ensure!(programs.len() <= MAX_PROGRAMS, "over {MAX_PROGRAMS} schedulers have supervisors");

@@ -34,13 +34,14 @@ pub fn locate(text: &[u8], roots: &Roots, registry: &Registry) -> Location {
 
 /// `None` only where a user is known to have built the layout.
 fn job(dir: JobDir, own: &CgroupRef, roots: &Roots, registry: &Registry) -> Option<JobLocation> {
+    let owners = registry.cgroup_owners(dir.key.scheduler);
     let mut job = JobLocation { key: dir.key, tree: None, user: None };
     let Some(root) = roots.holding(own.hierarchy, &dir.top) else { return Some(job) };
     if let Ok((parent, top)) = Dir::open(root, &dir.top).and_then(|top| Ok((top.parent()?, top))) {
-        is_schedulers(root, &parent, &registry.trusted).then_some(())?;
+        is_schedulers(root, &parent, owners).then_some(())?;
         job.tree = Some(Tree { cgroup: root.cgroup(dir.top), id: top.id, contents: None });
         let owner = Dir::open(root, &own.path).map(|own| own.owner);
-        job.user = owner.ok().filter(|owner| !registry.trusted.contains(owner));
+        job.user = owner.ok().filter(|owner| !owners.contains(owner));
     }
     Some(job)
 }

@@ -1,13 +1,18 @@
 //! HTCondor's cgroups: one for each slot, anywhere in the hierarchy. It takes no lock.
 
 use crate::domain::job::JobName;
-use crate::domain::layout::{Layout, is_systemd_unit};
+use crate::domain::layout::{Layout, Locking, is_systemd_unit};
 
 pub fn recognise(names: &[&[u8]]) -> Option<Layout> {
     if names == [b"htcondor"] {
         return Some(Layout::Base);
     }
-    Some(Layout::Job { name: slot_of_directory(names.first()?)?, top: 1, lock: None, node: None })
+    Some(Layout::Job {
+        name: slot_of_directory(names.first()?)?,
+        top: 1,
+        lock: Locking::Nothing,
+        node: None,
+    })
 }
 
 /// `[condor]_EXECUTE_SLOT@HOST[.slice]`. HTCondor 24.8.1 dropped the word and added the suffix.

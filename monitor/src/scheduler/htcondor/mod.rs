@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::Deserialize;
 
 use super::checks::Checker;
@@ -19,12 +19,18 @@ use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, SignOfLife};
-use crate::domain::supervisors::Supervisors;
+use crate::domain::supervisors::{JobListing, Supervisors};
 use crate::domain::values::interval;
 
 static HTCONDOR: Rules = Rules {
     name: "htcondor",
-    layout: layout::recognise,
+    layout: &layout::recognise,
+    examples: &[
+        "/htcondor/condor_var_execute_slot1@n1",
+        "/system.slice/condor.service/htcondor/_var_execute_slot1@n1.slice",
+    ],
+    rename_suffix: None,
+    cgroup_owner: None,
     naming: Naming::Slot,
     daemons_cgroup: None,
     v1_limit_depth: 0,
@@ -63,6 +69,14 @@ impl Driver for Htcondor {
 
     fn supervisor_processes(&self) -> Option<&dyn SupervisorProcesses> {
         Some(self)
+    }
+
+    fn listing(&self) -> Option<JobListing> {
+        None
+    }
+
+    fn lock_file(&self, _: &str) -> Result<PathBuf> {
+        bail!("HTCondor locks no file")
     }
 
     fn liveness(

@@ -13,10 +13,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::Slurm;
 use crate::domain::ids::{Pid, Uid};
-use crate::kernel::process::Stat;
 use crate::kernel::title::{self, Wait};
 use crate::kernel::{OrGone, process};
 use crate::scheduler::command;
+use crate::scheduler::daemons::runs;
 
 /// Where a slurmd with `--conf-server` keeps what it was sent.
 const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
@@ -127,16 +127,6 @@ fn usual_conf() -> Option<PathBuf> {
 
 fn every_process() -> Result<Vec<Pid>> {
     Ok(process::list()?.into_iter().map(|(pid, _)| pid).collect())
-}
-
-/// Whether a trusted account runs this daemon of Slurm's in the process, outside any container.
-pub fn runs(stat: &Stat, daemon: &str, trusted: &BTreeSet<Uid>) -> std::io::Result<bool> {
-    let named = |name: &[u8]| matches!(name.strip_prefix(daemon.as_bytes()), Some([] | [b'-', ..]));
-    let pid = stat.id.pid;
-    Ok(named(stat.comm.as_bytes())
-        && trusted.contains(&process::real_uid(pid)?)
-        && process::executable(pid)?.file_name().is_some_and(|name| named(name.as_bytes()))
-        && process::shares_our_root(pid)?)
 }
 
 /// One for each slurmd among the processes, outside any container.

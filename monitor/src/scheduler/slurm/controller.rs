@@ -12,7 +12,7 @@ use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::ids::Uid;
 use crate::domain::text::Printable;
 use crate::kernel;
-use crate::scheduler::command;
+use crate::scheduler::command::{self, jitter};
 
 /// For more jobs than this, one listing of the node is the cheaper question.
 const MAX_SINGLE_QUERIES: usize = 8;
@@ -32,11 +32,6 @@ pub const FINAL_STATES: [&str; 9] = [
     "PREEMPTED",
     "TIMEOUT",
 ];
-
-/// Whatever made one node ask may have made ten thousand ask, so each waits a part of its interval.
-pub fn jitter(interval: Duration) {
-    std::thread::sleep((interval / 4).min(Duration::from_secs(30)).mul_f64(fastrand::f64()));
-}
 
 pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> ControllerAnswer {
     jitter(config.ask_interval);

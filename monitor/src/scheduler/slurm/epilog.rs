@@ -7,11 +7,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::cluster::runs;
 use crate::domain::epilog::EpilogProof;
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::process::{self, Stat};
 use crate::kernel::title::{self, Wait, variable};
+use crate::scheduler::daemons::runs;
 
 const NOT_AN_EPILOG: &str = "the caller is not part of an Epilog that Slurm runs";
 
@@ -39,7 +39,7 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>
         ensure!(value("SLURM_JOB_ID") == id.as_bytes(), "the caller is another job's Epilog");
         let node = String::from_utf8_lossy(value("SLURMD_NODENAME")).into_owned();
         let own_cgroup = supervisor.map(|_| "step_extern");
-        return Ok(EpilogProof { caller, node, supervisor, own_cgroup });
+        return Ok(EpilogProof { caller, runner: None, node, supervisor, own_cgroup });
     }
     bail!(NOT_AN_EPILOG)
 }

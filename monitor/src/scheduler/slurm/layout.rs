@@ -2,9 +2,10 @@
 
 use crate::domain::controller::Nodes;
 use crate::domain::job::{JobName, decimal};
-use crate::domain::layout::{JobDir, Layout, is_systemd_unit};
+use crate::domain::layout::{JobDir, Layout, Locking, is_systemd_unit};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
+use crate::scheduler::daemons::is_hosts_unit;
 
 /// Slurm flocks the scope on v2, and on v1 the directory above its base.
 pub fn recognise(names: &[&[u8]]) -> Option<Layout> {
@@ -12,7 +13,12 @@ pub fn recognise(names: &[&[u8]]) -> Option<Layout> {
     // A Slurm built with `--enable-multiple-slurmd` puts the node's name in the path.
     let job = |name: Option<JobName>, top, lock, node: &[u8]| {
         let node = (!node.is_empty()).then(|| String::from_utf8_lossy(node).into_owned());
-        name.map_or(Layout::Permanent, |name| Layout::Job { name, top, lock: Some(lock), node })
+        name.map_or(Layout::Permanent, |name| Layout::Job {
+            name,
+            top,
+            lock: Locking::Directory(lock),
+            node,
+        })
     };
     if let Some(node) = scope(first) {
         let Some(child) = below.first() else { return Some(Layout::Base) };
@@ -40,24 +46,16 @@ pub fn sluid(text: &[u8]) -> Option<JobName> {
 pub fn nodes(id: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, &'static str> {
     id.parse::<u32>().map_err(|_| "its job id was lost with its slurmstepd")?;
     let node = |(dir, root): &(JobDir, &Root)| {
-        (!root.is_copy && is_this_hosts(dir.lock.as_ref()?, root)).then(|| dir.node.clone())
+        (!root.is_copy && is_this_hosts(dir.lock.directory()?, root)).then(|| dir.node.clone())
     };
     let nodes: Option<_> = dirs.iter().map(node).collect();
     nodes.ok_or("its tree belongs to a container or another node, whose controller we cannot ask")
 }
 
-/// This host's Slurm locks a hierarchy's root, or a scope in a slice. Anything between those, such
-/// as `/docker/ID`, is a container's. Whoever names a `--cgroup-root` vouches for the Slurm in it.
+/// This host's Slurm locks a hierarchy's root, or its scope.
 fn is_this_hosts(lock: &CgroupPath, root: &Root) -> bool {
-    let names: Vec<_> = lock.components().collect();
-    match names.split_last() {
-        _ if root.top != CgroupPath::root() => names.len() <= root.top.components().count() + 2,
-        Some((last, above)) => {
-            last.ends_with(b"slurmstepd.scope")
-                && above.iter().all(|name| name.ends_with(b".slice"))
-        }
-        None => true,
-    }
+    let is_usual = lock.name().is_empty() || lock.name().ends_with(b"slurmstepd.scope");
+    is_hosts_unit(lock, root) && (is_usual || root.top != CgroupPath::root())
 }
 
 /// `[NODE_]slurmstepd.scope` gives the node's name, which may be empty.

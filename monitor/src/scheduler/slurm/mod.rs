@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::Deserialize;
 
 use self::conf::Conf;
@@ -29,12 +29,19 @@ use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
-use crate::domain::supervisors::Supervisors;
+use crate::domain::supervisors::{JobListing, Supervisors};
 use crate::domain::values::interval;
 
 static SLURM: Rules = Rules {
     name: "slurm",
-    layout: layout::recognise,
+    layout: &layout::recognise,
+    examples: &[
+        "/slurm/uid_1/job_1",
+        "/slurm_n1/uid_1/job_1",
+        "/system.slice/slurmstepd.scope/job_1",
+    ],
+    rename_suffix: None,
+    cgroup_owner: None,
     naming: Naming::Job,
     daemons_cgroup: Some("system"),
     v1_limit_depth: 1,
@@ -92,6 +99,14 @@ impl Driver for Slurm {
         Some(self)
     }
 
+    fn listing(&self) -> Option<JobListing> {
+        None
+    }
+
+    fn lock_file(&self, _: &str) -> Result<PathBuf> {
+        bail!("Slurm locks no file")
+    }
+
     fn liveness(
         &self,
         job: &JobKey,
@@ -138,7 +153,12 @@ impl Controller for Slurm {
         (!contains).then_some("without PrologFlags=Contain, a job has no process between its steps")
     }
 
-    fn prove_epilog(&self, id: &str, caller: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof> {
-        epilog::prove(id, caller, trusted)
+    fn prove_epilog(
+        &self,
+        id: &str,
+        caller: Pid,
+        trusted: &BTreeSet<Uid>,
+    ) -> Option<Result<EpilogProof>> {
+        Some(epilog::prove(id, caller, trusted))
     }
 }

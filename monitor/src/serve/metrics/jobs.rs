@@ -109,9 +109,9 @@ impl JobSeries {
     }
 
     fn add_jobstats(&self, registry: &Registry) -> Result<()> {
-        // With no label for the scheduler, our own job 8 would pass for Slurm's.
+        // With no label for the scheduler, job 8 of ours or of a `[[layout]]` would pass for Slurm's.
         let id = |job: &Measurement| match job.job.scheduler {
-            ours if ours.releases_its_jobs() => format!("{}-{}", ours.name, job.id),
+            other if !other.may_be_repaired() => format!("{}-{}", other.name, job.id),
             _ => job.id.clone(),
         };
         let names = &["jobid", "step", "task"][..if self.steps { 3 } else { 1 }];

@@ -27,7 +27,21 @@ use crate::domain::usage::OwnUsage;
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
-const VARIABLE_SERIES: usize = 64;
+const VARIABLE_SERIES: usize = 60;
+/// With more, there is no room for a zero in each hierarchy for a scheduler that is not in use.
+const FEW_HIERARCHIES: usize = 8;
+
+fn hierarchies(model: &Model) -> usize {
+    BTreeSet::from_iter(model.roots().iter().map(|root| root.hierarchy)).len()
+}
+
+/// The schedulers that have a `leaked_cgroups` series in each hierarchy.
+fn counted_for_leaks(model: &Model) -> impl Iterator<Item = &'static str> {
+    let has_room = hierarchies(model) <= FEW_HIERARCHIES;
+    let counted =
+        model.schedulers().iter().filter(move |&one| has_room || model.has_cgroups_of(one));
+    counted.map(|scheduler| scheduler.name)
+}
 
 pub struct Metrics {
     registry: Registry,
@@ -246,8 +260,7 @@ impl Metrics {
     /// Apart from the other gauges, since a census is long and seldom changes.
     fn publish_owners(&self, model: &Model, reading: &MemcgReading) {
         let schedulers = model.schedulers();
-        let hierarchies = BTreeSet::from_iter(model.roots().iter().map(|root| root.hierarchy));
-        let taken = hierarchies.len() * (1 + schedulers.iter().count());
+        let taken = hierarchies(model) * (1 + counted_for_leaks(model).count());
         let max_owners = MAX_OWNERS.min(VARIABLE_SERIES.saturating_sub(taken) / 2);
         self.dying.reset();
         self.pinned.reset();
@@ -327,11 +340,13 @@ impl Metrics {
         for (hierarchy, &count) in &totals.cgroups {
             set(&self.cgroups, &[hierarchy], count);
         }
-        for scheduler in model.schedulers().iter().map(|scheduler| scheduler.name) {
+        for scheduler in counted_for_leaks(model) {
             for hierarchy in totals.cgroups.keys() {
                 let leaked = totals.leaked_cgroups.get(&(scheduler, hierarchy.clone()));
                 set(&self.leaked, &[scheduler, hierarchy], *leaked.unwrap_or(&0));
             }
+        }
+        for scheduler in model.schedulers().iter().map(|scheduler| scheduler.name) {
             for state in State::ALL.map(State::name) {
                 set(
                     &self.jobs,

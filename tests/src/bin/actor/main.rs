@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "some parts fork")]
 
 mod launcher;
+mod mom;
 
 use std::env;
 use std::ffi::OsString;
@@ -34,6 +35,7 @@ fn main() -> Result<()> {
         ["launch", count, first_job, lock, base] => {
             launcher::run(count.parse()?, first_job.parse()?, lock, base)
         }
+        ["mom", lock] => mom::run(lock),
         // Its pid changes all the time.
         ["hop"] => {
             cue()?;

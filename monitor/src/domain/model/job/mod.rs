@@ -14,10 +14,11 @@ use crate::domain::controller::{ControllerAnswer, Nodes};
 use crate::domain::evidence::{InspectTarget, JobSnapshot, Members, Tree};
 use crate::domain::ids::{HierarchyId, ProcessId, Time};
 use crate::domain::job::JobKey;
+use crate::domain::layout::Locking;
 use crate::domain::outcome::Outcome;
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::Move;
-use crate::domain::scheduler::{Naming, ProofOfEnd, SignOfLife};
+use crate::domain::scheduler::{Naming, ProofOfEnd, Schedulers, SignOfLife};
 use crate::domain::supervisors::Liveness;
 
 /// A requeued job can come back to this node, so a proof is good for a short time only.
@@ -256,7 +257,9 @@ impl Job {
         let proved = match (key.scheduler.end, &self.progress.verdict) {
             (ProofOfEnd::Inspection, _) => self.inspected.as_ref()?.0,
             (ProofOfEnd::Controller(_), Some((asked, ControllerVerdict::Ended))) => *asked,
-            (ProofOfEnd::Controller(_) | ProofOfEnd::SelfManaged, _) => return None,
+            (ProofOfEnd::Controller(_) | ProofOfEnd::SelfManaged | ProofOfEnd::Never, _) => {
+                return None;
+            }
         };
         Some(proved + PROOF_LIFETIME)
     }
@@ -265,6 +268,12 @@ impl Job {
     pub fn controller_nodes(&self, key: &JobKey, node: &NodeState) -> Result<Nodes, &'static str> {
         let tops = self.trees.iter().map(|tree| &tree.cgroup);
         node.policy.schedulers.controller_nodes(key.scheduler, &self.id(key), tops, &node.roots)
+    }
+
+    /// Whether it is in a layout that is only reported on.
+    pub fn has_unknown_lock(&self, schedulers: &Schedulers) -> bool {
+        let mut dirs = self.trees.iter().filter_map(|tree| schedulers.job_of(&tree.cgroup.path));
+        dirs.any(|dir| dir.lock == Locking::Unknown)
     }
 
     /// A user can give a directory of their own a job's name, so a name proves nothing.
@@ -293,8 +302,16 @@ impl Job {
         self.scheduler_id.clone().unwrap_or_else(|| key.name.to_string())
     }
 
+    /// No event tells of a rename. An old name sorts before its new one, so a directory that is
+    /// renamed between the two reads is still found.
     pub fn target(&self, key: &JobKey) -> InspectTarget {
-        InspectTarget { job: key.clone(), paths: self.paths.keys().cloned().collect() }
+        let renamed = self.paths.keys().filter_map(|path| {
+            let suffix = key.scheduler.rename_suffix?.as_bytes();
+            let renamed = || CgroupPath::new([path.as_bytes(), suffix].concat());
+            (!path.as_bytes().ends_with(suffix)).then(renamed)
+        });
+        let paths = BTreeSet::from_iter(self.paths.keys().cloned().chain(renamed));
+        InspectTarget { job: key.clone(), paths: paths.into_iter().collect() }
     }
 
     pub fn subject(&self, key: &JobKey) -> Subject {

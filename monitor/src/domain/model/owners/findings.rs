@@ -8,6 +8,7 @@ use crate::domain::action::Repair;
 use crate::domain::descent::Origin;
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Uid;
+use crate::domain::layout::REPORT_ONLY;
 use crate::domain::model::job::ControllerVerdict;
 use crate::domain::model::node::NodeState;
 use crate::domain::processes::{ProcessEntry, ProcessTable};
@@ -77,7 +78,7 @@ impl Owners {
     pub fn state_of(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> State {
         let has_ended = match origin.job.scheduler.end {
             ProofOfEnd::Controller(_) => watched.is_unlisted(),
-            ProofOfEnd::Inspection | ProofOfEnd::SelfManaged => {
+            ProofOfEnd::Inspection | ProofOfEnd::SelfManaged | ProofOfEnd::Never => {
                 watched.has_lasted(node.policy.grace)
             }
         };
@@ -93,6 +94,7 @@ impl Owners {
         let by_hand = |reason: &str| format!("end them by hand: {reason}");
         let advice = match (origin.job.scheduler.end, &nodes, user) {
             (ProofOfEnd::SelfManaged, ..) => by_hand("a release ends only what is in the job"),
+            (ProofOfEnd::Never, ..) => by_hand(REPORT_ONLY),
             (ProofOfEnd::Controller(_), Some(Err(reason)), _) => by_hand(reason),
             (.., None) => by_hand("it is not known which user the job ran as"),
             (.., Some(user)) if !is_fair(user) => {

@@ -76,7 +76,7 @@ impl Owners {
         }
         let tracked = node.jobs_in(|state| !matches!(state, JobState::Leaked { .. }));
         let anonymous_job = (tracked.map(|(key, _)| key).chain(jobs.keys().copied())).find(|key| {
-            !matches!(key.scheduler.end, ProofOfEnd::Controller(_))
+            !table.supervisors.has_controller_for(key.scheduler)
                 && jobs.get(key).is_none_or(BTreeSet::is_empty)
         });
         let without_cgroups = table.entries.iter().filter_map(|entry| {
@@ -184,7 +184,10 @@ impl<'a> Sorted<'a> {
         descent: Option<&Descent>,
     ) {
         let users = self.jobs.entry(job).or_default();
-        users.extend(Some(entry.process.uid).filter(|uid| !node.policy.trusted.contains(uid)));
+        let is_user = |&uid: &Uid| {
+            !node.policy.trusted.contains(&uid) && job.scheduler.cgroup_owner != Some(uid)
+        };
+        users.extend(Some(entry.process.uid).filter(is_user));
         users.extend(entry.location.job.as_ref().and_then(|job| job.user));
         let facts = descent.and_then(|descent| node.descent.facts(&descent.origin));
         users.extend(facts.iter().flat_map(|facts| facts.users()));

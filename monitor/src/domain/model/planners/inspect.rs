@@ -1,6 +1,7 @@
 //! When to read a job's cgroups again, and when to read the supervisors.
 
 use std::collections::BTreeSet;
+use std::mem::discriminant;
 use std::time::Duration;
 
 use super::MAX_RETRIES;
@@ -75,12 +76,14 @@ impl InspectPlanner {
         node.inspections.settle = (cost * 10).min(SETTLE);
     }
 
-    /// Inspects each job that has gained or lost its supervisor.
+    /// Inspects each job that has gained or lost its supervisor, or its place in a listing.
     pub fn on_supervisors(&mut self, node: &mut NodeState, supervisors: &Supervisors, now: Time) {
         let began = self.began.unwrap_or(now);
         self.finish(node, now);
         let is_over = |key: &&JobKey| match key.scheduler.life {
-            SignOfLife::Supervisor(_) => supervisors.of(key) == Liveness::Absent,
+            SignOfLife::Supervisor(_) | SignOfLife::Listing { .. } => {
+                supervisors.of(key) == Liveness::Absent
+            }
             SignOfLife::Other(_) => !node.jobs.contains_key(key),
         };
         for key in Vec::from_iter(node.runs.live().map(|(key, _)| key).filter(is_over).cloned()) {
@@ -91,12 +94,17 @@ impl InspectPlanner {
         });
         for (key, job) in &mut node.jobs {
             let present = supervisors.all_of(key);
-            let changed = match job.supervisor() {
-                Some(process) => present.iter().all(|found| found.process != process),
-                None => !present.is_empty(),
+            let changed = match (key.scheduler.life, job.supervisor()) {
+                (SignOfLife::Listing { .. }, _) => {
+                    (job.inspected.as_ref()).is_some_and(|(_, was)| {
+                        discriminant(was) != discriminant(&supervisors.of(key))
+                    })
+                }
+                (_, Some(process)) => present.iter().all(|found| found.process != process),
+                (_, None) => !present.is_empty(),
             };
             if changed {
-                if !present.is_empty() {
+                if supervisors.shows_life(key) {
                     job.note_life(now);
                 }
                 node.inspections.add(key, job, now + Duration::from_millis(1));

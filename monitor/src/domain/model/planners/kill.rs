@@ -60,7 +60,7 @@ impl KillPlanner {
             }
             ProofOfEnd::Inspection => inspections.add(key, job, now + SETTLE),
             ProofOfEnd::Controller(_) => controller.add(node, key, now),
-            ProofOfEnd::SelfManaged => {}
+            ProofOfEnd::SelfManaged | ProofOfEnd::Never => {}
         }
     }
 
@@ -99,7 +99,7 @@ impl KillPlanner {
                 Ok(_) => Some((rules.cancel_advice)(&job.id(key))),
                 Err(reason) => return format!("end its processes by hand: {reason}"),
             },
-            ProofOfEnd::Inspection | ProofOfEnd::SelfManaged => None,
+            ProofOfEnd::Inspection | ProofOfEnd::SelfManaged | ProofOfEnd::Never => None,
         };
         if !policy.daemon_enforces(Repair::Kill) {
             let kill = "run `cgsteward clean --kill`, or the daemon with `--enforce kill`";

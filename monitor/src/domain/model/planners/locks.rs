@@ -7,13 +7,13 @@ use std::time::Duration;
 use super::MAX_RETRIES;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
+use crate::domain::layout::LockId;
 use crate::domain::model::{Policy, SETTLE};
-use crate::domain::roots::CgroupRef;
 
 const MAX_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct LockBackOff(BTreeMap<CgroupRef, BackOff>);
+pub struct LockBackOff(BTreeMap<LockId, BackOff>);
 
 struct BackOff {
     jobs: BTreeSet<JobKey>,
@@ -22,7 +22,7 @@ struct BackOff {
 }
 
 impl LockBackOff {
-    pub fn add(&mut self, policy: &Policy, lock: &CgroupRef, job: &JobKey, now: Time) {
+    pub fn add(&mut self, policy: &Policy, lock: &LockId, job: &JobKey, now: Time) {
         // A lock that was last held long ago starts afresh.
         self.0.retain(|_, wait| !wait.jobs.is_empty() || now < wait.retry_at + MAX_DELAY);
         let fresh = BackOff { jobs: BTreeSet::new(), failures: 0, retry_at: now };

@@ -49,7 +49,7 @@ impl OrphanPlanner {
         let proved = match (scheduler.end, &watched.answer) {
             (ProofOfEnd::Inspection, _) => Some(watched.seen),
             (ProofOfEnd::Controller(_), Some((asked, ControllerVerdict::Ended))) => Some(*asked),
-            (ProofOfEnd::Controller(_) | ProofOfEnd::SelfManaged, _) => None,
+            (ProofOfEnd::Controller(_) | ProofOfEnd::SelfManaged | ProofOfEnd::Never, _) => None,
         };
         if let (Some(at), Some(user), Some(proved)) = (kill_at, user, proved)
             && at < proved + PROOF_LIFETIME

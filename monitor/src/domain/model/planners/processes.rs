@@ -83,7 +83,7 @@ impl ProcessPlanner {
         self.requested |= without_cgroups.len() < before;
         for jobs in [orphans, makers] {
             jobs.retain(|origin, _| {
-                origin.supervisor.is_some() || supervisors.all_of(&origin.job).is_empty()
+                origin.supervisor.is_some() || !supervisors.shows_life(&origin.job)
             });
         }
     }

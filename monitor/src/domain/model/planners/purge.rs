@@ -60,7 +60,7 @@ impl PurgePlanner {
         (is_wanted && watched.has_lasted(policy.grace)).then_some(())?;
         let interval = policy.ask_intervals.get(&scheduler).copied().unwrap_or_default();
         let has_controller = match scheduler.end {
-            ProofOfEnd::SelfManaged => return None,
+            ProofOfEnd::SelfManaged | ProofOfEnd::Never => return None,
             ProofOfEnd::Inspection => false,
             ProofOfEnd::Controller(_) if watched.is_unlisted() => true,
             ProofOfEnd::Controller(_) => {

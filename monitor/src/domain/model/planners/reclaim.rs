@@ -122,7 +122,8 @@ fn jobs_below<'a>(
         .iter()
         .filter(move |(_, job)| job.trees.iter().any(|tree| is_below(&tree.cgroup)));
     jobs.map(|(key, job)| {
-        (key, job.state(node.policy.grace) == JobState::Leaked { confirmed: true })
+        let is_leaked = job.state(node.policy.grace) == JobState::Leaked { confirmed: true };
+        (key, is_leaked && !job.has_unknown_lock(&node.policy.schedulers))
     })
 }
 

@@ -42,7 +42,10 @@ impl RemovePlanner {
 
     /// Takes a job whose leak has lasted the grace period.
     pub fn consider(&mut self, node: &NodeState, key: &JobKey) {
-        if node.jobs.get(key).is_some_and(|job| job.progress.dry_run_logged != Some(LEAKED)) {
+        if let Some(job) = node.jobs.get(key)
+            && job.progress.dry_run_logged != Some(LEAKED)
+            && !job.has_unknown_lock(&node.policy.schedulers)
+        {
             self.queue.waiting.insert(key.clone());
         }
     }

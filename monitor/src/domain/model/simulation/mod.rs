@@ -20,12 +20,17 @@ use crate::domain::outcome::{Effect, Outcome, Refusal};
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::{PlacementReport, TaskInfo};
 use crate::domain::scheduler::{ProofOfEnd, Schedulers};
-use crate::domain::supervisors::{Doubt, DoubtScope, Liveness, Supervisor, Supervisors};
+use crate::domain::supervisors::{
+    Doubt, DoubtScope, JobListing, Liveness, Supervisor, Supervisors,
+};
 use crate::testing::{policy, root, schedulers, seeded};
 
 static SCHEDULERS: LazyLock<Schedulers> = LazyLock::new(schedulers);
 const GRACE: Duration = Duration::from_secs(60);
+/// The jobs that have supervisors. One more is PBS's, for which a supervisor stands for its job file.
 const JOBS: usize = 4;
+const PBS_JOB: usize = JOBS;
+const ALL_JOBS: usize = JOBS + 1;
 const HIERARCHIES: [HierarchyId; 2] = [HierarchyId(1), HierarchyId(2)];
 
 #[derive(Clone, Debug)]
@@ -43,6 +48,7 @@ enum Step {
     Escape(usize),
     ToggleProc,
     ToggleController,
+    ToggleMom,
     DeliverEvent {
         index: usize,
         again: bool,
@@ -57,7 +63,7 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     use Step::*;
-    let (job, index) = (|| 0..JOBS, || 0..64_usize);
+    let (job, index) = (|| 0..ALL_JOBS, || 0..64_usize);
     prop_oneof![
         3 => job().prop_map(Launch),
         6 => (job(), 0..2_usize).prop_map(|(job, hierarchy)| MakeCgroup(job, hierarchy)),
@@ -67,8 +73,8 @@ fn step() -> impl Strategy<Value = Step> {
         3 => job().prop_map(LoseSupervisor),
         2 => job().prop_map(Cancel),
         1 => job().prop_map(UserMkdir),
-        2 => job().prop_map(Escape),
-        1 => prop_oneof![Just(ToggleProc), Just(ToggleController)],
+        2 => (0..JOBS).prop_map(Escape),
+        1 => prop_oneof![Just(ToggleProc), Just(ToggleController), Just(ToggleMom)],
         5 => (index(), any::<bool>()).prop_map(|(index, again)| DeliverEvent { index, again }),
         2 => index().prop_map(DropEvent),
         8 => index().prop_map(Perform),
@@ -97,10 +103,11 @@ struct SimulatedJob {
 struct World {
     model: Model,
     now: Time,
-    jobs: [SimulatedJob; JOBS],
+    jobs: [SimulatedJob; ALL_JOBS],
     serial: u64,
     blind: bool,
     controller_down: bool,
+    mom_down: bool,
     /// No cgroup can be opened.
     unreadable: bool,
     looks: u32,
@@ -109,13 +116,12 @@ struct World {
     results: Vec<Input>,
 }
 
-/// Even jobs are Slurm's, and odd ones HTCondor's.
+/// Of those with supervisors, even jobs are Slurm's, and odd ones HTCondor's.
 fn path(job: usize) -> CgroupPath {
-    let slurm = job.is_multiple_of(2);
-    CgroupPath::new(if slurm {
-        format!("/slurm/uid_1/job_{job}")
-    } else {
-        format!("/htcondor/_x_slot{job}@h")
+    CgroupPath::new(match job {
+        PBS_JOB => format!("/pbs_jobs.service/jobid/{job}.h"),
+        _ if job.is_multiple_of(2) => format!("/slurm/uid_1/job_{job}"),
+        _ => format!("/htcondor/_x_slot{job}@h"),
     })
 }
 
@@ -124,7 +130,7 @@ fn key(job: usize) -> JobKey {
 }
 
 fn index_of(wanted: &JobKey) -> usize {
-    (0..JOBS).find(|&job| key(job) == *wanted).unwrap()
+    (0..ALL_JOBS).find(|&job| key(job) == *wanted).unwrap()
 }
 
 fn take<T>(items: &mut Vec<T>, index: usize) -> Option<T> {
@@ -161,6 +167,7 @@ impl World {
             serial: 0,
             blind: false,
             controller_down: false,
+            mom_down: false,
             unreadable: false,
             looks: 0,
             events,
@@ -227,6 +234,7 @@ impl World {
             }
             Step::ToggleProc => self.blind ^= true,
             Step::ToggleController => self.controller_down ^= true,
+            Step::ToggleMom => self.mom_down ^= true,
             Step::DeliverEvent { index, again } => {
                 if let Some(event) = take(&mut self.events, index) {
                     self.events.extend(again.then(|| event.clone()));
@@ -389,11 +397,17 @@ impl World {
 
     fn supervisors(&self) -> Supervisors {
         let mut supervisors = Supervisors::default();
-        for (job, actual) in self.jobs.iter().enumerate().filter(|_| !self.blind) {
+        for (job, actual) in self.jobs[..JOBS].iter().enumerate().filter(|_| !self.blind) {
             actual
                 .supervisor
                 .inspect(|&process| supervisors.add(key(job), Supervisor { process, title: None }));
         }
+        let listed = self.jobs[PBS_JOB].supervisor.map(|_| key(PBS_JOB).name);
+        let listing = match self.mom_down {
+            true => JobListing::Doubtful(Doubt::Other("down")),
+            false => JobListing::Current(listed.into_iter().collect()),
+        };
+        supervisors.add_listing(key(PBS_JOB).scheduler, listing);
         if self.blind {
             supervisors.add_doubt(DoubtScope::All, Doubt::Other("blind"));
         }
@@ -424,7 +438,7 @@ impl World {
         match task {
             Task::Scan => {
                 let mut scan = Scan::new(self.now, self.model.roots().clone());
-                scan.snapshots = (0..JOBS)
+                scan.snapshots = (0..ALL_JOBS)
                     .map(|job| self.snapshot(job))
                     .filter(|seen| !seen.trees.is_empty())
                     .collect();
@@ -448,8 +462,9 @@ impl World {
             Task::CountMemory => Input::MemoryCounted(None),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
             Task::AskController(query) => {
-                let listed = (0_u32..).zip(&self.jobs).filter(|(_, actual)| actual.listed);
-                let jobs = listed.map(|(id, _)| (id.to_string(), "RUNNING".to_owned())).collect();
+                let listed = (0..ALL_JOBS).filter(|&job| self.jobs[job].listed);
+                let jobs =
+                    listed.map(|job| (key(job).name.to_string(), "RUNNING".into())).collect();
                 let unfinished =
                     if self.controller_down { Err("down".to_owned()) } else { Ok(jobs) };
                 Input::ControllerAnswered(ControllerAnswer { asked: self.now, query, unfinished })
@@ -517,7 +532,7 @@ impl World {
             let actual = &mut self.jobs[index_of(&seen.job)];
             actual.told_by_look =
                 actual.told_by_look.max(Some((seen.began, seen.liveness == Liveness::Absent)));
-            if matches!(seen.liveness, Liveness::Supervised(_)) {
+            if matches!(seen.liveness, Liveness::Supervised(_) | Liveness::Active(_)) {
                 actual.told_alive = actual.told_alive.max(Some(seen.began));
             }
         }
@@ -542,9 +557,9 @@ impl World {
             Input::ControllerAnswered(ControllerAnswer {
                 asked, unfinished: Ok(listed), ..
             }) => {
-                for (_, actual) in (0_u32..)
+                for (_, actual) in (0..)
                     .zip(&mut self.jobs)
-                    .filter(|(id, _)| !listed.contains_key(&id.to_string()))
+                    .filter(|(job, _)| !listed.contains_key(&key(*job).name.to_string()))
                 {
                     actual.told_ended = actual.told_ended.max(Some(*asked));
                 }
@@ -562,7 +577,7 @@ proptest! {
     fn only_ended_jobs_are_acted_on_and_all_of_them_in_the_end(story in prop::collection::vec(step(), 0..250)) {
         let mut world = World::new();
         story.into_iter().for_each(|step| world.apply(step));
-        (world.blind, world.controller_down) = (false, false);
+        (world.blind, world.controller_down, world.mom_down) = (false, false, false);
         world.run_normally(Duration::from_mins(100));
 
         let mut left = Vec::new();
@@ -572,8 +587,9 @@ proptest! {
             prop_assert!(!(actual.escaped && actual.supervisor.is_some()), "job {job} was never repaired");
             left.push(key(job).name.to_string());
         }
+        let mut believed: Vec<_> = world.model.report(world.now).jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();
         left.sort();
-        let believed: Vec<_> = world.model.report(world.now).jobs.into_iter().filter(|job| !job.cgroups.is_empty()).map(|job| job.id).collect();
+        believed.sort();
         prop_assert_eq!(believed, left);
     }
 }

@@ -22,7 +22,7 @@ use crate::scheduler::slurm::keys::Version;
 pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
     let ask_controller = checker.options.always_ask_controller || config.check_allocation;
     if let Some(interval) = checker.options.repeats_every.filter(|_| ask_controller) {
-        controller::jitter(interval);
+        crate::scheduler::command::jitter(interval);
     }
     let Some(file) = cluster::conf_to_check(config, checker.trusted) else {
         let detail = format!("no slurm.conf; looked for {}", USUAL_PLACES.join(", "));
