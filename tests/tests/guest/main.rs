@@ -5,5 +5,6 @@
 
 mod htcondor;
 mod kernel;
+mod oar;
 mod prometheus;
 mod slurm;

@@ -46,7 +46,12 @@ impl Guest {
             Some(suite) => image(suite, include_str!("../../guest/debian.sh"))?,
             None => self.busybox()?,
         };
-        Ok(dir.join("disk.img"))
+        let disk = dir.join("disk.img");
+        if self.tests != "oar" {
+            return Ok(disk);
+        }
+        let recipe = format!("BASE={disk:?}\n{}", include_str!("../../guest/oar.sh"));
+        Ok(image("oar", &recipe)?.join("disk.img"))
     }
 
     /// The kernel's image, and the modules to load, in their order.

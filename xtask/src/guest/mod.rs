@@ -102,12 +102,13 @@ pub const USUAL: [Guest; 9] = [
 ];
 
 /// The other kernels, and the other pairs of kernel and scheduler.
-const OTHERS: [Guest; 5] = [
+const OTHERS: [Guest; 6] = [
     bare("7.3-v2", V2, LINUX_7_3),
     bare("6.1-v2", V2, LINUX_6_1),
     short("arm64", V2, LINUX_6_12_ARM64, Arch::Arm64),
     with("slurm", "slurm22-hybrid", Hybrid, LINUX_6_1, Some("bookworm")),
     DEMO,
+    with("oar", "oar", V2, LINUX_6_12, Some("trixie")),
 ];
 
 /// Where `--kernel` runs the whole kernel suite, unless other guests are named.
