@@ -39,6 +39,10 @@ fn try_check(config: &Htcondor, checker: &mut Checker) -> Result<()> {
 
     let found = base_finding(checker, &base, limited);
     checker.result.expect_none("HTCondor base", format!("BASE_CGROUP = {base}"), found);
+    if !base.is_empty() {
+        let found = hook_finding(config)?;
+        checker.result.expect_none("HTCondor hooks", "none keeps jobs out of their cgroups", found);
+    }
     checker.check_delegation("condor.service", config.timeout);
     if limited.is_some() && !base.is_empty() {
         let missing = checker.missing_controllers(&["memory"]);
@@ -73,6 +77,32 @@ fn slot_types<'a>(config: &Htcondor, checker: &Checker<'a>) -> Result<Vec<SlotTy
         Ok(SlotType { setting: format!("{POLICY} = {policy}{scope}"), policy, jobs })
     };
     names.into_iter().map(ask).collect()
+}
+
+/// In these releases, a starter tracks all of its children as it does the first, and it gives a
+/// hook no cgroup.
+fn hook_finding(config: &Htcondor) -> Result<Option<Finding>> {
+    let read = |key: &str| query::setting(config, None, key);
+    let keyword = match read("STARTER_JOB_HOOK_KEYWORD")? {
+        forced if forced.is_empty() => read("STARTER_DEFAULT_JOB_HOOK_KEYWORD")?,
+        forced => forced,
+    };
+    if keyword.is_empty() || !((23, 0)..(24, 8)).contains(&query::release(config)?) {
+        return Ok(None);
+    }
+    for event in ["PREPARE_JOB", "PREPARE_JOB_BEFORE_TRANSFER"] {
+        let hook = format!("{keyword}_HOOK_{event}");
+        if !read(&hook)?.is_empty() {
+            return Ok(Some(HTCONDOR.finding(
+                FindingKind::Config,
+                format!(
+                    "{hook} is set, and in this release a job that runs after a hook gets no cgroup"
+                ),
+                "upgrade to HTCondor 24.8, or do without that hook",
+            )));
+        }
+    }
+    Ok(None)
 }
 
 fn base_finding(checker: &Checker, base: &str, limited: Option<&SlotType>) -> Option<Finding> {

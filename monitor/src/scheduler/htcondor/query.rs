@@ -37,10 +37,15 @@ pub fn setting(config: &Htcondor, local_name: Option<&str>, key: &str) -> Result
 /// Whether the starter reads its memory policy as it has since 10.5: it compares it with `hard`
 /// in that letter case, and no longer knows `soft`.
 pub fn is_strict(config: &Htcondor) -> Result<bool> {
+    Ok(release(config)? >= (10, 5))
+}
+
+/// Its major and minor version.
+pub fn release(config: &Htcondor) -> Result<(u32, u32)> {
     let version = setting(config, None, "CONDOR_VERSION")?;
     let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
     let release = numbers.next().flatten().zip(numbers.next().flatten());
-    Ok(release.with_context(|| format!("its CONDOR_VERSION is {version:?}"))? >= (10, 5))
+    release.with_context(|| format!("its CONDOR_VERSION is {version:?}"))
 }
 
 /// The limits that the starter gives a slot's cgroup, from the startd's own account of the slot.
