@@ -40,6 +40,7 @@ impl Tmpfs {
 impl Drop for Tmpfs {
     fn drop(&mut self) {
         try_sh(&format!("umount -l {}", self.0));
-        segments().values().for_each(|shmid| drop(try_sh(&format!("ipcrm -m {shmid}"))));
+        // Debian's busybox has no ipcrm. This removes each segment whose creator has ended.
+        sh("for on in 1 0; do echo $on >/proc/sys/kernel/shm_rmid_forced; done");
     }
 }

@@ -113,7 +113,8 @@ fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
             );
         }
     }
-    assert!(steward.text("dying").contains("10 held by tmpfs files"));
+    let table = steward.text("dying");
+    assert!(table.contains("10 held by tmpfs files"), "{table}");
     assert_eq!(steward.json("scan").findings(), ["kmem_pressure"]);
 
     let daemon = steward.daemon("");

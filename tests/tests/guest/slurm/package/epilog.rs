@@ -30,7 +30,8 @@ fn look_for_stray((job, stray): (Job, u32)) -> String {
 /// Starts a job that needs the whole node, ends the one that has it, and returns what the new one
 /// finds of that one.
 fn found_by_the_next(slurm: &Slurm, (job, task): (Job, u32), command: &str, look: &str) -> String {
-    let found = format!("/tmp/found.{job}");
+    // On a tmpfs, the new job's own Epilog would purge it.
+    let found = format!("/var/tmp/found.{job}");
     slurm.submit(
         "--exclusive --mem=2000",
         &format!("({look}; echo done) >{found}.new; mv {found}.new {found}"),
@@ -62,16 +63,16 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
         )
     };
     let drains = || sh("journalctl -u cgsteward -o cat | grep -c 'reclaimed in'; true");
+    let shared_mebibytes =
+        || sh("awk '/^Shmem:/ { print $2 }' /proc/meminfo").parse::<u64>().unwrap() >> 10;
+    let unused = shared_mebibytes();
     // A page of a log or of the disk's metadata that was dirty during the drain can keep a cgroup too.
     let wait_for_drain = |job: Job, before: String| {
         wait_until("the drain", || drains() != before || of(job, "dying", "cgroups").is_empty());
-        let left = wait_for("its memory to be free", || {
-            let left = of(job, "dying", "cgroups");
-            let bytes = left.iter().map(|cgroup| cgroup["pinned_bytes"].as_u64().unwrap());
-            (bytes.sum::<u64>() < 1 << 20).then_some(left)
-        });
+        assert!(shared_mebibytes() < unused + 50);
         wait_until("its dying cgroups to go", || {
-            of(job, "dying", "cgroups").is_empty() || {
+            let left = of(job, "dying", "cgroups");
+            left.is_empty() || {
                 println!("writing back, for {left:?}");
                 sh("sync; systemd-run --quiet --scope -p MemoryMax=1G true; cgsteward reclaim");
                 false
