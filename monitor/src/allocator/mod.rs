@@ -10,7 +10,7 @@ mod record;
 mod release;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -66,6 +66,9 @@ struct State {
     jobs: BTreeMap<JobId, Arc<Job>>,
     /// The allocations under way: who asked for each, and a channel that calls it off.
     pending: BTreeMap<JobId, (Uid, mpsc::Sender<()>)>,
+    /// Jobs with no process left, which keep their resources until their cgroups have gone. Their
+    /// callers may have been answered, so a request that needs those waits for them.
+    finishing: BTreeSet<JobId>,
     /// Taken with the first job, so that a daemon that never allocates keeps no other from it.
     claim: Option<File>,
 }
@@ -113,8 +116,8 @@ impl Allocator {
         let installed =
             || system::meminfo("MemTotal").map(|bytes| bytes >> 20).context("cannot read MemTotal");
         let ledger = Ledger::new(cores, config.capacity.map_or_else(installed, |size| Ok(size.0))?);
-        let (jobs, pending, claim) = Default::default();
-        let state = Mutex::new(State { ledger, jobs, pending, claim });
+        let (jobs, pending, finishing, claim) = Default::default();
+        let state = Mutex::new(State { ledger, jobs, pending, finishing, claim });
         let allocator = Arc::new(Self {
             settings,
             observer,
@@ -175,7 +178,7 @@ impl Allocator {
                 },
             };
             let mut delay = Duration::from_secs(1);
-            while allocator.end(&job, reason).await.is_err() {
+            while allocator.end(&job, reason, None).await.is_err() {
                 tokio::time::sleep(delay).await;
                 delay = (delay * 2).min(MAX_RETRY_DELAY);
             }
@@ -187,6 +190,7 @@ impl Allocator {
         state.ledger.release(job);
         state.jobs.remove(job);
         state.pending.remove(job);
+        state.finishing.remove(job);
         drop(state);
         self.publish();
         self.freed.notify_waiters();
@@ -204,6 +208,7 @@ impl Allocator {
         if resumed && let Some(grant) = self.earlier_grant(job, caller, owner).await {
             return Ok(grant);
         }
+        self.wait_while_finishing(&[job.clone()].into()).await;
         ensure!(!self.state().ledger.knows(job), "there is already a job {job}");
         let (call_off, mut called_off) = mpsc::channel(1);
         self.state().pending.insert(job.clone(), (caller, call_off));
@@ -246,6 +251,7 @@ impl Allocator {
     }
 
     async fn book(&self, job: &JobId, demand: ResourceRequest, wait: bool) -> Result<Grant> {
+        let mut finishing = self.state().finishing.clone();
         loop {
             let freed = self.freed.notified();
             let booked = self.state().ledger.book(job, demand);
@@ -253,7 +259,21 @@ impl Allocator {
                 Ok(grant) => return Ok(grant),
                 Err(refusal) if !refusal.is_temporary() => bail!("{refusal}"),
                 Err(_) if wait => self.state().ledger.enqueue(job),
-                Err(refusal) => bail!("{refusal}; --wait would queue it"),
+                Err(refusal) if finishing.is_empty() => bail!("{refusal}; --wait would queue it"),
+                Err(_) => {
+                    self.wait_while_finishing(&std::mem::take(&mut finishing)).await;
+                    continue;
+                }
+            }
+            freed.await;
+        }
+    }
+
+    async fn wait_while_finishing(&self, jobs: &BTreeSet<JobId>) {
+        loop {
+            let freed = self.freed.notified();
+            if self.state().finishing.is_disjoint(jobs) {
+                return;
             }
             freed.await;
         }
@@ -263,7 +283,7 @@ impl Allocator {
         let ((config, executor), grant) = ((self.settings)(), &record.grant);
         let (unreserved, capacity) = {
             let ledger = &self.state().ledger;
-            (ledger.cpus().collect::<std::collections::BTreeSet<_>>(), ledger.mebibytes)
+            (ledger.cpus().collect::<BTreeSet<_>>(), ledger.mebibytes)
         };
         let shared = (!config.reserved_cpus.is_empty()).then(|| Vec::from_iter(unreserved));
         let cpus = Some(grant.cpus.clone()).filter(|cpus| !cpus.is_empty()).or(shared);
@@ -311,6 +331,7 @@ impl Allocator {
         self: &Arc<Self>,
         id: &JobId,
         (caller, owner): (Uid, Option<Pid>),
+        once_empty: bool,
     ) -> Result<Option<Usage>> {
         let pending = self.state().pending.get(id).filter(|_| owner.is_none()).cloned();
         if let Some((uid, call_off)) = pending {
@@ -321,13 +342,25 @@ impl Allocator {
         }
         let is_meant = |job: &Arc<Job>| owner.is_none() || owner == job.owner.map(|own| own.pid);
         let Some(job) = self.job(id, caller)?.filter(is_meant) else { return Ok(None) };
-        let result = self.end(&job, "it was released").await;
-        // Its watcher leaves, or goes on trying.
-        job.released.notify_one();
-        result
+        let (allocator, (emptied, mut usage)) = (self.clone(), mpsc::channel(1));
+        let ending = tokio::spawn(async move {
+            let result = allocator.end(&job, "it was released", Some(emptied)).await;
+            // Its watcher leaves, or goes on trying.
+            job.released.notify_one();
+            result
+        });
+        tokio::select! {
+            Some(usage) = usage.recv(), if once_empty => Ok(Some(usage)),
+            result = ending => result?,
+        }
     }
 
-    async fn end(self: &Arc<Self>, job: &Job, reason: &'static str) -> Result<Option<Usage>> {
+    async fn end(
+        self: &Arc<Self>,
+        job: &Job,
+        reason: &'static str,
+        emptied: Option<mpsc::Sender<Usage>>,
+    ) -> Result<Option<Usage>> {
         let mut record_lock = job.record.lock().await;
         let Some(record) = record_lock.as_mut() else { return Ok(None) };
         if !matches!(record.phase, Phase::Releasing { .. }) {
@@ -338,7 +371,12 @@ impl Allocator {
             // It may never have had that cgroup. If it has, a restart will then finish the release.
             allocator.tree.store(&id, &record).ok();
             let (_, executor) = (allocator.settings)();
-            Release { executor: &executor, tree: &allocator.tree, job: &id }.run(reason)
+            let on_empty = &|usage: &Usage| {
+                allocator.state().finishing.insert(id.clone());
+                // The caller may have left.
+                emptied.as_ref().map(|emptied| emptied.try_send(*usage));
+            };
+            Release { executor: &executor, tree: &allocator.tree, job: &id, on_empty }.run(reason)
         };
         let (action, attempt) = spawn_blocking(release).await?;
         let outcome = attempt.as_ref().err().unwrap_or(&Outcome::Done);
@@ -346,7 +384,8 @@ impl Allocator {
         let message = action.describe(outcome);
         let Ok(usage) = attempt else {
             warn!("{message}");
-
+            self.state().finishing.remove(&job.id);
+            self.freed.notify_waiters();
             bail!(message);
         };
         info!("{message}");

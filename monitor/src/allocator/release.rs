@@ -24,6 +24,8 @@ pub struct Release<'a> {
     pub executor: &'a Executor,
     pub tree: &'a JobTree,
     pub job: &'a JobId,
+    /// Called once its processes have gone, before the reclaim and the removal.
+    pub on_empty: &'a dyn Fn(&Usage),
 }
 
 impl Release<'_> {
@@ -55,6 +57,7 @@ impl Release<'_> {
             }
             let empty = self.wait_until_empty(action.subject.clone())?;
             usage = self.usage();
+            (self.on_empty)(&usage);
             remove(&mut executor.guard(&tree.roots), &Preconditions::released(), &empty, true)
         })?;
         Ok(usage)

@@ -1,7 +1,7 @@
 //! `cgsteward alloc`, `attach` and `release`
 
-use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -128,23 +128,27 @@ pub fn alloc(config: &Config, flags: &AllocFlags, json: bool) -> Result<()> {
 
 /// With a command, this process joins the job and only then becomes that command.
 pub fn attach(config: &Config, flags: AttachFlags) -> ExitCode {
-    let request = |pid| {
-        let request = Request::Attach { job: flags.job.id, pid: Pid(pid) };
-        match call(&config.socket, &request) {
-            Err(error) if flags.wait && error.is::<Unanswered>() => {
-                call_once_it_is_back(config, &request)
-            }
-            response => response,
-        }
-    };
+    let request = |pid| join(config, &flags.job.id, Pid(pid), flags.wait);
     let Some((program, arguments)) = flags.command.split_first() else {
         let attached = request(flags.pid.unwrap_or_else(std::os::unix::process::parent_id));
-        return attached.map_or_else(|error| fail(&error, super::FAILURE), |_| ExitCode::SUCCESS);
+        return attached.map_or_else(|error| fail(&error, super::FAILURE), |()| ExitCode::SUCCESS);
     };
     if let Err(error) = request(std::process::id()) {
         return fail(&error, OUR_FAILURE);
     }
-    let error = Command::new(program).args(arguments).exec();
+    cannot_run(program, Command::new(program).args(arguments).exec())
+}
+
+pub fn join(config: &Config, job: &JobId, pid: Pid, wait: bool) -> Result<()> {
+    let request = Request::Attach { job: job.clone(), pid };
+    let response = match call(&config.socket, &request) {
+        Err(error) if wait && error.is::<Unanswered>() => call_once_it_is_back(config, &request),
+        response => response,
+    };
+    response.map(drop)
+}
+
+pub fn cannot_run(program: &OsStr, error: io::Error) -> ExitCode {
     let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE };
     fail(&anyhow::Error::new(error).context(format!("cannot run {program:?}")), status)
 }
@@ -159,8 +163,10 @@ pub fn release(config: &Config, JobFlag { id }: &JobFlag, json: bool) -> Result<
     }
 }
 
+/// An owner waits only until the job's processes have gone.
 pub fn end(config: &Config, job: &JobId, owner: Option<Pid>) -> Result<Option<Usage>> {
-    match call(&config.socket, &Request::Release { job: job.clone(), owner })? {
+    let request = Request::Release { job: job.clone(), owner, once_empty: owner.is_some() };
+    match call(&config.socket, &request)? {
         Response::Released(usage) => Ok(usage),
         _ => bail!("the daemon answered another question"),
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Child, Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -16,9 +16,11 @@ use crate::daemon::config::Config;
 use crate::domain::allocation::JobId;
 use crate::domain::ids::Pid;
 use crate::domain::text::count;
-use crate::kernel::{process, task};
+use crate::kernel::{process, spawn, task};
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+
+type Signals = SignalsInfo<WithRawSiginfo>;
 
 #[derive(Args)]
 pub struct Flags {
@@ -50,12 +52,7 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
         .map_err(anyhow::Error::msg)?;
     flags.resources.allocate(config, &job, Some(own.pid))?;
 
-    let mut attach = Command::new("/proc/self/exe");
-    attach
-        .args(["attach", "--config", "/dev/null", "--job", &job.to_string(), "--socket"])
-        .arg(&config.socket)
-        .args(flags.resources.wait.then_some("--wait"));
-    let status = wait_for(attach.arg("--").args(&flags.command))?;
+    let status = run_in(config, &job, flags).unwrap_or_else(|error| fail(&error, OUR_FAILURE));
 
     match alloc::end(config, &job, Some(own.pid)) {
         Ok(Some(usage)) => {
@@ -72,17 +69,30 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
         Ok(None) => tell(&format!("job {job} was released while it ran")),
         Err(error) => tell(&format!("job {job} will be released later: {error:#}")),
     }
+    Ok(status)
+}
+
+/// All that could fail comes before the command starts, so that no failure leaves it running.
+fn run_in(config: &Config, job: &JobId, flags: &Flags) -> Result<ExitCode> {
+    let (program, arguments) = flags.command.split_first().context("there is no command")?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    let (signals, child) = spawn::once_admitted(command, |pid| {
+        alloc::join(config, job, pid, flags.resources.wait)?;
+        // One that the caller ignores, as nohup does, stays ignored.
+        let watched = signals::unless_ignored(&FORWARDED)?.into_iter();
+        Ok(Signals::new(watched.chain([SIGCHLD]))?)
+    })?;
+    let status = match child {
+        Ok(child) => wait_for(child, signals)?,
+        Err(error) => return Ok(alloc::cannot_run(program, error)),
+    };
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(ExitCode::from(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(OUR_FAILURE)))
 }
 
 /// Passes on the signals that are sent to us. The terminal's reach the command by themselves.
-/// All that could fail comes before the command starts, so that no failure leaves it running.
-fn wait_for(command: &mut Command) -> Result<ExitStatus> {
-    // One that the caller ignores, as nohup does, has to stay ignored for the command.
-    let watched = signals::unless_ignored(&FORWARDED)?.into_iter();
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(watched.chain([SIGCHLD]))?;
-    let mut child = command.spawn().context("cannot start the command")?;
+fn wait_for(mut child: Child, mut signals: Signals) -> Result<ExitStatus> {
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);

@@ -116,8 +116,8 @@ pub fn answer(
             Request::Attach { job, pid } => {
                 allocator?.attach(&job, pid, caller.uid).await.map(|()| Response::Attached)?
             }
-            Request::Release { job, owner } => {
-                Response::Released(allocator?.release(&job, (caller.uid, owner)).await?)
+            Request::Release { job, owner, once_empty } => {
+                Response::Released(allocator?.release(&job, (caller.uid, owner), once_empty).await?)
             }
         })
     };

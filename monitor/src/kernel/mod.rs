@@ -13,6 +13,7 @@ pub mod mounts;
 mod page_cache;
 pub mod process;
 pub mod segments;
+pub mod spawn;
 pub mod system;
 pub mod task;
 pub mod title;

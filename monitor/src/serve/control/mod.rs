@@ -71,6 +71,9 @@ pub enum Request {
     Release {
         job: JobId,
         owner: Option<Pid>,
+        /// Answer as soon as its processes have gone, and then reclaim and remove it.
+        #[serde(default)]
+        once_empty: bool,
     },
 }
 

@@ -112,8 +112,8 @@ impl Server {
         let delivered = matches!(timeout(IO_TIMEOUT, peer.send(&response)).await, Ok(Ok(())));
         // No one would ever release a job whose caller never learnt of it.
         if let (false, Response::Granted(_), Some(job)) = (delivered, response, allocated) {
-            self.call(Request::Release { job, owner: None }, caller, std::future::pending())
-                .await?;
+            let release = Request::Release { job, owner: None, once_empty: false };
+            self.call(release, caller, std::future::pending()).await?;
         }
         Ok(())
     }

@@ -69,6 +69,7 @@ fn limits_hold_and_run_behaves_like_env() {
     );
     assert_says(&mut script(&steward, "--cpus 1", "setsid sleep 4242 >/dev/null 2>&1 &"), 0, "");
     assert!(pids_of("sleep 4242").is_empty());
+    assert_nothing_is_left(&daemon);
 
     let start = |job: u32| {
         Running::start(
@@ -89,6 +90,31 @@ fn limits_hold_and_run_behaves_like_env() {
     assert_eq!((first.0.wait().unwrap().code(), cpus(3)), (Some(143), first_cpus));
     drop((second, third));
     assert_nothing_is_left(&daemon);
+}
+
+#[test]
+fn run_returns_before_the_removal_and_the_next_job_waits_for_what_that_frees() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (steward, trap) = (Steward::new(""), Trap::new(Calls::Rmdir));
+    let daemon = trap.around(|| steward.daemon("--no-ebpf"));
+    let socket = steward.file("socket").display().to_string();
+    for next in ["--job a", "--job b --cpus 2"] {
+        let (go_on, told) = std::sync::mpsc::channel::<()>();
+        trap.arm(0, move || told.recv().is_ok());
+        assert_says(&mut script(&steward, "--job a --cpus 2", "exit 7"), 7, "");
+        let mut next = Running::start(&mut steward.command(&format!("run {next} -- true")));
+        wait_until("the next to ask", || {
+            !is_alive(next.pid())
+                || read("/proc/net/unix").matches(&socket).count() > 1 && stat(next.pid())[0] == "S"
+        });
+        assert_eq!(daemon.metric("allocator_cpus{state='allocated'}"), 2.0);
+        assert!(is_alive(next.pid()) && mount("memory").join("cgsteward.jobs/job_a").exists());
+        drop(go_on);
+        assert!(next.0.wait().unwrap().success());
+        assert_nothing_is_left(&daemon);
+    }
 }
 
 #[test]
@@ -200,6 +226,7 @@ fn a_caller_waits_on_where_the_daemon_died_between_its_mkdir_and_its_record() {
     let (steward, trap) = (Steward::new(""), Trap::new(Calls::Changes));
     let daemon = trap.around(|| steward.daemon("--no-ebpf"));
     steward.text("run --cpus 1 -- true");
+    assert_nothing_is_left(&daemon);
     let (pid, is_made) = (daemon.process.pid(), || job_directories() > 0);
     trap.arm_when(is_made, move || {
         kill(pid);
@@ -322,6 +349,7 @@ fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
     let whole = said(&script(&steward, flags, ran).output().unwrap());
     let hierarchies = if is_v1() { 5 + usize::from(mount("unified").exists()) } else { 1 };
     assert_eq!(whole, (Some(0), format!("{hierarchies}\n")));
+    assert_nothing_is_left(&daemon);
 
     for victim in ["the call", "the client", "the daemon"] {
         for step in 0.. {
@@ -338,6 +366,7 @@ fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
                 victim != "the client"
             });
             let (status, text) = said(&script(&steward, flags, ran).output().unwrap());
+            wait_until("its release", || trap.has_struck() || job_directories() == 0);
             if !trap.disarm() {
                 println!("struck {victim} at each of {step} steps");
                 assert!(step >= 8);
