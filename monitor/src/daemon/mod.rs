@@ -44,6 +44,8 @@ use crate::serve::metrics::Metrics;
 const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(30);
 /// Gauges are recounted at most this often.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
+/// How long after some work its memory goes back to the kernel. More work may want it meanwhile.
+const TRIM_DELAY: Duration = Duration::from_secs(2);
 /// How long a stop waits for the tasks that have just ended, so that their results are logged.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a stop may take to write the history, and again to save descent.
@@ -58,6 +60,7 @@ struct Daemon {
     logger: Logger,
     tasks: JoinSet<Input>,
     publish_due: Option<Time>,
+    trim_due: Option<Time>,
     notifier: Notifier,
     recovery: Option<JoinHandle<()>>,
     /// The events tell of every change to the cgroup tree.
@@ -67,6 +70,7 @@ struct Daemon {
 pub fn run(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     // Where they are on for everyone, the kernel would fill our sparse heap back up to 50 MiB.
     kernel::system::disable_transparent_huge_pages()?;
+    kernel::heap::use_one_arena();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(config, web, load));
     runtime.shutdown_background();
@@ -129,10 +133,20 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     if socket.is_ok() {
         model.record_history();
     }
-    let ((logger, tasks, publish_due, recovery), notifier) =
+    let ((logger, tasks, publish_due, trim_due, recovery), notifier) =
         (Default::default(), Notifier::new(now()));
-    let mut daemon =
-        Daemon { node, model, metrics, logger, tasks, publish_due, notifier, recovery, has_events };
+    let mut daemon = Daemon {
+        node,
+        model,
+        metrics,
+        logger,
+        tasks,
+        publish_due,
+        trim_due,
+        notifier,
+        recovery,
+        has_events,
+    };
     let (main_loop, mut work) = mpsc::unbounded_channel();
     let mut reclaims = watch_reclaims();
 
@@ -272,10 +286,14 @@ impl Daemon {
             self.metrics.publish(&self.model, &self.node.config.job_metrics);
             let found = self.logger.review(&self.model, now);
             self.model.apply(Input::Found(found), now);
+            self.trim_due.get_or_insert(now + TRIM_DELAY);
+        }
+        if self.trim_due.take_if(|due| *due <= now).is_some() {
+            kernel::heap::trim();
         }
         self.metrics.publish_audit_failures(self.node.executor.audit_failures());
         let sign_of_life = self.notifier.report(self.metrics.is_ready(), now);
-        let wakes = [self.model.wake_at(now), self.publish_due, sign_of_life];
+        let wakes = [self.model.wake_at(now), self.publish_due, self.trim_due, sign_of_life];
         wakes.into_iter().flatten().min().map_or(Duration::MAX, |wake| wake.since(now))
     }
 

@@ -5,6 +5,7 @@ pub mod devices;
 pub mod dir;
 pub mod ebpf;
 pub mod file_lock;
+pub mod heap;
 pub mod host_files;
 pub mod instance_lock;
 pub mod limits;

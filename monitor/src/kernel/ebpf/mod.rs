@@ -65,7 +65,7 @@ impl Programs {
             .map_max_entries("NAMED", lineages)
             .map_max_entries("FIRST", lineages)
             .load(aya::include_bytes_aligned!("programs.o"));
-        btf::release_memory();
+        super::heap::trim();
         let ebpf = loaded.context(match super::is_root() {
             true => "cannot load the kernel programs",
             false => "cannot load the kernel programs without root, or CAP_BPF and CAP_PERFMON",

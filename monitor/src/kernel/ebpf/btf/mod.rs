@@ -69,13 +69,3 @@ impl Layout {
 fn split(name: &str) -> (&str, &str) {
     name.split_once('.').unwrap_or((name, ""))
 }
-
-/// aya parses BTF into many small pieces, which glibc would keep.
-#[allow(unsafe_code, reason = "malloc_trim has no safe wrapper")]
-pub fn release_memory() {
-    // SAFETY: it takes no pointer, and touches only memory that is free.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
