@@ -29,7 +29,7 @@ use crate::execute::Executor;
 use crate::execute::guard::Preconditions;
 use crate::kernel::dir::Dir;
 use crate::kernel::{now, process};
-use crate::observe::JobCgroups;
+use crate::observe::{Depth, JobCgroups};
 use crate::serve::control::EpilogReport;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -252,7 +252,7 @@ impl Cleanup {
             Some(own) => self.children_but(&target.paths, own),
             None => target.paths.clone(),
         };
-        let found = JobCgroups::read(roots, &paths, &registry.trusted, true);
+        let found = JobCgroups::read(roots, &paths, &registry.trusted, Depth::ALL);
         if let Some(doubt) = found.gap {
             bail!("nothing more was done for {}: {doubt}", target.job);
         }

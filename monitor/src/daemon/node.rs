@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::config::Config;
 use super::descent::Descent;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::evidence::HUGE;
 use crate::domain::history::JobHistory;
 use crate::domain::memory::MemcgReading;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
@@ -116,7 +117,12 @@ impl Node {
                 Input::Scanned(scan.map_err(|error| format!("{error:#}")))
             }
             Task::Inspect(targets) => {
-                Input::Inspected(observe::inspect(roots, registry, &mut cache(), &targets))
+                Input::Inspected(observe::inspect((roots, registry), &mut cache(), &targets, HUGE))
+            }
+            Task::InspectHuge(target) => {
+                let own_cache = &mut SupervisorCache::new(registry);
+                let found = observe::inspect((roots, registry), own_cache, &[target], usize::MAX);
+                Input::HugeInspected(found.snapshots)
             }
             Task::Measure(jobs) => {
                 let with_parts = self.config.job_metrics.steps;

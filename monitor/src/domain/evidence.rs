@@ -14,6 +14,9 @@ use super::roots::{CgroupRef, Roots};
 use super::scheduler::Scheduler;
 use super::supervisors::Liveness;
 
+/// In directories. From here on, a job would account for much of any task that it is in.
+pub const HUGE: usize = 1000;
+
 /// A job's directory in one hierarchy, with everything below it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tree {
@@ -77,6 +80,16 @@ pub struct Blocked {
 pub struct InspectTarget {
     pub job: JobKey,
     pub paths: Vec<CgroupPath>,
+    /// These are not walked again if the kernel says that they are still empty, and of the same size.
+    pub known_empty: Vec<Tree>,
+}
+
+/// What came of inspecting several jobs.
+#[derive(Clone, Debug, Default)]
+pub struct Inspection {
+    pub snapshots: Vec<JobSnapshot>,
+    /// These were given up on, so as not to delay the others.
+    pub huge: Vec<JobKey>,
 }
 
 /// One job's cgroups, and its supervision as read after them.

@@ -31,8 +31,6 @@ const HOLD: Duration = Duration::from_millis(2);
 /// flock is not fair: a waiter gets its turn only if we leave a gap.
 const GAP: Duration = Duration::from_millis(1);
 const TRIES: u32 = 25;
-/// The check inside the lock reads only what is new since a full reading of at most this age.
-const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What must be locked, and what must be true of a job, for an action to go on.
 pub struct Preconditions {
@@ -123,7 +121,6 @@ pub struct Guard<'a> {
     /// Exiting processes that have been found in a `cgroup.procs`.
     pub located_exiting: BTreeSet<Pid>,
     supervisors: Supervisors,
-    fully_read: Option<Time>,
     hold: Option<Hold>,
     /// Locks that we have already waited for in vain.
     contended: BTreeMap<LockId, Outcome>,
@@ -137,8 +134,7 @@ struct Hold {
 
 impl<'a> Guard<'a> {
     pub fn new(roots: &'a Roots, registry: &'a Arc<Registry>, shutdown: &'a Shutdown) -> Self {
-        let (effect, located_exiting, supervisors, fully_read, hold, contended) =
-            Default::default();
+        let (effect, located_exiting, supervisors, hold, contended) = Default::default();
         let cache = SupervisorCache::new(registry);
         Self {
             roots,
@@ -149,7 +145,6 @@ impl<'a> Guard<'a> {
             effect,
             located_exiting,
             supervisors,
-            fully_read,
             hold,
             contended,
         }
@@ -249,12 +244,18 @@ impl<'a> Guard<'a> {
 
     /// The latest reading. Outside a hold, it is at most a second old.
     pub fn supervisors(&mut self) -> &Supervisors {
-        let old = self.fully_read.is_none_or(|then| now().since(then) > FULL_READING_LIFETIME);
-        if old && self.hold.is_none() {
+        if !self.cache.is_recent() && self.hold.is_none() {
             self.supervisors = self.cache.read_all();
-            self.fully_read = Some(now());
         }
         &self.supervisors
+    }
+
+    /// Starts from another task's full reading, if there is a recent one.
+    pub fn reuse_reading(&mut self) {
+        self.cache.adopt_latest();
+        if self.cache.is_recent() {
+            self.supervisors = self.cache.update();
+        }
     }
 
     fn take(&mut self, preconditions: &Preconditions) -> Attempt {

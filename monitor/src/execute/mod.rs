@@ -108,6 +108,10 @@ impl Executor {
     /// One hold of a lock serves as many jobs as fit into it.
     pub fn remove(&self, roots: &Roots, actions: Vec<Action>) -> Vec<ActionResult> {
         let (mut guard, mut results) = (self.guard(roots), Vec::new());
+        // On v1 only a new reading shows which tasks have begun to exit.
+        if roots.iter().all(Root::is_unified) {
+            guard.reuse_reading();
+        }
         let mut actions = actions.into_iter().peekable();
         while actions.peek().is_some() {
             let (mut batch, mut free) = (Vec::new(), BTreeSet::new());

@@ -13,12 +13,14 @@ use crate::domain::outcome::{Busy, Refusal};
 use crate::domain::roots::{CgroupRef, Root};
 use crate::domain::scheduler::Schedulers;
 use crate::kernel::dir::Dir;
-use crate::kernel::tree::TreeScan;
+use crate::kernel::tree::{Descendant, TreeScan};
 use crate::kernel::walk::{Step, Walk};
 use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
+/// A tree with fewer cgroups is walked only once, by the check. Each takes an open file.
+const KEPT: usize = 32;
 
 pub fn remove(
     guard: &mut Guard,
@@ -36,7 +38,7 @@ pub fn remove(
     if reclaim_first && subject.job().is_some() {
         guard.leave();
         guard.effect.changed = true;
-        for top in &tops {
+        for (top, _) in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
             if let Err(error) = super::reclaim::before_removal(top, preconditions, guard) {
                 tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.cgroup));
@@ -44,17 +46,21 @@ pub fn remove(
         }
     }
     let deadline = now() + time_limit;
-    for top in &tops {
+    for (top, kept) in &tops {
         let roots = guard.roots;
         let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
-        let mut walk = Walk::new(top.dir.try_clone().map_err(cannot)?);
-        while let Some(step) = walk.step().map_err(cannot)? {
-            if let Step::Left { name, id } = step {
-                guard.enter(preconditions)?;
-                walk.dir().remove_child(&name, id).or_gone().map_err(cannot)?;
-                guard.effect.changed = true;
-                if now() > deadline {
-                    return Err(Busy::TooManyCgroups.into());
+        let mut rmdir = |parent: &Dir, name: &[u8], id| -> Attempt {
+            guard.enter(preconditions)?;
+            parent.remove_child(name, id).or_gone().map_err(cannot)?;
+            guard.effect.changed = true;
+            (now() <= deadline).then_some(()).ok_or(Busy::TooManyCgroups.into())
+        };
+        kept.iter().try_for_each(|Descendant { parent, name, id }| rmdir(parent, name, *id))?;
+        if kept.len() == KEPT {
+            let mut walk = Walk::new(top.dir.try_clone().map_err(cannot)?);
+            while let Some(step) = walk.step().map_err(cannot)? {
+                if let Step::Left { name, id } = step {
+                    rmdir(walk.dir(), &name, id)?;
                 }
             }
         }
@@ -96,12 +102,13 @@ fn open_verified<'a: 's, 's>(
     guard: &mut Guard<'a>,
     preconditions: &Preconditions,
     subject: &'s Subject,
-) -> Attempt<Vec<OpenCgroup<'s>>> {
-    let tops = OpenCgroup::open_all(guard.roots, subject)?;
-    for top in &tops {
-        verify(guard, preconditions, top, subject)?;
+) -> Attempt<Vec<(OpenCgroup<'s>, Vec<Descendant>)>> {
+    let mut tops = Vec::new();
+    for top in OpenCgroup::open_all(guard.roots, subject)? {
+        let kept = verify(guard, preconditions, &top, subject)?;
+        tops.push((top, kept));
     }
-    for top in tops.iter().filter(|top| !top.root.is_unified()) {
+    for (top, _) in tops.iter().filter(|(top, _)| !top.root.is_unified()) {
         check_no_unlisted_task(guard, top.root)?;
     }
     Ok(tops)
@@ -142,13 +149,14 @@ fn verify(
     preconditions: &Preconditions,
     top: &OpenCgroup,
     subject: &Subject,
-) -> Attempt {
+) -> Attempt<Vec<Descendant>> {
     let roots = guard.roots;
     let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
     guard.enter(preconditions)?;
     let mut tree_scan =
         TreeScan::new(top.dir.try_clone().map_err(cannot)?, &guard.registry.trusted)
             .map_err(cannot)?;
+    tree_scan.keep = KEPT;
     while !tree_scan.contents.populated && tree_scan.step().map_err(cannot)?.is_some() {
         guard.enter(preconditions)?;
     }
@@ -164,7 +172,7 @@ fn verify(
     let refusal = match tree_scan.contents {
         contents if contents.populated => Refusal::HasProcess,
         contents if Some(contents.newest) > newest_seen => Refusal::HasNewCgroup,
-        _ => return Ok(()),
+        _ => return Ok(tree_scan.kept),
     };
     Err(refusal(roots.show(top.cgroup)).into())
 }

@@ -92,7 +92,7 @@ impl Dir {
     /// A control file's text, without its final newline.
     pub fn read(&self, file: &str) -> io::Result<String> {
         let fd = fs::openat(&self.fd, file, CAREFUL | OFlags::NONBLOCK, Mode::empty())?;
-        let mut text = String::new();
+        let mut text = String::with_capacity(256);
         File::from(fd).take(MAX_FILE_BYTES).read_to_string(&mut text)?;
         text.truncate(text.trim_end().len());
         Ok(text)
@@ -101,6 +101,11 @@ impl Dir {
     /// A value in a file of `key value` lines. `None` if the file or the key is not there.
     pub fn read_key(&self, file: &str, key: &str) -> io::Result<Option<u64>> {
         Ok(self.read(file).or_gone()?.and_then(|text| value_of(&text, key)))
+    }
+
+    /// Whether there is a task in it or below it. `None` on v1, which does not say.
+    pub fn is_populated(&self) -> io::Result<Option<bool>> {
+        Ok(self.read_key("cgroup.events", "populated")?.map(|populated| populated > 0))
     }
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {

@@ -4,9 +4,16 @@ use std::collections::BTreeSet;
 use std::io;
 
 use super::dir::Dir;
-use super::walk::Walk;
+use super::walk::{Step, Walk};
 use crate::domain::evidence::TreeContents;
 use crate::domain::ids::{CgroupId, Pid, Uid};
+
+/// A cgroup below the top, with its parent held open.
+pub struct Descendant {
+    pub parent: Dir,
+    pub name: Vec<u8>,
+    pub id: CgroupId,
+}
 
 /// A survey that can be carried out in steps, between which a lock may be let go.
 pub struct TreeScan<'a> {
@@ -16,27 +23,41 @@ pub struct TreeScan<'a> {
     known_empty: bool,
     pub contents: TreeContents,
     pub processes: BTreeSet<Pid>,
+    /// The first `keep` that it has been through. Each comes after all that is below it.
+    pub kept: Vec<Descendant>,
+    pub keep: usize,
 }
 
 impl<'a> TreeScan<'a> {
     pub fn new(top: Dir, trusted: &'a BTreeSet<Uid>) -> io::Result<Self> {
-        let populated = top.read_key("cgroup.events", "populated")?;
+        let populated = top.is_populated()?;
         Ok(Self {
             contents: TreeContents {
                 directories: 0,
-                populated: populated > Some(0),
+                populated: populated == Some(true),
                 newest: top.id,
             },
             walk: Walk::new(top),
             trusted,
-            known_empty: populated == Some(0),
+            known_empty: populated == Some(false),
             processes: BTreeSet::new(),
+            kept: Vec::new(),
+            keep: 0,
         })
     }
 
     /// Takes in one more directory and returns its id, or `None` at the end.
     pub fn step(&mut self) -> io::Result<Option<CgroupId>> {
-        let Some(dir) = self.walk.enter_next()? else { return Ok(None) };
+        let dir = loop {
+            match self.walk.step()? {
+                None => return Ok(None),
+                Some(Step::Entered) => break self.walk.dir(),
+                Some(Step::Left { name, id }) if self.kept.len() < self.keep => {
+                    self.kept.push(Descendant { parent: self.walk.dir().try_clone()?, name, id });
+                }
+                Some(Step::Left { .. }) => {}
+            }
+        };
         self.contents.directories += 1;
         if self.trusted.contains(&dir.owner) {
             self.contents.newest = self.contents.newest.max(dir.id);

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use crate::domain::evidence::{InspectTarget, JobSnapshot, Members, Tree};
+use crate::domain::evidence::{
+    InspectTarget, Inspection, JobSnapshot, Members, Tree, TreeContents,
+};
 use crate::domain::ids::{Pid, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::path::CgroupPath;
@@ -25,38 +27,69 @@ pub struct JobCgroups {
     pub processes: BTreeSet<Pid>,
     /// Why this may not be the whole job.
     pub gap: Option<Doubt>,
+    is_past_limit: bool,
 }
 
+/// How far to read below a job's tops.
+#[derive(Clone, Copy)]
+pub enum Depth<'a> {
+    Tops,
+    /// No tree past `limit` directories, and none of these that is still empty.
+    Whole {
+        limit: usize,
+        known_empty: &'a [Tree],
+    },
+}
+
+impl Depth<'_> {
+    pub const ALL: Self = Self::Whole { limit: usize::MAX, known_empty: &[] };
+}
+
+/// Gives up on a job that has a tree of more than `limit` directories.
 pub fn inspect(
-    roots: &Roots,
-    registry: &Registry,
+    (roots, registry): (&Roots, &Registry),
     cache: &mut SupervisorCache,
     targets: &[InspectTarget],
-) -> Vec<JobSnapshot> {
+    limit: usize,
+) -> Inspection {
     let began = kernel::now();
+    cache.adopt_latest();
     let before = cache.update();
-    let read = |target: &InspectTarget| {
-        let thorough = !before.shows_life(&target.job);
-        let owners = registry.cgroup_owners(target.job.scheduler);
-        let found = JobCgroups::read(roots, &target.paths, owners, thorough);
-        (target.job.clone(), found, thorough)
+    let read = |InspectTarget { job, paths, known_empty }: &InspectTarget| {
+        let thorough = !before.shows_life(job);
+        let depth = if thorough { Depth::Whole { limit, known_empty } } else { Depth::Tops };
+        let found = JobCgroups::read(roots, paths, registry.cgroup_owners(job.scheduler), depth);
+        (job.clone(), found, thorough)
     };
-    let found: Vec<_> = targets.iter().map(read).collect();
+    let (huge, found): (Vec<_>, Vec<_>) =
+        targets.iter().map(read).partition(|(_, found, _)| found.is_past_limit);
 
     // Supervisors are read last, so that they are newer than any cgroup that they could condemn.
     let at_stake = found.iter().filter(|(_, found, thorough)| *thorough && !found.trees.is_empty());
     let signs = Vec::from_iter(at_stake.map(|(job, ..)| job.scheduler.life));
-    let after = if signs.iter().any(|sign| matches!(sign, SignOfLife::Supervisor(_))) {
-        cache.read_all()
-    } else if signs.iter().any(|sign| matches!(sign, SignOfLife::Listing { .. })) {
-        cache.update()
-    } else {
+    let after = if signs.iter().all(|sign| matches!(sign, SignOfLife::Other(_))) {
         before.clone()
+    } else if signs.iter().any(|sign| matches!(sign, SignOfLife::Supervisor(_)))
+        && !cache.is_recent()
+    {
+        cache.read_all()
+    } else {
+        cache.update()
     };
     let snapshot = |(job, found, thorough): (JobKey, JobCgroups, bool)| {
         found.conclude(job, registry, roots, if thorough { &after } else { &before }, began)
     };
-    found.into_iter().map(snapshot).collect()
+    Inspection {
+        snapshots: found.into_iter().map(snapshot).collect(),
+        huge: huge.into_iter().map(|(job, ..)| job).collect(),
+    }
+}
+
+/// Only v2 says so. A cgroup that has taken another's place goes unseen.
+fn is_still_empty(top: &Dir, known: &Tree) -> bool {
+    let descendants = known.contents.map(|contents| contents.directories as u64 - 1);
+    matches!(top.is_populated(), Ok(Some(false)))
+        && top.read_key("cgroup.stat", "nr_descendants").ok().flatten() == descendants
 }
 
 /// A user who owns a cgroup can build a scheduler's layout inside it. That is not ours to touch.
@@ -65,18 +98,18 @@ pub fn is_schedulers(root: &Root, parent: &Dir, trusted: &BTreeSet<Uid>) -> bool
 }
 
 impl JobCgroups {
-    /// Each path is tried in every hierarchy. Unless `thorough`, nothing below them is read.
+    /// Each path is tried in every hierarchy.
     pub fn read(
         roots: &Roots,
         paths: &[CgroupPath],
         trusted: &BTreeSet<Uid>,
-        thorough: bool,
+        depth: Depth,
     ) -> Self {
         let mut found = Self::default();
         for (root, path) in roots.iter().flat_map(|root| paths.iter().map(move |path| (root, path)))
         {
             if path.is_within(&root.top) {
-                let result = found.add(root, path, trusted, thorough).or_gone();
+                let result = found.add(root, path, trusted, depth).or_gone();
                 found.note(root, path, result);
             }
         }
@@ -88,20 +121,43 @@ impl JobCgroups {
         root: &Root,
         path: &CgroupPath,
         trusted: &BTreeSet<Uid>,
-        thorough: bool,
+        depth: Depth,
     ) -> io::Result<()> {
         let top = Dir::open(root, path)?;
         if !is_schedulers(root, &top.parent()?, trusted) {
             return Ok(());
         }
-        let id = top.id;
+        let mut tree = Tree { cgroup: root.cgroup(path.clone()), id: top.id, contents: None };
+        let contents = match depth {
+            Depth::Tops => Ok(None),
+            Depth::Whole { limit, known_empty } => {
+                let is_same = |known: &&Tree| (&known.cgroup, known.id) == (&tree.cgroup, tree.id);
+                match known_empty.iter().find(is_same) {
+                    Some(known) if is_still_empty(&top, known) => Ok(known.contents),
+                    _ => self.walk(top, trusted, limit),
+                }
+            }
+        };
+        let read = contents.map(|contents| tree.contents = contents);
+        self.trees.push(tree);
+        read
+    }
 
-        let tree_scan = thorough.then(|| TreeScan::new(top, trusted)?.finish()).transpose();
-        let contents =
-            tree_scan.as_ref().ok().and_then(|tree_scan| Some(tree_scan.as_ref()?.contents));
-        self.trees.push(Tree { cgroup: root.cgroup(path.clone()), id, contents });
-        self.processes.extend(tree_scan?.into_iter().flat_map(|tree_scan| tree_scan.processes));
-        Ok(())
+    fn walk(
+        &mut self,
+        top: Dir,
+        trusted: &BTreeSet<Uid>,
+        limit: usize,
+    ) -> io::Result<Option<TreeContents>> {
+        let mut tree_scan = TreeScan::new(top, trusted)?;
+        while tree_scan.step()?.is_some() {
+            if tree_scan.contents.directories > limit {
+                self.is_past_limit = true;
+                return Ok(None);
+            }
+        }
+        self.processes.append(&mut tree_scan.processes);
+        Ok(Some(tree_scan.contents))
     }
 
     pub fn note<T>(&mut self, root: &Root, path: &CgroupPath, result: io::Result<T>) {

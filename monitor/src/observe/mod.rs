@@ -14,6 +14,6 @@ mod scan;
 pub mod self_check;
 pub mod usage;
 
-pub use self::inspect::{JobCgroups, inspect, supervisor_ancestor};
+pub use self::inspect::{Depth, JobCgroups, inspect, supervisor_ancestor};
 pub use self::placement::check_placement;
 pub use self::scan::scan;

@@ -21,6 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use self::checks::Checker;
+use self::supervisors::SharedReading;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::epilog::EpilogProof;
 use crate::domain::evidence::Tree;
@@ -155,6 +156,7 @@ pub struct Registry {
     /// Root, and the schedulers' accounts.
     pub trusted: BTreeSet<Uid>,
     cgroup_owners: Vec<BTreeSet<Uid>>,
+    reading: SharedReading,
 }
 
 impl Registry {
@@ -166,7 +168,8 @@ impl Registry {
         let trusted = || accounts.iter().map(|account| account.0).chain([Uid::ROOT]);
         let schedulers: Schedulers = drivers.iter().map(|driver| driver.rules()).collect();
         let owners = schedulers.iter().map(|one| trusted().chain(one.cgroup_owner).collect());
-        Self { cgroup_owners: owners.collect(), trusted: trusted().collect(), schedulers, drivers }
+        let (cgroup_owners, reading) = (owners.collect(), SharedReading::default());
+        Self { cgroup_owners, trusted: trusted().collect(), schedulers, drivers, reading }
     }
 
     /// The accounts whose directories may hold the scheduler's jobs.

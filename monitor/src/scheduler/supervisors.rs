@@ -2,21 +2,23 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Claim, Registry};
-use crate::domain::ids::{Pid, ProcessId};
+use crate::domain::ids::{Pid, ProcessId, Time};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{Doubt, DoubtScope, Supervisor, Supervisors};
 use crate::domain::text::Printable;
 use crate::kernel::process::Stat;
 use crate::kernel::title::{self, Wait};
-use crate::kernel::{OrGone, process};
+use crate::kernel::{OrGone, now, process};
 
 /// A process this young may still be on its way through wrappers to a supervisor's program.
 const YOUNG: Duration = Duration::from_secs(5);
+/// A job is judged by what is new since a full reading of at most this age.
+const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Remembers what it has read, so that [`Self::update`] is quick enough to run inside a lock.
 pub struct SupervisorCache {
@@ -24,18 +26,30 @@ pub struct SupervisorCache {
     known: HashMap<Pid, Entry>,
     /// The kernel's count of forks just before `known` was listed.
     forks: Option<u64>,
+    fully_read: Option<Time>,
 }
 
+/// The latest full reading by any cache, which spares the others their own for a while.
 #[derive(Default)]
+pub(super) struct SharedReading(Mutex<Option<Arc<FullReading>>>);
+
+struct FullReading {
+    known: HashMap<Pid, Entry>,
+    forks: Option<u64>,
+    time: Time,
+}
+
+#[derive(Clone, Default)]
 struct Entry {
     inode: u64,
     /// It will not become a supervisor, or another job's, in the ordinary course of things.
     settled: bool,
-    candidate: Option<Candidate>,
+    candidate: Option<Box<Candidate>>,
     kernel_thread: bool,
     exiting: bool,
 }
 
+#[derive(Clone)]
 struct Candidate {
     process: ProcessId,
     scheduler: Scheduler,
@@ -48,14 +62,32 @@ struct Candidate {
 
 impl SupervisorCache {
     pub fn new(registry: &Arc<Registry>) -> Self {
-        Self { registry: registry.clone(), known: HashMap::new(), forks: None }
+        Self { registry: registry.clone(), known: HashMap::new(), forks: None, fully_read: None }
     }
 
     /// Reads every process afresh.
     pub fn read_all(&mut self) -> Supervisors {
         self.known.clear();
         self.forks = None;
-        self.update()
+        let (supervisors, time) = (self.update(), now());
+        self.fully_read = Some(time);
+        let reading = Arc::new(FullReading { known: self.known.clone(), forks: self.forks, time });
+        *self.registry.reading.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(reading);
+        supervisors
+    }
+
+    /// Takes over another cache's full reading, if that is newer than its own.
+    pub fn adopt_latest(&mut self) {
+        let latest = self.registry.reading.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if let Some(latest) = latest.filter(|latest| Some(latest.time) > self.fully_read) {
+            (self.known, self.forks) = (latest.known.clone(), latest.forks);
+            self.fully_read = Some(latest.time);
+        }
+    }
+
+    /// Whether [`Self::update`] is enough to judge a job by.
+    pub fn is_recent(&self) -> bool {
+        self.fully_read.is_some_and(|then| now().since(then) <= FULL_READING_LIFETIME)
     }
 
     /// Reads only these processes. An action needs a whole reading, which goes by no name.
@@ -113,7 +145,7 @@ impl SupervisorCache {
             return supervisors;
         }
         let mut candidates: Vec<_> =
-            self.known.values().flat_map(|entry| &entry.candidate).collect();
+            self.known.values().flat_map(|entry| entry.candidate.as_deref()).collect();
         candidates.sort_by_key(|candidate| (candidate.process.start_ticks, candidate.process.pid));
         candidates
             .iter()
@@ -144,7 +176,7 @@ impl SupervisorCache {
         self.relist()?;
         let outdated = self.known.iter().filter(|(_, entry)| {
             let has_ended = |found: &Candidate| process::has_ended(found.process);
-            !entry.settled || entry.candidate.as_ref().is_some_and(has_ended)
+            !entry.settled || entry.candidate.as_deref().is_some_and(has_ended)
         });
         for (pid, inode) in Vec::from_iter(outdated.map(|(&pid, entry)| (pid, entry.inode))) {
             match self.read(pid, inode, wait).or_gone()? {
@@ -158,8 +190,9 @@ impl SupervisorCache {
     fn read(&self, pid: Pid, inode: u64, wait: Wait) -> io::Result<Entry> {
         let stat = process::stat(pid)?;
         let (kernel_thread, exiting) = (stat.is_kernel_thread(), stat.is_exiting());
-        let entry =
-            |settled, candidate| Ok(Entry { inode, settled, candidate, kernel_thread, exiting });
+        let entry = |settled, candidate: Option<Candidate>| {
+            Ok(Entry { inode, settled, candidate: candidate.map(Box::new), kernel_thread, exiting })
+        };
         if kernel_thread || !self.registry.trusted.contains(&process::real_uid(pid)?) {
             return entry(true, None);
         }

@@ -13,7 +13,7 @@ use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::action::ActionKind;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::epilog::EpilogProof;
-use crate::domain::evidence::{JobSnapshot, Members, Scan, Tree, TreeContents};
+use crate::domain::evidence::{Inspection, JobSnapshot, Members, Scan, Tree, TreeContents};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Time, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
 use crate::domain::layout::{Layout, Locking};
@@ -177,7 +177,10 @@ impl Node {
             }
             Task::Inspect(jobs) => {
                 let snapshots = jobs.iter().map(|job| self.snapshot(&job.paths[0], roots, now));
-                return Some(Input::Inspected(snapshots.collect()));
+                return Some(Input::Inspected(Inspection {
+                    snapshots: snapshots.collect(),
+                    huge: Vec::new(),
+                }));
             }
             Task::ReadSupervisors => return Some(Input::Supervisors(Supervisors::default())),
             Task::AskController(query) => {

@@ -30,7 +30,7 @@ pub use self::policy::{DaemonPolicy, LeftoverPolicy, MemoryPolicy, Policy, Usage
 pub use self::task::{Input, Task};
 use super::action::ActionKind;
 use super::event::{Change, Event};
-use super::evidence::{JobSnapshot, Scan};
+use super::evidence::{Inspection, JobSnapshot, Scan};
 use super::history::JobDetails;
 use super::ids::Time;
 use super::job::JobKey;
@@ -99,8 +99,13 @@ impl Model {
                     Err(error) => node.notes = vec![format!("the last scan failed: {error}")],
                 }
             }
-            Input::Inspected(snapshots) => {
+            Input::Inspected(Inspection { snapshots, huge }) => {
                 planners.inspect.finish(node, now);
+                huge.into_iter().for_each(|key| node.inspections.add_huge(key));
+                snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
+            }
+            Input::HugeInspected(snapshots) => {
+                planners.inspect_huge.finish();
                 snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
             }
             Input::Supervisors(found) => {
@@ -202,7 +207,7 @@ impl Model {
             if let Some(path) = dir.top.parent() {
                 planners.remove.forget_parent(&CgroupRef { hierarchy: event.hierarchy, path });
             }
-            job.add_path(dir.top, event.time);
+            job.add_path(&dir.top, Some(event.time));
         }
         if at_top && event.change == Change::Rmdir {
             job.trees

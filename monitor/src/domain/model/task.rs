@@ -5,7 +5,7 @@ use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
 use crate::domain::descent::{DescentEvent, DescentRecord, Origin, SavedDescent};
 use crate::domain::event::{Event, FailedMkdir, FinalUsage};
-use crate::domain::evidence::{Blocked, InspectTarget, JobSnapshot, Process, Scan};
+use crate::domain::evidence::{Blocked, InspectTarget, Inspection, JobSnapshot, Process, Scan};
 use crate::domain::history::{Entry, JobDetails, When};
 use crate::domain::ids::ProcessId;
 use crate::domain::job::JobKey;
@@ -23,6 +23,7 @@ use crate::domain::usage::Measurement;
 pub enum Task {
     Scan,
     Inspect(Vec<InspectTarget>),
+    InspectHuge(InspectTarget),
     /// Read the supervisors, since one can die without any cgroup event.
     ReadSupervisors,
     AskController(ControllerQuery),
@@ -63,7 +64,8 @@ pub enum Input {
     /// A hierarchy has been mounted or unmounted.
     Remounted,
     Scanned(Result<Scan, String>),
-    Inspected(Vec<JobSnapshot>),
+    Inspected(Inspection),
+    HugeInspected(Vec<JobSnapshot>),
     Supervisors(Supervisors),
     ControllerAnswered(ControllerAnswer),
     /// Something has changed about a job that no cgroup event shows.

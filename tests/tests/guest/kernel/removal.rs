@@ -2,9 +2,9 @@
 
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use cgsteward_tests::cgroup::{SlurmTree, directories, make, picture};
+use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1, make, picture};
 use cgsteward_tests::fault::{Calls, Trap, after};
 use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, text};
@@ -100,6 +100,40 @@ fn a_job_that_changes_after_the_decision_is_spared() {
         assert_eq!(result["result"], if reason.is_empty() { "done" } else { "refused" });
     }
     assert!(tree.has(1) && tree.job(2)[0].join("step_1").exists());
+}
+
+/// On v2 the second look only counts an empty job's cgroups, so only the check in the lock sees this.
+#[test]
+fn a_step_made_anew_between_the_two_looks_starts_the_grace_period_again() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '1s'"));
+    let (step, log) = (tree.plant(1).remove(0), steward.file("log"));
+    let stderr = File::create(&log).unwrap();
+    let clean = || steward.command("clean").stderr(stderr).output().unwrap();
+    let has_looked = move || read(&log).contains("checking again");
+    let launch = move || {
+        std::fs::remove_dir(&step).and_then(|()| std::fs::create_dir(&step)).unwrap();
+        Instant::now()
+    };
+    let (output, launched) = Trap::interrupt_when(Calls::Open, has_looked, clean, launch);
+    assert!(output.status.success() && !tree.has(1), "{output:?}");
+    let (audit, refusals) = (steward.audit(), steward.audited("result", "refused"));
+    assert_eq!(refusals, usize::from(!is_v1()), "{audit:?}");
+    assert!(launched.elapsed() >= Duration::from_secs(1));
+}
+
+#[test]
+fn trees_of_any_width_go_whole() {
+    let tree = SlurmTree::new();
+    for (job, width) in [(1, 30), (2, 31), (3, 32), (4, 1100)] {
+        let step = tree.plant(job).remove(0);
+        (0..width).for_each(|child| drop(make(step.join(format!("c{child}")))));
+    }
+    let steward = Steward::new("grace = '1s'");
+    assert!(steward.json("clean").states().is_empty());
+    assert!(!(1..=4).any(|job| tree.has(job)) && steward.audited("result", "done") >= 4);
 }
 
 mod v1 {

@@ -2,16 +2,16 @@
 
 mod evidence;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::node::NodeState;
 use super::placement::PlacementState;
 use super::planners::BlockedProcesses;
 use super::{Policy, SETTLE};
-use crate::domain::action::Subject;
+use crate::domain::action::{Repair, Subject};
 use crate::domain::controller::{ControllerAnswer, Nodes};
-use crate::domain::evidence::{InspectTarget, JobSnapshot, Members, Tree};
+use crate::domain::evidence::{HUGE, InspectTarget, JobSnapshot, Members, Tree};
 use crate::domain::ids::{HierarchyId, ProcessId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::layout::Locking;
@@ -27,8 +27,6 @@ pub const PROOF_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_PATHS: usize = 64;
 /// In directories. Fewer can come and go all the time, in a tree that its user churns.
 const MUCH_PROGRESS: usize = 100;
-/// In directories. From here on, a job accounts for much of any inspection that it is in.
-const HUGE: usize = 1000;
 /// About fifty times what it costs to inspect one.
 const INTERVAL_PER_DIRECTORY: Duration = Duration::from_micros(200);
 /// On a node that is much slower than that, a huge job still leaves the others most of the time.
@@ -51,7 +49,7 @@ pub enum JobState {
 #[derive(Default)]
 pub struct Job {
     /// Where its top directories may be, and when an event last said so.
-    paths: BTreeMap<CgroupPath, Option<Time>>,
+    paths: Vec<(CgroupPath, Option<Time>)>,
     pub trees: Vec<Tree>,
     /// The latest inspection could not read all of it.
     pub partial: bool,
@@ -126,10 +124,13 @@ impl Job {
         }
     }
 
-    pub fn add_path(&mut self, top: CgroupPath, time: Time) {
-        if self.paths.len() < MAX_PATHS || self.paths.contains_key(&top) {
-            let announced = self.paths.entry(top).or_default();
-            *announced = Some(time).max(*announced);
+    /// With no `time`, an inspection has found it there.
+    pub fn add_path(&mut self, top: &CgroupPath, time: Option<Time>) {
+        if let Some((_, announced)) = self.paths.iter_mut().find(|(path, _)| path == top) {
+            *announced = time.max(*announced);
+        } else if time.is_none() || self.paths.len() < MAX_PATHS {
+            self.paths.reserve_exact(1);
+            self.paths.push((top.clone(), time));
         }
     }
 
@@ -187,15 +188,14 @@ impl Job {
         self.progress.killed = members.killed.map(|time| (time, time)).or(self.progress.killed);
 
         // The mkdir tracepoint fires just before the directory becomes visible.
-        self.paths.retain(|_, announced| {
+        self.paths.retain_mut(|(_, announced)| {
             announced.take_if(|time| *time + SETTLE <= began);
             partial || announced.is_some()
         });
         (self.partial, self.inspection_time) = (partial, finished.since(began));
-        for tree in &trees {
-            self.paths.entry(tree.cgroup.path.clone()).or_default();
-        }
+        trees.iter().for_each(|tree| self.add_path(&tree.cgroup.path, None));
         (self.trees, self.members, self.inspected) = (trees, members, Some((began, liveness)));
+        self.trees.shrink_to_fit();
     }
 
     /// Whether the latest inspection may have missed what an event has told us.
@@ -208,12 +208,15 @@ impl Job {
     /// The least time between inspections that events or retries cause. A user can make a tree
     /// huge and churn it.
     pub fn min_interval(&self) -> Duration {
-        let size = size(&self.trees);
-        let usual = INTERVAL_PER_DIRECTORY * u32::try_from(size).unwrap_or(u32::MAX);
-        match size < HUGE {
-            true => usual,
-            false => usual.max(self.inspection_time * INTERVAL_PER_INSPECTION),
+        let usual = INTERVAL_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX);
+        match self.is_huge() {
+            true => usual.max(self.inspection_time * INTERVAL_PER_INSPECTION),
+            false => usual,
         }
+    }
+
+    pub fn is_huge(&self) -> bool {
+        size(&self.trees) > HUGE
     }
 
     /// Whether the job that we knew has ended, according to a snapshot that is not yet applied.
@@ -304,14 +307,21 @@ impl Job {
 
     /// No event tells of a rename. An old name sorts before its new one, so a directory that is
     /// renamed between the two reads is still found.
-    pub fn target(&self, key: &JobKey) -> InspectTarget {
-        let renamed = self.paths.keys().filter_map(|path| {
+    pub fn target(&self, key: &JobKey, policy: &Policy) -> InspectTarget {
+        let paths = self.paths.iter().map(|(path, _)| path);
+        let renamed = paths.clone().filter_map(|path| {
             let suffix = key.scheduler.rename_suffix?.as_bytes();
             let renamed = || CgroupPath::new([path.as_bytes(), suffix].concat());
             (!path.as_bytes().ends_with(suffix)).then(renamed)
         });
-        let paths = BTreeSet::from_iter(self.paths.keys().cloned().chain(renamed));
-        InspectTarget { job: key.clone(), paths: paths.into_iter().collect() }
+        let paths = BTreeSet::from_iter(paths.cloned().chain(renamed)).into_iter().collect();
+        // The removal walks it inside the lock, and is refused if the scheduler has replaced a cgroup.
+        let is_removed_next = policy.daemon.is_none()
+            && policy.enforce.contains(&Repair::Remove)
+            && self.state(policy.grace) == JobState::Leaked { confirmed: false }
+            && self.progress.retries == 0;
+        let known_empty = if is_removed_next { self.trees.clone() } else { Vec::new() };
+        InspectTarget { job: key.clone(), paths, known_empty }
     }
 
     pub fn subject(&self, key: &JobKey) -> Subject {

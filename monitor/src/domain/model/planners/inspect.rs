@@ -1,6 +1,6 @@
 //! When to read a job's cgroups again, and when to read the supervisors.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::mem::discriminant;
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
 #[derive(Default)]
 pub struct InspectionQueue {
     jobs: BTreeSet<(Time, JobKey)>,
+    /// Huge ones whose time has come.
+    huge: VecDeque<JobKey>,
     /// The wait from an event to its inspection. It keeps those to about a tenth of the time.
     settle: Duration,
 }
@@ -50,6 +52,12 @@ impl InspectionQueue {
         job.progress.retries = retries.saturating_add(1);
         if policy.daemon.is_some() || retries < MAX_RETRIES {
             self.add(key, job, at);
+        }
+    }
+
+    pub fn add_huge(&mut self, key: JobKey) {
+        if !self.huge.contains(&key) {
+            self.huge.push_back(key);
         }
     }
 
@@ -142,8 +150,36 @@ impl Planner for InspectPlanner {
             && let Some(job) = node.jobs.get_mut(&key)
         {
             job.due = None;
-            targets.push(job.target(&key));
+            match job.is_huge() {
+                true => node.inspections.add_huge(key),
+                false => targets.push(job.target(&key, &node.policy)),
+            }
         }
-        Some(Task::Inspect(targets))
+        self.began = self.began.filter(|_| !targets.is_empty());
+        self.began.map(|_| Task::Inspect(targets))
+    }
+}
+
+#[derive(Default)]
+pub struct HugeInspectPlanner {
+    busy: bool,
+}
+
+impl HugeInspectPlanner {
+    pub fn finish(&mut self) {
+        self.busy = false;
+    }
+}
+
+impl Planner for HugeInspectPlanner {
+    fn due(&self, node: &NodeState, now: Time) -> Option<Time> {
+        (!self.busy && !node.inspections.huge.is_empty()).then_some(now)
+    }
+
+    fn plan(&mut self, node: &mut NodeState, _: Time) -> Option<Task> {
+        let key = node.inspections.huge.pop_front()?;
+        let target = node.jobs.get(&key)?.target(&key, &node.policy);
+        self.busy = true;
+        Some(Task::InspectHuge(target))
     }
 }

@@ -1,7 +1,7 @@
 //! Decides what to do next, and when. There is a planner for each repair and each kind of reading.
 //!
-//! Each has at most one task under way, so that a long scan, a hung controller or a job that will
-//! not die holds up nothing else.
+//! Each has one task under way at a time, so that a long scan, a hung controller or a job that will
+//! not die holds up nothing else. Huge jobs are inspected and removed in tasks of their own.
 
 mod census;
 mod controller;
@@ -55,6 +55,7 @@ pub trait Planner {
 pub struct Planners {
     pub scan: scan::ScanPlanner,
     pub inspect: inspect::InspectPlanner,
+    pub inspect_huge: inspect::HugeInspectPlanner,
     pub remove: remove::RemovePlanner,
     pub kill: kill::KillPlanner,
     pub controller: controller::ControllerPlanner,
@@ -80,6 +81,7 @@ impl Planners {
         Self {
             scan: scan::ScanPlanner::new(now),
             inspect: inspect::InspectPlanner::new(now),
+            inspect_huge: inspect::HugeInspectPlanner::default(),
             remove: remove::RemovePlanner::new(policy),
             kill: kill::KillPlanner::new(policy),
             controller: controller::ControllerPlanner::default(),
@@ -102,10 +104,11 @@ impl Planners {
     }
 
     /// The pattern has no `..`, so a planner cannot be left out.
-    pub fn all(&mut self) -> [&mut dyn Planner; 20] {
+    pub fn all(&mut self) -> [&mut dyn Planner; 21] {
         let Self {
             scan,
             inspect,
+            inspect_huge,
             remove,
             kill,
             controller,
@@ -126,8 +129,26 @@ impl Planners {
             history,
         } = self;
         [
-            scan, inspect, remove, kill, controller, placement, reattach, settings, census,
-            reclaim, usage, stuck, escaped, processes, orphans, outside, leftovers, purge, details,
+            scan,
+            inspect,
+            inspect_huge,
+            remove,
+            kill,
+            controller,
+            placement,
+            reattach,
+            settings,
+            census,
+            reclaim,
+            usage,
+            stuck,
+            escaped,
+            processes,
+            orphans,
+            outside,
+            leftovers,
+            purge,
+            details,
             history,
         ]
     }

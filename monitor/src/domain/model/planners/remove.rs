@@ -19,6 +19,8 @@ const LEAKED: JobState = JobState::Leaked { confirmed: true };
 
 pub struct RemovePlanner {
     pub queue: WorkQueue,
+    /// The huge job that is being removed, beside the queue's own task.
+    huge: Option<JobKey>,
     /// Directories above jobs that were last seen to hold none.
     parents: BTreeMap<CgroupRef, Parent>,
     /// No parent is due before this.
@@ -35,6 +37,7 @@ impl RemovePlanner {
     pub fn new(policy: &Policy) -> Self {
         Self {
             queue: WorkQueue::new(Repair::Remove, policy),
+            huge: None,
             parents: BTreeMap::new(),
             parents_due: None,
         }
@@ -79,8 +82,12 @@ impl RemovePlanner {
         result: &'r ActionResult,
         now: Time,
     ) -> Option<&'r JobKey> {
+        let was_busy = self.queue.busy;
         let changed = self.queue.finish_cleanup(node, result, LEAKED, now);
         let key = result.action.subject.job()?;
+        if self.huge.take_if(|huge| huge == key).is_some() {
+            self.queue.busy = was_busy;
+        }
         let job = node.jobs.get_mut(key)?;
         match (&result.action.kind, &result.outcome) {
             // What is left of the job is a leak like any other.
@@ -144,6 +151,13 @@ impl Planner for RemovePlanner {
                 node.inspect_at(&key, now);
                 continue;
             }
+            if job.is_huge() && self.huge.is_some() {
+                node.inspect_soon(&key, now);
+                continue;
+            } else if job.is_huge() && !actions.is_empty() {
+                self.queue.waiting.insert(key);
+                break;
+            }
             job.acting = self.queue.spend(now);
             let recreated = &job.placement.recreated;
             let kind = match job.progress.killed {
@@ -155,6 +169,10 @@ impl Planner for RemovePlanner {
             };
             let evidence = job.evidence(&key, &node.policy);
             actions.push(Action { subject: job.subject(&key), kind, evidence });
+            if job.is_huge() {
+                self.huge = Some(key);
+                return Some(Task::Remove(actions));
+            }
         }
         self.plan_parents(&node.policy, &mut actions, now);
         self.queue.busy = !actions.is_empty();

@@ -14,7 +14,7 @@ use crate::domain::action::Action;
 use crate::domain::checks::CheckResults;
 use crate::domain::controller::ControllerAnswer;
 use crate::domain::event::Actor;
-use crate::domain::evidence::{Members, Process, Tree, TreeContents};
+use crate::domain::evidence::{HUGE, Members, Process, Tree, TreeContents};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Uid};
 use crate::domain::outcome::{Effect, Outcome, Refusal};
 use crate::domain::path::CgroupPath;
@@ -44,6 +44,8 @@ enum Step {
     LoseSupervisor(usize),
     Cancel(usize),
     UserMkdir(usize),
+    /// Its user makes very many cgroups.
+    Grow(usize),
     /// Something takes its task out of the first hierarchy.
     Escape(usize),
     ToggleProc,
@@ -73,6 +75,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => job().prop_map(LoseSupervisor),
         2 => job().prop_map(Cancel),
         1 => job().prop_map(UserMkdir),
+        1 => job().prop_map(Grow),
         2 => (0..JOBS).prop_map(Escape),
         1 => prop_oneof![Just(ToggleProc), Just(ToggleController), Just(ToggleMom)],
         5 => (index(), any::<bool>()).prop_map(|(index, again)| DeliverEvent { index, again }),
@@ -90,6 +93,7 @@ struct SimulatedJob {
     launches: u32,
     cgroups: [Option<CgroupId>; 2],
     populated: bool,
+    huge: bool,
     task: Option<ProcessId>,
     escaped: bool,
     told_tasks: Vec<ProcessId>,
@@ -215,6 +219,10 @@ impl World {
                 self.jobs[job].listed = false
             }
             Step::UserMkdir(job) => self.emit(job, 0, Change::Mkdir, Uid(1000)),
+            Step::Grow(job) => {
+                self.jobs[job].huge = true;
+                self.apply(Step::UserMkdir(job));
+            }
             Step::Escape(job) => {
                 if let Some(task) = self.jobs[job].task {
                     self.jobs[job].escaped = true;
@@ -392,7 +400,7 @@ impl World {
     fn remove(&mut self, job: usize) {
         self.empty(job);
         (0..2).for_each(|hierarchy| self.emit(job, hierarchy, Change::Rmdir, Uid::ROOT));
-        self.jobs[job].cgroups = [None; 2];
+        (self.jobs[job].cgroups, self.jobs[job].huge) = ([None; 2], false);
     }
 
     fn supervisors(&self) -> Supervisors {
@@ -418,7 +426,8 @@ impl World {
         let actual = &self.jobs[job];
         let tree = |(hierarchy, id): (HierarchyId, Option<CgroupId>)| {
             let populated = actual.populated && hierarchy == HIERARCHIES[0];
-            let contents = Some(TreeContents { directories: 1, populated, newest: id? });
+            let directories = if actual.huge { 2 * HUGE } else { 1 };
+            let contents = Some(TreeContents { directories, populated, newest: id? });
             Some(Tree { cgroup: CgroupRef { hierarchy, path: path(job) }, id: id?, contents })
                 .filter(|_| !self.unreadable)
         };
@@ -449,9 +458,14 @@ impl World {
             }
             Task::Inspect(targets) => {
                 self.looks += 1;
-                Input::Inspected(
-                    targets.iter().map(|target| self.snapshot(index_of(&target.job))).collect(),
-                )
+                let jobs = targets.into_iter().map(|target| target.job);
+                let (huge, small): (_, Vec<_>) =
+                    jobs.partition(|key| self.jobs[index_of(key)].huge);
+                let snapshots = small.iter().map(|key| self.snapshot(index_of(key))).collect();
+                Input::Inspected(Inspection { snapshots, huge })
+            }
+            Task::InspectHuge(target) => {
+                Input::HugeInspected(vec![self.snapshot(index_of(&target.job))])
             }
             Task::Measure(_) => Input::Measured(Vec::new()),
             Task::CheckSettings(_) => Input::SettingsChecked(CheckResults::default()),
@@ -525,7 +539,9 @@ impl World {
     fn tell(&mut self, input: Input) {
         let snapshots = match &input {
             Input::Scanned(Ok(scan)) => scan.snapshots.as_slice(),
-            Input::Inspected(snapshots) => snapshots,
+            Input::Inspected(Inspection { snapshots, .. }) | Input::HugeInspected(snapshots) => {
+                snapshots
+            }
             _ => &[],
         };
         for seen in snapshots {

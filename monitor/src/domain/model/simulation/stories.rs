@@ -36,6 +36,38 @@ fn the_controller_is_asked_only_about_strays_and_ever_less_often() {
     assert!(world.jobs[0].populated);
 }
 
+#[test]
+fn a_leak_goes_while_a_huge_job_is_still_being_inspected_or_removed() {
+    let inspection = |task: &Task| matches!(task, Task::InspectHuge(_));
+    for is_slow in [inspection, |task: &Task| matches!(task, Task::Remove(_))] {
+        let mut world = World::new();
+        let leak = |job| [Step::Launch(job), Step::MakeCgroup(job, 0), Step::LoseSupervisor(job)];
+        world.run_normally(Duration::from_secs(1));
+        leak(0).into_iter().chain([Step::Grow(0)]).for_each(|step| world.apply(step));
+        let slow = world.run_until(is_slow);
+        leak(2).into_iter().for_each(|step| world.apply(step));
+        world.run_normally(GRACE + Duration::from_secs(1));
+        assert_eq!([0, 2].map(|job| world.jobs[job].cgroups[0].is_some()), [true, false]);
+
+        world.tasks.push(slow);
+        world.run_normally(GRACE + Duration::from_secs(1));
+        assert_eq!(world.jobs[0].cgroups, [None; 2]);
+    }
+}
+
+impl World {
+    /// Takes the first such task away, so that it stays under way.
+    fn run_until(&mut self, is_wanted: impl Fn(&Task) -> bool) -> Task {
+        let event = Step::DeliverEvent { index: 0, again: false };
+        let steps = [event, Step::Perform(0), Step::DeliverResult(0), Step::Pause(200)];
+        let task = steps.iter().cycle().take(4000).find_map(|step| {
+            self.apply(step.clone());
+            self.tasks.extract_if(.., |task| is_wanted(task)).next()
+        });
+        task.expect("no such task was planned")
+    }
+}
+
 fn world_with_a_planned_kill() -> (World, Action) {
     let mut world = World::new();
     let story = [
@@ -46,13 +78,7 @@ fn world_with_a_planned_kill() -> (World, Action) {
         Step::LoseSupervisor(1),
     ];
     story.into_iter().for_each(|step| world.apply(step));
-    let kill = (0..1000).find_map(|_| {
-        [Step::Perform(0), Step::DeliverResult(0), Step::Pause(200)]
-            .into_iter()
-            .for_each(|step| world.apply(step));
-        world.tasks.extract_if(.., |task| matches!(task, Task::Kill(_))).next()
-    });
-    let Some(Task::Kill(kill)) = kill else { panic!("no kill was planned") };
+    let Task::Kill(kill) = world.run_until(|task| matches!(task, Task::Kill(_))) else { panic!() };
     (world, kill)
 }
 
