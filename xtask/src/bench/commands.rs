@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::daemon::own_cpu;
 use super::scratch::{Running, Scratch};
 use super::{Bench, Sample, milliseconds, print_ratio};
 
@@ -27,14 +28,29 @@ impl Bench {
         Ok((milliseconds(cpu), fs::read_to_string(scratch.file("peak"))?.trim().parse()?))
     }
 
+    /// CPU time in milliseconds, for 10,000 directories.
+    fn clean_and_find(&self, scratch: &Scratch) -> Result<(f64, f64)> {
+        scratch.leak(0..10_000)?;
+        let (ours, _) = self.cost(scratch, &CLEAN)?;
+        scratch.leak(0..10_000)?;
+        let mut find = scratch.metered("find");
+        find.arg(&scratch.scope).args("-mindepth 1 -depth -type d -exec rmdir {} +".split(' '));
+        Ok((ours, milliseconds(scratch.cpu_of(&mut find)?)))
+    }
+
     pub(super) fn clean(&self, scratch: &Scratch) -> Result<()> {
-        self.compare("CPU ms of clean on 10,000 directories, beside find", 1.0, |_| {
+        let (mut alone, mut floor) = (Vec::new(), Vec::new());
+        for _ in 0..self.rounds {
+            let (ours, find) = self.clean_and_find(scratch)?;
             scratch.leak(0..10_000)?;
-            let (ours, _) = self.cost(scratch, &CLEAN)?;
-            scratch.leak(0..10_000)?;
-            let mut find = scratch.metered("find");
-            find.arg(&scratch.scope).args("-mindepth 1 -depth -type d -exec rmdir {} +".split(' '));
-            Ok((ours, milliseconds(scratch.cpu_of(&mut find)?)))
+            alone.push((ours, find));
+            floor.push((own_cpu(|| scratch.remove(0..10_000))?, find));
+        }
+        print_ratio("CPU ms of clean on 10,000 directories, beside find", 1.0, &alone);
+        print_ratio("  of the rmdirs alone", 1.0, &floor);
+        let _crowd = scratch.crowd(|_| scratch.root.join("crowd"))?;
+        self.compare("  of clean with 5,000 processes, beside clean with none", 1.2, |round| {
+            Ok((self.clean_and_find(scratch)?.0, alone[round].0))
         })
     }
 

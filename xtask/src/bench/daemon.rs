@@ -1,5 +1,6 @@
 //! What the daemon costs, and how it keeps up.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -16,8 +17,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::scratch::{Running, Scratch, number_after};
-use super::{Bench, Sample, milliseconds, print_ratio, verdict};
-use crate::setup;
+use super::{Bench, Sample, milliseconds, verdict};
 
 pub(super) struct Server {
     process: Running,
@@ -25,7 +25,7 @@ pub(super) struct Server {
 }
 
 impl Server {
-    fn start(command: &mut Command, scratch: &Scratch, ready: &str) -> Result<Self> {
+    pub(super) fn start(command: &mut Command, scratch: &Scratch, ready: &str) -> Result<Self> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         command
             .arg(format!("--web.listen-address={address}"))
@@ -46,7 +46,7 @@ impl Server {
     }
 
     /// The median of a hundred, in milliseconds.
-    fn scrape_time(&self) -> Result<f64> {
+    pub(super) fn scrape_time(&self) -> Result<f64> {
         let time = |_| {
             let began = Instant::now();
             self.scrape().map(|_| milliseconds(began.elapsed()))
@@ -54,9 +54,28 @@ impl Server {
         Ok(Sample::new((0..100).map(time).collect::<io::Result<Vec<_>>>()?).percentile(50))
     }
 
-    fn resident_mebibytes(&self) -> Result<f64> {
+    pub(super) fn resident_mebibytes(&self) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
         Ok(number_after::<f64>(&status, "VmRSS:")? / 1024.0)
+    }
+
+    /// With its eBPF maps. A ring buffer is mapped twice, and counts once.
+    pub(super) fn total_mebibytes(&self) -> Result<f64> {
+        let mappings = fs::read_to_string(format!("/proc/{}/smaps", self.process.0.id()))?;
+        let maps = mappings.split("anon_inode:bpf-map").skip(1);
+        let mapped: f64 = maps.map(|rest| number_after::<f64>(rest, "Rss:")).sum::<Result<_>>()?;
+        let size = |text: String| {
+            Some((number_after(&text, "map_id:").ok()?, number_after(&text, "memlock:").ok()?))
+        };
+        let sizes: BTreeMap<u32, f64> = self.open_files()?.filter_map(size).collect();
+        let in_kernel = sizes.values().sum::<f64>() / 1024.0;
+        Ok(self.resident_mebibytes()? + (in_kernel - mapped) / 1024.0)
+    }
+
+    /// The text in `fdinfo` of each.
+    fn open_files(&self) -> Result<impl Iterator<Item = String>> {
+        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.0.id()))?.flatten();
+        Ok(files.filter_map(|file| fs::read_to_string(file.path()).ok()))
     }
 
     pub(super) fn paused<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -68,8 +87,7 @@ impl Server {
 
     /// Counts them in the kernel's map itself.
     pub(super) fn descent_entries(&self) -> Result<usize> {
-        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.0.id()))?.flatten();
-        let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
+        let texts = self.open_files()?;
         let mut ids = texts.filter_map(|text| number_after(&text, "map_id:").ok());
         let is_descent = |&id: &u32| MapInfo::from_id(id).is_ok_and(|map| map.name() == b"DESCENT");
         let map =
@@ -79,8 +97,7 @@ impl Server {
 
     /// What the kernel has counted for all of its eBPF programs.
     pub(super) fn probe_nanoseconds(&self) -> Result<f64> {
-        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.0.id()))?.flatten();
-        let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
+        let texts = self.open_files()?;
         Ok(texts.filter_map(|text| number_after::<f64>(&text, "run_time_ns:").ok()).sum())
     }
 }
@@ -95,7 +112,7 @@ pub(super) fn wait_until(mut condition: impl FnMut() -> Result<bool>) -> Result<
 }
 
 /// In milliseconds.
-fn own_cpu(work: impl FnOnce() -> io::Result<()>) -> Result<f64> {
+pub(super) fn own_cpu(work: impl FnOnce() -> io::Result<()>) -> Result<f64> {
     let clock = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
     let before = clock()?;
     work()?;
@@ -223,7 +240,9 @@ impl Bench {
         churn.args(["-e", "mkdir 'x' and rmdir 'x' while 1"]).current_dir(&step).uid(NOBODY);
         let churner = Running(churn.spawn()?);
         fs::write(step.join("cgroup.procs"), churner.0.id().to_string())?;
-        println!("the same beside a churning job of 50,000 cgroups: {}", self.delays(scratch)?);
+        let delays = self.delays(scratch)?;
+        let met = verdict(delays.percentile(99) < 100.0);
+        println!("the same beside a churning job of 50,000 cgroups: {delays}: {met}");
         Ok(())
     }
 
@@ -245,38 +264,5 @@ impl Bench {
             sleep(Duration::from_millis(1));
         }
         Ok(Sample::new(delays))
-    }
-
-    pub(super) fn exporter(&self, scratch: &Scratch) -> Result<()> {
-        let program = setup::unpacked("prometheus-node-exporter")?.join("prometheus-node-exporter");
-        let flags = ["--collector.disable-defaults", "--collector.cgroups", "--collector.meminfo"];
-        for (cgroups, more) in [("1,000", 0..1000), ("100,000", 1000..100_000)] {
-            let small = more.start == 0;
-            scratch.leak(more)?;
-            let ours = self.daemon(scratch, &[])?;
-            let theirs =
-                Server::start(Command::new(&program).args(flags), scratch, "node_cgroups")?;
-            let mut resident = Vec::new();
-            self.compare(
-                &format!("ms for a scrape at {cgroups} cgroups, beside node_exporter"),
-                0.5,
-                |_| {
-                    let times = (ours.scrape_time()?, theirs.scrape_time()?);
-                    resident.push((ours.resident_mebibytes()?, theirs.resident_mebibytes()?));
-                    Ok(times)
-                },
-            )?;
-            match small {
-                true => print_ratio(
-                    "resident MiB at 1,000 cgroups, beside node_exporter",
-                    1.0,
-                    &resident,
-                ),
-                false => {
-                    println!("resident MiB at {cgroups} cgroups: {:.1}", ours.resident_mebibytes()?)
-                }
-            }
-        }
-        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod daemon;
+mod exporter;
 mod guest;
 mod processes;
 mod scratch;
@@ -36,8 +37,10 @@ pub enum Row {
     Clean,
     /// Slurm's lock, and `clean` beside 5,000 processes
     Lock,
-    /// Resident memory and scrape time
+    /// Scrape time, and memory with many leaks
     Exporter,
+    /// Memory with every feature on, and 5,000 processes
+    Memory,
     /// `scan` and `clean` at three sizes
     Scale,
     /// `run`, in a guest
@@ -73,6 +76,7 @@ pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
             Row::Clean => bench.clean(&Scratch::new()?),
             Row::Lock => bench.lock(&Scratch::new()?),
             Row::Exporter => bench.exporter(&Scratch::new()?),
+            Row::Memory => bench.memory(&Scratch::new()?),
             Row::Scale => bench.scale(&Scratch::new()?),
             Row::Run => bench.launch(),
             Row::Epilog => bench.epilog(),

@@ -1,17 +1,12 @@
 //! What it costs to know the owner of each process.
 
-use std::fs;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Result;
 
 use super::daemon::wait_until;
-use super::scratch::{Running, Scratch};
+use super::scratch::Scratch;
 use super::{Bench, milliseconds, verdict};
-
-/// Any uid that is not a system account's.
-const USER: u32 = 12_345;
 
 /// Joining the meter's cgroup gives it a lineage, so each child enters the map and leaves it.
 fn forker(scratch: &Scratch, count: u32, child: &str) -> Command {
@@ -55,16 +50,7 @@ impl Bench {
     }
 
     pub(super) fn ps(&self, scratch: &Scratch) -> Result<()> {
-        let start = |index: usize| {
-            let (job, sleep) = (
-                scratch.job(index % 50),
-                Running(Command::new("sleep").arg("600").uid(USER).spawn()?),
-            );
-            fs::create_dir_all(&job)?;
-            fs::write(job.join("cgroup.procs"), sleep.0.id().to_string())?;
-            Ok(sleep)
-        };
-        let _crowd: Vec<_> = (0..5000).map(start).collect::<Result<_>>()?;
+        let _crowd = scratch.crowd(|index| scratch.job(index % 50))?;
         self.compare(
             "CPU ms of ps with 5,000 processes, beside ps -eo pid,user,cgroup,args",
             1.0,

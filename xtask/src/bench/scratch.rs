@@ -2,7 +2,9 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io;
 use std::ops::Range;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -14,6 +16,8 @@ use crate::shell::{read, run};
 
 /// What Slurm leaves of a job with one step, on v2.
 const JOB: [&str; 5] = ["", "step_0", "step_0/slurm", "step_0/user", "step_0/user/task_0"];
+/// Any uid that is not a system account's.
+const USER: u32 = 12_345;
 
 /// Dropping this removes the subtree.
 pub struct Scratch {
@@ -33,6 +37,7 @@ impl Scratch {
         let scratch = Self { top, root, scope, files: TempDir::new()? };
         fs::create_dir_all(&scratch.scope)?;
         fs::create_dir(scratch.top.join("meter"))?;
+        fs::write(scratch.file("config"), "")?;
         Ok(scratch)
     }
 
@@ -53,6 +58,24 @@ impl Scratch {
         cgroups.step_by(JOB.len()).try_for_each(|id| self.plant(id))
     }
 
+    /// Removes those by their names, and reads nothing: the least that a cleaner can do.
+    pub fn remove(&self, cgroups: Range<usize>) -> io::Result<()> {
+        let remove =
+            |id| JOB.iter().rev().try_for_each(|below| fs::remove_dir(self.job(id).join(below)));
+        cgroups.step_by(JOB.len()).try_for_each(remove)
+    }
+
+    /// Starts 5,000 idle processes of a user, each in the cgroup that its index gives.
+    pub fn crowd(&self, cgroup: impl Fn(usize) -> PathBuf) -> Result<Vec<Running>> {
+        let start = |index| {
+            let sleep = Running(Command::new("sleep").arg("600").uid(USER).spawn()?);
+            fs::create_dir_all(cgroup(index))?;
+            fs::write(cgroup(index).join("cgroup.procs"), sleep.0.id().to_string())?;
+            Ok(sleep)
+        };
+        (0..5000).map(start).collect()
+    }
+
     /// A command that runs in the cgroup whose CPU time [`Self::cpu`] reads.
     pub fn metered(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("sh");
@@ -67,7 +90,7 @@ impl Scratch {
     /// The arguments that keep cgsteward to this subtree and to files of our own.
     pub fn confinement(&self) -> Vec<PathBuf> {
         let files = [
-            ("--config", "/dev/null".into()),
+            ("--config", self.file("config")),
             ("--cgroup-root", self.root.clone()),
             ("--socket", self.file("socket")),
             ("--audit-log", self.file("audit")),
