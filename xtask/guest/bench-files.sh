@@ -15,6 +15,8 @@ least() {
     rm -r /dev/shm/made
   done | sort -n | sed -n 1p
 }
+trampolines() { grep -c 'bpf_trampoline.*\[bpf\]' /proc/kallsyms || true; }
+others=$(trampolines)
 for _ in $(seq "$ROUNDS"); do
   bare="$(least 4096) $(least 65536)"
   cgsteward daemon 2>/dev/null &
@@ -23,5 +25,5 @@ for _ in $(seq "$ROUNDS"); do
   echo "= $bare $(least 4096) $(least 65536)"
   kill $! && wait
   # The kernel takes the probes off some time after their owner has gone.
-  while grep -q bpf_trampoline /proc/kallsyms; do sleep 1; done
+  until [ "$(trampolines)" = "$others" ]; do sleep 1; done
 done
