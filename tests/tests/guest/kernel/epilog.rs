@@ -1,10 +1,14 @@
 //! Only a job's own Epilog, while it runs, stands in for the controller.
 
+use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use cgsteward_tests::cgroup::SlurmTree;
+use cgsteward_tests::cgroup::{SlurmTree, directories, make};
 use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
+use cgsteward_tests::fault::{Calls, Trap};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::leftovers::Tmpfs;
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{is_alive, kill, pids_of, signal, wait_until, write};
@@ -134,14 +138,54 @@ fn stalled_kill(steward: &Steward) -> (Stall, Running) {
     })
 }
 
+fn epilog_killer(steward: &Steward) -> impl Fn() + use<> {
+    let epilog = format!("cgsteward --config {} epilog", steward.file("config").display());
+    move || {
+        for pid in pids_of(&epilog) {
+            kill(pid);
+            wait_until("the epilog to die", || !is_alive(pid));
+        }
+    }
+}
+
 #[test]
 fn its_proof_ends_with_the_caller() {
     let (tree, steward, stray) = (SlurmTree::new(), Steward::new(CONFIG), fake::task());
     tree.plant_with(1, stray.pid());
     let (stall, mut slurmd) = stalled_kill(&steward);
-    let epilog = format!("cgsteward --config {} epilog", steward.file("config").display());
-    pids_of(&epilog).into_iter().for_each(kill);
+    epilog_killer(&steward)();
     slurmd.0.wait().unwrap();
     assert_eq!(text(&stall.release(1)[0]["reason"]), "its epilog has ended or timed out");
     assert!(is_alive(stray.pid()));
+}
+
+#[test]
+fn its_proof_ends_with_the_caller_within_one_hold_of_the_lock() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (tree, steward, trap) = (SlurmTree::new(), Steward::new(CONFIG), Trap::new(Calls::Open));
+    let step = tree.plant(1).remove(0);
+    (0..10).for_each(|task| drop(make(step.join(format!("task_{task}")))));
+    let _daemon = trap.around(|| steward.daemon("--no-ebpf --enforce remove"));
+
+    let (lock, has_intent, watched) = (tree.lock(), steward.has_intent(), step.clone());
+    let mut is_stretched = false;
+    let after_first_rmdir = move || {
+        // A hold lasts as long again as its first check took.
+        if !is_stretched && has_intent() && File::open(&lock).unwrap().try_lock().is_err() {
+            is_stretched = true;
+            std::thread::sleep(Duration::from_secs(2));
+        }
+        directories(&watched).len() < 11
+    };
+    let kill_epilog = epilog_killer(&steward);
+    trap.arm_when(after_first_rmdir, move || {
+        kill_epilog();
+        false
+    });
+    call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m"));
+    wait_until("the result", || steward.audit().len() > 1);
+    assert_eq!(text(&steward.audit()[1]["reason"]), "its epilog has ended or timed out");
+    assert_eq!(directories(&step).len(), 10);
 }
