@@ -1,6 +1,7 @@
 //! Logs what the daemon does, and each finding when it first appears.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use tracing::{info, warn};
@@ -18,9 +19,12 @@ const LOCK_WARNING_INTERVAL: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Logger {
-    findings: BTreeSet<(FindingKind, String)>,
+    /// Those that have been logged, in order, each with a hash of its subject. Thousands of small
+    /// strings would each keep a page of the heap in use.
+    findings: Box<[(FindingKind, u64)]>,
+    hasher: RandomState,
     notes: Vec<String>,
-    /// An input has come that can change the findings about jobs. The report is costly to make.
+    /// An input has come that can change the findings about jobs, which are costly to make.
     unreviewed: bool,
     warned_of_loss: Option<Time>,
     /// What was last said of each lock that another process holds, and when.
@@ -108,22 +112,24 @@ impl Logger {
         if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure && !of_processes {
             return Vec::new();
         }
-        let mut report = model.report(now);
-        report.notes.extend(report.unchecked.iter().map(|check| format!("not checked: {check}")));
-        for note in report.notes.iter().filter(|note| !self.notes.contains(note)) {
+        let mut notes = model.notes();
+        notes.extend(model.unchecked().iter().map(|check| format!("not checked: {check}")));
+        for note in notes.iter().filter(|note| !self.notes.contains(note)) {
             warn!("{note}");
         }
-        self.notes = report.notes;
-        let (mut names, mut new) = (Vec::new(), Vec::new());
-        for finding in report.findings.into_iter().filter(|finding| !finding.provisional) {
-            let name = (finding.kind, finding.subject());
-            if !self.findings.contains(&name) {
-                warn!("{}: {}: {}", finding.kind.name(), name.1, finding.evidence);
+        self.notes = notes;
+        let (mut logged, mut new) = (Vec::new(), Vec::new());
+        for finding in model.findings(now).filter(|finding| !finding.provisional) {
+            let subject = finding.subject();
+            let key = (finding.kind, self.hasher.hash_one(&subject));
+            if self.findings.binary_search(&key).is_err() {
+                warn!("{}: {subject}: {}", finding.kind.name(), finding.evidence);
                 new.push(finding);
             }
-            names.push(name);
+            logged.push(key);
         }
-        self.findings = names.into_iter().collect();
+        logged.sort_unstable();
+        self.findings = logged.into();
         new
     }
 }

@@ -29,7 +29,8 @@ pub struct PlacementState {
     /// Each with whether it has lasted long enough to be sure of.
     faults: Vec<(Misplacement, bool)>,
     pub limits: BTreeMap<CgroupRef, Limits>,
-    cpus: BTreeMap<ProcessId, Arc<[usize]>>,
+    /// In the order of the processes. A map's nodes would take three times the room.
+    cpus: Box<[(ProcessId, Arc<[usize]>)]>,
     pub oom_kills: u64,
     /// The cgroups that we made for it, which are ours to remove once it has ended.
     pub recreated: Vec<(CgroupRef, CgroupId)>,
@@ -89,6 +90,11 @@ impl PlacementState {
     /// Whether another check is needed to confirm a fault, or to find a task that was seen to leave.
     pub fn is_unsettled(&self) -> bool {
         self.faults.iter().any(|(_, sure)| !sure) || self.faults.is_empty() && self.has_escapes()
+    }
+
+    fn cpus_of(&self, task: ProcessId) -> Option<Arc<[usize]>> {
+        let index = self.cpus.binary_search_by_key(&task, |(process, _)| *process).ok()?;
+        Some(self.cpus[index].1.clone()).filter(|cpus| !cpus.is_empty())
     }
 
     pub fn clear_faults(&mut self) {
@@ -158,9 +164,10 @@ impl PlacementState {
         });
         let outside: BTreeSet<_> =
             misplaced.iter().chain(self.escapes.keys()).map(|(process, _)| *process).collect();
-        self.cpus.retain(|process, _| outside.contains(process));
+        let earlier = self.cpus.iter().filter(|(process, _)| outside.contains(process)).cloned();
         let settled = seen.tasks.into_iter().filter(|task| !outside.contains(&task.process.id));
-        self.cpus.extend(settled.map(|task| (task.process.id, task.cpus)));
+        self.cpus = earlier.chain(settled.map(|task| (task.process.id, task.cpus))).collect();
+        self.cpus.sort_unstable_by_key(|(process, _)| *process);
 
         if self.limits.len() + seen.limits.len() > 2 * MAX_RECORDED_CGROUPS {
             self.limits.retain(|cgroup, _| !own.contains(&cgroup.hierarchy));
@@ -232,7 +239,7 @@ impl PlacementState {
             Some(Move {
                 process: fault.process.clone(),
                 to,
-                cpus: self.cpus.get(&fault.process.id).filter(|cpus| !cpus.is_empty()).cloned(),
+                cpus: self.cpus_of(fault.process.id),
                 witnessed: self.escapes.contains_key(&name(fault)),
             })
         };

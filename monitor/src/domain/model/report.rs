@@ -154,7 +154,7 @@ impl Model {
         std::mem::take(&mut self.node.descent.changes)
     }
 
-    fn unchecked(&self) -> Vec<String> {
+    pub fn unchecked(&self) -> Vec<String> {
         let history = self.planners.history.failure.iter().map(|error| format!("history: {error}"));
         let failures = history.chain(self.node.leftovers.failure.clone()).collect();
         [self.node.settings.unchecked(), self.node.owners.gaps.clone(), failures].concat()
@@ -166,60 +166,79 @@ impl Model {
     }
 
     pub fn report(&self, now: Time) -> Report {
-        let mut report = Report {
-            schema: SCHEMA,
-            cgroups: self.totals().cgroups,
-            bases: self.node.bases.keys().map(|cgroup| self.node.roots.show(cgroup)).collect(),
-            notes: self.node.notes.clone(),
-            unchecked: self.unchecked(),
-            roots: self.node.roots.iter().map(|root| root.show(&root.top)).collect(),
-            ..Report::default()
-        };
-        for (key, job) in self.node.seen_jobs() {
-            let evidence = job.evidence(key, &self.node.policy);
-            if let Some((kind, confirmed)) = job.finding(&self.node.policy) {
-                report.findings.push(Finding {
-                    kind,
-                    scheduler: Some(key.scheduler.name.to_owned()),
-                    job: Some(job.id(key)),
-                    user: None,
-                    container: None,
-                    evidence: evidence.clone(),
-                    advice: self.advice(key, job, kind, now),
-                    provisional: !confirmed,
-                    // One stuck process of a job that goes on takes nothing from the next job.
-                    critical: kind.is_critical()
-                        && !(job.state(self.node.policy.grace) == JobState::Running
-                            && job.blocked.job_goes_on),
-                });
-            }
-            report.findings.extend(self.placement_findings(key, job));
-            let JobDetails { user, array_id, .. } = self.node.runs.details(key);
-            report.jobs.push(JobReport {
+        let node = &self.node;
+        let describe = |(key, job): (&JobKey, &Job)| {
+            let JobDetails { user, array_id, .. } = node.runs.details(key);
+            JobReport {
                 user,
                 array_id,
                 oom_kills: job.placement().oom_kills,
                 scheduler: key.scheduler.name.to_owned(),
                 id: job.id(key),
-                state: job.reported_state(key, &self.node.policy),
-                reason: evidence,
-                cgroups: job.trees.iter().map(|tree| self.node.roots.show(&tree.cgroup)).collect(),
+                state: job.reported_state(key, &node.policy),
+                reason: job.evidence(key, &node.policy),
+                cgroups: job.trees.iter().map(|tree| node.roots.show(&tree.cgroup)).collect(),
                 cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
-            });
-        }
-        report.jobs.extend(self.node.owners.jobs(&self.node).into_iter().map(|(_, job)| job));
-        report.findings.extend(self.node_findings());
-        report.escalate(&self.node.policy.critical);
-        if report.bases.is_empty() && report.jobs.is_empty() {
-            let cgroups = report.roots.clone();
-            report.notes.push(match cgroups.as_slice() {
+            }
+        };
+        let without_cgroups = node.owners.jobs(node).into_iter().map(|(_, job)| job);
+        let mut report = Report {
+            schema: SCHEMA,
+            cgroups: self.totals().cgroups,
+            bases: node.bases.keys().map(|cgroup| node.roots.show(cgroup)).collect(),
+            notes: self.notes(),
+            unchecked: self.unchecked(),
+            roots: self.root_paths(),
+            jobs: node.seen_jobs().map(describe).chain(without_cgroups).collect(),
+            findings: self.findings(now).collect(),
+        };
+        report.escalate(&node.policy.critical);
+        report
+    }
+
+    /// Makes them one at a time, since there can be a great many. `[check]` is not applied.
+    pub fn findings(&self, now: Time) -> impl Iterator<Item = Finding> {
+        let of_jobs = self.node.seen_jobs().flat_map(move |(key, job)| {
+            self.job_finding(key, job, now).into_iter().chain(self.placement_findings(key, job))
+        });
+        of_jobs.chain(self.node_findings())
+    }
+
+    fn job_finding(&self, key: &JobKey, job: &Job, now: Time) -> Option<Finding> {
+        let policy = &self.node.policy;
+        let (kind, confirmed) = job.finding(policy)?;
+        Some(Finding {
+            job: Some(job.id(key)),
+            provisional: !confirmed,
+            // One stuck process of a job that goes on takes nothing from the next job.
+            critical: kind.is_critical()
+                && !(job.state(policy.grace) == JobState::Running && job.blocked.job_goes_on),
+            ..key.scheduler.finding(
+                kind,
+                job.evidence(key, policy),
+                self.advice(key, job, kind, now),
+            )
+        })
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let (node, mut notes) = (&self.node, self.node.notes.clone());
+        if node.bases.is_empty()
+            && node.seen_jobs().next().is_none()
+            && node.owners.jobs(node).is_empty()
+        {
+            notes.push(match self.root_paths().as_slice() {
                 [] => {
                     "no scheduler tree found: /proc/self/mountinfo lists no cgroup mount".to_owned()
                 }
-                _ => format!("no scheduler tree found; looked in {}", cgroups.join(", ")),
+                roots => format!("no scheduler tree found; looked in {}", roots.join(", ")),
             });
         }
-        report
+        notes
+    }
+
+    fn root_paths(&self) -> Vec<String> {
+        self.node.roots.iter().map(|root| root.show(&root.top)).collect()
     }
 
     pub fn totals(&self) -> Totals {

@@ -27,6 +27,9 @@ pub use self::feed::{Batch, Feed};
 use super::host_files::FileId;
 use crate::domain::path::CgroupPath;
 
+/// The programs log only why they lost an event, and those are counted elsewhere.
+const LOG_BYTES: u32 = 16 << 10;
+
 /// Dropping this detaches the probes.
 pub struct Programs {
     ebpf: Ebpf,
@@ -64,6 +67,7 @@ impl Programs {
             .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("FIELDS", &layout.table(), true)
             .map_max_entries("EVENTS", sizes.ring_buffer_bytes)
+            .map_max_entries("AYA_LOGS", LOG_BYTES)
             .map_max_entries("DESCENT", sizes.processes)
             .map_max_entries("FILES", sizes.files.max(1))
             .map_max_entries("NAMED", lineages)
