@@ -14,44 +14,54 @@ use super::{Bench, Sample, milliseconds, print_ratio};
 /// Not zero, so that `clean` looks twice.
 const CLEAN: [&str; 3] = ["clean", "--grace", "1s"];
 
+/// In milliseconds, for 10,000 directories.
+fn find_cpu(scratch: &Scratch) -> Result<f64> {
+    scratch.leak(0..10_000)?;
+    let mut find = scratch.metered("find");
+    find.arg(&scratch.scope).args("-mindepth 1 -depth -type d -exec rmdir {} +".split(' '));
+    Ok(milliseconds(scratch.cpu_of(&mut find)?))
+}
+
 impl Bench {
+    /// CPU time in milliseconds, of a command that ends in cgsteward's binary.
+    fn cpu(scratch: &Scratch, command: &mut Command, arguments: &[&str]) -> Result<f64> {
+        command.args(arguments).args(scratch.confinement());
+        let cpu = scratch.cpu_of(command.stderr(File::create(scratch.file("log"))?))?;
+        ensure!(arguments != CLEAN || !scratch.job(0).exists(), "clean removed nothing");
+        Ok(milliseconds(cpu))
+    }
+
     /// CPU time in milliseconds, and peak memory in KiB.
     fn cost(&self, scratch: &Scratch, arguments: &[&str]) -> Result<(f64, f64)> {
         let mut command = scratch.metered("time");
         command.args(["-f", "%M", "-o"]).arg(scratch.file("peak")).arg(&self.binary);
-        command
-            .args(arguments)
-            .args(scratch.confinement())
-            .stderr(File::create(scratch.file("log"))?);
-        let cpu = scratch.cpu_of(&mut command)?;
-        ensure!(arguments != CLEAN || !scratch.job(0).exists(), "clean removed nothing");
-        Ok((milliseconds(cpu), fs::read_to_string(scratch.file("peak"))?.trim().parse()?))
+        let cpu = Self::cpu(scratch, &mut command, arguments)?;
+        Ok((cpu, fs::read_to_string(scratch.file("peak"))?.trim().parse()?))
     }
 
-    /// CPU time in milliseconds, for 10,000 directories.
-    fn clean_and_find(&self, scratch: &Scratch) -> Result<(f64, f64)> {
+    /// In milliseconds, for 10,000 directories.
+    fn clean_cpu(&self, scratch: &Scratch) -> Result<f64> {
         scratch.leak(0..10_000)?;
-        let (ours, _) = self.cost(scratch, &CLEAN)?;
-        scratch.leak(0..10_000)?;
-        let mut find = scratch.metered("find");
-        find.arg(&scratch.scope).args("-mindepth 1 -depth -type d -exec rmdir {} +".split(' '));
-        Ok((ours, milliseconds(scratch.cpu_of(&mut find)?)))
+        Self::cpu(scratch, &mut scratch.metered(&self.binary), &CLEAN)
     }
 
+    /// The machine's speed drifts, so each round has all four.
     pub(super) fn clean(&self, scratch: &Scratch) -> Result<()> {
-        let (mut alone, mut floor) = (Vec::new(), Vec::new());
+        let (mut alone, mut floor, mut crowded) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..self.rounds {
-            let (ours, find) = self.clean_and_find(scratch)?;
+            let crowd = scratch.crowd(|_| scratch.root.join("crowd"))?;
+            let beside_crowd = self.clean_cpu(scratch)?;
+            drop(crowd);
+            let (ours, find) = (self.clean_cpu(scratch)?, find_cpu(scratch)?);
             scratch.leak(0..10_000)?;
-            alone.push((ours, find));
             floor.push((own_cpu(|| scratch.remove(0..10_000))?, find));
+            alone.push((ours, find));
+            crowded.push((beside_crowd, ours));
         }
         print_ratio("CPU ms of clean on 10,000 directories, beside find", 1.0, &alone);
         print_ratio("  of the rmdirs alone", 1.0, &floor);
-        let _crowd = scratch.crowd(|_| scratch.root.join("crowd"))?;
-        self.compare("  of clean with 5,000 processes, beside clean with none", 1.2, |round| {
-            Ok((self.clean_and_find(scratch)?.0, alone[round].0))
-        })
+        print_ratio("  of clean with 5,000 processes, beside clean with none", 1.2, &crowded);
+        Ok(())
     }
 
     /// Takes Slurm's lock every few milliseconds, as launches would, while `clean` works.

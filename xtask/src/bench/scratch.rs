@@ -83,7 +83,8 @@ impl Scratch {
             .args(["-c", r#"echo 0 >"$0/meter/cgroup.procs" && exec "$@""#])
             .arg(&self.top)
             .arg(program);
-        command.stdout(Stdio::null());
+        // With it, each error would walk the stack, and read the binary's unwind tables in.
+        command.stdout(Stdio::null()).env_remove("RUST_BACKTRACE");
         command
     }
 
