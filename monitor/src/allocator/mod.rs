@@ -33,6 +33,7 @@ use crate::domain::outcome::Outcome;
 use crate::domain::roots::Roots;
 use crate::execute::Executor;
 use crate::kernel::task::Handle;
+use crate::kernel::visibility::hidden_processes;
 use crate::kernel::{self, instance_lock, process, system};
 
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
@@ -107,7 +108,7 @@ impl Allocator {
             "the daemon lacks CAP_SYS_ADMIN, which jobs' records need"
         );
         // Every owner would look dead.
-        process::hidden_processes().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
+        hidden_processes().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
         let (config, executor) = settings();
         let scheduler =
             executor.registry.named(driver::RULES.name).context("it is not registered")?;

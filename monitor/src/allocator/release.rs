@@ -84,13 +84,8 @@ impl Release<'_> {
     fn inspect(&self) -> Attempt<Subject> {
         let read = |(root, path)| {
             let top = Dir::open(root, &path)?;
-            Ok(Tree {
-                id: top.id,
-                contents: Some(
-                    TreeScan::new(top, &self.executor.registry.trusted)?.finish()?.contents,
-                ),
-                cgroup: root.cgroup(path),
-            })
+            let (id, scan) = (top.id, TreeScan::new(top, &self.executor.registry.trusted)?);
+            Ok(Tree::new(root.cgroup(path), id, Some(scan.finish()?.contents)))
         };
         let cgroups = self.tree.cgroups(self.job).rev();
         let trees: io::Result<_> =

@@ -17,7 +17,8 @@ use crate::domain::processes::{ProcessEntry, ProcessTable, Spared, inherit};
 use crate::domain::report::{SCHEMA, State};
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel::accounts::{self, Account};
-use crate::kernel::{mounts, process};
+use crate::kernel::mounts;
+use crate::kernel::visibility::hidden_processes;
 use crate::observe::process_table::read_devices;
 use crate::scheduler::supervisors::SupervisorCache;
 use crate::serve::control;
@@ -60,7 +61,7 @@ struct Row<'a> {
 }
 
 pub fn run(config: Config, flags: &Flags, json: bool) -> Result<()> {
-    if let Some(reason) = process::hidden_processes() {
+    if let Some(reason) = hidden_processes() {
         bail!("{reason}; run on the host, as root");
     }
     let node = Node::new(config);

@@ -9,7 +9,8 @@ use crate::daemon::config::Config;
 use crate::domain::history::{Entry, Fact, StuckProcess, StuckProcesses, When};
 use crate::domain::job::JobName;
 use crate::domain::report::SCHEMA;
-use crate::kernel::{mounts, now, process};
+use crate::kernel::visibility::hidden_processes;
+use crate::kernel::{mounts, now};
 use crate::observe::processes::{Unkillable, find_unkillable};
 
 /// In one entry of the history.
@@ -24,7 +25,7 @@ pub struct Flags {
 }
 
 pub fn run(config: &Config, Flags { record }: Flags, json: bool) -> Result<()> {
-    if let Some(reason) = process::hidden_processes() {
+    if let Some(reason) = hidden_processes() {
         bail!("{reason}; run on the host, as root");
     }
     let found = find_unkillable(&mounts::discover(&config.cgroup_roots)?, &config.registry())?;

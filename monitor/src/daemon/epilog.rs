@@ -253,8 +253,8 @@ impl Cleanup {
             Some(own) => self.children_but(&target.paths, own),
             None => target.paths.clone(),
         };
-        let opener = &mut Opener::default();
-        let found = JobCgroups::read((roots, opener), &paths, &registry.trusted, Depth::ALL);
+        let found =
+            JobCgroups::read(&mut Opener::new(roots), &paths, &registry.trusted, Depth::ALL);
         if let Some(doubt) = found.gap {
             bail!("nothing more was done for {}: {doubt}", target.job);
         }

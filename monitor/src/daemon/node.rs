@@ -112,8 +112,8 @@ impl Node {
         let registry = &self.registry;
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         match task {
-            Task::Scan => {
-                let scan = observe::scan(&self.config.cgroup_roots, registry);
+            Task::Scan { keeps_descendants } => {
+                let scan = observe::scan(&self.config.cgroup_roots, registry, keeps_descendants);
                 Input::Scanned(scan.map_err(|error| format!("{error:#}")))
             }
             Task::Inspect(targets) => {

@@ -24,6 +24,23 @@ pub struct Tree {
     pub id: CgroupId,
     /// `None` if only the top was read, which is enough for a running job.
     pub contents: Option<TreeContents>,
+    /// All that is below the top, if the tree is small, empty, on v2, and about to be removed.
+    /// Checking that these are still all is cheaper than a walk.
+    pub descendants: Option<Arc<[Descendant]>>,
+}
+
+impl Tree {
+    pub fn new(cgroup: CgroupRef, id: CgroupId, contents: Option<TreeContents>) -> Self {
+        Self { cgroup, id, contents, descendants: None }
+    }
+}
+
+/// A cgroup below a tree's top. In a list, each comes after all that is below it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Descendant {
+    /// From the top, with no leading slash.
+    pub path: Arc<[u8]>,
+    pub id: CgroupId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,8 +97,8 @@ pub struct Blocked {
 pub struct InspectTarget {
     pub job: JobKey,
     pub paths: Vec<CgroupPath>,
-    /// These are not walked again if the kernel says that they are still empty, and of the same size.
-    pub known_empty: Vec<Tree>,
+    /// Its trees whose descendants are known. They are walked again only if they have changed.
+    pub known: Vec<Tree>,
 }
 
 /// What came of inspecting several jobs.

@@ -326,6 +326,8 @@ pub struct Effect {
     pub changed: bool,
     /// The cgroups that it made and left standing, parents first.
     pub made: Vec<(CgroupRef, CgroupId)>,
+    /// How many of its subject's trees it removed itself. Another may have been renamed or replaced.
+    pub removed_trees: usize,
 }
 
 #[derive(Clone, Debug)]

@@ -25,6 +25,7 @@ use crate::domain::text::Printable;
 use crate::kernel::dir::Dir;
 use crate::kernel::file_lock::{self, Flock};
 use crate::kernel::opener::Opener;
+use crate::kernel::visibility::hidden_processes;
 use crate::kernel::{now, process};
 use crate::scheduler::Registry;
 use crate::scheduler::supervisors::SupervisorCache;
@@ -119,7 +120,7 @@ pub struct Guard<'a> {
     pub registry: &'a Registry,
     pub shutdown: &'a Shutdown,
     pub cache: SupervisorCache,
-    pub opener: Opener,
+    pub opener: Opener<'a>,
     /// Set if the action rests on this, in place of a grace period and a controller's word.
     pub epilog: Option<&'a Epilog>,
     /// What the present action has changed so far.
@@ -134,7 +135,7 @@ pub struct Guard<'a> {
 
 impl<'a> Guard<'a> {
     pub fn new(roots: &'a Roots, registry: &'a Arc<Registry>, shutdown: &'a Shutdown) -> Self {
-        let (opener, effect, located_exiting, supervisors, hold, contended) = Default::default();
+        let (effect, located_exiting, supervisors, hold, contended) = Default::default();
         let mut cache = SupervisorCache::new(registry);
         cache.notes_exits = !roots.iter().all(Root::is_unified);
         Self {
@@ -142,7 +143,7 @@ impl<'a> Guard<'a> {
             registry,
             shutdown,
             cache,
-            opener,
+            opener: Opener::new(roots),
             epilog: None,
             effect,
             located_exiting,
@@ -163,7 +164,7 @@ impl<'a> Guard<'a> {
     pub fn enter(&mut self, preconditions: &Preconditions) -> Attempt {
         self.shutdown.check()?;
         if let Expected::Released = preconditions.job {
-            let hidden = process::hidden_processes().map(Doubt::ProcessesHidden);
+            let hidden = hidden_processes().map(Doubt::ProcessesHidden);
             return hidden.map_or(Ok(()), |doubt| Err(Refusal::Unknown(doubt).into()));
         }
         if self.hold_expired()
@@ -245,6 +246,11 @@ impl<'a> Guard<'a> {
     /// Whether the time for this hold is up.
     pub fn hold_expired(&self) -> bool {
         self.hold.as_ref().is_none_or(|hold| now() >= hold.until)
+    }
+
+    /// The number of the present hold, if that has a lock.
+    pub fn locked_hold(&self) -> Option<u64> {
+        self.hold.as_ref().filter(|hold| !hold.ids.is_empty()).map(|hold| hold.number)
     }
 
     pub fn leave(&mut self) {
@@ -367,4 +373,35 @@ fn holder(lock: &OwnedFd) -> LockHolder {
     let Some(pid) = Flock::holder(lock) else { return LockHolder::Unknown };
     process::describe(pid)
         .map_or(LockHolder::ChildOf(pid), |found| LockHolder::Process(found.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+    use crate::domain::ids::HierarchyId;
+    use crate::testing;
+
+    /// A guest is so slow that the next hold would come later than that anyway.
+    #[test]
+    fn no_task_takes_the_lock_within_the_gap_after_a_hold() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (mount_point, device) =
+            (scratch.path().into(), scratch.path().metadata().unwrap().dev());
+        let root = Root { mount_point, device, ..testing::root(HierarchyId::UNIFIED) };
+        let (registry, shutdown) = (Arc::new(testing::registry()), Shutdown::default());
+        let lock =
+            (registry.named("slurm").unwrap(), Locking::Directory(root.cgroup(root.top.clone())));
+        let (roots, wanted) =
+            (Roots::new(vec![root]), Preconditions::new([lock].into(), Expected::Nothing));
+        let [mut first, mut second] = [(); 2].map(|()| Guard::new(&roots, &registry, &shutdown));
+        for _ in 0..10 {
+            first.enter(&wanted).unwrap();
+            let held = now();
+            first.leave();
+            second.probe(&wanted).unwrap();
+            assert!(now().since(held) >= GAP);
+        }
+    }
 }

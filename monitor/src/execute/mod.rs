@@ -37,7 +37,7 @@ use crate::domain::outcome::{ActionResult, Busy, Failure, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::kernel::dir::Dir;
 use crate::kernel::ebpf::LendPrograms;
-use crate::kernel::opener::Opener;
+use crate::kernel::opener::{Opener, Parent};
 use crate::kernel::{OrGone, is_busy, now};
 use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
@@ -124,7 +124,7 @@ impl Executor {
                     Ok(())
                 });
                 match admitted {
-                    Ok(()) => batch.push(action),
+                    Ok(()) => batch.push((action, preconditions)),
                     Err(outcome) => results.push(ActionResult::unchanged(action, outcome)),
                 }
             }
@@ -135,8 +135,12 @@ impl Executor {
         results
     }
 
-    fn remove_batch(&self, guard: &mut Guard, actions: Vec<Action>) -> Vec<ActionResult> {
-        let intent = |action: &Action| {
+    fn remove_batch(
+        &self,
+        guard: &mut Guard,
+        actions: Vec<(Action, Preconditions)>,
+    ) -> Vec<ActionResult> {
+        let intent = |(action, _): &(Action, _)| {
             let mut intent = AuditRecord::intent(action, guard.roots);
             intent.reclaim = matches!(action.kind, ActionKind::Remove { .. })
                 && self.enforce.contains(&Repair::Reclaim);
@@ -146,21 +150,20 @@ impl Executor {
         let _in_flight = match self.announce(&records) {
             Ok(in_flight) => in_flight,
             Err(outcome) => {
-                let untried = |action| ActionResult::unchanged(action, outcome.clone());
+                let untried = |(action, _)| ActionResult::unchanged(action, outcome.clone());
                 return actions.into_iter().map(untried).collect();
             }
         };
         let (mut results, mut unwritten, mut written) = (Vec::new(), Vec::new(), now());
         let last = actions.len() - 1;
-        for (index, (action, mut record)) in actions.into_iter().zip(records).enumerate() {
+        for (index, ((action, preconditions), mut record)) in
+            actions.into_iter().zip(records).enumerate()
+        {
             let attempt = match &action.kind {
                 ActionKind::RemoveRecreated(made) => {
                     remove::remove_recreated(guard, &action.subject, made)
                 }
-                _ => {
-                    let preconditions = Preconditions::ended(&self.registry, &action.subject);
-                    remove::remove(guard, &preconditions, &action.subject, record.reclaim)
-                }
+                _ => remove::remove(guard, &preconditions, &action.subject, record.reclaim),
             };
             let result = conclude(action, attempt, guard);
             record.conclude(&result.outcome);
@@ -331,34 +334,31 @@ struct OpenCgroup<'a> {
     root: &'a Root,
     cgroup: &'a CgroupRef,
     dir: Dir,
-    parent: Option<Dir>,
+    parent: Parent,
 }
 
 impl<'a> OpenCgroup<'a> {
     /// `None` if it has gone.
-    fn open(
-        (roots, opener): (&'a Roots, &mut Opener),
+    fn open<'r: 'a>(
+        opener: &mut Opener<'r>,
         cgroup: &'a CgroupRef,
         id: CgroupId,
     ) -> Attempt<Option<Self>> {
+        let roots = opener.roots;
         let root = writable(roots, cgroup)?;
         let found = opener.open(root, &cgroup.path).or_gone();
         match found.map_err(|error| failure("open", roots, cgroup, &error))? {
             Some((dir, _)) if dir.id != id => Err(Refusal::Recreated(roots.show(cgroup)).into()),
-            found => Ok(found.map(|(dir, parent)| Self { root, cgroup, dir, parent: parent.ok() })),
+            found => Ok(found.map(|(dir, parent)| Self { root, cgroup, dir, parent })),
         }
     }
 
     fn open_all(roots: &'a Roots, subject: &'a Subject) -> Attempt<Vec<Self>> {
-        Self::open_with(roots, &mut Opener::default(), subject)
+        Self::open_with(&mut Opener::new(roots), subject)
     }
 
-    fn open_with(
-        roots: &'a Roots,
-        opener: &mut Opener,
-        subject: &'a Subject,
-    ) -> Attempt<Vec<Self>> {
-        let open = |(cgroup, id)| Self::open((roots, opener), cgroup, id).transpose();
+    fn open_with<'r: 'a>(opener: &mut Opener<'r>, subject: &'a Subject) -> Attempt<Vec<Self>> {
+        let open = |(cgroup, id)| Self::open(opener, cgroup, id).transpose();
         subject.cgroups().into_iter().filter_map(open).collect()
     }
 }

@@ -2,25 +2,34 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::guard::{Guard, Preconditions};
 use super::{Attempt, OpenCgroup, failure, writable};
 use crate::domain::action::Subject;
+use crate::domain::evidence::Descendant;
 use crate::domain::ids::{CgroupId, Pid};
 use crate::domain::layout::Role;
 use crate::domain::outcome::{Busy, Refusal};
 use crate::domain::roots::{CgroupRef, Root};
 use crate::domain::scheduler::Schedulers;
 use crate::kernel::dir::Dir;
-use crate::kernel::tree::{Descendant, TreeScan};
+use crate::kernel::tree::{self, TreeScan};
 use crate::kernel::walk::{Step, Walk};
 use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
-/// A tree with fewer cgroups is walked only once, by the check. Each takes an open file.
-const KEPT: usize = 32;
+
+/// One of a job's trees, as its check found it.
+struct Verified<'a> {
+    top: OpenCgroup<'a>,
+    /// Known for a small tree, which is then not walked again.
+    descendants: Option<Arc<[Descendant]>>,
+    /// The hold of a lock in which the check began.
+    hold: Option<u64>,
+}
 
 pub fn remove(
     guard: &mut Guard,
@@ -38,7 +47,7 @@ pub fn remove(
     if reclaim_first && subject.job().is_some() {
         guard.leave();
         guard.effect.changed = true;
-        for (top, _) in &tops {
+        for Verified { top, .. } in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
             if let Err(error) = super::reclaim::before_removal(top, preconditions, guard) {
                 tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.cgroup));
@@ -46,17 +55,23 @@ pub fn remove(
         }
     }
     let deadline = now() + time_limit;
-    for (top, kept) in &tops {
+    for Verified { top, descendants, hold } in &tops {
         let roots = guard.roots;
         let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
         let mut rmdir = |parent: &Dir, name: &[u8], id| -> Attempt {
             guard.enter(preconditions)?;
-            parent.remove_child(name, id).or_gone().map_err(cannot)?;
+            // This hold found no supervisor, and a new one waits for the lock before any mkdir.
+            let removed = match hold.is_some() && *hold == guard.locked_hold() {
+                true => parent.rmdir(name),
+                false => parent.remove_child(name, id),
+            };
+            removed.or_gone().map_err(cannot)?;
             guard.effect.changed = true;
             (now() <= deadline).then_some(()).ok_or(Busy::TooManyCgroups.into())
         };
-        kept.iter().try_for_each(|Descendant { parent, name, id }| rmdir(parent, name, *id))?;
-        if kept.len() == KEPT {
+        if let Some(all) = descendants {
+            all.iter().try_for_each(|Descendant { path, id }| rmdir(&top.dir, path, *id))?;
+        } else {
             let mut walk = Walk::new(top.dir.refreshed().map_err(cannot)?);
             while let Some(step) = walk.step().map_err(cannot)? {
                 if let Step::Left { name, id } = step {
@@ -65,7 +80,8 @@ pub fn remove(
             }
         }
         guard.enter(preconditions)?;
-        remove_top(guard.registry, top).or_gone().map_err(cannot)?;
+        let removed = remove_top(guard.registry, top).or_gone().map_err(cannot)?;
+        guard.effect.removed_trees += usize::from(removed.is_some());
         guard.effect.changed = true;
     }
     Ok(())
@@ -102,14 +118,16 @@ fn open_verified<'a: 's, 's>(
     guard: &mut Guard<'a>,
     preconditions: &Preconditions,
     subject: &'s Subject,
-) -> Attempt<Vec<(OpenCgroup<'s>, Vec<Descendant>)>> {
+) -> Attempt<Vec<Verified<'s>>> {
     let mut tops = Vec::new();
-    for top in OpenCgroup::open_with(guard.roots, &mut guard.opener, subject)? {
-        let kept = verify(guard, preconditions, &top, subject)?;
-        tops.push((top, kept));
+    for top in OpenCgroup::open_with(&mut guard.opener, subject)? {
+        guard.enter(preconditions)?;
+        let hold = guard.locked_hold();
+        let descendants = verify(guard, preconditions, &top, subject)?;
+        tops.push(Verified { top, descendants, hold });
     }
-    for (top, _) in tops.iter().filter(|(top, _)| !top.root.is_unified()) {
-        check_no_unlisted_task(guard, top.root)?;
+    for root in tops.iter().map(|one| one.top.root).filter(|root| !root.is_unified()) {
+        check_no_unlisted_task(guard, root)?;
     }
     Ok(tops)
 }
@@ -143,28 +161,31 @@ fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
     unlisted.first().map_or(Ok(()), |&pid| Err(Busy::UnlistedTask(pid).into()))
 }
 
-/// The kernel would refuse only the directories that hold a process, and let us take the others.
+/// Call it inside the lock. The kernel would refuse only the directories that hold a process, and
+/// let us take the others.
 fn verify(
     guard: &mut Guard,
     preconditions: &Preconditions,
     top: &OpenCgroup,
     subject: &Subject,
-) -> Attempt<Vec<Descendant>> {
+) -> Attempt<Option<Arc<[Descendant]>>> {
     let roots = guard.roots;
     let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
-    guard.enter(preconditions)?;
-    let mut tree_scan =
-        TreeScan::new(top.dir.refreshed().map_err(cannot)?, &guard.registry.trusted)
-            .map_err(cannot)?;
-    tree_scan.keep = KEPT;
+    let dir = top.dir.refreshed().map_err(cannot)?;
+    let known = match subject {
+        Subject::Job { trees, .. } => trees.iter().find(|tree| tree.cgroup == *top.cgroup),
+        Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => None,
+    };
+    if let Some(unchanged) = known.filter(|known| tree::is_unchanged(&dir, known)) {
+        return Ok(unchanged.descendants.clone());
+    }
+    let mut tree_scan = TreeScan::new(dir, &guard.registry.trusted).map_err(cannot)?;
+    tree_scan.keep_descendants();
     while !tree_scan.contents.populated && tree_scan.step().map_err(cannot)?.is_some() {
         guard.enter(preconditions)?;
     }
     let newest_seen = match subject {
-        Subject::Job { trees, .. } => trees
-            .iter()
-            .find(|tree| tree.cgroup == *top.cgroup)
-            .and_then(|tree| Some(tree.contents?.newest)),
+        Subject::Job { .. } => known.and_then(|tree| Some(tree.contents?.newest)),
         Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => {
             Some(top.dir.id).filter(|_| tree_scan.contents.directories == 1)
         }
@@ -172,14 +193,14 @@ fn verify(
     let refusal = match tree_scan.contents {
         contents if contents.populated => Refusal::HasProcess,
         contents if Some(contents.newest) > newest_seen => Refusal::HasNewCgroup,
-        _ => return Ok(tree_scan.kept),
+        _ => return Ok(tree_scan.descendants.map(Into::into)),
     };
     Err(refusal(roots.show(top.cgroup)).into())
 }
 
 /// Takes the parent above it too, if that is now empty, as the scheduler would have.
 fn remove_top(schedulers: &Schedulers, top: &OpenCgroup) -> io::Result<()> {
-    let parent = top.parent.clone().map_or_else(|| top.dir.parent(), Ok)?;
+    let parent = top.parent.dir()?;
     parent.remove_child(top.cgroup.path.name(), top.dir.id)?;
     let path = top.cgroup.path.parent().filter(|path| path.is_within(&top.root.top));
     match path.filter(|path| matches!(schedulers.classify(path), Some(Role::JobParent { .. }))) {

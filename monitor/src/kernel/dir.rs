@@ -26,21 +26,28 @@ pub struct Dir {
     device: u64,
     pub id: CgroupId,
     pub owner: Uid,
-    /// As of when it was opened.
-    pub is_leaf: bool,
+    /// As of when it was opened: two, and one for each child.
+    links: u64,
 }
 
 impl Dir {
     /// Opens a cgroup beneath the root's mount point. If the hierarchy has been unmounted, that is
     /// EXDEV: the cgroup is out of sight, and may well exist.
     pub fn open(root: &Root, path: &CgroupPath) -> io::Result<Self> {
+        Self::mount(root)?.open_in_mount(root, path)
+    }
+
+    pub(super) fn mount(root: &Root) -> io::Result<Self> {
         let mount = fs::open(&root.mount_point, DIRECTORY, Mode::empty())?;
-        let mount = Self::new(mount, Some(root.device).filter(|_| !root.is_copy))?;
+        Self::new(mount, Some(root.device).filter(|_| !root.is_copy))
+    }
+
+    pub(super) fn open_in_mount(&self, root: &Root, path: &CgroupPath) -> io::Result<Self> {
         match path.below(&root.mount_root) {
             None => Err(io::Error::other(format!("{path} is outside the mount"))),
-            Some([]) => Ok(mount),
+            Some([]) => Ok(self.clone()),
             Some(rest) => {
-                Self::new(fs::openat(&mount.fd, rest, DIRECTORY, Mode::empty())?, Some(root.device))
+                Self::new(fs::openat(&self.fd, rest, DIRECTORY, Mode::empty())?, Some(root.device))
             }
         }
     }
@@ -57,7 +64,12 @@ impl Dir {
             return Err(Errno::XDEV.into());
         }
         let (id, owner) = (CgroupId(stat.st_ino), Uid(stat.st_uid));
-        Ok(Self { fd, device: stat.st_dev, id, owner, is_leaf: stat.st_nlink == 2 })
+        Ok(Self { fd, device: stat.st_dev, id, owner, links: links(&stat) })
+    }
+
+    /// As of when it was opened.
+    pub fn is_leaf(&self) -> bool {
+        self.links == 2
     }
 
     /// Fails with EXDEV where another filesystem is mounted there.
@@ -94,11 +106,14 @@ impl Dir {
 
     /// A control file's text, without its final newline.
     pub fn read(&self, file: &str) -> io::Result<String> {
-        let fd = fs::openat(&self.fd, file, CAREFUL | OFlags::NONBLOCK, Mode::empty())?;
         let mut text = String::with_capacity(256);
-        File::from(fd).take(MAX_FILE_BYTES).read_to_string(&mut text)?;
+        self.reader(file)?.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
         text.truncate(text.trim_end().len());
         Ok(text)
+    }
+
+    fn reader(&self, file: &str) -> io::Result<File> {
+        Ok(fs::openat(&self.fd, file, CAREFUL | OFlags::NONBLOCK, Mode::empty())?.into())
     }
 
     /// A value in a file of `key value` lines. `None` if the file or the key is not there.
@@ -108,7 +123,26 @@ impl Dir {
 
     /// Whether there is a task in it or below it. `None` on v1, which does not say.
     pub fn is_populated(&self) -> io::Result<Option<bool>> {
-        Ok(self.read_key("cgroup.events", "populated")?.map(|populated| populated > 0))
+        // The key comes first, so one read has it.
+        let mut text = [0; 64];
+        let length = self.reader("cgroup.events").and_then(|mut file| file.read(&mut text));
+        let text = length.or_gone()?.map(|length| String::from_utf8_lossy(&text[..length]));
+        Ok(text.and_then(|text| value_of(&text, "populated")).map(|populated| populated > 0))
+    }
+
+    /// The id and owner of the cgroup at each path, if those are all that is below this. The
+    /// paths include their ancestors, so any other cgroup shows in a count of links.
+    pub fn stat_all<'p>(
+        &self,
+        paths: impl Iterator<Item = &'p [u8]>,
+    ) -> Option<Vec<(CgroupId, Uid)>> {
+        let (mut found, mut total) = (Vec::new(), self.links);
+        for path in paths {
+            let stat = self.stat(path).ok()?;
+            found.push((CgroupId(stat.st_ino), Uid(stat.st_uid)));
+            total += links(&stat);
+        }
+        (total == 2 + 3 * found.len() as u64).then_some(found)
     }
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
@@ -150,17 +184,33 @@ impl Dir {
         self.child(name)
     }
 
-    /// If the name now belongs to another cgroup, that one counts as gone.
-    pub fn check_child(&self, name: &[u8], id: CgroupId) -> io::Result<()> {
-        let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let is_same = (stat.st_dev, CgroupId(stat.st_ino)) == (self.device, id);
-        Ok(is_same.then_some(()).ok_or(Errno::NOENT)?)
+    /// What is mounted there is not ours, and counts as gone.
+    fn stat(&self, path: &[u8]) -> io::Result<fs::Stat> {
+        let stat = fs::statat(&self.fd, path, AtFlags::SYMLINK_NOFOLLOW)?;
+        let is_ours = stat.st_dev == self.device && FileType::from_raw_mode(stat.st_mode).is_dir();
+        Ok(is_ours.then_some(stat).ok_or(Errno::NOENT)?)
     }
 
-    pub fn remove_child(&self, name: &[u8], id: CgroupId) -> io::Result<()> {
-        self.check_child(name, id)?;
-        Ok(fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR)?)
+    /// Takes a child's name, or a descendant's path. If that now leads to another cgroup, this one
+    /// counts as gone.
+    pub fn check_child(&self, path: &[u8], id: CgroupId) -> io::Result<()> {
+        Ok((CgroupId(self.stat(path)?.st_ino) == id).then_some(()).ok_or(Errno::NOENT)?)
     }
+
+    pub fn remove_child(&self, path: &[u8], id: CgroupId) -> io::Result<()> {
+        self.check_child(path, id)?;
+        self.rmdir(path)
+    }
+
+    /// Only for a cgroup whose id has been checked, and that cannot have been replaced since.
+    pub fn rmdir(&self, path: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.fd, path, AtFlags::REMOVEDIR)?)
+    }
+}
+
+#[allow(clippy::useless_conversion, reason = "it has 32 bits on arm64")]
+fn links(stat: &fs::Stat) -> u64 {
+    stat.st_nlink.into()
 }
 
 impl From<Dir> for Arc<OwnedFd> {

@@ -13,6 +13,7 @@ pub mod line_file;
 pub mod mounts;
 pub mod opener;
 mod page_cache;
+pub mod pidfd_info;
 pub mod process;
 pub mod segments;
 pub mod spawn;
@@ -21,6 +22,7 @@ pub mod task;
 pub mod title;
 pub mod tmpfs;
 pub mod tree;
+pub mod visibility;
 pub mod walk;
 
 use std::io;

@@ -4,41 +4,64 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use super::OrGone;
 use super::dir::Dir;
+use super::{Errno, OrGone, is_errno};
 use crate::domain::ids::{CgroupId, HierarchyId};
 use crate::domain::path::CgroupPath;
-use crate::domain::roots::Root;
+use crate::domain::roots::{Root, Roots};
 
 /// It keeps a mount busy, so it lasts for one task. A parent may have been made anew meanwhile, so
 /// what is not found in it is looked up by its whole path.
-#[derive(Default)]
-pub struct Opener {
+pub struct Opener<'a> {
+    pub roots: &'a Roots,
+    mounts: Vec<(&'a Root, Dir)>,
     parents: BTreeMap<HierarchyId, (CgroupPath, Dir)>,
 }
 
-impl Opener {
-    /// Gives its parent too, which the top of a mount lacks.
-    pub fn open(&mut self, root: &Root, path: &CgroupPath) -> io::Result<(Dir, io::Result<Dir>)> {
+/// The directory that a cgroup was opened in. The top of a mount has none.
+pub struct Parent(Option<Dir>);
+
+impl Parent {
+    pub fn dir(&self) -> io::Result<&Dir> {
+        Ok(self.0.as_ref().ok_or(Errno::XDEV)?)
+    }
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(roots: &'a Roots) -> Self {
+        Self { roots, mounts: Vec::new(), parents: BTreeMap::new() }
+    }
+
+    pub fn open(&mut self, root: &'a Root, path: &CgroupPath) -> io::Result<(Dir, Parent)> {
         if let Some(parent) = self.parent_of(root, path)
             && let Ok(dir) = parent.child(path.name())
         {
-            return Ok((dir, Ok(parent.clone())));
+            return Ok((dir, Parent(Some(parent.clone()))));
         }
-        let dir = Dir::open(root, path)?;
-        let parent = dir.parent();
-        if let Some((above, parent)) = path.parent().zip(parent.as_ref().ok()) {
-            self.parents.insert(root.hierarchy, (above, parent.clone()));
+        let dir = self.mount(root)?.open_in_mount(root, path)?;
+        let parent = match dir.parent() {
+            Err(error) if is_errno(&error, Errno::XDEV) => None,
+            parent => Some(parent?),
+        };
+        if let Some(above) = path.parent().zip(parent.clone()) {
+            self.parents.insert(root.hierarchy, above);
         }
-        Ok((dir, parent))
+        Ok((dir, Parent(parent)))
     }
 
     /// False also where that cannot be told.
-    pub fn is_gone(&mut self, root: &Root, path: &CgroupPath, id: CgroupId) -> bool {
+    pub fn is_gone(&mut self, root: &'a Root, path: &CgroupPath, id: CgroupId) -> bool {
         let is_in = |parent: &Dir| parent.check_child(path.name(), id).is_ok();
         !self.parent_of(root, path).is_some_and(is_in)
             && (self.open(root, path).or_gone())
                 .is_ok_and(|found| found.is_none_or(|(dir, _)| dir.id != id))
+    }
+
+    fn mount(&mut self, root: &'a Root) -> io::Result<Dir> {
+        if let Some((_, mount)) = self.mounts.iter().find(|(known, _)| std::ptr::eq(*known, root)) {
+            return Ok(mount.clone());
+        }
+        Dir::mount(root).inspect(|mount| self.mounts.push((root, mount.clone())))
     }
 
     fn parent_of(&self, root: &Root, path: &CgroupPath) -> Option<&Dir> {
@@ -60,7 +83,7 @@ mod tests {
         let make = |path| fs::create_dir_all(scratch.path().join(path)).unwrap();
         make("uid_1/job_1");
         let roots = mounts::discover(&[scratch.path().to_owned()]).unwrap();
-        let (root, mut opener) = (roots.iter().next().unwrap(), Opener::default());
+        let (root, mut opener) = (roots.iter().next().unwrap(), Opener::new(&roots));
         let job = |name: &str| root.top.join(b"uid_1").join(name.as_bytes());
         let (first, _) = opener.open(root, &job("job_1")).unwrap();
         assert!(!opener.is_gone(root, &job("job_1"), first.id));
@@ -68,7 +91,7 @@ mod tests {
         fs::remove_dir_all(scratch.path().join("uid_1")).unwrap();
         make("uid_1/job_1");
         let (second, parent) = opener.open(root, &job("job_1")).unwrap();
-        assert_eq!(parent.unwrap().children().unwrap(), [b"job_1"]);
+        assert_eq!(parent.dir().unwrap().children().unwrap(), [b"job_1"]);
         let gone = [first.id, second.id].map(|id| opener.is_gone(root, &job("job_1"), id));
         assert_eq!(gone, [true, false]);
     }

@@ -21,8 +21,6 @@ use crate::domain::path::CgroupPath;
 use crate::domain::roots::CgroupRef;
 use crate::domain::text::Printable;
 
-/// The kernel gives its first cgroup namespace this inode number.
-const INITIAL_CGROUP_NAMESPACE: u64 = 0xEFFF_FFFB;
 const MAX_BYTES: u64 = 1 << 20;
 
 pub struct Stat {
@@ -105,21 +103,6 @@ fn numbered(dir: &str) -> io::Result<Vec<(Pid, u64)>> {
         found.extend(pid.map(|pid| (Pid(pid), entry.ino())));
     }
     Ok(found)
-}
-
-/// Why this /proc may not show every process as it is, if that is so.
-pub fn hidden_processes() -> Option<String> {
-    // kthreadd is pid 2 in the first PID namespace, and hidepid hides it.
-    match stat(Pid(2)).or_gone() {
-        Ok(Some(stat)) if stat.is_kernel_thread() => {}
-        Err(error) if error.kind() != io::ErrorKind::PermissionDenied => {
-            return Some(format!("cannot read /proc: {error}"));
-        }
-        _ => return Some("/proc hides processes (hidepid, or a PID namespace)".to_owned()),
-    }
-    let namespace = fs::metadata("/proc/self/ns/cgroup");
-    (namespace.is_ok_and(|namespace| namespace.ino() != INITIAL_CGROUP_NAMESPACE))
-        .then(|| "a cgroup namespace hides the real paths of cgroups".to_owned())
 }
 
 fn read(pid: Pid, file: &str) -> io::Result<Vec<u8>> {

@@ -66,7 +66,7 @@ impl Walk {
         let Some(level) = self.levels.last_mut() else { return Ok(None) };
         let listed = level.unvisited.is_some();
         let unvisited = level.unvisited.get_or_insert_default();
-        if !listed && !self.dir.is_leaf {
+        if !listed && !self.dir.is_leaf() {
             *unvisited = self.dir.children().or_gone()?.unwrap_or_default();
         }
         while let Some(name) = unvisited.pop() {

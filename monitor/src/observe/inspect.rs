@@ -14,7 +14,7 @@ use crate::domain::scheduler::SignOfLife;
 use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::kernel::dir::Dir;
 use crate::kernel::opener::Opener;
-use crate::kernel::tree::TreeScan;
+use crate::kernel::tree::{self, TreeScan};
 use crate::kernel::{self, OrGone, process};
 use crate::scheduler::supervisors::SupervisorCache;
 use crate::scheduler::{JobLife, Registry};
@@ -29,21 +29,23 @@ pub struct JobCgroups {
     /// Why this may not be the whole job.
     pub gap: Option<Doubt>,
     is_past_limit: bool,
+    /// How many of the trees are as an earlier look found them.
+    unchanged: usize,
 }
 
 /// How far to read below a job's tops.
 #[derive(Clone, Copy)]
 pub enum Depth<'a> {
     Tops,
-    /// No tree past `limit` directories, and none of these that is still empty.
+    /// No tree past `limit` directories, and none of these that is unchanged.
     Whole {
         limit: usize,
-        known_empty: &'a [Tree],
+        known: &'a [Tree],
     },
 }
 
 impl Depth<'_> {
-    pub const ALL: Self = Self::Whole { limit: usize::MAX, known_empty: &[] };
+    pub const ALL: Self = Self::Whole { limit: usize::MAX, known: &[] };
 }
 
 /// Gives up on a job that has a tree of more than `limit` directories.
@@ -56,12 +58,12 @@ pub fn inspect(
     let began = kernel::now();
     cache.adopt_latest();
     let before = cache.update();
-    let mut opener = Opener::default();
-    let read = |InspectTarget { job, paths, known_empty }: &InspectTarget| {
+    let mut opener = Opener::new(roots);
+    let read = |InspectTarget { job, paths, known }: &InspectTarget| {
         let thorough = !before.shows_life(job);
-        let depth = if thorough { Depth::Whole { limit, known_empty } } else { Depth::Tops };
+        let depth = if thorough { Depth::Whole { limit, known } } else { Depth::Tops };
         let owners = registry.cgroup_owners(job.scheduler);
-        let found = JobCgroups::read((roots, &mut opener), paths, owners, depth);
+        let found = JobCgroups::read(&mut opener, paths, owners, depth);
         (job.clone(), found, thorough)
     };
     let (huge, found): (Vec<_>, Vec<_>) =
@@ -81,19 +83,12 @@ pub fn inspect(
     };
     let snapshot = |(job, found, thorough): (JobKey, JobCgroups, bool)| {
         let supervisors = if thorough { &after } else { &before };
-        found.conclude(job, registry, (roots, &mut opener), supervisors, began)
+        found.conclude(job, registry, &mut opener, supervisors, began)
     };
     Inspection {
         snapshots: found.into_iter().map(snapshot).collect(),
         huge: huge.into_iter().map(|(job, ..)| job).collect(),
     }
-}
-
-/// Only v2 says so. A cgroup that has taken another's place goes unseen.
-fn is_still_empty(top: &Dir, known: &Tree) -> bool {
-    let descendants = known.contents.map(|contents| contents.directories as u64 - 1);
-    matches!(top.is_populated(), Ok(Some(false)))
-        && top.read_key("cgroup.stat", "nr_descendants").ok().flatten() == descendants
 }
 
 /// A user who owns a cgroup can build a scheduler's layout inside it. That is not ours to touch.
@@ -104,45 +99,45 @@ pub fn is_schedulers(root: &Root, parent: &Dir, trusted: &BTreeSet<Uid>) -> bool
 impl JobCgroups {
     /// Each path is tried in every hierarchy.
     pub fn read(
-        (roots, opener): (&Roots, &mut Opener),
+        opener: &mut Opener,
         paths: &[CgroupPath],
         trusted: &BTreeSet<Uid>,
         depth: Depth,
     ) -> Self {
-        let mut found = Self::default();
+        let (roots, mut found) = (opener.roots, Self::default());
         for (root, path) in roots.iter().flat_map(|root| paths.iter().map(move |path| (root, path)))
         {
             if path.is_within(&root.top) {
-                let result = found.add((root, opener), path, trusted, depth).or_gone();
+                let result = found.add(opener, root, path, trusted, depth).or_gone();
                 found.note(root, path, result);
             }
         }
         found
     }
 
-    fn add(
+    fn add<'a>(
         &mut self,
-        (root, opener): (&Root, &mut Opener),
+        opener: &mut Opener<'a>,
+        root: &'a Root,
         path: &CgroupPath,
         trusted: &BTreeSet<Uid>,
         depth: Depth,
     ) -> io::Result<()> {
         let (top, parent) = opener.open(root, path)?;
-        if !is_schedulers(root, &parent?, trusted) {
+        if !is_schedulers(root, parent.dir()?, trusted) {
             return Ok(());
         }
-        let mut tree = Tree { cgroup: root.cgroup(path.clone()), id: top.id, contents: None };
-        let contents = match depth {
-            Depth::Tops => Ok(None),
-            Depth::Whole { limit, known_empty } => {
-                let is_same = |known: &&Tree| (&known.cgroup, known.id) == (&tree.cgroup, tree.id);
-                match known_empty.iter().find(is_same) {
-                    Some(known) if is_still_empty(&top, known) => Ok(known.contents),
-                    _ => self.walk(top, trusted, limit),
-                }
+        let mut tree = Tree::new(root.cgroup(path.clone()), top.id, None);
+        let mut read = Ok(());
+        if let Depth::Whole { limit, known } = depth {
+            match known
+                .iter()
+                .find(|old| old.cgroup == tree.cgroup && tree::is_unchanged(&top, old))
+            {
+                Some(old) => (tree, self.unchanged) = (old.clone(), self.unchanged + 1),
+                None => read = self.walk(top, trusted, limit).map(|found| tree.contents = found),
             }
-        };
-        let read = contents.map(|contents| tree.contents = contents);
+        }
         self.trees.push(tree);
         read
     }
@@ -177,11 +172,11 @@ impl JobCgroups {
         mut self,
         job: JobKey,
         registry: &Registry,
-        (roots, opener): (&Roots, &mut Opener),
+        opener: &mut Opener,
         supervisors: &Supervisors,
         began: Time,
     ) -> JobSnapshot {
-        let driver = registry.driver(job.scheduler);
+        let (roots, driver) = (opener.roots, registry.driver(job.scheduler));
         let JobLife { mut liveness, killed } =
             driver.liveness(&job, &self.trees, (roots, supervisors));
         let mut id = None;
@@ -202,11 +197,14 @@ impl JobCgroups {
             };
             let ancestor = local_processes().find_map(|pid| supervisor_ancestor(pid, supervisors));
             liveness = ancestor.or(self.gap.take()).map_or(liveness, Liveness::Unknown);
-            // A job that ended cleanly since its cgroups were read has left nothing.
-            self.trees.retain(|tree| {
-                let root = roots.of(&tree.cgroup);
-                root.is_some_and(|root| !opener.is_gone(root, &tree.cgroup.path, tree.id))
-            });
+            // A job that ended cleanly since its cgroups were read has left nothing. One that
+            // had already left these had no supervisor to remove them.
+            if self.unchanged < self.trees.len() {
+                self.trees.retain(|tree| {
+                    let root = roots.of(&tree.cgroup);
+                    root.is_some_and(|root| !opener.is_gone(root, &tree.cgroup.path, tree.id))
+                });
+            }
         }
         JobSnapshot {
             job,

@@ -99,7 +99,7 @@ fn count_live(root: &Root, top: Dir) -> io::Result<usize> {
         count += 1;
         let lacks_memory = |names: String| names.split(' ').all(|name| name != "memory");
         if root.is_unified()
-            && !dir.is_leaf
+            && !dir.is_leaf()
             && dir.read("cgroup.subtree_control").is_ok_and(lacks_memory)
         {
             walk.skip_children();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::inspect::{JobCgroups, is_schedulers};
-use crate::domain::evidence::{Scan, Tree};
+use crate::domain::evidence::{Descendant, Scan, Tree};
 use crate::domain::job::JobKey;
 use crate::domain::layout::{MAX_DEPTH, Role};
 use crate::domain::model::MAX_JOBS;
@@ -26,15 +26,27 @@ const MAX_NOTES: usize = 10;
 
 struct Scanner<'a> {
     registry: &'a Registry,
+    keeps_descendants: bool,
+    /// Those of the last small and empty tree that had to be walked.
+    last_walked: Arc<[Descendant]>,
     scan: Scan,
     jobs: BTreeMap<JobKey, JobCgroups>,
 }
 
-pub fn scan(confined_to: &[PathBuf], registry: &Arc<Registry>) -> Result<Scan> {
+pub fn scan(
+    confined_to: &[PathBuf],
+    registry: &Arc<Registry>,
+    keeps_descendants: bool,
+) -> Result<Scan> {
     let began = kernel::now();
     let roots = Arc::new(mounts::discover(confined_to)?);
-    let mut scanner =
-        Scanner { registry, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
+    let mut scanner = Scanner {
+        registry,
+        keeps_descendants,
+        last_walked: Arc::default(),
+        scan: Scan::new(began, roots.clone()),
+        jobs: BTreeMap::new(),
+    };
     for root in roots.iter() {
         scanner.walk(root).with_context(|| format!("cannot scan {}", root.show(&root.top)))?;
     }
@@ -52,9 +64,9 @@ pub fn scan(confined_to: &[PathBuf], registry: &Arc<Registry>) -> Result<Scan> {
     if jobs.len() >= MAX_JOBS {
         scan.notes.push(format!("only the first {MAX_JOBS} jobs are tracked"));
     }
-    let mut opener = Opener::default();
+    let mut opener = Opener::new(&roots);
     let snapshot = |(job, found): (JobKey, JobCgroups)| {
-        found.conclude(job, registry, (&roots, &mut opener), &supervisors, began)
+        found.conclude(job, registry, &mut opener, &supervisors, began)
     };
     scan.snapshots = jobs.into_iter().map(snapshot).collect();
     scan.took = kernel::now().since(began);
@@ -99,7 +111,7 @@ impl Scanner<'_> {
         let (owners, dir) = (self.registry.cgroup_owners(role.scheduler()), walk.dir());
         let trusted_parent =
             || walk.parent().is_ok_and(|parent| is_schedulers(root, &parent, owners));
-        let is_empty = || dir.is_leaf && dir.processes().is_ok_and(|found| found.is_empty());
+        let is_empty = || dir.is_leaf() && dir.processes().is_ok_and(|found| found.is_empty());
         let has_room = |key: &JobKey| self.jobs.len() < MAX_JOBS || self.jobs.contains_key(key);
         match role {
             Role::Base(scheduler) if trusted_parent() => {
@@ -119,17 +131,31 @@ impl Scanner<'_> {
 
     fn tree_scan(&mut self, root: &Root, job: JobKey, path: CgroupPath, top: Dir) {
         let owners = self.registry.cgroup_owners(job.scheduler);
-        let (found, id) = (self.jobs.entry(job).or_default(), top.id);
+        let found = self.jobs.entry(job).or_default();
         let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
+        let mut tree = Tree::new(root.cgroup(path), top.id, None);
         let scanned = TreeScan::new(top, owners).and_then(|mut tree_scan| {
+            if let Some((contents, descendants)) = tree_scan.guess(&self.last_walked) {
+                ids.extend(descendants.iter().map(|one| one.id));
+                (tree.contents, tree.descendants) = (Some(contents), Some(descendants));
+                return Ok(());
+            }
+            if tree_scan.known_empty {
+                tree_scan.keep_descendants();
+            }
             while let Some(id) = tree_scan.step()? {
                 ids.insert(id);
             }
             found.processes.append(&mut tree_scan.processes);
-            Ok(tree_scan.contents)
+            tree.contents = Some(tree_scan.contents);
+            tree.descendants = tree_scan.descendants.map(Into::into);
+            tree.descendants.as_ref().inspect(|&all| self.last_walked = all.clone());
+            Ok(())
         });
-        let contents = scanned.as_ref().ok().copied();
-        found.note(root, &path, scanned.or_gone());
-        found.trees.push(Tree { cgroup: root.cgroup(path), id, contents });
+        tree.descendants.take_if(|_| !self.keeps_descendants);
+        found.note(root, &tree.cgroup.path, scanned.or_gone());
+        // Most jobs have one.
+        found.trees.reserve_exact(1);
+        found.trees.push(tree);
     }
 }

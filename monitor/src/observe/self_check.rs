@@ -2,7 +2,8 @@
 
 use crate::domain::checks::{CheckResults, Status};
 use crate::kernel::ebpf::probes::Attached;
-use crate::kernel::{self, process, system};
+use crate::kernel::visibility::hidden_processes;
+use crate::kernel::{self, system};
 
 pub fn check(result: &mut CheckResults, attached: Result<&Attached, &str>) {
     let mut verdict = |name, outcome: Result<String, String>| match outcome {
@@ -16,8 +17,7 @@ pub fn check(result: &mut CheckResults, attached: Result<&Attached, &str>) {
         "privileges",
         kernel::is_root().then(|| "root".to_owned()).ok_or_else(|| needs_root.to_owned()),
     );
-    let hidden =
-        process::hidden_processes().map(|reason| format!("{reason}; run on the host, as root"));
+    let hidden = hidden_processes().map(|reason| format!("{reason}; run on the host, as root"));
     verdict("/proc", hidden.map_or_else(|| Ok("every process is visible".to_owned()), Err));
     let btf =
         std::path::Path::new("/sys/kernel/btf/vmlinux").exists().then(|| "present".to_owned());

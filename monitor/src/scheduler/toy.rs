@@ -149,6 +149,7 @@ impl Node {
             cgroup: CgroupRef { hierarchy: HierarchyId::UNIFIED, path: path.clone() },
             id,
             contents: Some(TreeContents { directories: 1, populated, newest: id }),
+            descendants: None,
         }));
         let life =
             registry.driver(job.scheduler).liveness(&job, &trees, (roots, &Supervisors::default()));
@@ -167,7 +168,7 @@ impl Node {
     /// `None` for a task that has nothing to do with jobs' ends, which is left unanswered.
     fn perform(&mut self, task: Task, roots: &Arc<Roots>, now: Time) -> Option<Input> {
         let actions = match task {
-            Task::Scan => {
+            Task::Scan { .. } => {
                 let mut scan = Scan::new(now, roots.clone());
                 scan.snapshots =
                     self.0.keys().map(|path| self.snapshot(path, roots, now)).collect();

@@ -40,8 +40,7 @@ impl Model {
         };
         let jobs =
             node.jobs.iter().filter(|(key, job)| epilog.concerns(key.scheduler, &job.id(key)));
-        let cgroups =
-            jobs.map(|(key, job)| (job.target(key, &node.policy), id(key, job))).collect();
+        let cgroups = jobs.map(|(key, job)| (job.target(key), id(key, job))).collect();
         EpilogTargets { cgroups, descendants }
     }
 

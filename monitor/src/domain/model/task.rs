@@ -21,7 +21,10 @@ use crate::domain::usage::Measurement;
 
 #[derive(Debug)]
 pub enum Task {
-    Scan,
+    Scan {
+        /// Whether to keep each leak's descendants. A daemon has no memory to spare for them.
+        keeps_descendants: bool,
+    },
     Inspect(Vec<InspectTarget>),
     InspectHuge(InspectTarget),
     /// Read the supervisors, since one can die without any cgroup event.

@@ -190,8 +190,7 @@ impl LiveCgroups {
             };
             match registry.classify(&path) {
                 Some(Role::Job(JobDir { key, .. })) => {
-                    let tree =
-                        [Tree { cgroup: top.root.cgroup(path), id: walk.dir().id, contents: None }];
+                    let tree = [Tree::new(top.root.cgroup(path), walk.dir().id, None)];
                     let life = || {
                         registry.driver(key.scheduler).liveness(&key, &tree, (roots, &supervisors))
                     };

@@ -144,7 +144,7 @@ impl Protection {
                 .read("cgroup.subtree_control")
                 .or_gone()?
                 .is_some_and(|names| names.contains("memory"));
-            if depth > 0 && (top.root.recursive_protection || !delegates || dir.is_leaf) {
+            if depth > 0 && (top.root.recursive_protection || !delegates || dir.is_leaf()) {
                 walk.skip_children();
             } else if is_limited(dir)? {
                 return Ok(Err(Unprotectable::Limit { path, needs_recursiveprot: depth > 0 }));

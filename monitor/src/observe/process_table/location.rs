@@ -39,7 +39,7 @@ fn job(dir: JobDir, own: &CgroupRef, roots: &Roots, registry: &Registry) -> Opti
     let Some(root) = roots.holding(own.hierarchy, &dir.top) else { return Some(job) };
     if let Ok((parent, top)) = Dir::open(root, &dir.top).and_then(|top| Ok((top.parent()?, top))) {
         is_schedulers(root, &parent, owners).then_some(())?;
-        job.tree = Some(Tree { cgroup: root.cgroup(dir.top), id: top.id, contents: None });
+        job.tree = Some(Tree::new(root.cgroup(dir.top), top.id, None));
         let owner = Dir::open(root, &own.path).map(|own| own.owner);
         job.user = owner.ok().filter(|owner| !owners.contains(owner));
     }

@@ -17,6 +17,7 @@ use crate::domain::roots::Roots;
 use crate::domain::supervisors::{Liveness, Supervisors};
 use crate::kernel::devices::Devices;
 use crate::kernel::ebpf::descent::DescentMap;
+use crate::kernel::visibility::hidden_processes;
 use crate::kernel::{self, OrGone, accounts, process};
 use crate::scheduler::Registry;
 
@@ -52,7 +53,7 @@ impl<'a> ProcessReader<'a> {
     ) -> io::Result<ProcessTable> {
         let began = kernel::now();
         let is_visible =
-            self.roots.iter().any(|root| !root.is_copy) && process::hidden_processes().is_none();
+            self.roots.iter().any(|root| !root.is_copy) && hidden_processes().is_none();
         let mut entries = if is_visible { self.entries()? } else { Vec::new() };
         let supervisors = supervisors(daemons(&entries));
         let ours = supervisors.iter().filter(|(job, one)| {

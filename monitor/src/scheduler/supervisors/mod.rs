@@ -13,7 +13,8 @@ use crate::domain::ids::{Pid, Time};
 use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{Doubt, DoubtScope, Supervisors};
 use crate::kernel::title::Wait;
-use crate::kernel::{OrGone, now, process};
+use crate::kernel::visibility::hidden_processes;
+use crate::kernel::{OrGone, now, pidfd_info, process};
 
 /// A job is judged by what is new since a full reading of at most this age.
 const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
@@ -159,9 +160,7 @@ impl SupervisorCache {
     ) -> Supervisors {
         let mut supervisors = Supervisors::default();
         let unreadable = |error| format!("cannot read /proc: {error}");
-        if let Some(reason) =
-            process::hidden_processes().or_else(|| refreshed.err().map(unreadable))
-        {
+        if let Some(reason) = hidden_processes().or_else(|| refreshed.err().map(unreadable)) {
             supervisors.add_doubt(DoubtScope::All, Doubt::ProcessesHidden(reason));
             return supervisors;
         }
@@ -208,7 +207,9 @@ impl SupervisorCache {
         let read = || -> io::Result<_> {
             if !self.notes_exits
                 && is_untrusted(process::effective_uid(pid)?)
-                && is_untrusted(process::real_uid(pid)?)
+                && is_untrusted(
+                    pidfd_info::real_uid(pid).map_or_else(|| process::real_uid(pid), Ok)?,
+                )
             {
                 return Ok((Identity::Untrusted, false));
             }

@@ -90,12 +90,14 @@ fn a_supervisor_or_a_mkdir_between_the_two_looks_saves_the_job() {
 fn a_proc_that_hides_processes_permits_nothing() {
     let tree = SlurmTree::new();
     tree.plant(1);
-    let report = sh(
-        "unshare -p -f -m sh -c 'mount -t proc proc /proc && cgsteward clean --grace 0s --json'",
-    );
-    let report = Report(serde_json::from_str(&report).unwrap());
-    assert_eq!(report.states(), ["1 unknown"]);
-    assert!(tree.has(1));
+    // The host's /proc lists every process, but under pids that mean others to a system call.
+    for proc in ["mount -t proc proc /proc", "true"] {
+        let report =
+            sh(&format!("unshare -p -f -m sh -c '{proc} && cgsteward clean --grace 0s --json'"));
+        let report = Report(serde_json::from_str(&report).unwrap());
+        assert_eq!(report.states(), ["1 unknown"]);
+        assert!(tree.has(1));
+    }
 
     let as_alice = || {
         let output = Command::new("cgsteward")

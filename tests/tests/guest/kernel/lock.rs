@@ -91,6 +91,25 @@ fn a_stepd_that_starts_between_two_holds_stops_a_removal() {
     assert!(directories(&step).len() >= 10);
 }
 
+#[test]
+fn a_cgroup_that_is_replaced_between_two_holds_is_not_removed() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '0s'"));
+    let step = tree.plant(1).remove(0);
+    let tasks = [0, 1].map(|task| make(step.join(format!("task_{task}"))));
+    // The rmdir that waits here takes one of them. This outlasts the hold.
+    let replace = move || {
+        tasks.iter().for_each(|task| {
+            std::fs::remove_dir(task).and_then(|()| std::fs::create_dir(task)).unwrap()
+        });
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    };
+    Trap::interrupt(Calls::Rmdir, || steward.text("clean"), replace);
+    assert_eq!(steward.audit()[1]["result"], "busy");
+}
+
 /// A slurmstepd with no title yet is read again inside the lock. These get stuck just before it.
 #[test]
 fn no_title_is_waited_for_inside_the_lock() {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
-use cgsteward_tests::cgroup::{SlurmTree, directories, is_v1, make, picture};
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, directories, make, picture};
 use cgsteward_tests::fault::{Calls, Trap, after};
 use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, text};
@@ -89,7 +89,7 @@ fn a_job_that_changes_after_the_decision_is_spared() {
     let (_stepd, task) = (fake::stepd(1), fake::task());
     tree.plant_with(2, task.pid());
     make(tree.job(3)[0].join("step_1"));
-    tree.job(4).iter().for_each(|job| cgsteward_tests::cgroup::destroy(job));
+    tree.job(4).iter().for_each(|job| destroy(job));
     tree.plant(4);
     let _doubtful = fake::impostor("task", "slurmstepd: [5.0]", 0);
     let results = stall.release(6);
@@ -102,7 +102,6 @@ fn a_job_that_changes_after_the_decision_is_spared() {
     assert!(tree.has(1) && tree.job(2)[0].join("step_1").exists());
 }
 
-/// On v2 the second look only counts an empty job's cgroups, so only the check in the lock sees this.
 #[test]
 fn a_step_made_anew_between_the_two_looks_starts_the_grace_period_again() {
     if lacks(&[Need::SeccompNotifications]) {
@@ -120,8 +119,67 @@ fn a_step_made_anew_between_the_two_looks_starts_the_grace_period_again() {
     let (output, launched) = Trap::interrupt_when(Calls::Open, has_looked, clean, launch);
     assert!(output.status.success() && !tree.has(1), "{output:?}");
     let (audit, refusals) = (steward.audit(), steward.audited("result", "refused"));
-    assert_eq!(refusals, usize::from(!is_v1()), "{audit:?}");
+    assert_eq!(refusals, 0, "{audit:?}");
     assert!(launched.elapsed() >= Duration::from_secs(1));
+}
+
+/// With no grace period the first look is the only one, and on v2 it has listed each job's cgroups.
+#[test]
+fn a_listed_tree_that_changes_after_the_decision_is_spared() {
+    let tree = SlurmTree::new();
+    let steps = Vec::from_iter((1..=4).map(|job| make(tree.plant(job)[0].join("user"))));
+    let steward = Steward::new("");
+    let stall = super::Stall::at_audit(&steward, "clean --grace 0s");
+
+    std::fs::remove_dir(&steps[0]).and_then(|()| std::fs::create_dir(&steps[0])).unwrap();
+    make(steps[1].join("task_0"));
+    make(steps[2].with_file_name("slurm"));
+    let results = stall.release(4);
+    for result in &results[..3] {
+        assert!(text(&result["reason"]).contains("has a new cgroup"), "{result}");
+    }
+    assert_eq!(results[3]["result"], "done");
+}
+
+#[test]
+fn a_job_that_is_made_anew_during_its_removal_is_looked_at_again() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (tree, steward, task) = (SlurmTree::new(), Steward::new("grace = '0s'"), fake::task());
+    tree.plant(1);
+    let (top, pid) = (tree.job(1).remove(0), task.pid());
+    tree.job(1).iter().skip(1).for_each(|other| destroy(other));
+    let replace = move || {
+        destroy(&top);
+        attach(&make(top), pid);
+    };
+    let (report, ()) = Trap::interrupt(Calls::Rmdir, || steward.json("clean"), replace);
+    assert_eq!(report.findings(), ["stray 1"]);
+}
+
+/// Each is first tried against the paths of the one before.
+#[test]
+fn jobs_of_like_and_unlike_shapes_are_counted_right_and_go_whole() {
+    let tree = SlurmTree::new();
+    let long = vec!["x".repeat(250); 6].join("/");
+    let shapes = ["a/b", "a/b", "a/b/c", "a/b", "a/b d", "a/c", "a b", "a", "", &long];
+    // The kernel lists the jobs in an order of its own, so many pairs come up.
+    let jobs = Vec::from_iter((1..).zip(shapes.iter().cycle().take(5 * shapes.len())));
+    for (job, shape) in &jobs {
+        let top = &tree.job(*job)[0];
+        shape.split(' ').for_each(|path| drop(make(top.join(path))));
+    }
+    let expected =
+        Vec::from_iter(jobs.iter().map(|(job, _)| directories(&tree.job(*job)[0]).len()));
+    let steward = Steward::new("grace = '1s'");
+    steward.text("clean");
+    let intents = steward.audit().into_iter().filter(|record| record["phase"] == "intent");
+    let counted = |intent: serde_json::Value| {
+        text(&intent["evidence"]).split(' ').nth_back(1).unwrap().parse::<usize>().unwrap()
+    };
+    assert_eq!(Vec::from_iter(intents.map(counted)), expected);
+    assert!(!jobs.iter().any(|(job, _)| tree.has(*job)));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::node::NodeState;
 use super::placement::PlacementState;
 use super::planners::BlockedProcesses;
 use super::{Policy, SETTLE};
-use crate::domain::action::{Repair, Subject};
+use crate::domain::action::Subject;
 use crate::domain::controller::{ControllerAnswer, Nodes};
 use crate::domain::evidence::{HUGE, InspectTarget, JobSnapshot, Members, Tree};
 use crate::domain::ids::{HierarchyId, ProcessId, Time};
@@ -318,7 +318,7 @@ impl Job {
 
     /// No event tells of a rename. An old name sorts before its new one, so a directory that is
     /// renamed between the two reads is still found.
-    pub fn target(&self, key: &JobKey, policy: &Policy) -> InspectTarget {
+    pub fn target(&self, key: &JobKey) -> InspectTarget {
         let paths = self.paths.iter().map(|(path, _)| path);
         let renamed = paths.clone().filter_map(|path| {
             let suffix = key.scheduler.rename_suffix?.as_bytes();
@@ -326,13 +326,8 @@ impl Job {
             (!path.as_bytes().ends_with(suffix)).then(renamed)
         });
         let paths = BTreeSet::from_iter(paths.cloned().chain(renamed)).into_iter().collect();
-        // The removal walks it inside the lock, and is refused if the scheduler has replaced a cgroup.
-        let is_removed_next = policy.daemon.is_none()
-            && policy.enforce.contains(&Repair::Remove)
-            && self.state(policy.grace) == JobState::Leaked { confirmed: false }
-            && self.progress.retries == 0;
-        let known_empty = if is_removed_next { self.trees.clone() } else { Vec::new() };
-        InspectTarget { job: key.clone(), paths, known_empty }
+        let known = self.trees.iter().filter(|tree| tree.descendants.is_some()).cloned().collect();
+        InspectTarget { job: key.clone(), paths, known }
     }
 
     pub fn subject(&self, key: &JobKey) -> Subject {

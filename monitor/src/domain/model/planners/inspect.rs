@@ -154,7 +154,7 @@ impl Planner for InspectPlanner {
             job.due = None;
             match job.is_huge() {
                 true => node.inspections.add_huge(key),
-                false => targets.push(job.target(&key, &node.policy)),
+                false => targets.push(job.target(&key)),
             }
         }
         self.began = self.began.filter(|_| !targets.is_empty());
@@ -180,7 +180,7 @@ impl Planner for HugeInspectPlanner {
 
     fn plan(&mut self, node: &mut NodeState, _: Time) -> Option<Task> {
         let key = node.inspections.huge.pop_front()?;
-        let target = node.jobs.get(&key)?.target(&key, &node.policy);
+        let target = node.jobs.get(&key)?.target(&key);
         self.busy = true;
         Some(Task::InspectHuge(target))
     }

@@ -97,6 +97,14 @@ impl RemovePlanner {
                 job.placement_mut().recreated.clear();
                 job.progress.dry_run_logged = None;
             }
+            // A single pass does not look for new cgroups, so it is done with this job.
+            (_, Outcome::Done)
+                if node.policy.daemon.is_none()
+                    && result.effect.removed_trees == job.trees.len() =>
+            {
+                node.forget(key);
+                return None;
+            }
             (_, Outcome::Done) => job.trees.clear(),
             _ => return changed,
         }

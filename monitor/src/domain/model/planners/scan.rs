@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Planner;
+use crate::domain::action::Repair;
 use crate::domain::ids::Time;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, Task};
@@ -42,7 +43,10 @@ impl Planner for ScanPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         (self.due, self.began) = (None, Some(now));
         node.inventory.begin_scan();
-        Some(Task::Scan)
+        let Policy { daemon, enforce, .. } = &node.policy;
+        Some(Task::Scan {
+            keeps_descendants: daemon.is_none() && enforce.contains(&Repair::Remove),
+        })
     }
 
     fn reconfigure(&mut self, _: &mut NodeState, _: Time) {

@@ -428,7 +428,7 @@ impl World {
             let populated = actual.populated && hierarchy == HIERARCHIES[0];
             let directories = if actual.huge { 2 * HUGE } else { 1 };
             let contents = Some(TreeContents { directories, populated, newest: id? });
-            Some(Tree { cgroup: CgroupRef { hierarchy, path: path(job) }, id: id?, contents })
+            Some(Tree::new(CgroupRef { hierarchy, path: path(job) }, id?, contents))
                 .filter(|_| !self.unreadable)
         };
         JobSnapshot {
@@ -445,7 +445,7 @@ impl World {
 
     fn perform(&mut self, task: Task) -> Input {
         match task {
-            Task::Scan => {
+            Task::Scan { .. } => {
                 let mut scan = Scan::new(self.now, self.model.roots().clone());
                 scan.snapshots = (0..ALL_JOBS)
                     .map(|job| self.snapshot(job))
@@ -532,7 +532,7 @@ impl World {
         ActionResult {
             action,
             outcome: Outcome::Done,
-            effect: Effect { changed: true, made: Vec::new() },
+            effect: Effect { changed: true, ..Effect::default() },
         }
     }
 

@@ -401,7 +401,9 @@ impl World {
             ControllerAnswer { asked: self.now, query, unfinished }
         };
         Some(match task {
-            Task::Scan => Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone()))),
+            Task::Scan { .. } => {
+                Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone())))
+            }
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
             Task::ReadProcesses => Input::Processes(Ok(self.table())),
             Task::RecordDescent(record) => {

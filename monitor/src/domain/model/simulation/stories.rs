@@ -134,6 +134,6 @@ fn a_scan_that_finds_a_new_hierarchy_is_followed_by_another() {
         let roots = hierarchies.iter().map(|&id| root(HierarchyId(id))).collect();
         world.tell(Input::Scanned(Ok(Scan::new(world.now, Arc::new(Roots::new(roots))))));
         let tasks = world.model.plan(world.now + Duration::from_secs(2));
-        assert_eq!(tasks.iter().any(|task| matches!(task, Task::Scan)), scans_again);
+        assert_eq!(tasks.iter().any(|task| matches!(task, Task::Scan { .. })), scans_again);
     }
 }
