@@ -383,9 +383,8 @@ mod tests {
     use crate::domain::ids::HierarchyId;
     use crate::testing;
 
-    /// A guest is so slow that the next hold would come later than that anyway.
-    #[test]
-    fn no_task_takes_the_lock_within_the_gap_after_a_hold() {
+    /// Gives a guard, another, and preconditions with a lock on a temporary directory.
+    fn with_guards(test: impl FnOnce([Guard; 2], Preconditions)) {
         let scratch = tempfile::tempdir().unwrap();
         let (mount_point, device) =
             (scratch.path().into(), scratch.path().metadata().unwrap().dev());
@@ -393,15 +392,32 @@ mod tests {
         let (registry, shutdown) = (Arc::new(testing::registry()), Shutdown::default());
         let lock =
             (registry.named("slurm").unwrap(), Locking::Directory(root.cgroup(root.top.clone())));
-        let (roots, wanted) =
-            (Roots::new(vec![root]), Preconditions::new([lock].into(), Expected::Nothing));
-        let [mut first, mut second] = [(); 2].map(|()| Guard::new(&roots, &registry, &shutdown));
-        for _ in 0..10 {
-            first.enter(&wanted).unwrap();
-            let held = now();
-            first.leave();
-            second.probe(&wanted).unwrap();
-            assert!(now().since(held) >= GAP);
-        }
+        let roots = Roots::new(vec![root]);
+        let guards = [(); 2].map(|()| Guard::new(&roots, &registry, &shutdown));
+        test(guards, Preconditions::new([lock].into(), Expected::Nothing));
+    }
+
+    #[test]
+    fn a_hold_with_no_lock_vouches_for_no_cgroup() {
+        with_guards(|[mut guard, _], locked| {
+            guard.enter(&locked).unwrap();
+            assert!(guard.locked_hold().is_some());
+            guard.enter(&Preconditions::new(BTreeSet::new(), Expected::Nothing)).unwrap();
+            assert_eq!(guard.locked_hold(), None);
+        });
+    }
+
+    /// A guest is so slow that the next hold would come later than that anyway.
+    #[test]
+    fn no_task_takes_the_lock_within_the_gap_after_a_hold() {
+        with_guards(|[mut first, mut second], wanted| {
+            for _ in 0..10 {
+                first.enter(&wanted).unwrap();
+                let held = now();
+                first.leave();
+                second.probe(&wanted).unwrap();
+                assert!(now().since(held) >= GAP);
+            }
+        });
     }
 }

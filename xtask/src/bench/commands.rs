@@ -45,20 +45,23 @@ impl Bench {
         Self::cpu(scratch, &mut scratch.metered(&self.binary), &CLEAN)
     }
 
-    /// The machine's speed drifts, so each round has all four.
+    /// The machine's speed drifts, so each round has them all.
     pub(super) fn clean(&self, scratch: &Scratch) -> Result<()> {
-        let (mut alone, mut floor, mut crowded) = (Vec::new(), Vec::new(), Vec::new());
+        let [mut alone, mut unlike, mut floor, mut crowded] = [const { Vec::new() }; 4];
         for _ in 0..self.rounds {
             let crowd = scratch.crowd(|_| scratch.root.join("crowd"))?;
             let beside_crowd = self.clean_cpu(scratch)?;
             drop(crowd);
             let (ours, find) = (self.clean_cpu(scratch)?, find_cpu(scratch)?);
+            scratch.leak_unlike(0..10_000)?;
+            unlike.push((Self::cpu(scratch, &mut scratch.metered(&self.binary), &CLEAN)?, find));
             scratch.leak(0..10_000)?;
             floor.push((own_cpu(|| scratch.remove(0..10_000))?, find));
             alone.push((ours, find));
             crowded.push((beside_crowd, ours));
         }
         print_ratio("CPU ms of clean on 10,000 directories, beside find", 1.0, &alone);
+        print_ratio("  of clean where no two jobs have the same steps", 1.0, &unlike);
         print_ratio("  of the rmdirs alone", 1.0, &floor);
         print_ratio("  of clean with 5,000 processes, beside clean with none", 1.2, &crowded);
         Ok(())

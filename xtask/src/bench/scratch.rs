@@ -58,7 +58,16 @@ impl Scratch {
         cgroups.step_by(JOB.len()).try_for_each(|id| self.plant(id))
     }
 
-    /// Removes those by their names, and reads nothing: the least that a cleaner can do.
+    /// The same, but no two jobs have a step of the same number.
+    pub fn leak_unlike(&self, cgroups: Range<usize>) -> io::Result<()> {
+        let plant = |id| {
+            let mut paths = JOB.iter().map(|below| below.replace("step_0", &format!("step_{id}")));
+            paths.try_for_each(|below| fs::create_dir(self.job(id).join(below)))
+        };
+        cgroups.step_by(JOB.len()).try_for_each(plant)
+    }
+
+    /// Removes what [`Self::leak`] made by name, and reads nothing: the least that a cleaner can do.
     pub fn remove(&self, cgroups: Range<usize>) -> io::Result<()> {
         let remove =
             |id| JOB.iter().rev().try_for_each(|below| fs::remove_dir(self.job(id).join(below)));

@@ -59,6 +59,18 @@ fn neither_empty_nor_frozen_is_leaked_and_one_process_keeps_the_whole_job() {
 }
 
 #[test]
+fn a_job_with_a_process_is_not_taken_for_an_empty_one_of_the_same_shape() {
+    let (tree, task) = (SlurmTree::new(), fake::task());
+    (1..=3).for_each(|job| drop(tree.plant(job)));
+    // Whichever the kernel lists first, the process is once in a job that follows an empty one.
+    for job in 1..=2 {
+        tree.plant_with(job, task.pid());
+        let findings = Steward::new("").json("scan --grace 0s").findings();
+        assert!(findings.contains(&format!("stray {job}")), "{findings:?}");
+    }
+}
+
+#[test]
 fn a_supervisor_or_a_mkdir_between_the_two_looks_saves_the_job() {
     let tree = SlurmTree::new();
     (1..=4).for_each(|job| drop(tree.plant(job)));
