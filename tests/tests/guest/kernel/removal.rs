@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, directories, make, picture};
@@ -104,16 +105,27 @@ fn a_job_that_changes_after_the_decision_is_spared() {
 
 #[test]
 fn a_step_made_anew_between_the_two_looks_starts_the_grace_period_again() {
+    replace_between_the_two_looks(|tree| tree.plant(1).remove(0));
+}
+
+/// With nothing below it, only its own id shows that it is another.
+#[test]
+fn a_job_made_anew_between_the_two_looks_starts_the_grace_period_again() {
+    replace_between_the_two_looks(|tree| make(&tree.job(1)[0]));
+}
+
+/// `plant` makes job 1, and gives the cgroup to replace.
+fn replace_between_the_two_looks(plant: fn(&SlurmTree) -> PathBuf) {
     if lacks(&[Need::SeccompNotifications]) {
         return;
     }
     let (tree, steward) = (SlurmTree::new(), Steward::new("grace = '1s'"));
-    let (step, log) = (tree.plant(1).remove(0), steward.file("log"));
+    let (cgroup, log) = (plant(&tree), steward.file("log"));
     let stderr = File::create(&log).unwrap();
     let clean = || steward.command("clean").stderr(stderr).output().unwrap();
     let has_looked = move || read(&log).contains("checking again");
     let launch = move || {
-        std::fs::remove_dir(&step).and_then(|()| std::fs::create_dir(&step)).unwrap();
+        std::fs::remove_dir(&cgroup).and_then(|()| std::fs::create_dir(&cgroup)).unwrap();
         Instant::now()
     };
     let (output, launched) = Trap::interrupt_when(Calls::Open, has_looked, clean, launch);
