@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Policy;
+use super::drains::PendingDrains;
 use crate::domain::event::{FailedMkdir, MkdirErrno};
 use crate::domain::ids::Time;
 use crate::domain::inventory::Inventory;
@@ -19,8 +20,9 @@ const ID_MARGIN: usize = ID_LIMIT / 20;
 #[derive(Default)]
 pub struct MemoryState {
     pub reading: Option<MemcgReading>,
-    /// When it came in.
+    /// It was started no earlier than this.
     pub read_at: Option<Time>,
+    pub drains: PendingDrains,
     /// The cgroups that we counted in its hierarchy when the reading came in.
     counted: usize,
     /// The kernel's count of dying cgroups, if it was taken again after the reading.

@@ -5,6 +5,7 @@
 //! ended.
 
 mod descent;
+mod drains;
 mod epilog;
 mod job;
 mod leftovers;
@@ -312,8 +313,7 @@ impl Model {
 
     fn after_purge(&mut self, result: &ActionResult, now: Time) {
         if let Some(job) = result.action.subject.job().filter(|_| result.effect.changed) {
-            self.planners.reclaim.on_purge(job.clone(), now);
-            self.planners.census.request(now);
+            self.node.memory.drains.add(job.clone(), now);
         }
         self.planners.processes.request();
     }

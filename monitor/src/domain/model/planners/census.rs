@@ -12,8 +12,6 @@ use crate::domain::model::{Policy, Task};
 /// Readings may take one part in this many of one core, after a first allowance.
 const COST_RATIO: u32 = 5000;
 const ALLOWANCE: Duration = Duration::from_secs(5);
-/// The kernel releases a cgroup some time after its last page.
-const RELEASE_LAG: Duration = Duration::from_secs(1);
 
 pub struct CensusPlanner {
     /// When the next reading or count starts. `None` while one is under way.
@@ -22,22 +20,19 @@ pub struct CensusPlanner {
     reading_not_before: Time,
     /// When the readings so far will have been paid for.
     paid_until: Time,
+    /// When the last reading started.
+    started: Option<Time>,
 }
 
 impl CensusPlanner {
     pub fn new(policy: &Policy, now: Time) -> Self {
-        Self { due: policy.daemon.map(|_| now), reading_not_before: now, paid_until: now }
+        let due = policy.daemon.map(|_| now);
+        Self { due, reading_not_before: now, paid_until: now, started: None }
     }
 
     /// A census names the dying cgroups, and needs eBPF.
     pub fn task(node: &NodeState, census: bool) -> Task {
         Task::ReadMemory { census, bases: node.bases.keys().cloned().collect() }
-    }
-
-    /// A census soon, whatever it costs.
-    pub fn request(&mut self, now: Time) {
-        self.due = self.due.map(|due| due.min(now + RELEASE_LAG));
-        self.reading_not_before = now;
     }
 
     pub fn on_count(&mut self, node: &mut NodeState, count: Option<KernelCount>, now: Time) {
@@ -52,7 +47,7 @@ impl CensusPlanner {
             let debt = self.paid_until.since(now).saturating_sub(ALLOWANCE * COST_RATIO);
             self.reading_not_before = now + debt;
             node.memory.set_reading(reading, &node.inventory);
-            node.memory.read_at = Some(now);
+            node.memory.read_at = self.started;
             node.leftovers.charged = Leftovers::charged_in(node);
         }
         self.finish(node, now);
@@ -66,12 +61,20 @@ impl CensusPlanner {
 
 impl Planner for CensusPlanner {
     fn due(&self, node: &NodeState, _: Time) -> Option<Time> {
-        self.due.filter(|_| node.scanned)
+        let due = self.due.filter(|_| node.scanned)?;
+        Some(node.memory.drains.next_census(self.started).map_or(due, |drain| drain.min(due)))
     }
 
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         self.due = None;
-        let wanted = now >= self.reading_not_before || node.memory.is_outdated(&node.inventory);
-        Some(if wanted { Self::task(node, true) } else { Task::CountMemory })
+        // A drain gets its census whatever that costs.
+        let wanted = now >= self.reading_not_before
+            || node.memory.is_outdated(&node.inventory)
+            || node.memory.drains.next_census(self.started).is_some_and(|drain| drain <= now);
+        if !wanted {
+            return Some(Task::CountMemory);
+        }
+        self.started = Some(now);
+        Some(Self::task(node, true))
     }
 }

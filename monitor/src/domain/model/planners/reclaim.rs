@@ -9,7 +9,7 @@ use crate::domain::budget::Budget;
 use crate::domain::ids::{CgroupId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::layout::Role;
-use crate::domain::memory::MemcgReading;
+use crate::domain::memory::{Cause, MemcgReading};
 use crate::domain::model::job::JobState;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, Task};
@@ -30,19 +30,12 @@ pub struct ReclaimPlanner {
     tried: BTreeMap<CgroupId, (Time, usize)>,
     /// The targets take turns, so that one that is always busy keeps no other waiting.
     last: Option<CgroupId>,
-    /// The jobs whose files have been purged, and whose dying cgroups are yet to be drained.
-    purged: BTreeMap<JobKey, Time>,
 }
 
 impl ReclaimPlanner {
     pub fn new(policy: &Policy) -> Self {
         let budget = Budget::new(policy.budget(Repair::Reclaim));
-        let (tried, purged) = Default::default();
-        Self { reconsider: false, busy: false, budget, tried, last: None, purged }
-    }
-
-    pub fn on_purge(&mut self, job: JobKey, now: Time) {
-        self.purged.insert(job, now);
+        Self { reconsider: false, busy: false, budget, tried: BTreeMap::new(), last: None }
     }
 
     /// The actions that would drain a dying cgroup of one of these jobs, by the last census.
@@ -62,8 +55,7 @@ impl ReclaimPlanner {
             if let ActionKind::Reclaim { allowed_by, .. } = &mut action.kind {
                 *allowed_by = Some(repair);
             }
-            matches!(action.subject, Subject::ReclaimTarget { id, .. } if targets.contains(&id))
-                .then_some(action)
+            targets.contains(&target_of(&action)?).then_some(action)
         });
         actions.collect()
     }
@@ -109,6 +101,39 @@ impl ReclaimPlanner {
     }
 }
 
+/// One action serves every purged job below its target. Those below another stay due.
+fn drain_after_purge(node: &mut NodeState, now: Time) -> Option<Action> {
+    let due = Some(node.memory.drains.due(node.memory.read_at)).filter(|due| !due.is_empty())?;
+    let (mut still_dying, mut targets) = (BTreeSet::new(), BTreeMap::new());
+    let census = node.memory.reading.iter().flat_map(|reading| &reading.census);
+    for dying in census.flat_map(|census| &census.dying) {
+        if let Some(job) = dying.job_key(&node.policy.schedulers).filter(|job| due.contains(job)) {
+            if dying.cause != Cause::Tmpfs && dying.is_reclaimable(&node.policy.memory.subtrees) {
+                targets.insert(job.clone(), dying.ancestor.1);
+            }
+            still_dying.insert(job);
+        }
+    }
+    let action = ReclaimPlanner::actions_for(node, Repair::Purge, |job| targets.contains_key(job));
+    let action = action.into_iter().next();
+    let chosen = action.as_ref().and_then(target_of);
+    for job in due {
+        if !still_dying.contains(&job) && !node.jobs.contains_key(&job) {
+            node.memory.drains.remove(&job);
+        } else if targets.get(&job).zip(chosen).is_none_or(|(&own, chosen)| own == chosen) {
+            node.memory.drains.retry(job, now);
+        }
+    }
+    action
+}
+
+fn target_of(action: &Action) -> Option<CgroupId> {
+    match action.subject {
+        Subject::ReclaimTarget { id, .. } => Some(id),
+        _ => None,
+    }
+}
+
 /// Each job there, and whether it has ended.
 fn jobs_below<'a>(
     node: &'a NodeState,
@@ -136,18 +161,12 @@ impl Planner for ReclaimPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         self.reconsider = false;
         self.tried.retain(|_, (when, _)| now < *when + RETRY_AFTER);
-        // Only a census from after a purge shows what is still there.
-        let counted = node.memory.read_at;
-        let purged =
-            BTreeMap::from_iter(self.purged.extract_if(.., |_, then| Some(*then) < counted));
-        let drain = (!purged.is_empty())
-            .then(|| Self::actions_for(node, Repair::Purge, |job| purged.contains_key(job)).pop());
-        if let Some(action) = drain.flatten() {
+        if let Some(action) = drain_after_purge(node, now) {
             self.busy = self.budget.spend(now);
             return Some(Task::Reclaim(action));
         }
         let mut actions = Self::actions(node);
-        let was_last = |(action, _): &(Action, _)| matches!(action.subject, Subject::ReclaimTarget { id, .. } if Some(id) == self.last);
+        let was_last = |(action, _): &(Action, _)| target_of(action) == self.last;
         let had_their_turn = actions.iter().position(was_last).map_or(0, |index| index + 1);
         actions.rotate_left(had_their_turn);
         for (action, dying) in actions {

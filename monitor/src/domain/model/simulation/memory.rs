@@ -7,11 +7,9 @@ use crate::domain::memory::{
 };
 use crate::domain::outcome::{ActionResult, Busy, ReclaimStop};
 
-/// A model that has had one reading, which cost so much that the next is hours away.
-fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> World {
-    let mut world = World::new();
-    world.run_normally(Duration::from_secs(1));
-    world.tell(Input::Memory(Ok(MemcgReading {
+/// It has cost so much that the next is hours away.
+pub(super) fn reading(live: usize, dying: usize, census: Result<Census, String>) -> Input {
+    Input::Memory(Ok(MemcgReading {
         hierarchy: HIERARCHIES[0],
         live,
         kernel_dying: dying,
@@ -19,8 +17,31 @@ fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> W
         census,
         kernel_memory: Vec::new(),
         cost: Duration::from_secs(10),
-    })));
+    }))
+}
+
+pub(super) fn after_reading(live: usize, dying: usize, census: Result<Census, String>) -> World {
+    let mut world = World::new();
+    world.run_normally(Duration::from_secs(1));
+    world.tell(reading(live, dying, census));
     world
+}
+
+/// What is left of one of a user's jobs, with that user's cgroup as the target.
+pub(super) fn dying(user: u64, job: usize, cause: Cause) -> Dying {
+    let path = CgroupPath::new(format!("/slurm/uid_{user}/job_{job}"));
+    let key = SCHEDULERS.job_of(&path).unwrap().key;
+    Dying {
+        id: CgroupId(0),
+        path,
+        pinned_bytes: 1,
+        split: None,
+        cause,
+        ancestor: (CgroupPath::new(format!("/slurm/uid_{user}")), CgroupId(user)),
+        scheduler: Some(key.scheduler.name),
+        job: Some(key.name),
+        ancestor_kind: AncestorKind::AboveJobs,
+    }
 }
 
 /// What the model asks for after one interval.
@@ -91,17 +112,7 @@ fn enospc_is_forgotten_once_ids_are_freed_or_after_five_minutes() {
 
 #[test]
 fn a_target_that_is_always_busy_keeps_no_other_waiting() {
-    let below = |user: u64| Dying {
-        id: CgroupId(0),
-        path: CgroupPath::new(format!("/slurm/uid_{user}/job_1")),
-        pinned_bytes: 1,
-        split: None,
-        cause: Cause::Cache,
-        ancestor: (CgroupPath::new(format!("/slurm/uid_{user}")), CgroupId(user)),
-        scheduler: None,
-        job: None,
-        ancestor_kind: AncestorKind::AboveJobs,
-    };
+    let below = |user| dying(user, 1, Cause::Cache);
     let census =
         Census { dying: [1, 2].repeat(100).into_iter().map(below).collect(), partial: false };
     let mut world = after_reading(50, 200, Ok(census));

@@ -1,5 +1,6 @@
 //! Runs the model against a simulated node, on which events and results come late, twice or never.
 
+mod drains;
 mod memory;
 mod processes;
 mod stories;
