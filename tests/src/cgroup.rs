@@ -105,6 +105,12 @@ pub fn destroy(top: &Path) {
     });
 }
 
+/// The cgroups of the jobs that a test's own daemon has allocated, in every hierarchy.
+pub fn allocated_jobs() -> Vec<PathBuf> {
+    let all = ["/sys/fs/cgroup", "/cgroup"].into_iter().flat_map(|top| directories(Path::new(top)));
+    all.filter(|dir| dir.to_string_lossy().contains("cgsteward.jobs/job_")).collect()
+}
+
 /// The tree that Slurm would keep in a busybox guest. Dropping this destroys it.
 pub struct SlurmTree {
     /// One for each hierarchy; on v1 the freezer's comes first, and memory's second.

@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::cgroup::{allocated_jobs, destroy};
 use crate::fake::Running;
 use crate::{read, require_guest, signal, wait_for, wait_until, write};
 
@@ -152,6 +153,15 @@ impl Steward {
         let daemon = Daemon { steward: self, process, address };
         wait_until("the daemon to be ready", || daemon.get("/readyz").starts_with("HTTP/1.0 200"));
         daemon
+    }
+}
+
+impl Drop for Steward {
+    /// Each later daemon would take over the jobs of a failed test, and so fail its own.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            allocated_jobs().iter().for_each(|job| destroy(job));
+        }
     }
 }
 

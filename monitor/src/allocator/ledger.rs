@@ -76,11 +76,15 @@ impl Ledger {
         self.grants.insert(job, grant);
     }
 
-    /// A job that is already in the queue keeps its place.
-    pub fn enqueue(&mut self, job: &JobId) {
-        if !self.knows(job) {
-            self.queue.push_back(job.clone());
-        }
+    /// False for a job that is already in the queue, which keeps its place.
+    pub fn enqueue(&mut self, job: &JobId) -> bool {
+        let is_new = !self.knows(job);
+        self.queue.extend(is_new.then(|| job.clone()));
+        is_new
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queue.len()
     }
 
     /// Frees what the job was granted, or its place in the queue. It is idempotent.
@@ -216,7 +220,7 @@ mod tests {
                     0 | 1 => stored.extend(books.book(&job, demand).map(|grant| (job, serde_json::to_string(&grant).unwrap()))),
                     // Its cgroups could not be made.
                     2 if books.book(&job, demand).is_ok() => books.release(&job),
-                    3 => books.enqueue(&job),
+                    3 => _ = books.enqueue(&job),
                     4 => {
                         books = ledger();
                         stored.iter().for_each(|(job, text)| books.restore(job.clone(), serde_json::from_str(text).unwrap()));

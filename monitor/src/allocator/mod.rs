@@ -44,10 +44,11 @@ pub type Observer = Box<dyn Fn(Notice) + Send + Sync>;
 
 /// What the rest of the daemon may want to know.
 pub enum Notice<'a> {
-    /// CPUs and MiB.
+    /// CPUs and MiB, and how many requests wait for them.
     Ledger {
         allocated: (usize, u64),
         free: (usize, u64),
+        queued: usize,
     },
     Release(&'a Action, &'a Outcome),
     AuditFailed,
@@ -140,7 +141,8 @@ impl Allocator {
 
     fn publish(&self) {
         let ledger = &self.state().ledger;
-        (self.observer)(Notice::Ledger { allocated: ledger.allocated(), free: ledger.free() });
+        let (allocated, free, queued) = (ledger.allocated(), ledger.free(), ledger.queued());
+        (self.observer)(Notice::Ledger { allocated, free, queued });
     }
 
     fn take_lock(self: &Arc<Self>) -> Result<()> {
@@ -261,7 +263,11 @@ impl Allocator {
             match booked {
                 Ok(grant) => return Ok(grant),
                 Err(refusal) if !refusal.is_temporary() => bail!("{refusal}"),
-                Err(_) if wait => self.state().ledger.enqueue(job),
+                Err(_) if wait => {
+                    if self.state().ledger.enqueue(job) {
+                        self.publish();
+                    }
+                }
                 Err(refusal) if finishing.is_empty() => bail!("{refusal}; --wait would queue it"),
                 Err(_) => {
                     self.wait_while_finishing(&std::mem::take(&mut finishing)).await;

@@ -34,7 +34,9 @@ pub fn start_allocator(
         (node.config.allocator.clone(), node.executor.clone())
     };
     let observer = move |notice: Notice| match notice {
-        Notice::Ledger { allocated, free } => metrics.publish_ledger(allocated, free),
+        Notice::Ledger { allocated, free, queued } => {
+            metrics.publish_ledger(allocated, free, queued)
+        }
         Notice::AuditFailed => {
             metrics.publish_audit_failures(audited.borrow().executor.audit_failures())
         }

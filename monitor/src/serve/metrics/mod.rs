@@ -60,6 +60,7 @@ pub struct Metrics {
     oom_kills: IntCounterVec,
     allocator_cpus: IntGaugeVec,
     allocator_memory: IntGaugeVec,
+    allocator_queued: IntGaugeVec,
     live: IntGaugeVec,
     kernel_dying: IntGaugeVec,
     dying: IntGaugeVec,
@@ -128,6 +129,11 @@ impl Metrics {
                 "allocator_memory_bytes",
                 &["state"],
                 "Memory of our own allocator.",
+            )?,
+            allocator_queued: gauge(
+                "allocator_queued_requests",
+                &[],
+                "Requests that wait for our own allocator.",
             )?,
             live: gauge("memcg_live", &[], "Live memory cgroups on the node.")?,
             kernel_dying: gauge(
@@ -287,8 +293,9 @@ impl Metrics {
         self.repairs.with_label_values(&[action.name(), outcome.name()]).inc();
     }
 
-    /// Each is CPUs and MiB.
-    pub fn publish_ledger(&self, allocated: (usize, u64), free: (usize, u64)) {
+    /// Each pair is CPUs and MiB.
+    pub fn publish_ledger(&self, allocated: (usize, u64), free: (usize, u64), queued: usize) {
+        set(&self.allocator_queued, &[], queued);
         for (state, (cpus, mebibytes)) in [("allocated", allocated), ("free", free)] {
             set(&self.allocator_cpus, &[state], cpus);
             set(&self.allocator_memory, &[state], mebibytes << 20);

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use cgsteward_tests::cgroup::{
-    SlurmTree, attach, destroy, directories, is_v1, make, members, mount,
+    SlurmTree, allocated_jobs, attach, destroy, directories, is_v1, make, members, mount,
 };
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
@@ -15,15 +15,11 @@ use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Daemon, Steward};
 use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, stat, wait_for, wait_until};
 
-fn job_directories() -> usize {
-    let all = ["/sys/fs/cgroup", "/cgroup"].into_iter().flat_map(|top| directories(Path::new(top)));
-    all.filter(|dir| dir.to_string_lossy().contains("cgsteward.jobs/job_")).count()
-}
-
 fn assert_nothing_is_left(daemon: &Daemon) {
-    wait_until("the cgroups to go", || job_directories() == 0);
+    wait_until("the cgroups to go", || allocated_jobs().is_empty());
     daemon.wait_for_metric("allocator_cpus{state='free'}", 2);
     daemon.wait_for_metric("allocator_memory_bytes{state='allocated'}", 0);
+    daemon.wait_for_metric("allocator_queued_requests", 0);
 }
 
 fn script(steward: &Steward, flags: &str, script: &str) -> Command {
@@ -195,18 +191,14 @@ fn a_release_ends_a_wait_and_a_late_one_from_run_spares_a_namesake() {
     assert_nothing_is_left(&daemon);
 }
 
-fn callers_wait_through_a_restart(callers: usize) {
+fn callers_wait_through_a_restart(callers: u32) {
     let steward = Steward::new("");
     let daemon = steward.daemon("--no-ebpf");
     steward.text("alloc --job first --cpus 2");
-    let files = |daemon: &Daemon| {
-        std::fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap().count()
-    };
-    let before = files(&daemon);
     let start =
         |_| Running::start(steward.command("run --wait --cpus 1 -- true").stderr(Stdio::null()));
     let mut waiting: Vec<_> = (0..callers).map(start).collect();
-    wait_until("all to queue", || files(&daemon) >= before + callers);
+    daemon.wait_for_metric("allocator_queued_requests", callers);
     assert_eq!(daemon.stop().code(), Some(0));
 
     // The second restart comes while some are being granted, attached and released.
@@ -235,7 +227,7 @@ fn a_caller_waits_on_where_the_daemon_died_between_its_mkdir_and_its_record() {
     let daemon = trap.around(|| steward.daemon("--no-ebpf"));
     steward.text("run --cpus 1 -- true");
     assert_nothing_is_left(&daemon);
-    let (pid, is_made) = (daemon.process.pid(), || job_directories() > 0);
+    let (pid, is_made) = (daemon.process.pid(), || !allocated_jobs().is_empty());
     trap.arm_when(is_made, move || {
         kill(pid);
         true
@@ -374,7 +366,7 @@ fn a_failure_or_a_kill_at_any_step_leaves_nothing_behind() {
                 victim != "the client"
             });
             let (status, text) = said(&script(&steward, flags, ran).output().unwrap());
-            wait_until("its release", || trap.has_struck() || job_directories() == 0);
+            wait_until("its release", || trap.has_struck() || allocated_jobs().is_empty());
             if !trap.disarm() {
                 println!("struck {victim} at each of {step} steps");
                 assert!(step >= 8);
