@@ -152,6 +152,18 @@ fn a_job_that_cannot_be_read_whole_is_unknown() {
     );
 }
 
+/// A job is first tried against the paths of the one before, and a tmpfs has a leaf's two links.
+#[test]
+fn a_mount_is_not_taken_for_the_cgroup_that_a_job_of_the_same_shape_has() {
+    let tree = SlurmTree::new();
+    let steps = Vec::from_iter((10..20).map(|job| tree.plant(job).remove(0)));
+    let hidden = || steps.iter().step_by(2);
+    hidden().for_each(|step| drop(sh(&format!("mount -t tmpfs none {step:?}"))));
+    let report = Steward::new("").json("scan");
+    hidden().for_each(|step| drop(sh(&format!("umount {step:?}"))));
+    assert_eq!(report.findings(), [11, 13, 15, 17, 19].map(|job| format!("leaked {job}?")));
+}
+
 #[test]
 fn a_starter_with_no_slot_makes_every_free_slot_unknown() {
     let base = make(mount("freezer").join("htcondor"));
