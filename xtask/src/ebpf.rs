@@ -51,9 +51,9 @@ fn bpf_cargo(subcommand: &str, toolchain: &EbpfToolchain) -> Result<Command> {
     ];
     // BTF records source paths. The last matching prefix wins.
     let sources = [
-        (workspace(), "/cgsteward"),
-        (&registry_sources()?, "/registry"),
-        (&rust_library()?, "/library"),
+        (workspace()?, "/cgsteward"),
+        (registry_sources()?, "/registry"),
+        (rust_library()?, "/library"),
     ];
     flags.extend(sources.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
 

@@ -98,7 +98,7 @@ enum Task {
 
 fn main() -> Result<()> {
     let (task, called_in) = (Task::parse(), std::env::current_dir()?);
-    std::env::set_current_dir(shell::workspace())?;
+    std::env::set_current_dir(shell::workspace()?)?;
     match task {
         Task::Setup => {
             guest::USUAL.iter().try_for_each(Guest::build_images)?;

@@ -7,8 +7,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-pub fn workspace() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+/// Asked at run time, since several checkouts can share one build of xtask.
+pub fn workspace() -> Result<PathBuf> {
+    let xtask = env::var_os("CARGO_MANIFEST_DIR").context("run this through `cargo xtask`")?;
+    Ok(Path::new(&xtask).parent().context("xtask is not in a workspace")?.to_owned())
 }
 
 /// Tools and images live here, outside the checkout.
