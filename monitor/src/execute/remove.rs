@@ -60,7 +60,7 @@ pub fn remove(
         let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
         let mut rmdir = |parent: &Dir, name: &[u8], id| -> Attempt {
             guard.enter(preconditions)?;
-            // This hold found no supervisor, and a new one waits for the lock before any mkdir.
+            // A supervisor takes the lock before any mkdir, so the id holds while we have it.
             let removed = match hold.is_some() && *hold == guard.locked_hold() {
                 true => parent.rmdir(name),
                 false => parent.remove_child(name, id),

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use rustix::process::{PidfdFlags, pidfd_open};
 
+use super::task;
 use super::visibility::hidden_processes;
 use crate::domain::ids::{Pid, Uid};
 
@@ -18,9 +19,8 @@ pub fn real_uid(pid: Pid) -> Option<Uid> {
     IS_USABLE.then(|| ask(pid))?
 }
 
-fn ask(Pid(pid): Pid) -> Option<Uid> {
-    let pid = rustix::process::Pid::from_raw(pid.try_into().ok()?)?;
-    let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
+fn ask(pid: Pid) -> Option<Uid> {
+    let pidfd = pidfd_open(task::raw(pid).ok()?, PidfdFlags::empty()).ok()?;
     // SAFETY: zeros make a valid structure, and the request tells the kernel its size.
     let (status, info) = unsafe {
         let mut info: libc::pidfd_info = std::mem::zeroed();

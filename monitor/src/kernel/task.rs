@@ -87,7 +87,7 @@ pub fn set_affinity(thread: Pid, cpus: &[usize]) -> io::Result<()> {
 }
 
 /// cgroupfs lists a process that we cannot see as pid 0, which system calls take to mean ourselves.
-fn raw(pid: Pid) -> io::Result<rustix::process::Pid> {
+pub(super) fn raw(pid: Pid) -> io::Result<rustix::process::Pid> {
     let pid = i32::try_from(pid.0).ok().and_then(rustix::process::Pid::from_raw);
     pid.ok_or_else(|| io::Error::other("the process is outside our PID namespace"))
 }

@@ -50,7 +50,12 @@ impl Scratch {
     }
 
     pub fn plant(&self, id: usize) -> Result<()> {
-        Ok(JOB.iter().try_for_each(|below| fs::create_dir(self.job(id).join(below)))?)
+        self.plant_with_step(id, 0)
+    }
+
+    fn plant_with_step(&self, id: usize, step: usize) -> Result<()> {
+        let mut paths = JOB.iter().map(|below| below.replace("step_0", &format!("step_{step}")));
+        Ok(paths.try_for_each(|below| fs::create_dir(self.job(id).join(below)))?)
     }
 
     /// Leaked jobs, for each five of these cgroups.
@@ -59,12 +64,8 @@ impl Scratch {
     }
 
     /// The same, but no two jobs have a step of the same number.
-    pub fn leak_unlike(&self, cgroups: Range<usize>) -> io::Result<()> {
-        let plant = |id| {
-            let mut paths = JOB.iter().map(|below| below.replace("step_0", &format!("step_{id}")));
-            paths.try_for_each(|below| fs::create_dir(self.job(id).join(below)))
-        };
-        cgroups.step_by(JOB.len()).try_for_each(plant)
+    pub fn leak_unlike(&self, cgroups: Range<usize>) -> Result<()> {
+        cgroups.step_by(JOB.len()).try_for_each(|id| self.plant_with_step(id, id))
     }
 
     /// Removes what [`Self::leak`] made by name, and reads nothing: the least that a cleaner can do.

@@ -3,11 +3,10 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use cgsteward_tests::cgroup::{
-    SlurmTree, allocated_jobs, attach, destroy, directories, is_v1, make, members, mount,
+    SlurmTree, allocated_jobs, attach, destroy, is_v1, make, members, mount,
 };
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
