@@ -1,16 +1,12 @@
 //! Records which lineage makes each tmpfs file and System V segment, and which others use it.
-//!
-//! No tracepoint sees this, so these are on the security hooks, whose first arguments have not
-//! changed since Linux 4.17. Three of them run for every filesystem, and none wakes the daemon.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use aya_ebpf::helpers::generated::bpf_get_current_task;
-use aya_ebpf::macros::{fentry, map};
+use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
-use aya_ebpf::programs::FEntryContext;
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::files::{INITIAL_IPC_NAMESPACE, INODE, Record, SEGMENT, Settings};
 
@@ -50,75 +46,48 @@ impl Actor {
     }
 }
 
-#[fentry(function = "security_inode_init_security")]
-pub fn file_create(context: FEntryContext) -> u32 {
-    let (inode, directory) = (context.arg(0), context.arg(1));
-    if is_on_tmpfs(inode) {
-        let actor = Actor::current();
-        if !is_roots(directory)
-            && let Some(record) = FILES.get_ptr_mut(directory)
-        {
-            note_use(record, actor);
-        }
-        if !is_roots(inode) {
-            on_create(inode, INODE, actor);
-        }
+#[inline(always)]
+pub fn on_new_inode(inode: u64, directory: u64) {
+    let actor = Actor::current();
+    if !is_roots(directory)
+        && let Some(record) = FILES.get_ptr_mut(directory)
+    {
+        note_use(record, actor);
     }
-    0
+    if !is_roots(inode) {
+        on_create(inode, INODE, actor);
+    }
 }
 
-#[fentry(function = "security_file_open")]
-pub fn file_open(context: FEntryContext) -> u32 {
-    let file = context.arg(0);
+#[inline(always)]
+pub fn on_open(file: u64) {
     let inode = typed_member(file, Field::FileInode);
     if is_on_tmpfs(inode) && !is_new(file, inode) {
         on_use(inode);
     }
-    0
 }
 
-#[fentry(function = "security_inode_follow_link")]
-pub fn file_follow(context: FEntryContext) -> u32 {
-    let link = context.arg(1);
+#[inline(always)]
+pub fn on_follow(link: u64) {
     if is_on_tmpfs(link) {
         on_use(link);
     }
-    0
-}
-
-#[fentry(function = "shmem_evict_inode")]
-pub fn file_free(context: FEntryContext) -> u32 {
-    on_free(context.arg(0));
-    0
 }
 
 /// In another IPC namespace the same shmid is another segment, which goes with that namespace.
-#[fentry(function = "security_shm_alloc")]
-pub fn segment_create(context: FEntryContext) -> u32 {
+#[inline(always)]
+pub fn on_new_segment(segment: u64) {
     // SAFETY: this helper takes no argument and cannot fail.
     let task = unsafe { bpf_get_current_task() };
     let namespace = member(task, Field::TaskNamespaces)
         .and_then(|all| member(member(all, Field::NamespacesIpc)?, Field::IpcNumber));
     if namespace == Some(INITIAL_IPC_NAMESPACE) {
-        on_create(context.arg(0), SEGMENT, Actor::current());
+        on_create(segment, SEGMENT, Actor::current());
     }
-    0
-}
-
-#[fentry(function = "security_shm_shmat")]
-pub fn segment_attach(context: FEntryContext) -> u32 {
-    on_use(context.arg(0));
-    0
-}
-
-#[fentry(function = "security_shm_free")]
-pub fn segment_free(context: FEntryContext) -> u32 {
-    on_free(context.arg(0));
-    0
 }
 
 #[inline(always)]
-fn is_on_tmpfs(inode: u64) -> bool {
+pub fn is_on_tmpfs(inode: u64) -> bool {
     is_tmpfs(typed_member(typed_member(inode, Field::InodeSuperblock), Field::SuperblockMagic))
 }
 
@@ -147,7 +116,7 @@ fn on_create(address: u64, kind: u32, Actor { lineage: maker, .. }: Actor) -> Op
 }
 
 #[inline(always)]
-fn on_use(address: u64) -> Option<()> {
+pub fn on_use(address: u64) -> Option<()> {
     note_use(FILES.get_ptr_mut(address)?, Actor::current())
 }
 
@@ -174,7 +143,7 @@ fn note_use(record: *mut Record, Actor { lineage: user, has_job }: Actor) -> Opt
 }
 
 #[inline(always)]
-fn on_free(address: u64) -> Option<()> {
+pub fn on_free(address: u64) -> Option<()> {
     // SAFETY: the slot is valid, and any bytes make a record.
     let Record { maker, user, .. } = unsafe { FILES.get_ptr(address)?.read() };
     FILES.remove(address).ok()?;

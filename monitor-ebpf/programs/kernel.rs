@@ -45,7 +45,7 @@ pub fn member<T: Plain>(structure: u64, field: Field) -> Option<T> {
 }
 
 /// Costs no call, and so suits a hot path. It is only for a pointer whose type the verifier
-/// knows: an fentry program's argument, the typed current task, or what has been read from those.
+/// knows: an fentry or LSM program's argument, the typed current task, or what is read from those.
 #[inline(always)]
 pub fn typed_member<T: Plain>(structure: u64, field: Field) -> T {
     // SAFETY: the verifier checks this against the kernel's types, and a fault reads as zero.

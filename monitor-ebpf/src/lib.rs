@@ -73,6 +73,7 @@ pub enum Field {
     LocksLeases,
     SuperblockDevice,
     DentryAlias,
+    DentryInode,
     DentryParent,
     DentryName,
     DentryReferences,

@@ -19,6 +19,8 @@ pub enum Need {
     PagesThatPin,
     /// v1's `memory.force_empty`, or v2's `memory.reclaim`.
     KernelReclaim,
+    /// The BPF LSM is active, and as from Linux 6.2 none of its programs is ever skipped.
+    ReentrantLsm,
     /// Not the kernel's: Slurm 22.05 lacks this value of `PrologFlags`.
     RunInJob,
 }
@@ -30,6 +32,9 @@ impl Need {
                 read("/proc/sys/kernel/seccomp/actions_avail").contains("user_notif")
             }
             Self::PagesThatPin => find_name(&btf(), "lru_reparent_memcg").is_none(),
+            Self::ReentrantLsm => {
+                has_bpf_lsm() && find_name(&btf(), "__bpf_prog_enter_recur").is_some()
+            }
             Self::RunInJob => !sh("slurmd -V").contains(" 22."),
             Self::KernelReclaim => is_v1() || Path::new("/sys/fs/cgroup/memory.reclaim").exists(),
         }
@@ -41,6 +46,10 @@ impl Need {
 pub fn lacks(needs: &[Need]) -> bool {
     let lack = needs.iter().find(|need| !need.is_met());
     lack.inspect(|need| println!("NOT RUN without {need:?}")).is_some()
+}
+
+pub fn has_bpf_lsm() -> bool {
+    read("/sys/kernel/security/lsm").contains("bpf")
 }
 
 fn btf() -> Vec<u8> {

@@ -25,6 +25,7 @@ fi
 mount --move /disk /var/tmp
 chmod 1777 /tmp /var/tmp
 mount -t proc proc /proc
+mount -t securityfs security /sys/kernel/security
 mkdir -p /dev/shm /dev/pts /etc
 mount -t tmpfs shm /dev/shm
 mount -t devpts pts /dev/pts

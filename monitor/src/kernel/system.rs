@@ -48,6 +48,11 @@ pub fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
+/// The Linux Security Modules that are active.
+pub fn security_modules() -> io::Result<Vec<String>> {
+    Ok(fs::read_to_string("/sys/kernel/security/lsm")?.split(',').map(str::to_owned).collect())
+}
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

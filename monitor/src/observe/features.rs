@@ -47,7 +47,7 @@ pub fn probe(
         (Err(lack), _) | (_, Err(lack)) => (Err(lack.clone()), Err(lack.clone())),
     };
     let traced = attached.map_err(str::to_owned).and_then(|attached| attached.files.clone());
-    let files = descent.clone().and(traced).map(|()| "fentry".to_owned());
+    let files = descent.clone().and(traced).map(|hooks| hooks.name().to_owned());
     let hooks = |names: &[&str]| hooks(attached?, names);
     let feature = |name, support: Support, consequence| Feature {
         name,

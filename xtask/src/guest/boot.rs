@@ -66,10 +66,13 @@ pub fn boot(guest: &Guest, payload: &Payload, show: impl Fn(&str)) -> Result<Ver
 
 fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> Result<Command> {
     let legacy = "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
+    // Files are thus traced with fentry in some guests, and through the BPF LSM in the others.
     let mode = match guest.cgroups {
-        Cgroups::V1 => &format!("{legacy} systemd.legacy_systemd_cgroup_controller=1"),
-        Cgroups::Hybrid => legacy,
-        Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1",
+        Cgroups::V1 => {
+            &format!("{legacy} systemd.legacy_systemd_cgroup_controller=1 lsm=capability")
+        }
+        Cgroups::Hybrid => &format!("{legacy} lsm=capability"),
+        Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1 lsm=capability,bpf",
     };
     let (machine, cpu, ports, output) = match guest.arch {
         // QEMU 7.2 now and then corrupts the flags after a cmpxchg16b, and the guest panics.
@@ -79,7 +82,7 @@ fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> R
     // QEMU finds translated code by its virtual address, so with random addresses it would
     // translate each program again every time that it starts.
     let emulation = "norandmaps init_on_alloc=0 mitigations=off tsc=reliable no_timer_check cryptomgr.notests \
-         lsm=capability audit=0 hardened_usercopy=off nowatchdog";
+         audit=0 hardened_usercopy=off nowatchdog";
     let (kilohertz, counting) = match payload.clock {
         Clock::Host => (tsc_kilohertz(), [].as_slice()),
         Clock::Instructions => (1_000_000, ["-icount", "shift=0,sleep=off"].as_slice()),

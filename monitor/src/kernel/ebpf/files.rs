@@ -5,33 +5,20 @@ use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use aya::Btf;
+use anyhow::{Result, anyhow};
 use aya::maps::{Array, HashMap, MapData};
 use aya::programs::ProgramFd;
-use cgsteward_ebpf::Field;
 use cgsteward_ebpf::files::{Record, Settings};
 use zerocopy::transmute;
 
-use super::probes::{Attached, TASK};
-use super::tmpfs::{DESCRIBE, Described};
+use super::probes::Attached;
+use super::tmpfs::Described;
 use super::{LendPrograms, Programs};
 use crate::domain::descent::Lineage;
 use crate::domain::processes::KernelLineages;
 
 /// Its name in `probe_attached`.
 pub const FILES_PROBE: &str = "files";
-/// Each program with its function. Those that make records come last, so that none is missed.
-const PROBES: [(&str, &str); 7] = [
-    ("file_free", "shmem_evict_inode"),
-    ("segment_free", "security_shm_free"),
-    ("file_open", "security_file_open"),
-    ("file_follow", "security_inode_follow_link"),
-    ("segment_attach", "security_shm_shmat"),
-    ("file_create", "security_inode_init_security"),
-    ("segment_create", "security_shm_alloc"),
-];
-const NAMESPACE: &[Field] = &[Field::TaskNamespaces, Field::NamespacesIpc, Field::IpcNumber];
 
 pub struct FileMap {
     records: HashMap<MapData, u64, [u8; size_of::<Record>()]>,
@@ -62,21 +49,10 @@ pub struct Provenance {
 }
 
 impl Programs {
-    pub(super) fn attach_to_files(&mut self, types: Option<&Btf>) -> Result<()> {
-        ensure!(self.sizes.files > 0, "`max_files` under [leftovers] is 0");
-        self.layout.require(&[TASK, NAMESPACE, &[Field::FileMode]])?;
-        self.prepare(&DESCRIBE)?;
-        PROBES.iter().try_for_each(|(program, function)| {
-            (self.attach_fentry(program, function, types))
-                .with_context(|| format!("fentry does not attach to {function}"))
-        })
-    }
-
     /// Nothing is recorded before this, nor without descent.
     pub fn trace_files(&mut self, attached: &Attached) -> Result<FileMap> {
-        attached.files.as_ref().map_err(|reason| anyhow!("{reason}"))?;
-        let probes = PROBES.iter().map(|(name, _)| Ok(self.program(name)?.fd()?.try_clone()?));
-        let probes = probes.collect::<Result<_>>()?;
+        let hooks = attached.files.as_ref().map_err(|reason| anyhow!("{reason}"))?;
+        let probes = self.file_probes(*hooks)?;
         let (named, first) = (self.take_map("NAMED")?, self.take_map("FIRST")?);
         let written = Mutex::new(Written { named, first, settings: self.take_map("TRACING")? });
         let (records, capacity) = (self.take_map("FILES")?, self.sizes.files);
@@ -101,8 +77,8 @@ impl FileMap {
         self.capacity.div_ceil(2)
     }
 
-    /// How many calls the probes have missed. From Linux 5.12, a CPU skips a program while a task
-    /// that was preempted there is still inside it. This also dates the records made from now on.
+    /// How many calls of the probes the kernel has skipped, which it counts from Linux 5.12. This
+    /// also dates the records made from now on.
     pub fn epoch(&self) -> Result<u32> {
         let (mut written, mut epoch) = (self.written(), 0_u32);
         for probe in &self.probes {

@@ -8,6 +8,7 @@ pub mod cache;
 mod census;
 pub mod descent;
 pub mod feed;
+pub mod file_hooks;
 pub mod files;
 pub mod probes;
 pub mod tmpfs;

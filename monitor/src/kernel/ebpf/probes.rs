@@ -5,6 +5,7 @@ use aya::Btf;
 use aya::programs::{FEntry, FExit, KProbe, RawTracePoint};
 use cgsteward_ebpf::Field;
 
+use super::file_hooks::FileHooks;
 use super::{Feed, Programs};
 
 pub struct Probe {
@@ -62,8 +63,8 @@ pub struct Attached {
     pub feed: Feed,
     /// Each probe, with the kind of hook that it is on or the reason why it is on none.
     pub probes: Vec<(&'static Probe, Result<&'static str, String>)>,
-    /// Whether all the probes on files are attached.
-    pub files: Result<(), String>,
+    /// How the probes on files are attached, or why not all are.
+    pub files: Result<FileHooks, String>,
 }
 
 impl Attached {

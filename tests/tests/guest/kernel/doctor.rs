@@ -1,7 +1,7 @@
 //! `doctor` on states of the kernel that the schedulers' guests cannot be put in.
 
 use cgsteward_tests::cgroup::{SlurmTree, is_v1, mount};
-use cgsteward_tests::kernel::Need;
+use cgsteward_tests::kernel::{Need, has_bpf_lsm};
 use cgsteward_tests::steward::{Report, Steward, text};
 use cgsteward_tests::{fake, sh, wait_until};
 
@@ -39,6 +39,8 @@ fn each_feature_is_there_unless_the_kernel_lacks_its_file() {
     ];
     let expected = expected.into_iter().filter_map(|(name, is_there)| (!is_there).then_some(name));
     assert_eq!(missing, Vec::from_iter(expected), "{report:?}");
+    let hooks = if has_bpf_lsm() { "the BPF LSM" } else { "fentry" };
+    assert_eq!(report.feature("who made a file"), (true, hooks));
 }
 
 #[test]

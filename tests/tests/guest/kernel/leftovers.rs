@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use cgsteward_tests::cgroup::{SlurmTree, destroy};
 use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
-use cgsteward_tests::kernel::{Need, lacks};
+use cgsteward_tests::kernel::{AlteredBtf, Need, lacks};
 use cgsteward_tests::leftovers::{Tmpfs, name, segments};
-use cgsteward_tests::steward::{Steward, text};
+use cgsteward_tests::steward::{Daemon, Steward, text};
 use cgsteward_tests::{is_alive, read, sh, stat, try_sh, wait_until, write};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -51,7 +51,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged() {
     let steward =
         steward("1 RUNNING\n2 RUNNING", "1000 RUNNING", "exempt_paths = ['/tmp/alias/exempt']");
     let daemon = steward.daemon("--enforce purge");
-    as_alice("cd /mnt; echo >login; echo >target");
+    as_alice("cd /mnt; echo >login; echo >target; echo >borrowed");
     sh("echo >/mnt/roots");
     let [mut first, mut second] = [1, 2].map(Supervisor::of);
     let actor = fake::program("task");
@@ -59,6 +59,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged() {
         "cd /mnt; mkdir -p a/b exempt used; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
          for file in exempt/x genome given held leased linked mapped open swapped /var/tmp/disk; \
          do echo >$file; done; ln linked twin; ln -s target link; ln -s genome followed; \
+         ln borrowed adopted; rm borrowed; \
          for key in 1 2 3; do ACT=\"segment $key 1\" {actor:?}; done; cat a/b/*"
     ));
     second.run(&format!(
@@ -91,6 +92,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged() {
     listed.retain(|name, _| !name.starts_with('/'));
     let expected = [
         (r"a/b/x\x1b\ny", "1 false"),
+        ("adopted", "false untraced"),
         ("exempt/x", "1 false exempt"),
         ("genome", "1 false shared"),
         ("given", "1 false other_owner"),
@@ -116,7 +118,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged() {
     assert!(steward.audit().is_empty());
     write("/tmp/users", "");
     daemon.wait_for_metric(PURGED, 1);
-    let kept = "exempt exempt/x followed genome given held leased linked login mapped open roots running swapped target twin used";
+    let kept = "adopted exempt exempt/x followed genome given held leased linked login mapped open roots running swapped target twin used";
     assert_eq!(
         (tmpfs.names().as_str(), Vec::from_iter(segments().into_keys())),
         (kept, vec![2, 3])
@@ -160,8 +162,15 @@ fn nothing_goes_that_is_opened_or_swapped_or_whose_user_gets_a_job_after_the_dec
     sh("rm /tmp/asked");
 }
 
-/// Two threads open a file on one CPU, until the one that sleeps has preempted the other inside the probe.
-fn skip_a_probe_of(daemon: u32) {
+/// It finds one of the LSM hooks missing, after it has loaded the programs for the others.
+fn daemon_with_fentry<'a>(steward: &'a Steward, flags: &str) -> Daemon<'a> {
+    let _btf = AlteredBtf::rename(&[("bpf_lsm_shm_alloc_security", "hidden")]);
+    steward.daemon(flags)
+}
+
+/// Two threads open a file on one CPU, until the one that sleeps has preempted the other inside the
+/// probe ten times.
+fn skip_probes_of(daemon: u32) {
     let preempt = "/sys/kernel/debug/sched/preempt";
     try_sh("mount -t debugfs none /sys/kernel/debug");
     let usual = sh(&format!("cut -d'(' -f2 {preempt} | cut -d')' -f1"));
@@ -178,17 +187,17 @@ fn skip_a_probe_of(daemon: u32) {
             }
         });
     }
-    let misses = format!("grep -s 'recursion_misses:.[1-9]' /proc/{daemon}/fdinfo/*");
-    wait_until("a skipped probe", || !try_sh(&misses).stdout.is_empty());
+    let misses = format!("grep -s 'recursion_misses:.[1-9][0-9]' /proc/{daemon}/fdinfo/*");
+    wait_until("skipped probes", || !try_sh(&misses).stdout.is_empty());
     write(preempt, usual);
 }
 
 #[test]
 fn what_was_made_before_the_kernel_skipped_a_probe_stays() {
     let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", ""));
-    let (daemon, mut first) = (steward.daemon("--enforce purge"), Supervisor::of(1));
+    let (daemon, mut first) = (daemon_with_fentry(&steward, "--enforce purge"), Supervisor::of(1));
     first.run("echo >/mnt/before");
-    skip_a_probe_of(daemon.process.pid());
+    skip_probes_of(daemon.process.pid());
     drop(first);
 
     let is_kept = |item: &serde_json::Value| name(item) == "/mnt/before" && item["kept"] == "gap";
@@ -289,6 +298,26 @@ fn with_no_record_a_file_is_named_by_the_cgroup_that_it_pins_and_stays() {
     let daemon = steward.daemon("--enforce purge");
     daemon.wait_for_advice("leftover_memory", 7, "never purged");
     assert_eq!((tmpfs.names().as_str(), steward.audit().len()), ("old", 0));
+}
+
+mod v2 {
+    use super::*;
+
+    #[test]
+    fn through_the_bpf_lsm_preemption_keeps_nothing_from_a_purge() {
+        if lacks(&[Need::ReentrantLsm]) {
+            return;
+        }
+        let (tmpfs, steward, witness) =
+            (Tmpfs::at("/mnt"), steward("", "", ""), Steward::new("[leftovers]"));
+        let (daemon, mut job) = (steward.daemon("--enforce purge"), Supervisor::of(1));
+        job.run("echo >/mnt/before");
+        skip_probes_of(daemon_with_fentry(&witness, "").process.pid());
+        drop(job);
+        daemon.wait_for_metric(PURGED, 1);
+        assert_eq!(tmpfs.names(), "");
+        sh("rm /tmp/asked");
+    }
 }
 
 mod slow {

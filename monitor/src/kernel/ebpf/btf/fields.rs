@@ -83,6 +83,7 @@ pub const FIELDS: [(Field, Source, &[&str]); Field::COUNT] = [
     (Field::LocksLeases, Offset, &["file_lock_context.flc_lease"]),
     (Field::SuperblockDevice, Offset, &["super_block.s_dev"]),
     (Field::DentryAlias, Offset, &["dentry.d_alias", "dentry.d_u.d_alias"]),
+    (Field::DentryInode, Offset, &["dentry.d_inode"]),
     (Field::DentryParent, Offset, &["dentry.d_parent"]),
     (Field::DentryName, Offset, &["dentry.d_name.name"]),
     (Field::DentryReferences, Offset, &["dentry.d_lockref.count"]),

@@ -1,0 +1,89 @@
+//! Attaches the programs that trace files: through the BPF LSM where it can, or else with fentry.
+//!
+//! A CPU skips an fentry program while a task that was preempted there is still inside it, and what
+//! was made before such a gap is never purged. From Linux 6.2 it skips no LSM program.
+
+use anyhow::{Context, Result, ensure};
+use aya::Btf;
+use aya::programs::{Lsm, ProgramFd};
+use cgsteward_ebpf::Field;
+
+use super::Programs;
+use super::probes::TASK;
+use super::tmpfs::DESCRIBE;
+use crate::kernel::system;
+
+/// Each program, with its function and its LSM hook. Those that make records come last, so that no
+/// use of one is missed.
+const PROBES: [(&str, &str, &str); 7] = [
+    ("file_free", "shmem_evict_inode", "inode_free_security"),
+    ("segment_free", "security_shm_free", "shm_free_security"),
+    ("file_open", "security_file_open", "file_open"),
+    ("file_follow", "security_inode_follow_link", "inode_follow_link"),
+    ("segment_attach", "security_shm_shmat", "shm_shmat"),
+    ("file_create", "security_inode_init_security", "d_instantiate"),
+    ("segment_create", "security_shm_alloc", "shm_alloc_security"),
+];
+const NAMESPACE: &[Field] = &[Field::TaskNamespaces, Field::NamespacesIpc, Field::IpcNumber];
+
+#[derive(Clone, Copy)]
+pub enum FileHooks {
+    Lsm,
+    Fentry,
+}
+
+impl FileHooks {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Lsm => "the BPF LSM",
+            Self::Fentry => "fentry",
+        }
+    }
+
+    fn program(self, probe: &str) -> String {
+        match self {
+            Self::Lsm => format!("{probe}_lsm"),
+            Self::Fentry => probe.to_owned(),
+        }
+    }
+}
+
+impl Programs {
+    pub(super) fn attach_to_files(&mut self, types: Option<&Btf>) -> Result<FileHooks> {
+        ensure!(self.sizes.files > 0, "`max_files` under [leftovers] is 0");
+        self.layout.require(&[TASK, NAMESPACE, &[Field::FileMode]])?;
+        self.prepare(&DESCRIBE)?;
+        // All are loaded before one is attached, so that the two sets never run together.
+        if self.load_lsm_programs(types).is_ok() {
+            for (probe, _, hook) in PROBES {
+                (self.lsm_program(probe)?.attach())
+                    .with_context(|| format!("cannot attach to the LSM hook {hook}"))?;
+            }
+            return Ok(FileHooks::Lsm);
+        }
+        for (probe, function, _) in PROBES {
+            (self.attach_fentry(probe, function, types))
+                .with_context(|| format!("fentry does not attach to {function}"))?;
+        }
+        Ok(FileHooks::Fentry)
+    }
+
+    fn load_lsm_programs(&mut self, types: Option<&Btf>) -> Result<()> {
+        // Otherwise they would attach, and never be called.
+        ensure!(system::security_modules()?.iter().any(|name| name == "bpf"), "bpf is not active");
+        self.layout.require(&[&[Field::DentryInode]])?;
+        let types = types.context("no BTF")?;
+        PROBES
+            .iter()
+            .try_for_each(|(probe, _, hook)| Ok(self.lsm_program(probe)?.load(hook, types)?))
+    }
+
+    fn lsm_program(&mut self, probe: &str) -> Result<&mut Lsm> {
+        Ok(self.program(&FileHooks::Lsm.program(probe))?.try_into()?)
+    }
+
+    pub(super) fn file_probes(&mut self, hooks: FileHooks) -> Result<Vec<ProgramFd>> {
+        let programs = PROBES.iter().map(|(probe, ..)| hooks.program(probe));
+        programs.map(|name| Ok(self.program(&name)?.fd()?.try_clone()?)).collect()
+    }
+}
