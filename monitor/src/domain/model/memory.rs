@@ -20,8 +20,6 @@ const ID_MARGIN: usize = ID_LIMIT / 20;
 #[derive(Default)]
 pub struct MemoryState {
     pub reading: Option<MemcgReading>,
-    /// It was started no earlier than this.
-    pub read_at: Option<Time>,
     pub drains: PendingDrains,
     /// The cgroups that we counted in its hierarchy when the reading came in.
     counted: usize,

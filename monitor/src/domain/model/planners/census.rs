@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Planner;
 use crate::domain::ids::Time;
+use crate::domain::job::JobKey;
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::model::leftovers::Leftovers;
 use crate::domain::model::node::NodeState;
@@ -43,11 +44,17 @@ impl CensusPlanner {
     /// A reading that failed leaves the last one in place.
     pub fn on_reading(&mut self, node: &mut NodeState, reading: Option<MemcgReading>, now: Time) {
         if let Some(reading) = reading {
-            self.paid_until = self.paid_until.max(now) + reading.cost * COST_RATIO;
+            // Those that epilogs and drains ask for run up no debt beyond the allowance.
+            let earlier = self.paid_until.clamp(now, now + ALLOWANCE * COST_RATIO);
+            self.paid_until = earlier + reading.cost * COST_RATIO;
             let debt = self.paid_until.since(now).saturating_sub(ALLOWANCE * COST_RATIO);
             self.reading_not_before = now + debt;
+            if let Some(started) = self.started {
+                let dying = reading.census.as_ref().map_or(&[][..], |census| &census.dying);
+                let has_cgroups = |job: &JobKey| node.jobs.contains_key(job);
+                node.memory.drains.on_census((dying, started), has_cgroups, &node.policy, now);
+            }
             node.memory.set_reading(reading, &node.inventory);
-            node.memory.read_at = self.started;
             node.leftovers.charged = Leftovers::charged_in(node);
         }
         self.finish(node, now);

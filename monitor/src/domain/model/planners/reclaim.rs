@@ -9,7 +9,7 @@ use crate::domain::budget::Budget;
 use crate::domain::ids::{CgroupId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::layout::Role;
-use crate::domain::memory::{Cause, MemcgReading};
+use crate::domain::memory::MemcgReading;
 use crate::domain::model::job::JobState;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, Task};
@@ -51,13 +51,9 @@ impl ReclaimPlanner {
             dying.job_key(&node.policy.schedulers).is_some_and(|job| is_wanted(&job))
         });
         let targets = BTreeSet::from_iter(theirs.map(|dying| dying.ancestor.1));
-        let actions = Self::actions(node).into_iter().filter_map(|(mut action, _)| {
-            if let ActionKind::Reclaim { allowed_by, .. } = &mut action.kind {
-                *allowed_by = Some(repair);
-            }
-            targets.contains(&target_of(&action)?).then_some(action)
-        });
-        actions.collect()
+        let is_theirs = |action: &Action| target_of(action).is_some_and(|id| targets.contains(&id));
+        let actions = Self::actions(node).into_iter().map(|(action, _)| action).filter(is_theirs);
+        actions.map(|action| allowed_by(action, repair)).collect()
     }
 
     pub fn on_result(&mut self, ActionResult { action, outcome, .. }: &ActionResult) {
@@ -101,37 +97,18 @@ impl ReclaimPlanner {
     }
 }
 
-/// One action serves every purged job below its target. Those below another stay due.
-fn drain_after_purge(node: &mut NodeState, now: Time) -> Option<Action> {
-    let due = Some(node.memory.drains.due(node.memory.read_at)).filter(|due| !due.is_empty())?;
-    let (mut still_dying, mut targets) = (BTreeSet::new(), BTreeMap::new());
-    let census = node.memory.reading.iter().flat_map(|reading| &reading.census);
-    for dying in census.flat_map(|census| &census.dying) {
-        if let Some(job) = dying.job_key(&node.policy.schedulers).filter(|job| due.contains(job)) {
-            if dying.cause != Cause::Tmpfs && dying.is_reclaimable(&node.policy.memory.subtrees) {
-                targets.insert(job.clone(), dying.ancestor.1);
-            }
-            still_dying.insert(job);
-        }
-    }
-    let action = ReclaimPlanner::actions_for(node, Repair::Purge, |job| targets.contains_key(job));
-    let action = action.into_iter().next();
-    let chosen = action.as_ref().and_then(target_of);
-    for job in due {
-        if !still_dying.contains(&job) && !node.jobs.contains_key(&job) {
-            node.memory.drains.remove(&job);
-        } else if targets.get(&job).zip(chosen).is_none_or(|(&own, chosen)| own == chosen) {
-            node.memory.drains.retry(job, now);
-        }
-    }
-    action
-}
-
 fn target_of(action: &Action) -> Option<CgroupId> {
     match action.subject {
         Subject::ReclaimTarget { id, .. } => Some(id),
         _ => None,
     }
+}
+
+fn allowed_by(mut action: Action, repair: Repair) -> Action {
+    if let ActionKind::Reclaim { allowed_by, .. } = &mut action.kind {
+        *allowed_by = Some(repair);
+    }
+    action
 }
 
 /// Each job there, and whether it has ended.
@@ -161,26 +138,28 @@ impl Planner for ReclaimPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         self.reconsider = false;
         self.tried.retain(|_, (when, _)| now < *when + RETRY_AFTER);
-        if let Some(action) = drain_after_purge(node, now) {
-            self.busy = self.budget.spend(now);
-            return Some(Task::Reclaim(action));
-        }
         let mut actions = Self::actions(node);
         let was_last = |(action, _): &(Action, _)| target_of(action) == self.last;
         let had_their_turn = actions.iter().position(was_last).map_or(0, |index| index + 1);
         actions.rotate_left(had_their_turn);
         for (action, dying) in actions {
-            let Subject::ReclaimTarget { id, .. } = &action.subject else { continue };
-            let unfreeable = self.tried.get_mut(id).map_or(0, |(_, fewest)| {
+            let Some(id) = target_of(&action) else { continue };
+            let unfreeable = self.tried.get_mut(&id).map_or(0, |(_, fewest)| {
                 *fewest = dying.min(*fewest);
                 *fewest
             });
-            if dying > unfreeable + node.policy.memory.reclaim_above {
-                self.tried.insert(*id, (now, dying));
-                self.last = Some(*id);
-                self.busy = self.budget.spend(now);
-                return Some(Task::Reclaim(action));
-            }
+            // A drain comes first, since `reclaim` may not be enforced.
+            let action = if node.memory.drains.take(id) {
+                allowed_by(action, Repair::Purge)
+            } else if dying > unfreeable + node.policy.memory.reclaim_above {
+                self.tried.insert(id, (now, dying));
+                action
+            } else {
+                continue;
+            };
+            self.last = Some(id);
+            self.busy = self.budget.spend(now);
+            return Some(Task::Reclaim(action));
         }
         None
     }

@@ -81,13 +81,41 @@ fn each_target_is_drained_once_for_all_its_jobs() {
     );
 }
 
+/// On v1 a requeued job's two runs can lie below different living cgroups.
+#[test]
+fn a_job_with_two_targets_has_each_drained_and_no_more_often() {
+    let found = |_| vec![dying(1, 0, Cause::Cache), dying(2, 0, Cause::Cache)];
+    let done = follow(&mut after_purging(&[0]), &Outcome::Done, found);
+    let drains = |user| done.iter().filter(|line| line.ends_with(user)).count();
+    assert_eq!(["uid_1", "uid_2"].map(drains), [4, 4]);
+}
+
+#[test]
+fn with_no_budget_a_job_is_forgotten_all_the_same() {
+    let mut world = after_purging(&[0]);
+    world.model.planners.reclaim.budget.per_minute = Some(0);
+    assert_eq!(
+        follow(&mut world, &Outcome::Done, |_| vec![dying(1, 0, Cause::Cache)]),
+        [1, 6, 51, 351].map(|second| format!("{second} census"))
+    );
+    assert_eq!(world.model.node.memory.drains.next_census(None), None);
+}
+
+#[test]
+fn drains_take_turns_with_the_ordinary_reclaim() {
+    let mut world = after_purging(&[0]);
+    world.model.planners.reclaim.budget.per_minute = Some(1);
+    let found =
+        |_| [vec![dying(1, 0, Cause::Cache)], vec![dying(2, 2, Cause::Cache); 100]].concat();
+    let mut done = follow(&mut world, &Outcome::Done, found);
+    done.retain(|line| !line.ends_with("census"));
+    assert_eq!(done[..3], ["1 /slurm/uid_1", "61 /slurm/uid_2", "121 /slurm/uid_1"]);
+}
+
 #[test]
 fn neither_a_file_that_was_kept_nor_another_jobs_cache_starts_a_drain() {
     let found = |_| vec![dying(1, 0, Cause::Tmpfs), dying(1, 2, Cause::Cache)];
-    assert_eq!(
-        follow(&mut after_purging(&[0]), &Outcome::Done, found),
-        [1, 6, 51, 351].map(|second| format!("{second} census"))
-    );
+    assert_eq!(follow(&mut after_purging(&[0]), &Outcome::Done, found), ["1 census"]);
 }
 
 #[test]
@@ -98,7 +126,10 @@ fn a_job_whose_cgroup_is_removed_after_the_purge_is_drained_then() {
         .for_each(|step| world.apply(step));
     purge(&mut world, 0);
     let found = |second| Vec::from_iter((second == 6).then(|| dying(1, 0, Cause::Cache)));
-    assert!(follow(&mut world, &Outcome::Done, found).contains(&"6 /slurm/uid_1".to_owned()));
+    assert_eq!(
+        follow(&mut world, &Outcome::Done, found),
+        ["1 census", "6 census", "6 /slurm/uid_1", "51 census"]
+    );
 }
 
 #[test]

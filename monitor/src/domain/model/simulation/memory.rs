@@ -80,6 +80,14 @@ fn the_kernels_count_corrects_an_old_census_and_brings_the_next_one_forward() {
 }
 
 #[test]
+fn readings_that_others_asked_for_put_the_next_off_by_no_more_than_one_costs() {
+    let mut world = after_reading(50, 0, Err(String::new()));
+    (0..100).for_each(|_| world.tell(reading(50, 0, Err(String::new()))));
+    world.now = world.now + Duration::from_secs(10) * 5000;
+    assert!(matches!(next_reading(&mut world), Task::ReadMemory { .. }));
+}
+
+#[test]
 fn neither_a_partial_census_nor_a_failed_reading_lowers_the_count() {
     let mut world = after_reading(50, 12_000, Ok(Census { dying: Vec::new(), partial: true }));
     world.tell(Input::Memory(Err("too many open files".into())));
