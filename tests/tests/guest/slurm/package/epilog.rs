@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use cgsteward_tests::cgroup::{destroy, make, mount};
 use cgsteward_tests::fake::sleeper;
 use cgsteward_tests::leftovers::{Tmpfs, name};
 use cgsteward_tests::service::Service;
@@ -68,7 +69,11 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
     // A job that dirties an inode, if only by its atime, is kept by the writeback of that disk.
     sh("mount -o remount,noatime /");
     let wait_for_drain = |job: Job| {
-        wait_until("its dying cgroups to go", || of(job, "dying", "cgroups").is_empty());
+        wait_until("its dying cgroups to go", || {
+            // A stepd does dirty some, and writeback lets go only when another memory cgroup does.
+            destroy(&make(mount("memory").join("unrelated")));
+            of(job, "dying", "cgroups").is_empty()
+        });
         assert!(shared_mebibytes() < unused + 50);
     };
     let hoarder = || {
