@@ -45,16 +45,19 @@ impl Bench {
     }
 
     pub(super) fn files(&self) -> Result<()> {
-        let script = include_str!("../../guest/bench-files.sh");
-        for (clock, unit) in [(Clock::Host, "ns"), (Clock::Instructions, "instructions")] {
-            let rounds = self.in_guest(&guest::SLURM_V2, clock, script)?;
-            for (column, size) in [(1, "64 KiB"), (0, "4 KiB")] {
-                let pairs = Vec::from_iter(rounds.iter().map(|ns| (ns[3 + column], ns[column])));
-                let what = format!("{unit} to make a tmpfs file of {size}, beside no probes");
-                print_ratio(&what, 1.03, &pairs);
+        for hooks in ["LSM", "fentry"] {
+            let script = format!("HOOKS={hooks}\n{}", include_str!("../../guest/bench-files.sh"));
+            for (clock, unit) in [(Clock::Host, "ns"), (Clock::Instructions, "instructions")] {
+                let rounds = self.in_guest(&guest::SLURM_V2, clock, &script)?;
+                for (column, size) in [(2, "1 MiB"), (1, "64 KiB"), (0, "4 KiB")] {
+                    let pairs = rounds.iter().map(|ns| (ns[4 + column], ns[column]));
+                    let what =
+                        format!("{unit} to make a tmpfs file of {size}, {hooks} beside none");
+                    print_ratio(&what, 1.03, &Vec::from_iter(pairs));
+                }
+                let floor = Vec::from_iter(rounds.iter().map(|ns| (ns[0] + ns[7] - ns[3], ns[0])));
+                print_ratio("  with probes that return at once", 1.03, &floor);
             }
-            let floor = Vec::from_iter(rounds.iter().map(|ns| (ns[0] + ns[5] - ns[2], ns[0])));
-            print_ratio("  with probes that return at once", 1.03, &floor);
         }
         Ok(())
     }
