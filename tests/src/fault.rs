@@ -1,7 +1,10 @@
 //! Stops a program just before a system call, through seccomp's notifications.
 #![allow(unsafe_code, reason = "seccomp has no safe wrapper")]
 
+use std::ffi::CStr;
+use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -11,7 +14,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_fil
 type Strike = Box<dyn FnOnce() -> bool + Send>;
 
 /// Asked at each call, until it says that this is the one.
-type IsDue = Box<dyn FnMut() -> bool + Send>;
+type IsDue = Box<dyn FnMut(&libc::seccomp_notif) -> bool + Send>;
 
 #[derive(Clone, Copy)]
 pub enum Calls {
@@ -54,6 +57,19 @@ impl Trap {
         (trap.around(start), crate::wait_for("the call", || receiver.try_recv().ok()))
     }
 
+    /// Runs `start`, and `before` with the path of each file that the program is about to open.
+    pub fn watch_opens<T: Send>(
+        start: impl FnOnce() -> T + Send,
+        mut before: impl FnMut(&str) + Send + 'static,
+    ) -> T {
+        let watch = move |call: &_| {
+            opened_path(call).inspect(|path| before(path));
+            false
+        };
+        let armed: (IsDue, Strike) = (Box::new(watch), Box::new(|| false));
+        Self(Arc::new(Mutex::new(Some(armed))), Calls::Open).around(start)
+    }
+
     /// Traps the programs that `start` starts.
     pub fn around<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
         // A filter belongs to one thread and its children.
@@ -74,10 +90,10 @@ impl Trap {
     /// Strikes at the first call at which `is_due` holds.
     pub fn arm_when(
         &self,
-        is_due: impl FnMut() -> bool + Send + 'static,
+        mut is_due: impl FnMut() -> bool + Send + 'static,
         strike: impl FnOnce() -> bool + Send + 'static,
     ) {
-        *self.0.lock().expect("no panic") = Some((Box::new(is_due), Box::new(strike)));
+        *self.0.lock().expect("no panic") = Some((Box::new(move |_| is_due()), Box::new(strike)));
     }
 
     pub fn has_struck(&self) -> bool {
@@ -107,7 +123,7 @@ impl Trap {
                 continue;
             }
             let mut armed = self.0.lock().expect("no panic");
-            let due = armed.take_if(|(is_due, _)| is_due());
+            let due = armed.take_if(|(is_due, _)| is_due(&call));
             let fail = due.is_some_and(|(_, strike)| strike());
             let (error, flags) = if fail { (-libc::EIO, 0) } else { (0, 1) };
             let reply = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
@@ -117,6 +133,13 @@ impl Trap {
             };
         }
     }
+}
+
+/// `None` if the caller has died.
+fn opened_path(call: &libc::seccomp_notif) -> Option<String> {
+    let (memory, mut path) = (File::open(format!("/proc/{}/mem", call.pid)).ok()?, [0; 4096]);
+    memory.read_at(&mut path, call.data.args[1]).ok()?;
+    Some(CStr::from_bytes_until_nul(&path).ok()?.to_string_lossy().into_owned())
 }
 
 /// Holds once it has been asked `calls` times.

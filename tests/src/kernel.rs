@@ -15,6 +15,8 @@ const BTF: &str = "/sys/kernel/btf/vmlinux";
 pub enum Need {
     /// To stop a program at a system call. RHEL 8 has none.
     SeccompNotifications,
+    /// v2's `cgroup.kill`, from Linux 5.14.
+    CgroupKill,
     /// Newer kernels hand a removed cgroup's pages to its parent.
     PagesThatPin,
     /// v1's `memory.force_empty`, or v2's `memory.reclaim`.
@@ -31,6 +33,7 @@ impl Need {
             Self::SeccompNotifications => {
                 read("/proc/sys/kernel/seccomp/actions_avail").contains("user_notif")
             }
+            Self::CgroupKill => find_name(&btf(), "cgroup_kill_write").is_some(),
             Self::PagesThatPin => find_name(&btf(), "lru_reparent_memcg").is_none(),
             Self::ReentrantLsm => {
                 has_bpf_lsm() && find_name(&btf(), "__bpf_prog_enter_recur").is_some()

@@ -47,6 +47,8 @@ pub struct Killer<'a, 'g> {
     victims_by_pid: BTreeMap<Pid, Process>,
     stopped: BTreeSet<Pid>,
     killed: BTreeSet<Pid>,
+    /// `cgroup.kill` also reaches a process that forks and exits too fast for us to learn a pid.
+    killed_tree: bool,
 }
 
 /// What is left to do in one round.
@@ -69,8 +71,9 @@ impl<'a, 'g> Killer<'a, 'g> {
         if !task::can_signal() {
             return Err(Refusal::CannotSignal.into());
         }
-        let (victims_by_pid, stopped, killed) = Default::default();
-        let mut killer = Self { guard, config, subject, proof, victims_by_pid, stopped, killed };
+        let (victims_by_pid, stopped, killed, killed_tree) = Default::default();
+        let mut killer =
+            Self { guard, config, subject, proof, victims_by_pid, stopped, killed, killed_tree };
         let tops = OpenCgroup::open_all(killer.guard.roots, killer.subject)?;
         for pid in killer.gather(&tops, |_| false)?.processes {
             killer.check_victim(pid)?;
@@ -91,7 +94,7 @@ impl<'a, 'g> Killer<'a, 'g> {
     pub fn kill(&mut self) -> Attempt {
         let attempt = self.signal_all();
         self.guard.leave();
-        self.guard.effect.changed |= !self.killed.is_empty() || !self.stopped.is_empty();
+        self.guard.effect.changed |= self.has_killed() || !self.stopped.is_empty();
         attempt.inspect_err(|_| self.resume_survivors())
     }
 
@@ -110,8 +113,14 @@ impl<'a, 'g> Killer<'a, 'g> {
     }
 
     pub fn confirm(&self) -> Attempt {
-        let killed = if self.killed.is_empty() { Vec::new() } else { self.signalled() };
-        confirm(killed, self.config, self.guard.shutdown)
+        if !self.has_killed() {
+            return Err(Refusal::NoProcessLeft.into());
+        }
+        wait_for_exit(self.signalled(), self.config, self.guard.shutdown)
+    }
+
+    fn has_killed(&self) -> bool {
+        self.killed_tree || !self.killed.is_empty()
     }
 
     fn signal_all(&mut self) -> Attempt {
@@ -167,6 +176,7 @@ impl<'a, 'g> Killer<'a, 'g> {
             && top.dir.write("cgroup.kill", "1").or_gone().map_err(cannot)?.is_some()
         {
             self.killed.extend(targets.processes.iter().chain(&self.stopped));
+            self.killed_tree = true;
             return Ok(());
         }
 
@@ -280,10 +290,11 @@ impl<'a, 'g> Killer<'a, 'g> {
 }
 
 /// Succeeds once all that were killed have gone. One that runs is freeing its memory.
-pub(super) fn confirm(mut left: Vec<Process>, config: &KillConfig, shutdown: &Shutdown) -> Attempt {
-    if left.is_empty() {
-        return Err(Refusal::NoProcessLeft.into());
-    }
+pub(super) fn wait_for_exit(
+    mut left: Vec<Process>,
+    config: &KillConfig,
+    shutdown: &Shutdown,
+) -> Attempt {
     let began = now();
     loop {
         left.retain(|victim| !process::has_ended(victim.id));

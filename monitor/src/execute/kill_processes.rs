@@ -6,8 +6,9 @@ use std::io;
 
 use libc::SIGKILL;
 
-use super::Attempt;
 use super::guard::{Guard, Preconditions};
+use super::kill::wait_for_exit;
+use super::{Attempt, KillConfig};
 use crate::domain::action::{Action, ActionKind, Subject};
 use crate::domain::evidence::Process;
 use crate::domain::ids::{ProcessId, Time};
@@ -71,6 +72,13 @@ impl<'a, 'g> ProcessKiller<'a, 'g> {
             }
         }
         Err(Busy::TooManyProcesses.into())
+    }
+
+    pub fn confirm(&self, config: &KillConfig) -> Attempt {
+        if self.killed.is_empty() {
+            return Err(Refusal::NoProcessLeft.into());
+        }
+        wait_for_exit(self.killed(), config, self.guard.shutdown)
     }
 
     /// A process that is as it was read after its handle was opened is the one behind that handle.

@@ -214,7 +214,7 @@ impl Executor {
             self.audited(&action, intent, |result| {
                 let attempt = killer.kill();
                 result.processes = killer.killed();
-                attempt.and_then(|()| kill::confirm(killer.killed(), &self.kill, &self.shutdown))
+                attempt.and_then(|()| killer.confirm(&self.kill))
             })
         });
         conclude(action, attempt, &mut guard)

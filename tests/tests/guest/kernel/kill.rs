@@ -388,3 +388,36 @@ mod v1 {
         assert!(is_alive(task.pid()));
     }
 }
+
+mod v2 {
+    use std::os::unix::process::ExitStatusExt;
+
+    use cgsteward_tests::fault::Trap;
+    use cgsteward_tests::signal;
+    use rustix::process::Signal;
+
+    use super::*;
+
+    /// A process that forks and exits without pause can win each of those races.
+    #[test]
+    fn a_kill_is_done_though_each_pid_had_gone_before_it_could_be_read() {
+        if lacks(&[Need::SeccompNotifications, Need::CgroupKill]) {
+            return;
+        }
+        let (tree, mut task, steward) = (SlurmTree::new(), fake::task(), with_squeue("true", ""));
+        let step = tree.plant_with(1, task.pid()).remove(0);
+        let hop = move |path: &str| {
+            if path == format!("/proc/{}/stat", task.pid()) {
+                signal(task.pid(), Signal::TERM);
+                if task.0.wait().unwrap().signal() == Some(libc::SIGTERM) {
+                    task = fake::task();
+                    attach(&step, task.pid());
+                }
+            }
+        };
+        let said = Trap::watch_opens(|| steward.text("clean --kill"), hop);
+        let audit = steward.audit();
+        assert_eq!([&audit[1]["action"], &audit[1]["result"]], ["kill", "done"], "{said}");
+        assert!(steward.signalled("kill").is_empty() && !tree.has(1), "{said}");
+    }
+}
