@@ -1,10 +1,12 @@
 //! Slurm's own leaks go, and its live jobs notice nothing.
 
+use std::collections::BTreeMap;
+
 use cgsteward_tests::cgroup::{directories, is_frozen, picture};
 use cgsteward_tests::health::Installed;
-use cgsteward_tests::slurm::Slurm;
+use cgsteward_tests::slurm::{Job, Slurm};
 use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{sh, wait_until};
+use cgsteward_tests::{read, sh, wait_until};
 
 use super::health::assert_never_drained_during;
 
@@ -45,6 +47,32 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
 /// How the log's lines about a leak start. On a slow guest a removal can take two attempts.
 const OF_A_LEAK: [&str; 3] = ["leaked: slurm job", "did not remove slurm job", "removed slurm job"];
 
+/// Slurm now and then leaks a healthy job: 22.05 on v1 without a word, and 24.11 when an extern
+/// step's stepd cleans up while another of its threads has dropped to the user's uid.
+fn assert_leaks_are_slurms_own(log: &str, requeued: Job, most_unexplained: usize) {
+    let mut first_reported = BTreeMap::new();
+    for line in log.lines() {
+        if let Some((_, rest)) = OF_A_LEAK.iter().find_map(|start| line.split_once(start)) {
+            first_reported.entry(rest.split(':').next().unwrap().trim()).or_insert(line);
+        }
+    }
+    let (slurmd, mut unexplained) = (read("/var/log/slurm/slurmd.log"), Vec::new());
+    for (job, reported) in first_reported {
+        let of_stepds =
+            Vec::from_iter(slurmd.lines().filter(|line| line.contains(&format!("] [{job}."))));
+        // Both logs start each line with the time in UTC. A live stepd would log its end later.
+        let last = of_stepds.last().expect("its stepds logged").trim_start_matches('[');
+        assert!(last < reported || job == requeued.to_string(), "{reported}\n{of_stepds:#?}");
+        if !of_stepds
+            .iter()
+            .any(|line| line.contains("cgroup") && line.ends_with("Permission denied"))
+        {
+            unexplained.push(of_stepds);
+        }
+    }
+    assert!(unexplained.len() <= most_unexplained, "{unexplained:#?}");
+}
+
 /// Runs about this many healthy jobs of mixed kinds, with every action enforced.
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
@@ -79,21 +107,9 @@ fn healthy_stream(jobs: usize) {
         "{outcomes:?}"
     );
     daemon.wait_for_metric("jobs", 0);
+    assert_leaks_are_slurms_own(&steward.log(), requeued, jobs / 10);
     // Healthy jobs leave dying cgroups too, and draining those touches no job.
-    let mut normal = vec!["reclaim"];
-    if cgsteward_tests::cgroup::is_v1() {
-        // There Slurm 22.05 now and then fails to remove a completed job's last directory.
-        normal.extend(OF_A_LEAK);
-        assert!(daemon.metric("repairs_total{action='remove',") <= (jobs / 10) as f64);
-    }
-    // Slurm 24.11 leaks an extern step whose stepd is denied the move out of its cgroup.
-    let given_up = sh(
-        r"sed -n 's/.*\[\([0-9]*\)\.extern\] error: Unable to move pid.*/\1/p' /var/log/slurm/slurmd.log",
-    );
-    let lines = |job| OF_A_LEAK.map(|start| format!("{start} {job}:"));
-    let leaks = Vec::from_iter(given_up.lines().flat_map(lines));
-    normal.extend(leaks.iter().map(String::as_str));
-    daemon.assert_uneventful(&normal);
+    daemon.assert_uneventful(&[&OF_A_LEAK[..], &["reclaim"]].concat());
     assert_eq!(daemon.metric("events_lost_total"), 0.0);
 }
 
