@@ -81,13 +81,13 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
         Outcome::Done | Outcome::DryRun | Outcome::Refused(_) => false,
     };
     let undone = results.iter().filter(is_undone).count();
-    let done = |ActionResult { action, outcome, .. }: &ActionResult| ActionReport {
+    let done = |result @ ActionResult { action, outcome, .. }: &ActionResult| ActionReport {
         action: action.name(),
         scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
         job: action.subject.id().map(str::to_owned),
         cgroups: action.cgroups().iter().map(|(cgroup, _)| model.roots().show(cgroup)).collect(),
         result: outcome.name(),
-        message: action.describe(outcome),
+        message: result.describe(),
     };
     let summary =
         Summary { dry_run: flags.dry_run, actions: results.iter().map(done).collect(), report };

@@ -347,7 +347,17 @@ impl ActionResult {
         self.effect.changed || matches!(self.outcome, Outcome::Done | Outcome::Failed(_))
     }
 
+    /// Whether it was getting on, and had more to do than fits into the life of one proof.
+    pub fn outlasted_proof(&self) -> bool {
+        self.effect.changed && self.outcome == Refusal::ProofExpired.into()
+    }
+
     pub fn describe(&self) -> String {
-        self.action.describe(&self.outcome)
+        let rest = if self.outlasted_proof() {
+            "; part is done, and the rest needs a new proof"
+        } else {
+            ""
+        };
+        self.action.describe(&self.outcome) + rest
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::domain::ids::{ProcessId, Time};
 use crate::domain::model::job::ControllerVerdict;
-use crate::domain::outcome::Outcome;
+use crate::domain::outcome::{ActionResult, Outcome};
 use crate::domain::processes::{ProcessEntry, ProcessTable};
 
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -95,9 +95,43 @@ impl Watched {
         Some(format!("last attempt: {}", self.last_attempt.as_ref()?.1.reason()?))
     }
 
-    pub fn record_attempt(&mut self, outcome: &Outcome, now: Time) {
-        self.attempts =
-            if self.last_attempt.is_some() { self.attempts.saturating_add(1) } else { 0 };
-        self.last_attempt = Some((now, outcome.clone()));
+    pub fn record_attempt(&mut self, result: &ActionResult, now: Time) {
+        let backs_off = self.last_attempt.is_some() && !result.outlasted_proof();
+        self.attempts = if backs_off { self.attempts.saturating_add(1) } else { 0 };
+        self.last_attempt = Some((now, result.outcome.clone()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::action::{Action, ActionKind, Subject};
+    use crate::domain::ids::Uid;
+    use crate::domain::outcome::{Effect, Refusal};
+
+    /// The seconds for which each of four such attempts in a row puts off the next.
+    fn delays(outcome: &Outcome, changed: bool) -> [u64; 4] {
+        let now = Time(Duration::ZERO);
+        let mut watched = Watched::new(now);
+        let action = Action {
+            subject: Subject::User { uid: Uid(1000), name: "alice".to_owned() },
+            kind: ActionKind::KillOutside { proof_expires: now, processes: BTreeSet::new() },
+            evidence: String::new(),
+        };
+        let effect = Effect { changed, ..Effect::default() };
+        let result = ActionResult { action, outcome: outcome.clone(), effect };
+        watched.seen = now + MIN_RETRY_DELAY;
+        [(); 4].map(|()| {
+            watched.record_attempt(&result, now);
+            watched.attempt_allowed_at().unwrap().since(now).as_secs()
+        })
+    }
+
+    #[test]
+    fn only_an_action_that_got_on_until_its_proof_expired_does_not_back_off() {
+        let expired = Refusal::ProofExpired.into();
+        assert_eq!(delays(&expired, true), [1; 4]);
+        assert_eq!(delays(&expired, false), [1, 2, 4, 8]);
+        assert_eq!(delays(&Outcome::Done, true), [1, 2, 4, 8]);
     }
 }

@@ -83,7 +83,7 @@ impl OrphanPlanner {
         self.queue.finish(result);
         if let Some(watched) = self.killing.take().and_then(|job| node.owners.orphans.get_mut(&job))
         {
-            watched.record_attempt(&result.outcome, now);
+            watched.record_attempt(result, now);
         }
     }
 }

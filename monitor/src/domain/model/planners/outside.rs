@@ -96,7 +96,7 @@ impl OutsidePlanner {
         if let Subject::User { uid, .. } = &result.action.subject
             && let Some(watched) = node.owners.outside.get_mut(uid)
         {
-            watched.record_attempt(&result.outcome, now);
+            watched.record_attempt(result, now);
         }
     }
 }

@@ -120,7 +120,7 @@ impl PurgePlanner {
         }
         if let Some(watched) = self.purging.take().and_then(|job| node.owners.makers.get_mut(&job))
         {
-            watched.record_attempt(&result.outcome, now);
+            watched.record_attempt(result, now);
         }
     }
 }
