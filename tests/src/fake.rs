@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use crate::{kill, pids_of, require_guest, sh, wait_for, wait_until, write};
+use crate::{all_pids, kill, pids_of, require_guest, sh, title_of, wait_for, wait_until, write};
 
 pub const ALICE: u32 = 1000;
 
@@ -28,7 +28,15 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if let Ok(None) = self.0.try_wait() {
+            let daemon = daemon_title(self.pid());
             kill(self.pid());
+            if daemon.is_some() {
+                // Its exit can block for a while, and a child has its locks too until it executes.
+                let is_its_child = |pid| parent_of(pid) == Some(1) && daemon_title(pid) == daemon;
+                return wait_until("the daemon to let go of its locks", || {
+                    !matches!(self.0.try_wait(), Ok(None)) && !all_pids().any(is_its_child)
+                });
+            }
             // A frozen process does not die until its cgroup is destroyed. Before Linux 6.1 the
             // signal wakes it first, and it then freezes.
             let wchan = format!("/proc/{}/wchan", self.pid());
@@ -40,6 +48,17 @@ impl Drop for Running {
             }
         }
     }
+}
+
+/// Only cgsteward's title is read, since that would hang on a process that a test has wedged.
+fn daemon_title(pid: u32) -> Option<String> {
+    let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    program.ends_with("cgsteward").then(|| title_of(pid)).filter(|title| title.contains(" daemon"))
+}
+
+fn parent_of(pid: u32) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
 }
 
 /// The `actor` program under another file name.

@@ -104,13 +104,17 @@ pub fn wait_for_age(pid: u32, age: Duration) {
 
 /// The processes whose arguments, joined by blanks, start like this.
 pub fn pids_of(start: &str) -> Vec<u32> {
-    let pids = fs::read_dir("/proc").expect("/proc").flatten();
-    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let matches = |pid: &u32| {
-        let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        String::from_utf8_lossy(&arguments).replace('\0', " ").starts_with(start)
-    };
-    pids.filter(matches).collect()
+    all_pids().filter(|&pid| title_of(pid).starts_with(start)).collect()
+}
+
+fn all_pids() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").expect("/proc").flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn title_of(pid: u32) -> String {
+    let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&arguments).replace('\0', " ")
 }
 
 pub fn signal(pid: u32, signal: rustix::process::Signal) {
