@@ -5,6 +5,7 @@ set -euo pipefail
 packages=systemd,systemd-sysv,dbus,procps,iproute2,munge,rpm
 packages+=,slurmd,slurmctld,slurm-client,slurm-wlm-basic-plugins,slurm-wlm-plugins
 packages+=,openssh-server,libpam-slurm-adopt
+packages+=,git,rsync,tmux,make,python3 # what the tests of users' habits run
 if [ "$NAME" = trixie ]; then # what HTCondor links against, and sudo for its health check
   packages+=,libgssapi-krb5-2,libscitokens0t64,libvomsapi1t64,libgomp1,libpcre2-8-0,libsqlite3-0,libexpat1,sudo
 fi
