@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use super::Model;
 use super::job::ControllerVerdict;
 use super::node::NodeState;
 use super::owners::Watched;
 use crate::domain::action::Repair;
-use crate::domain::descent::Origin;
+use crate::domain::descent::{JobLabel, Origin};
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::Remains;
+use crate::domain::leftovers::{Maker, Remains};
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Finding, FindingKind, State};
 use crate::domain::text::{bytes, span};
@@ -69,6 +70,21 @@ impl Leftovers {
             }
         });
         traced.chain(untraced).collect()
+    }
+}
+
+impl Model {
+    /// Each job that may have made a file. One that has shown life since the last reading is `Running`,
+    /// unless that reading failed.
+    pub fn makers(&self) -> Vec<(JobLabel, Maker)> {
+        let node = &self.node;
+        let state = |origin| match node.owners.makers.get(origin) {
+            Some(watched) if !watched.is_listed() => node.owners.state_of(node, origin, watched),
+            None if node.owners.followed.is_none() => State::Unknown,
+            _ => State::Running,
+        };
+        let makers = node.descent.makers(|_| true).into_iter();
+        makers.map(|(origin, maker)| (self.label(origin, state(origin)), maker)).collect()
     }
 }
 

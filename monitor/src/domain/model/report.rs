@@ -15,7 +15,6 @@ use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::layout::REPORT_ONLY;
-use crate::domain::leftovers::Maker;
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
 use crate::domain::roots::Roots;
@@ -126,20 +125,7 @@ impl Model {
             .collect()
     }
 
-    /// Each job that may have made a file. One that has shown life since the last reading is `Running`,
-    /// unless that reading failed.
-    pub fn makers(&self) -> Vec<(JobLabel, Maker)> {
-        let node = &self.node;
-        let state = |origin| match node.owners.makers.get(origin) {
-            Some(watched) if !watched.is_listed() => node.owners.state_of(node, origin, watched),
-            None if node.owners.followed.is_none() => State::Unknown,
-            _ => State::Running,
-        };
-        let makers = node.descent.makers(|_| true).into_iter();
-        makers.map(|(origin, maker)| (self.label(origin, state(origin)), maker)).collect()
-    }
-
-    fn label(&self, origin: &Origin, state: State) -> JobLabel {
+    pub(super) fn label(&self, origin: &Origin, state: State) -> JobLabel {
         JobLabel {
             scheduler: origin.job.scheduler.name.to_owned(),
             name: origin.job.name.clone(),
