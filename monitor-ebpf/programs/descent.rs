@@ -16,7 +16,7 @@ use cgsteward_ebpf::event::{self, Header};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::events::{describe_task, header, submit};
-use crate::kernel::{has, member, string, typed_member};
+use crate::kernel::{add, has, member, string, typed_member};
 
 /// The loader sets its size. It is preallocated, as a tracepoint's map must be before Linux 6.1.
 #[map]
@@ -26,6 +26,9 @@ static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 /// The dentry of the daemon's root directory. Until it is set, no lineage starts.
 #[map]
 static ROOT: Array<u64> = Array::with_max_entries(1, 0);
+/// How often a map had no room for a process or a lineage, whose files then go unseen.
+#[map]
+static OVERFLOWS: Array<i64> = Array::with_max_entries(1, 0);
 
 /// A program never runs twice at once on a CPU.
 #[map]
@@ -185,7 +188,15 @@ impl Process {
     fn set(self, entry: Entry) {
         if DESCENT.insert(self.key, Entry { pid: self.pid, ..entry }, BPF_ANY.into()).is_err() {
             let _ = DESCENT.remove(self.key);
+            count_overflow();
         }
+    }
+}
+
+#[inline(always)]
+pub fn count_overflow() {
+    if let Some(count) = OVERFLOWS.get_ptr_mut(0) {
+        add(count, 1);
     }
 }
 

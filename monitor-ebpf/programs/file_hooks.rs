@@ -1,4 +1,4 @@
-//! Where the kernel makes, uses and frees tmpfs files and System V segments.
+//! Where the kernel makes, uses, changes and frees tmpfs files and System V segments.
 //!
 //! No tracepoint sees this, so these are on the security hooks, whose first arguments have not
 //! changed since Linux 4.17. Those on files run for every filesystem, and none wakes the daemon.
@@ -12,7 +12,8 @@ use aya_ebpf::programs::{FEntryContext, LsmContext};
 use cgsteward_ebpf::Field;
 
 use crate::files::{
-    is_on_tmpfs, on_follow, on_free, on_new_inode, on_new_segment, on_open, on_use,
+    is_on_tmpfs, on_follow, on_free, on_new_inode, on_new_name, on_new_segment, on_open, on_unlink,
+    on_use,
 };
 use crate::kernel::typed_member;
 
@@ -62,6 +63,45 @@ pub fn file_follow(context: FEntryContext) -> u32 {
 #[lsm(hook = "inode_follow_link")]
 pub fn file_follow_lsm(context: LsmContext) -> i32 {
     on_follow(context.arg(1));
+    0
+}
+
+#[fentry(function = "security_inode_unlink")]
+pub fn file_unlink(context: FEntryContext) -> u32 {
+    on_unlink(context.arg(1));
+    0
+}
+
+#[lsm(hook = "inode_unlink")]
+pub fn file_unlink_lsm(context: LsmContext) -> i32 {
+    on_unlink(context.arg(1));
+    0
+}
+
+#[fentry(function = "security_inode_link")]
+pub fn file_link(context: FEntryContext) -> u32 {
+    on_new_name(context.arg(0));
+    0
+}
+
+#[lsm(hook = "inode_link")]
+pub fn file_link_lsm(context: LsmContext) -> i32 {
+    on_new_name(context.arg(0));
+    0
+}
+
+/// Whatever has the new name is replaced or exchanged, and so is changed too.
+#[fentry(function = "security_inode_rename")]
+pub fn file_rename(context: FEntryContext) -> u32 {
+    on_new_name(context.arg(1));
+    on_new_name(context.arg(3));
+    0
+}
+
+#[lsm(hook = "inode_rename")]
+pub fn file_rename_lsm(context: LsmContext) -> i32 {
+    on_new_name(context.arg(1));
+    on_new_name(context.arg(3));
     0
 }
 

@@ -1,28 +1,30 @@
-//! Records which lineage makes each tmpfs file and System V segment, and which others use it.
-
-use core::intrinsics::{AtomicOrdering, atomic_xadd};
+//! Records which lineage makes each tmpfs file and System V segment, which others use it, and which
+//! lineages change a file that they did not make.
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
-use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_uid_gid};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 use cgsteward_ebpf::Field;
-use cgsteward_ebpf::files::{INITIAL_IPC_NAMESPACE, INODE, Record, SEGMENT, Settings};
+use cgsteward_ebpf::files::{INITIAL_IPC_NAMESPACE, INODE, Record, SEGMENT, Settings, Tally};
 
-use crate::descent::current_lineage;
-use crate::kernel::{is_tmpfs, member, typed_member};
+use crate::descent::{count_overflow, current_lineage};
+use crate::kernel::{add, is_tmpfs, member, typed_member};
 
 /// Stands for a process that has no lineage.
 const UNKNOWN: u64 = u64::MAX;
+const FMODE_WRITE: u32 = 1 << 1;
 const FMODE_CREATED: u32 = 1 << 20;
+const S_IFMT: u16 = 0o170_000;
+const S_IFREG: u16 = 0o100_000;
 
 // The loader sets the sizes of these three.
 #[map]
 static FILES: HashMap<u64, Record> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
-/// How many records name each lineage. The daemon remembers a lineage's job while any does.
+/// By lineage. The daemon remembers a lineage's job while its tally says anything.
 #[map]
-static NAMED: HashMap<u64, i64> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+static TALLIES: HashMap<u64, Tally> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 /// From each lineage of a job to that job's first one. The daemon writes it.
 #[map]
 static FIRST: HashMap<u64, u64> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
@@ -44,6 +46,17 @@ impl Actor {
         let first = first_of(own);
         Self { lineage: first.unwrap_or(own), has_job: first.is_some() }
     }
+
+    #[inline(always)]
+    fn is(self, lineage: u64) -> bool {
+        lineage == self.lineage || first_of(lineage) == Some(self.lineage)
+    }
+
+    /// An administrator's look, a backup and a virus scan are no job's use.
+    #[inline(always)]
+    fn is_administrator(self) -> bool {
+        !self.has_job && is_root()
+    }
 }
 
 #[inline(always)]
@@ -51,6 +64,8 @@ pub fn on_new_inode(inode: u64, directory: u64) {
     let actor = Actor::current();
     if !is_roots(directory)
         && let Some(record) = FILES.get_ptr_mut(directory)
+        && !actor.is(maker_of(record))
+        && !actor.is_administrator()
     {
         note_use(record, actor);
     }
@@ -62,8 +77,17 @@ pub fn on_new_inode(inode: u64, directory: u64) {
 #[inline(always)]
 pub fn on_open(file: u64) {
     let inode = typed_member(file, Field::FileInode);
-    if is_on_tmpfs(inode) && !is_new(file, inode) {
-        on_use(inode);
+    if !is_on_tmpfs(inode) || is_new(file, inode) {
+        return;
+    }
+    on_use(inode);
+    // Devices lie on a tmpfs too, and a memfd has no name.
+    if typed_member::<u32>(file, Field::FileMode) & FMODE_WRITE != 0
+        && typed_member::<u16>(inode, Field::InodeMode) & S_IFMT == S_IFREG
+        && typed_member::<u32>(inode, Field::InodeLinks) != 0
+        && !is_roots(inode)
+    {
+        on_change(inode);
     }
 }
 
@@ -72,6 +96,32 @@ pub fn on_follow(link: u64) {
     if is_on_tmpfs(link) {
         on_use(link);
     }
+}
+
+#[inline(always)]
+pub fn on_unlink(dentry: u64) {
+    let inode = typed_member(dentry, Field::DentryInode);
+    if inode != 0 && is_on_tmpfs(inode) {
+        on_use(inode);
+        on_change(inode);
+    }
+}
+
+/// Takes a name that is about to be renamed, linked or replaced. Whoever does that means to keep the
+/// file, so it counts as a use even when root does it.
+#[inline(always)]
+pub fn on_new_name(dentry: u64) -> Option<()> {
+    let inode = typed_member(dentry, Field::DentryInode);
+    if inode == 0 || !is_on_tmpfs(inode) {
+        return None;
+    }
+    on_change(inode);
+    let (record, actor) = (FILES.get_ptr_mut(inode)?, Actor::current());
+    let is_purge = bpf_get_current_pid_tgid() >> 32 == u64::from(TRACING.get(0)?.daemon);
+    if !is_purge && !actor.is(maker_of(record)) {
+        note_use(record, actor);
+    }
+    Some(())
 }
 
 /// In another IPC namespace the same shmid is another segment, which goes with that namespace.
@@ -96,6 +146,12 @@ fn is_roots(inode: u64) -> bool {
     typed_member::<u32>(inode, Field::InodeOwner) == 0
 }
 
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
+fn is_root() -> bool {
+    bpf_get_current_uid_gid() as u32 == 0
+}
+
 /// Whether this very open has made it. BTF does not give the flag's value, so the blocks vouch too.
 #[inline(always)]
 fn is_new(file: u64, inode: u64) -> bool {
@@ -103,41 +159,74 @@ fn is_new(file: u64, inode: u64) -> bool {
         && typed_member::<u64>(inode, Field::InodeBlocks) == 0
 }
 
+/// An overlay works in its upper directory with credentials of its own. Its mount's options would
+/// not do, since they give that directory's path as it was before the root was switched.
+#[inline(always)]
+fn is_stacked() -> bool {
+    // SAFETY: this helper takes no argument and cannot fail.
+    let task = unsafe { bpf_get_current_task() };
+    let credentials = |field| member::<u64>(task, field).unwrap_or_default();
+    credentials(Field::TaskCredentials) != credentials(Field::TaskRealCredentials)
+}
+
 #[inline(always)]
 fn on_create(address: u64, kind: u32, Actor { lineage: maker, .. }: Actor) -> Option<()> {
-    (maker != UNKNOWN).then_some(())?;
-    let (settings, count) = (TRACING.get(0)?, count_of(maker)?);
-    // SAFETY: the slot is valid until the program returns.
-    (unsafe { count.read_volatile() } < settings.quota.into()).then_some(())?;
-    let record = Record { maker, user: 0, uses: 0, epoch: settings.epoch, kind };
-    FILES.insert(address, record, BPF_ANY.into()).ok()?;
-    add(count, 1);
+    if maker == UNKNOWN {
+        return None;
+    }
+    let (settings, tally) = (TRACING.get(0)?, tally_of(maker)?);
+    let record = Record { maker, user: 0, uses: 0, kind, is_stacked: is_stacked().into() };
+    if tally.made < settings.quota.into() && FILES.insert(address, record, BPF_ANY.into()).is_ok() {
+        add(&raw mut tally.made, 1);
+    } else {
+        tally.missed = 1;
+    }
     Some(())
 }
 
 #[inline(always)]
 pub fn on_use(address: u64) -> Option<()> {
-    note_use(FILES.get_ptr_mut(address)?, Actor::current())
+    let (record, actor) = (FILES.get_ptr_mut(address)?, Actor::current());
+    if !actor.is(maker_of(record)) && !actor.is_administrator() {
+        note_use(record, actor);
+    }
+    Some(())
 }
 
 /// A task can open its job's file before the daemon has learnt which job the task is in. So the
 /// first stranger is only noted, for the daemon to judge.
 #[inline(always)]
-#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
-fn note_use(record: *mut Record, Actor { lineage: user, has_job }: Actor) -> Option<()> {
+fn note_use(record: *mut Record, actor: Actor) -> Option<()> {
     // SAFETY: the slot is valid until the program returns, and any bytes make a record.
     let record = unsafe { &mut *record };
-    let is_user = |other: u64| other == user || first_of(other) == Some(user);
-    // An administrator's look, a backup and a virus scan are no job's use.
-    let is_admin = || !has_job && bpf_get_current_uid_gid() as u32 == 0;
-    if is_user(record.maker) || is_admin() || is_user(record.user) {
+    if actor.is(record.user) {
         return None;
     }
     // Two that come at once both count, though one name is lost.
     add((&raw mut record.uses).cast(), 1);
     if record.user == 0 {
-        record.user = user;
-        add(count_of(user)?, 1);
+        record.user = actor.lineage;
+        add(&raw mut tally_of(actor.lineage)?.used, 1);
+    }
+    Some(())
+}
+
+/// What the task makes may take the place of this file, as with `sed -i` and `gzip`. A supervisor's
+/// work on its spool files is not the job's.
+#[inline(always)]
+fn on_change(inode: u64) -> Option<()> {
+    if is_root() {
+        return None;
+    }
+    let (actor, maker) = (Actor::current(), FILES.get_ptr_mut(inode).map_or(UNKNOWN, maker_of));
+    if actor.lineage == UNKNOWN || actor.is(maker) {
+        return None;
+    }
+    let tally = tally_of(actor.lineage)?;
+    if maker != UNKNOWN && tally.changed_maker == 0 {
+        tally.changed_maker = maker;
+    } else if tally.changed_maker != maker {
+        tally.changed_older = 1;
     }
     Some(())
 }
@@ -145,11 +234,27 @@ fn note_use(record: *mut Record, Actor { lineage: user, has_job }: Actor) -> Opt
 #[inline(always)]
 pub fn on_free(address: u64) -> Option<()> {
     // SAFETY: the slot is valid, and any bytes make a record.
-    let Record { maker, user, .. } = unsafe { FILES.get_ptr(address)?.read() };
+    let Record { maker, user, uses, .. } = unsafe { FILES.get_ptr(address)?.read() };
+    let tally = existing_tally(maker);
+    let job_of = |lineage| first_of(lineage).unwrap_or(lineage);
+    if let Some(tally) = tally {
+        // An editor uses a file and then replaces it, and the rest of the job's files must still stay.
+        if uses > 1 || uses == 1 && job_of(user) != job_of(maker) {
+            tally.was_shared = 1;
+        }
+        add(&raw mut tally.made, -1);
+    }
     FILES.remove(address).ok()?;
-    add(NAMED.get_ptr_mut(maker)?, -1);
-    add(NAMED.get_ptr_mut(user)?, -1);
+    if uses > 0 {
+        add(&raw mut existing_tally(user)?.used, -1);
+    }
     Some(())
+}
+
+#[inline(always)]
+fn maker_of(record: *mut Record) -> u64 {
+    // SAFETY: each caller has it from the map, where it is valid until the program returns.
+    unsafe { (*record).maker }
 }
 
 #[inline(always)]
@@ -159,17 +264,20 @@ fn first_of(lineage: u64) -> Option<u64> {
 }
 
 #[inline(always)]
-fn count_of(lineage: u64) -> Option<*mut i64> {
-    NAMED.get_ptr_mut(lineage).or_else(|| {
-        // Another CPU may have come first.
-        let _ = NAMED.insert(lineage, 0, BPF_NOEXIST.into());
-        NAMED.get_ptr_mut(lineage)
-    })
+fn existing_tally(lineage: u64) -> Option<&'static mut Tally> {
+    // SAFETY: the slot is valid until the program returns, and any bytes make a tally.
+    TALLIES.get_ptr_mut(lineage).map(|tally| unsafe { &mut *tally })
 }
 
-/// With its result unused, this is the one atomic instruction that kernels before 5.12 have.
 #[inline(always)]
-fn add(count: *mut i64, amount: i64) {
-    // SAFETY: each caller has it from a map, where it is valid until the program returns.
-    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(count, amount) };
+fn tally_of(lineage: u64) -> Option<&'static mut Tally> {
+    existing_tally(lineage).or_else(|| {
+        // Another CPU may have come first.
+        let _ = TALLIES.insert(lineage, Tally::default(), BPF_NOEXIST.into());
+        let tally = existing_tally(lineage);
+        if tally.is_none() {
+            count_overflow();
+        }
+        tally
+    })
 }

@@ -1,12 +1,12 @@
 //! Reads kernel structures at the offsets that the loader found.
 
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
 use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_kernel_str_bytes};
 use cgsteward_ebpf::Field;
-use cgsteward_ebpf::cache::{FilePath, PATH_BYTES};
+use cgsteward_ebpf::cache::{FilePath, PATH_BYTES, PATH_LEVELS};
 use cgsteward_ebpf::census::{CSS_RELEASED, Css, NAME_BYTES};
 
-/// A file that lies deeper than this in its filesystem has no path.
-const PATH_LEVELS: u32 = 32;
 /// The low bits of a folio's `memcg_data` and `mapping` are flags.
 pub const POINTER_FLAGS: u64 = 3;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
@@ -55,6 +55,13 @@ pub fn typed_member<T: Plain>(structure: u64, field: Field) -> T {
 #[inline(always)]
 pub fn is_tmpfs(magic: u64) -> bool {
     magic == TMPFS_MAGIC
+}
+
+/// With its result unused, this is the one atomic instruction that kernels before 5.12 have.
+#[inline(always)]
+pub fn add(count: *mut i64, amount: i64) {
+    // SAFETY: each caller has it from a map, where it is valid until the program returns.
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(count, amount) };
 }
 
 /// Element `index` of a member that is an array of pointers.

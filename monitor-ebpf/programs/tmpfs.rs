@@ -36,7 +36,7 @@ fn describe(kind: u32, address: u64) -> Option<()> {
         FOLIO => member(member(address, Field::FolioMapping)?, Field::MappingHost)?,
         _ => member(own_file(address)?, Field::FileInode)?,
     };
-    let (superblock, dentry) = (member(inode, Field::InodeSuperblock)?, dentry_of(inode)?);
+    let superblock = member(inode, Field::InodeSuperblock)?;
     is_tmpfs(member(superblock, Field::SuperblockMagic)?).then_some(())?;
     found.device = member(superblock, Field::SuperblockDevice)?;
     found.inode = member(inode, Field::InodeNumber)?;
@@ -44,15 +44,23 @@ fn describe(kind: u32, address: u64) -> Option<()> {
     found.uid = member(inode, Field::InodeOwner)?;
     found.mode = member::<u16>(inode, Field::InodeMode)?.into();
     found.links = member(inode, Field::InodeLinks)?;
+    found.path.length = 0;
+    if kind == INODE && found.links == 0 {
+        return Some(());
+    }
 
     // tmpfs itself holds one reference to each name. The inode's counts cover its other names.
-    let own_references = if kind == DESCRIPTOR { 2 } else { 1 };
+    let (dentry, own_references) = (dentry_of(inode)?, if kind == DESCRIPTOR { 2 } else { 1 });
     let readers = if has(Field::InodeReaders) { member(inode, Field::InodeReaders)? } else { 0 };
-    let others = member::<u32>(dentry, Field::DentryReferences)? ^ own_references;
-    found.in_use = (others | readers | member::<u32>(inode, Field::InodeWriters)?).into();
-    if member::<u64>(dentry, Field::DentryParent)? == dentry {
+    found.references = member::<u32>(dentry, Field::DentryReferences)?.wrapping_sub(own_references);
+    found.openers = readers | member::<u32>(inode, Field::InodeWriters)?;
+    let parent = member(dentry, Field::DentryParent)?;
+    let directory = member(parent, Field::DentryInode)?;
+    found.parent_inode = member(directory, Field::InodeNumber)?;
+    found.parent_uid = member(directory, Field::InodeOwner)?;
+    found.parent_mode = member::<u16>(directory, Field::InodeMode)?.into();
+    if parent == dentry {
         let name = member(dentry, Field::DentryName)?;
-        found.path.length = 0;
         return append_name::<PATH_BYTES>(&mut found.path.text, (0, &mut found.path.length), name);
     }
     copy_path(&mut found.path, dentry)
@@ -66,7 +74,8 @@ fn describe_segment(found: &mut Description, segment: u64) -> Option<()> {
     found.inode = member::<u32>(segment, Field::SegmentId)?.into();
     found.blocks = member(inode, Field::InodeBlocks)?;
     found.uid = member(segment, Field::SegmentOwner)?;
-    found.in_use = member(segment, Field::SegmentAttaches)?;
+    found.references = 0;
+    found.openers = (member::<u64>(segment, Field::SegmentAttaches)? != 0).into();
     Some(())
 }
 

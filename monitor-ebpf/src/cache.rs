@@ -8,6 +8,8 @@ use crate::census::NAME_BYTES;
 pub const BATCH_FOLIOS: usize = 16;
 /// A power of two, so that masking shows the verifier a bound.
 pub const PATH_BYTES: usize = 4096;
+/// A file that lies deeper than this in its filesystem has no path.
+pub const PATH_LEVELS: u32 = 32;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

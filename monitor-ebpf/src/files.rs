@@ -26,10 +26,37 @@ pub struct Record {
     pub user: u64,
     /// How often a lineage other than those two has used it, that first use included.
     pub uses: u64,
-    /// [`Settings::epoch`] when it was made.
-    pub epoch: u32,
     /// [`INODE`] or [`SEGMENT`].
     pub kind: u32,
+    /// Not zero if a stacked filesystem made it for the task, as an overlay does in its upper directory.
+    pub is_stacked: u32,
+}
+
+/// What is known of one lineage's dealings with files. A flag is set when it is not zero.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Tally {
+    /// How many records name the lineage as their maker.
+    pub made: i64,
+    /// How many records name the lineage as their user.
+    pub used: i64,
+    /// Another lineage whose file this one has changed. The daemon judges whether it is the same job's.
+    pub changed_maker: u64,
+    /// The lineage has changed a file that has no record, or the files of several other lineages.
+    pub changed_older: u16,
+    /// The lineage has made a file for which there was no room.
+    pub missed: u16,
+    /// One of the lineage's files was used by another job or a login, and has gone since.
+    pub was_shared: u32,
+}
+
+impl Tally {
+    pub fn has_flags(&self) -> bool {
+        self.changed_maker != 0
+            || self.changed_older != 0
+            || self.missed != 0
+            || self.was_shared != 0
+    }
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -37,8 +64,8 @@ pub struct Record {
 pub struct Settings {
     /// How many records one job may have.
     pub quota: u32,
-    /// How many calls the probes were known to have missed.
-    pub epoch: u32,
+    /// The daemon's pid. The renames of a purge are no use of a file.
+    pub daemon: u32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -53,8 +80,15 @@ pub struct Description {
     pub uid: u32,
     pub mode: u32,
     pub links: u32,
-    /// Not zero if it is open, mapped, attached, mounted or a directory with anything in it.
-    pub in_use: u64,
+    /// Not zero if it is open, mapped or attached.
+    pub openers: u32,
+    /// What holds its name, besides tmpfs: descriptors, working directories, mounts, and each entry
+    /// of a directory.
+    pub references: u32,
+    /// These three describe the directory that it is in.
+    pub parent_inode: u64,
+    pub parent_uid: u32,
+    pub parent_mode: u32,
     /// A file with no directory, such as a segment's, has only its name.
     pub path: FilePath,
 }

@@ -33,6 +33,8 @@ pub enum Field {
     TaskSignal,
     TaskMm,
     TaskFs,
+    TaskCredentials,
+    TaskRealCredentials,
     SignalLive,
     FsRootDentry,
     MmExecutable,

@@ -67,7 +67,7 @@ pub fn answer(
     let wants_report = matches!(request, Request::Status { .. }) && model.is_ready();
     let report = wants_report.then(|| model.report(now()));
     let lineages = matches!(request, Request::Descent).then(|| model.lineages());
-    let makers = matches!(request, Request::Leftovers).then(|| model.makers());
+    let makers = matches!(request, Request::Leftovers).then(|| model.makers(now()));
     let roots = model.roots().clone();
     let allocator =
         allocator.clone().map_err(|reason| anyhow!("this daemon cannot allocate: {reason}"));

@@ -7,13 +7,14 @@ use anyhow::Result;
 use tracing::warn;
 
 use super::node::Node;
-use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, SavedDescent};
+use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, RestoredDescent};
 use crate::domain::ids::ProcessId;
 use crate::kernel::ebpf::brief;
 use crate::kernel::ebpf::descent::DescentMap;
 use crate::kernel::ebpf::feed::Launch;
 use crate::kernel::ebpf::files::FileMap;
 use crate::kernel::ebpf::probes::Attached;
+use crate::kernel::process;
 use crate::observe;
 use crate::scheduler::Registry;
 
@@ -23,6 +24,7 @@ pub struct Descent {
     pub files: Result<FileMap, String>,
     /// `None` where another daemon has the socket, and so the file beside it.
     file: Option<PathBuf>,
+    traced_since: u64,
 }
 
 impl Descent {
@@ -33,15 +35,17 @@ impl Descent {
             map,
             files: node.programs()?.trace_files(attached).map_err(|error| brief(&error)),
             file: has_socket.then(|| node.config.socket.with_added_extension("descent")),
+            traced_since: process::ticks_now(),
         })
     }
 
-    pub fn restore(&self) -> Vec<SavedDescent> {
+    pub fn restore(&self) -> RestoredDescent {
         let load = |file: &PathBuf| {
             let saved = observe::descent::load(file);
             saved.inspect_err(|error| warn!("ignoring the descent in {file:?}: {error:#}")).ok()
         };
-        self.file.as_ref().and_then(load).unwrap_or_default()
+        let saved = self.file.as_ref().and_then(load).unwrap_or_default();
+        RestoredDescent { saved, traced_since: self.traced_since }
     }
 
     pub fn record(&self, DescentRecord { seeds, saved }: DescentRecord) {

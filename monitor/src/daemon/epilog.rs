@@ -14,7 +14,7 @@ use super::Daemon;
 use super::node::Node;
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
 use crate::domain::descent::Origin;
-use crate::domain::epilog::{Epilog, EpilogTargets};
+use crate::domain::epilog::{Epilog, EpilogTargets, Reach};
 use crate::domain::evidence::{InspectTarget, Tree};
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
@@ -91,8 +91,10 @@ pub fn run(
     let EpilogTargets { cgroups, descendants } =
         cleanup.ended(cleanup.targets(knows_every_job)?)?;
     cgroups.iter().try_for_each(|(target, id)| cleanup.empty_and_remove(target, id))?;
-    cleanup.kill_orphans(&descendants)?;
-    let purged = cleanup.purge(descendants)?.then_some(Repair::Purge);
+    if cleanup.epilog.proof.reach >= Reach::Orphans {
+        cleanup.kill_orphans(&descendants)?;
+    }
+    let purged = (cleanup.may_purge() && cleanup.purge(&descendants)?).then_some(Repair::Purge);
     let mut report = std::mem::take(&mut cleanup.report);
     // Any user can call as a hook, and so must not set the pace of censuses.
     let reclaim = node.config.enforce.get(&Repair::Reclaim).copied().or(purged);
@@ -102,7 +104,11 @@ pub fn run(
         thread::Builder::new().spawn(move || {
             cleanup.reclaim(allowed_by).map(|()| sender.send(cleanup.report.actions).ok())
         })?;
-        report.actions.extend(reclaimed.recv_timeout(until.since(now())).unwrap_or_default());
+        let reclaimed = reclaimed.recv_timeout(until.since(now())).unwrap_or_default();
+        // Any job can leave a cache, so a drain alone is no news.
+        if !report.actions.is_empty() || !report.undone.is_empty() {
+            report.actions.extend(reclaimed);
+        }
     }
     Ok(report)
 }
@@ -188,36 +194,60 @@ impl Cleanup {
     fn kill_orphans(&mut self, jobs: &[(Origin, String, Maker)]) -> Result<()> {
         let descent = self.node.descent.get().filter(|_| !jobs.is_empty());
         let entries = descent.map(|descent| descent.map.entries()).unwrap_or_default();
-        for (origin, id, Maker { lineages, user }) in jobs {
+        for (origin, id, Maker { lineages, user, .. }) in jobs {
             let has_orphans = |&user: &Uid| {
                 entries.iter().any(|(id, lineage)| lineages.contains(lineage) && runs_as(*id, user))
             };
-            if let Some(user) = user.filter(has_orphans) {
-                let (proof_expires, lineages) = (self.epilog.until, lineages.clone());
-                let kind = ActionKind::KillOrphans { proof_expires, user, lineages };
+            let Some(user) = user.filter(has_orphans) else { continue };
+            if !self.has_unseen_job(user, "orphans") {
+                let kind = ActionKind::KillOrphans {
+                    proof_expires: self.epilog.until,
+                    user,
+                    lineages: lineages.clone(),
+                    user_unlisted: None,
+                };
                 self.act(self.action((&origin.job, id), Vec::new(), kind, "its processes ran on"))?;
             }
         }
         Ok(())
     }
 
-    /// Returns whether anything may have been deleted.
-    fn purge(&mut self, jobs: Vec<(Origin, String, Maker)>) -> Result<bool> {
+    /// No call shortens `keep_for`. If the epilog may not purge now, the daemon purges later.
+    fn may_purge(&self) -> bool {
+        let config = &self.node.config;
+        // Any user can call as a hook, and so must not be able to fill the log with dry runs.
+        let may_try = self.epilog.id.is_some() || config.enforce.contains(&Repair::Purge);
+        may_try
+            && self.epilog.proof.reach == Reach::Files
+            && config.leftovers.policy().keep_for.is_zero()
+    }
+
+    /// Returns whether anything has been deleted.
+    fn purge(&mut self, ended: &[(Origin, String, Maker)]) -> Result<bool> {
         let (node, mut purged) = (self.node.clone(), false);
         let has_files = |maker: &Maker| {
-            node.file_map()
-                .is_some_and(|files| maker.lineages.iter().any(|&one| files.count(one) > 0))
+            node.file_map().is_some_and(|files| {
+                maker.lineages.iter().any(|&lineage| files.of_lineage(lineage).made > 0)
+            })
         };
-        let (ids, jobs): (Vec<_>, Vec<_>) =
-            (jobs.into_iter().filter(|(.., maker)| has_files(maker)))
-                .map(|(origin, id, maker)| (id, (origin, maker)))
-                .unzip();
-        if jobs.is_empty() || !self.may_purge() {
+        // The model may have learnt of further lineages while we waited for the job's end.
+        let mut jobs = self.targets(true)?.descendants;
+        jobs.retain(|(job, _, maker)| ended.iter().any(|one| one.0 == *job) && has_files(maker));
+        if jobs.is_empty() {
             return Ok(false);
         }
-        let found = node.read_leftovers(&jobs)?.into_iter().map(|(_, remains)| remains);
-        for (((origin, maker), id), remains) in jobs.into_iter().zip(ids).zip(found) {
-            if remains.deletable > 0 && now() < self.epilog.until {
+        let makers =
+            Vec::from_iter(jobs.iter().map(|(job, _, maker)| (job.clone(), maker.clone())));
+        let found = node.read_leftovers(&makers)?.into_iter().map(|(_, remains)| remains);
+        for ((origin, id, maker), remains) in jobs.into_iter().zip(found) {
+            if let Some(reason) = remains.kept.filter(|_| remains.count > 0) {
+                let scheduler = origin.job.scheduler.name;
+                self.report
+                    .actions
+                    .push(format!("kept all that {scheduler} job {id} left, since {reason}"));
+            }
+            let is_due = remains.deletable > 0 && now() < self.epilog.until;
+            if is_due && maker.user.is_some_and(|user| !self.has_unseen_job(user, "files")) {
                 let (proof_expires, supervisor) = (self.epilog.until, origin.supervisor);
                 let kind =
                     ActionKind::Purge { proof_expires, maker, supervisor, user_unlisted: None };
@@ -229,22 +259,17 @@ impl Cleanup {
         Ok(purged)
     }
 
-    /// If not, the daemon's own purge follows.
-    fn may_purge(&mut self) -> bool {
-        let Node { config, registry, .. } = &*self.node;
-        let Some(controller) = registry.driver(self.epilog.scheduler).controller() else {
-            // A user's hook does not shorten the time for which another's files are kept.
-            return config.enforce.contains(&Repair::Purge)
-                && config.leftovers.policy().keep_for.is_zero();
+    /// Whether the user may have a job that the executor's reading of the processes would not show.
+    fn has_unseen_job(&mut self, user: Uid, left: &str) -> bool {
+        let registry = &self.node.registry;
+        let controller = registry.driver(self.epilog.scheduler).controller();
+        let Some(reason) = controller.and_then(|it| it.unseen_job(user, &registry.trusted)) else {
+            return false;
         };
-        let unseen = controller.unseen_jobs(&registry.trusted);
-        let line = |reason| {
-            format!(
-                "left its files to the daemon, since the user may have another job here: {reason}"
-            )
-        };
-        self.report.actions.extend(unseen.map(line));
-        unseen.is_none()
+        self.report.actions.push(format!(
+            "left its {left} to the daemon, since the user may have another job here: {reason}"
+        ));
+        true
     }
 
     fn read(&self, target: &InspectTarget) -> Result<JobCgroups> {
@@ -339,14 +364,16 @@ impl Cleanup {
                 ) => return Ok(Some(outcome)),
                 (Outcome::Busy(_), Some(pause)) => sleep(pause),
                 (outcome, _) => {
-                    // A user's other job is no fault of the node's.
+                    // Neither a user's other job nor a file that must stay is a fault of the node's.
                     let is_settled = can_wait
                         || matches!(
                             outcome,
                             Outcome::Done
                                 | Outcome::DryRun
                                 | Outcome::Refused(
-                                    Refusal::UserHasJob(_) | Refusal::AnonymousJob(_)
+                                    Refusal::UserHasJob(_)
+                                        | Refusal::AnonymousJob(_)
+                                        | Refusal::Kept(_)
                                 )
                         );
                     let EpilogReport { actions, undone } = &mut self.report;

@@ -1,7 +1,6 @@
 //! The settings for what jobs leave in memory, and the node's tasks that concern it.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,10 +8,10 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::node::Node;
 use crate::domain::action::Action;
-use crate::domain::descent::{JobLabel, Origin};
+use crate::domain::descent::Origin;
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::{Listing, Maker, MemoryObject, Remains};
+use crate::domain::leftovers::{ListedJob, Listing, Maker, MemoryObject, ObjectId, Remains};
 use crate::domain::memory::{Cause, Census};
 use crate::domain::model::{Input, LeftoverPolicy, Task};
 use crate::domain::outcome::{ActionResult, Outcome};
@@ -21,8 +20,7 @@ use crate::domain::supervisors::Liveness;
 use crate::domain::values::{duration, mebibytes};
 use crate::execute::Executor;
 use crate::kernel::ebpf::files::FileMap;
-use crate::kernel::ebpf::tmpfs::ObjectId;
-use crate::observe::leftovers::LeftoverReader;
+use crate::observe::leftovers::{ExemptPaths, LeftoverReader};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -31,8 +29,7 @@ pub struct LeftoversConfig {
     report_above_mebibytes: u64,
     #[serde(deserialize_with = "duration")]
     keep_for: Duration,
-    #[serde(deserialize_with = "exempt_paths")]
-    exempt_paths: Vec<PathBuf>,
+    exempt_paths: ExemptPaths,
     #[serde(deserialize_with = "max_files")]
     pub max_files: u32,
 }
@@ -40,7 +37,12 @@ pub struct LeftoversConfig {
 impl Default for LeftoversConfig {
     fn default() -> Self {
         let keep_for = Duration::from_mins(10);
-        Self { report_above_mebibytes: 64, keep_for, exempt_paths: Vec::new(), max_files: 1 << 17 }
+        Self {
+            report_above_mebibytes: 64,
+            keep_for,
+            exempt_paths: ExemptPaths::default(),
+            max_files: 1 << 17,
+        }
     }
 }
 
@@ -48,29 +50,6 @@ impl LeftoversConfig {
     pub fn policy(&self) -> LeftoverPolicy {
         LeftoverPolicy { report_above: self.report_above_mebibytes << 20, keep_for: self.keep_for }
     }
-}
-
-/// One that matched nothing would leave a user's data to be deleted, so what cannot match is refused.
-fn exempt_paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
-    let mut paths = Vec::new();
-    for text in Vec::<String>::deserialize(input)? {
-        let path = Path::new(text.trim());
-        let flaw = if !path.is_absolute() {
-            "must start with /"
-        } else if text.contains(['*', '?', '[']) {
-            "must have no wildcards: a directory covers all that is below it"
-        } else if path.components().any(|name| name == Component::ParentDir) {
-            "must have no `..`"
-        } else {
-            // A file's own path has no link in it, and the last names need not exist yet.
-            let real =
-                |top: &Path| Some(top.canonicalize().ok()?.join(path.strip_prefix(top).ok()?));
-            paths.extend([path.to_owned()].into_iter().chain(path.ancestors().find_map(real)));
-            continue;
-        };
-        return Err(de::Error::custom(format!("{text:?} {flaw}")));
-    }
-    Ok(paths)
 }
 
 fn max_files<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
@@ -114,7 +93,7 @@ impl Node {
         Ok(pinning.map(|(id, all)| (id, all.into_iter().map(|one| one.object).collect())).collect())
     }
 
-    pub fn list_leftovers(&self, roots: &Roots, makers: &[(JobLabel, Maker)]) -> Result<Listing> {
+    pub fn list_leftovers(&self, roots: &Roots, makers: &[ListedJob]) -> Result<Listing> {
         let reader = self.leftover_reader()?;
         // Without a census, these files are listed by user like any other.
         let charged = self.charged_to_ended_jobs(roots, &reader).unwrap_or_default();

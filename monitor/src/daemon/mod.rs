@@ -122,6 +122,11 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         Err(error) => Err(error.to_string()),
     };
 
+    if kernel::is_root()
+        && let Err(error) = node.executor.recover_purges()
+    {
+        warn!("cannot look for purges that were cut short: {error}");
+    }
     // The probes come first, so that nothing can happen unseen between them and the first scan.
     let (sender, mut batches) = mpsc::channel(4);
     let has_events = attach(&node, &metrics, sender.clone(), socket.is_ok())

@@ -235,8 +235,7 @@ impl Node {
         let mut table =
             reader.table(|named| SupervisorCache::new(&self.registry).read_only(named))?;
         if let Some((files, lineages)) = self.file_map().zip(table.kernel.as_mut()) {
-            files.sweep(lineages);
-            files.epoch()?;
+            files.sweep(lineages)?;
         }
         if kernel::is_root() {
             reader.find_holders(&mut table, &self.config.devices.paths);

@@ -103,13 +103,16 @@ pub enum ActionKind {
         proof_expires: Time,
         user: Uid,
         lineages: BTreeSet<Lineage>,
+        /// When the controllers were asked, if they then listed no job of the user.
+        user_unlisted: Option<Time>,
     },
     /// Kills these processes, and what they have started since.
     KillOutside {
         proof_expires: Time,
         processes: BTreeSet<ProcessId>,
+        user_unlisted: Time,
     },
-    /// Deletes the tmpfs files and segments that only these lineages have made and used.
+    /// Deletes all of the tmpfs files and segments that these lineages have made, or none.
     Purge {
         proof_expires: Time,
         maker: Maker,

@@ -14,6 +14,17 @@ pub struct ControllerQuery {
     pub scheduler: Scheduler,
     pub nodes: Nodes,
     pub jobs: BTreeSet<String>,
+    /// Whether a job that has left these nodes and may come back counts too, as [`REQUEUED`].
+    pub counts_requeued: bool,
+}
+
+pub const REQUEUED: &str = "requeued";
+
+impl ControllerQuery {
+    /// A query that has no job yet.
+    pub fn new(scheduler: Scheduler) -> Self {
+        Self { scheduler, nodes: Nodes::new(), jobs: BTreeSet::new(), counts_requeued: false }
+    }
 }
 
 /// It says nothing of a job or a node that the query left out.

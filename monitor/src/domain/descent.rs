@@ -67,7 +67,16 @@ pub struct DescentRecord {
     pub saved: Option<Vec<SavedDescent>>,
 }
 
-/// Processes that only their descent ties to a job. The field names are a stored format.
+/// What a daemon starts from.
+#[derive(Debug, Default)]
+pub struct RestoredDescent {
+    pub saved: Vec<SavedDescent>,
+    /// The probes have seen all that a process did only if its `start_ticks` is greater than this.
+    pub traced_since: u64,
+}
+
+/// Processes that only their descent ties to a job. With no process, it says only that the job was
+/// here, and may have made files. The field names are a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SavedDescent {
     pub scheduler: String,

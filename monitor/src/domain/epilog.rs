@@ -30,6 +30,15 @@ pub struct EpilogProof {
     pub supervisor: Option<ProcessId>,
     /// The name of that one's cgroup below the job's top, if it is inside the job.
     pub own_cgroup: Option<&'static str>,
+    pub reach: Reach,
+}
+
+/// What a call may repair. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Cgroups,
+    Orphans,
+    Files,
 }
 
 impl Epilog {

@@ -27,4 +27,5 @@ pub mod scheduler;
 pub mod supervisors;
 pub mod text;
 pub mod usage;
+pub mod user_jobs;
 pub mod values;

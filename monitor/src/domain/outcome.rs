@@ -7,6 +7,7 @@ use super::evidence::Process;
 use super::ids::{CgroupId, Pid};
 use super::job::JobKey;
 use super::layout::{LockId, REPORT_ONLY};
+use super::leftovers::Kept;
 use super::path::CgroupPath;
 use super::roots::CgroupRef;
 use super::supervisors::Doubt;
@@ -104,6 +105,10 @@ pub enum Refusal {
     CannotSignal,
     NoProcessLeft,
     NoFileLeft,
+    Kept(Kept),
+    FilesChanged,
+    /// A crash ended a purge before it was committed.
+    CutShort,
     /// This job may be the user's.
     AnonymousJob(JobKey),
     /// This process of the user is a job's.
@@ -286,7 +291,14 @@ impl Display for Refusal {
             ),
             Self::NoProcessLeft => write!(f, "it had no process left to signal"),
             Self::NoFileLeft => write!(f, "it had nothing left that may be deleted"),
-            Self::AnonymousJob(job) => write!(f, "{job} may be the same user's"),
+            Self::AnonymousJob(job) => {
+                write!(f, "the owner of {job} is unknown, and may be the same user")
+            }
+            Self::Kept(reason) => write!(f, "all that the job left stays, since {reason}"),
+            Self::FilesChanged => write!(f, "its files or segments changed meanwhile"),
+            Self::CutShort => {
+                write!(f, "the daemon ended before its last check, so the files were put back")
+            }
             Self::UserHasJob(pid) => write!(f, "the user's process {pid} is in a job"),
             Self::Spared(process, exemption) => match exemption {
                 Exemption::InitOrOurselves => write!(f, "{process} is not the job's"),

@@ -34,7 +34,11 @@ pub struct KernelLineages {
     pub capacity: usize,
     /// Those that have made or used a tmpfs file or a segment that is still there.
     pub of_files: HashSet<Lineage>,
+    /// Those that have no such file, but whose dealings with files would keep their job's.
+    pub flagged: HashSet<Lineage>,
     pub files_are_full: bool,
+    /// How often the probes have missed something since they were attached.
+    pub misses: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -149,6 +153,12 @@ impl ProcessEntry {
         self.is_loose()
             && self.process.uid == user
             && !self.spared.as_ref().is_some_and(Spared::covers_orphans)
+    }
+
+    /// Whether a job's files wait for this descendant of it. A scheduler's daemon that was restarted
+    /// from inside the job is no part of the job's work.
+    pub fn keeps_its_jobs_files(&self) -> bool {
+        self.spared != Some(Spared::SchedulerDaemon)
     }
 
     /// Whether it is a user's own work, if it is no job's.

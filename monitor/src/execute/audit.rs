@@ -65,18 +65,40 @@ impl AuditRecord {
     pub fn intent(action: &Action, roots: &Roots) -> Self {
         let cgroups = action.cgroups().into_iter();
         Self {
-            schema: SCHEMA,
-            time: timestamp(),
-            action: action.name(),
-            phase: "intent",
             scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
             job: action.subject.id().map(str::to_owned),
             user: match &action.subject {
                 Subject::User { name, .. } => Some(name.clone()),
                 _ => None,
             },
-            evidence: action.evidence.clone(),
             cgroups: cgroups.map(|(cgroup, id)| Cgroup { path: roots.show(cgroup), id }).collect(),
+            ..Self::new(action.name(), action.evidence.clone())
+        }
+    }
+
+    /// The result of a purge whose intent an earlier daemon recorded.
+    pub fn recovered_purge(
+        scheduler: Option<&'static str>,
+        job: String,
+        outcome: &Outcome,
+    ) -> Self {
+        let evidence = "an earlier daemon left its journal".to_owned();
+        let mut record = Self { scheduler, job: Some(job), ..Self::new("purge", evidence) };
+        record.conclude(outcome);
+        record
+    }
+
+    fn new(action: &'static str, evidence: String) -> Self {
+        Self {
+            schema: SCHEMA,
+            time: timestamp(),
+            action,
+            phase: "intent",
+            scheduler: None,
+            job: None,
+            user: None,
+            evidence,
+            cgroups: Vec::new(),
             processes: Vec::new(),
             files: Vec::new(),
             deleted: None,

@@ -14,14 +14,16 @@ use super::{Attempt, writable};
 use crate::domain::action::Subject;
 use crate::domain::epilog::Epilog;
 use crate::domain::evidence::Tree;
-use crate::domain::ids::{CgroupId, Pid, ProcessId};
+use crate::domain::ids::{CgroupId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::layout::{LockId, Locking, Role};
 use crate::domain::outcome::{Busy, Effect, LockHolder, Outcome, Refusal};
+use crate::domain::processes::ProcessTable;
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::Schedulers;
 use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::domain::text::Printable;
+use crate::domain::user_jobs::UserCheck;
 use crate::kernel::dir::Dir;
 use crate::kernel::file_lock::{self, Flock};
 use crate::kernel::opener::Opener;
@@ -225,6 +227,23 @@ impl<'a> Guard<'a> {
                 }
             }
         }
+    }
+
+    /// `unlisted` is when the controllers were asked, if they then listed no job of the user.
+    pub fn check_user_has_no_job(
+        &self,
+        table: &ProcessTable,
+        user: Uid,
+        unlisted: Option<Time>,
+        except: Option<&JobKey>,
+    ) -> Result<(), Refusal> {
+        let check = UserCheck {
+            user,
+            except,
+            is_schedulers: &|scheduler, uid| self.registry.cgroup_owners(scheduler).contains(&uid),
+            predates_answer: &|id| unlisted.is_some_and(|at| process::age(id) > now().since(at)),
+        };
+        check.run(table)
     }
 
     fn check_epilog(&self) -> Result<(), Refusal> {

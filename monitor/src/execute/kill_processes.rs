@@ -14,6 +14,7 @@ use crate::domain::evidence::Process;
 use crate::domain::ids::{ProcessId, Time};
 use crate::domain::outcome::{Busy, Outcome, Refusal};
 use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
+use crate::domain::scheduler::Naming;
 use crate::kernel::task::{self, Handle};
 use crate::kernel::{OrGone, now};
 use crate::observe::process_table::ProcessReader;
@@ -100,49 +101,45 @@ impl<'a, 'g> ProcessKiller<'a, 'g> {
         Ok(())
     }
 
-    /// Reads every process afresh, and fails if the job is back or the user has one.
+    /// Reads every process afresh, and fails if the job is back or the user may have one.
     fn find_victims(&mut self) -> Attempt {
         let table = self.reader.table(|_| self.guard.cache.update());
         let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
-        if let Some(doubt) = table.supervisors.doubt_of_all() {
-            return Err(Refusal::Unknown(doubt.clone()).into());
-        }
         self.guard.enter(&Preconditions::ended(self.guard.registry, &self.action.subject))?;
         self.guard.leave();
-        let victims = select(self.action, &table)?;
+        let victims = self.select(&table)?;
         let is_new = |entry: &&ProcessEntry| !self.killed.contains_key(&entry.process.id);
         self.victims = victims.into_iter().filter(is_new).cloned().collect();
         Ok(())
     }
-}
 
-fn select<'t>(action: &Action, table: &'t ProcessTable) -> Result<Vec<&'t ProcessEntry>, Refusal> {
-    let entries = &table.entries;
-    let in_job = inherit(entries, |entry| entry.job().map(drop));
-    let (of_jobs, loose): (Vec<_>, Vec<_>) =
-        (0..entries.len()).partition(|&at| in_job[at].is_some());
-    match (&action.kind, &action.subject) {
-        (ActionKind::KillOrphans { user, lineages, .. }, _) => {
-            let descends =
-                |entry: &ProcessEntry| entry.lineage.is_some_and(|it| lineages.contains(&it));
-            let loose = loose.into_iter().map(|at| &entries[at]);
-            Ok(loose.filter(|entry| descends(entry) && entry.is_fair_orphan(*user)).collect())
-        }
-        (ActionKind::KillOutside { processes, .. }, Subject::User { uid, .. }) => {
-            if let Some(doubt) = table.supervisors.any_doubt() {
-                return Err(Refusal::Unknown(doubt.clone()));
+    fn select<'t>(&self, table: &'t ProcessTable) -> Result<Vec<&'t ProcessEntry>, Refusal> {
+        let entries = &table.entries;
+        let in_job = inherit(entries, |entry| entry.job().map(drop));
+        let loose = (0..entries.len()).filter(|&at| in_job[at].is_none());
+        match (&self.action.kind, &self.action.subject) {
+            (
+                ActionKind::KillOrphans { user, lineages, user_unlisted, .. },
+                Subject::Job { key, .. },
+            ) => {
+                // A slot's cgroups may be the next job's by now.
+                let own = (key.scheduler.naming == Naming::Job).then_some(key);
+                self.guard.check_user_has_no_job(table, *user, *user_unlisted, own)?;
+                let descends =
+                    |entry: &ProcessEntry| entry.lineage.is_some_and(|it| lineages.contains(&it));
+                let loose = loose.map(|at| &entries[at]);
+                Ok(loose.filter(|entry| descends(entry) && entry.is_fair_orphan(*user)).collect())
             }
-            let is_users = |entry: &&ProcessEntry| {
-                entry.process.uid == *uid
-                    || entry.location.job.as_ref().is_some_and(|job| job.user == Some(*uid))
-            };
-            if let Some(entry) = of_jobs.into_iter().map(|at| &entries[at]).find(is_users) {
-                return Err(Refusal::UserHasJob(entry.process.id.pid));
+            (
+                ActionKind::KillOutside { processes, user_unlisted, .. },
+                Subject::User { uid, .. },
+            ) => {
+                self.guard.check_user_has_no_job(table, *uid, Some(*user_unlisted), None)?;
+                let named = inherit(entries, |entry| processes.get(&entry.process.id));
+                let named = loose.filter(|&at| named[at].is_some()).map(|at| &entries[at]);
+                Ok(named.filter(|one| one.process.uid == *uid && one.is_fair_outside()).collect())
             }
-            let named = inherit(entries, |entry| processes.get(&entry.process.id));
-            let named = loose.into_iter().filter(|&at| named[at].is_some()).map(|at| &entries[at]);
-            Ok(named.filter(is_users).filter(|entry| entry.is_fair_outside()).collect())
+            _ => Err(Refusal::WrongKind),
         }
-        _ => Err(Refusal::WrongKind),
     }
 }

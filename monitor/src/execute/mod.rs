@@ -24,7 +24,6 @@ pub use self::config::KillConfig;
 use self::guard::{Guard, Preconditions};
 use self::kill::{KillProof, Killer};
 use self::kill_processes::ProcessKiller;
-use self::purge::Purger;
 use self::reattach::Reattacher;
 use self::reclaim::Reclaimer;
 pub use self::reclaim::{has_records as has_reclaim_records, left_raised};
@@ -39,7 +38,6 @@ use crate::kernel::dir::Dir;
 use crate::kernel::ebpf::LendPrograms;
 use crate::kernel::opener::{Opener, Parent};
 use crate::kernel::{OrGone, is_busy, now};
-use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
 use crate::scheduler::Registry;
 
@@ -215,25 +213,6 @@ impl Executor {
                 let attempt = killer.kill();
                 result.processes = killer.killed();
                 attempt.and_then(|()| killer.confirm(&self.kill))
-            })
-        });
-        conclude(action, attempt, &mut guard)
-    }
-
-    pub fn purge(
-        &self,
-        roots: &Roots,
-        readers: (ProcessReader, LeftoverReader),
-        action: Action,
-    ) -> ActionResult {
-        let mut guard = self.guard(roots);
-        let attempt = Purger::prepare(&mut guard, readers, &action).and_then(|mut purger| {
-            let mut intent = AuditRecord::intent(&action, roots);
-            intent.files.clone_from(&purger.named);
-            self.audited(&action, intent, |result| {
-                let attempt = purger.purge();
-                (result.files, result.deleted) = (purger.named.clone(), Some(purger.deleted));
-                attempt
             })
         });
         conclude(action, attempt, &mut guard)

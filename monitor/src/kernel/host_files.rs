@@ -10,18 +10,12 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::mounts::{self, Mount};
+use crate::domain::ids::FileId;
 
 /// The packaged unit has a /tmp of its own, so files are looked up where init sees them.
 const HOST: &str = "/proc/1";
 /// This opens nothing, follows no link and sets off no automount.
 const LOOK_UP: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FileId {
-    /// Its filesystem's, as the mount table gives it.
-    pub device: u64,
-    pub inode: u64,
-}
 
 /// The host's mounts, at one moment.
 pub struct HostFiles {

@@ -1,6 +1,7 @@
 //! The kernel as cgsteward sees it: cgroupfs, /proc and eBPF.
 
 pub mod accounts;
+pub mod bins;
 pub mod devices;
 pub mod dir;
 pub mod ebpf;

@@ -74,6 +74,12 @@ pub fn nanoseconds_per_tick() -> u64 {
     1_000_000_000 / rustix::param::clock_ticks_per_second()
 }
 
+/// The `start_ticks` of a process that starts now.
+pub fn ticks_now() -> u64 {
+    let ticks = clock(ClockId::Boottime).as_nanos() / u128::from(nanoseconds_per_tick());
+    ticks.try_into().unwrap_or(u64::MAX)
+}
+
 /// The time since it started, also if it has ended.
 pub fn age(process: ProcessId) -> Duration {
     let started = u128::from(nanoseconds_per_tick()) * u128::from(process.start_ticks);

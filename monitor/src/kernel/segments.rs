@@ -14,6 +14,8 @@ pub struct Segment {
     /// Resident or swapped out.
     pub bytes: u64,
     pub is_attached: bool,
+    /// The pid that last attached or detached it, and the seconds of its last attach and its last change.
+    pub last_use: [u64; 3],
 }
 
 pub fn list() -> io::Result<Vec<Segment>> {
@@ -25,7 +27,9 @@ pub fn list() -> io::Result<Vec<Segment>> {
 fn parse(table: &str) -> Vec<Segment> {
     let segment = |line: &str| {
         let columns = Vec::from_iter(line.split_whitespace());
-        let [_, shmid, _, _, _, _, attaches, uid, .., resident, swapped] = columns[..] else {
+        let [_, shmid, _, _, _, pid, attaches, uid, .., attached, _, changed, resident, swapped] =
+            columns[..]
+        else {
             return None;
         };
         Some(Segment {
@@ -33,6 +37,7 @@ fn parse(table: &str) -> Vec<Segment> {
             uid: Uid(uid.parse().ok()?),
             bytes: resident.parse::<u64>().ok()? + swapped.parse::<u64>().ok()?,
             is_attached: attaches != "0",
+            last_use: [pid.parse().ok()?, attached.parse().ok()?, changed.parse().ok()?],
         })
     };
     table.lines().filter_map(segment).collect()
@@ -65,8 +70,13 @@ mod tests {
         let table =
             "key shmid perms size cpid lpid nattch uid gid cuid cgid atime dtime ctime rss swap
             -5 32768 600 65536 9 9 2 1234567 100 1000 100 0 0 1 4096 8192";
-        let expected =
-            Segment { shmid: 32768, uid: Uid(1_234_567), bytes: 12288, is_attached: true };
+        let expected = Segment {
+            shmid: 32768,
+            uid: Uid(1_234_567),
+            bytes: 12288,
+            is_attached: true,
+            last_use: [9, 0, 1],
+        };
         assert_eq!(parse(table), [expected]);
     }
 }

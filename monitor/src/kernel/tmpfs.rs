@@ -1,4 +1,4 @@
-//! Lists the files on the host's tmpfs mounts, and deletes one.
+//! Lists the files on the host's tmpfs mounts.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -8,16 +8,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, DirEntry, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::OrGone;
-use super::host_files::{FileId, HostFiles, Location};
+use super::host_files::{HostFiles, Location};
 use super::mounts::Mount;
-use crate::domain::ids::Uid;
+use crate::domain::ids::{FileId, Uid};
 
 /// Each level keeps a directory open.
-const MAX_DEPTH: usize = 64;
+pub(super) const MAX_DEPTH: usize = 64;
 pub const BLOCK_BYTES: u64 = 512;
 
 pub struct TmpfsFile {
@@ -89,19 +89,16 @@ impl Walk<'_> {
         if at.names.iter().count() > MAX_DEPTH {
             return Err(Errno::NAMETOOLONG.into());
         }
-        // systemd-tmpfiles goes by a directory's atime.
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOATIME;
-        let entries = match fs::openat(directory, ".", flags, Mode::empty()) {
+        let entries = match entries(directory) {
             // A file is mounted here.
             Err(Errno::NOTDIR) => return Ok(ControlFlow::Continue(())),
-            opened => fs::Dir::new(opened?)?,
+            entries => entries?,
         };
         for entry in entries {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let location = self.location(at.names.join(name), entry.ino());
             let flow = match entry.file_type() {
-                _ if name == "." || name == ".." => continue,
                 _ if self.mount_points.contains(location.path().as_path()) => continue,
                 FileType::Directory => self.descend(at.look_up_in(directory, name), &location),
                 FileType::RegularFile => {
@@ -128,17 +125,18 @@ impl Location {
         Ok(work(self.look_up(&self.names)?.as_fd()))
     }
 
-    /// Fails with ENOENT if the name is now another inode's. No call unlinks by inode, so a swap
-    /// between the last two calls, by someone who may write to the directory, goes unseen.
-    pub fn unlink(&self, device: u64) -> io::Result<()> {
-        let (parent, name) = self.names.parent().zip(self.names.file_name()).ok_or(Errno::BUSY)?;
-        let directory = self.look_up(parent)?;
-        let stat = fs::fstat(self.look_up_in(&directory, name)?)?;
-        if (stat.st_dev, stat.st_ino) != (device, self.inode) {
-            return Err(Errno::NOENT.into());
-        }
-        let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
-        let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        Ok(fs::unlinkat(&directory, name, flags)?)
+    /// The inode number of each entry of this directory.
+    pub fn entry_inodes(&self) -> io::Result<Vec<u64>> {
+        entries(&self.look_up(&self.names)?)?.map(|entry| Ok(entry?.ino())).collect()
     }
+}
+
+/// Lists a directory, without `.` and `..`. It keeps the atime, which systemd-tmpfiles goes by.
+pub(super) fn entries(
+    directory: &OwnedFd,
+) -> Result<impl Iterator<Item = Result<DirEntry, Errno>> + use<>, Errno> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOATIME;
+    let entries = fs::Dir::new(fs::openat(directory, ".", flags, Mode::empty())?)?;
+    let is_dot = |entry: &DirEntry| matches!(entry.file_name().to_bytes(), b"." | b"..");
+    Ok(entries.filter(move |entry| !entry.as_ref().is_ok_and(is_dot)))
 }

@@ -23,7 +23,7 @@ use anyhow::{Context, Result, bail};
 use self::checks::Checker;
 use self::supervisors::SharedReading;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::epilog::EpilogProof;
+use crate::domain::epilog::{EpilogProof, Reach};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::{JobKey, JobName};
@@ -80,8 +80,8 @@ pub trait Controller {
     /// Which users have a job on this node. `None` if its scheduler is not installed here.
     fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer>;
 
-    /// Why a job may hold an allocation here and have no process, if that is so.
-    fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> Option<&'static str>;
+    /// For an epilog: why the user may hold another allocation here that has no process, if that is so.
+    fn unseen_job(&self, user: Uid, trusted: &BTreeSet<Uid>) -> Option<String>;
 
     /// Fails unless the caller is part of the epilog that it runs for the job with this id.
     /// `None` if none of its jobs has such an id.
@@ -232,10 +232,9 @@ impl Registry {
         });
         let (job, supervisor) = found.context("the caller is not a hook that runs before a job")?;
         let (node, supervisor) = (String::new(), Some(supervisor.process));
-        Ok((
-            job.scheduler,
-            EpilogProof { caller, runner: None, node, supervisor, own_cgroup: None },
-        ))
+        let reach = Reach::Files;
+        let proof = EpilogProof { caller, runner: None, node, supervisor, own_cgroup: None, reach };
+        Ok((job.scheduler, proof))
     }
 
     /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.

@@ -117,8 +117,8 @@ impl Controller for Toy {
         None
     }
 
-    fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> Option<&'static str> {
-        Some("its jobs need no process")
+    fn unseen_job(&self, _: Uid, _: &BTreeSet<Uid>) -> Option<String> {
+        Some("its jobs need no process".to_owned())
     }
 
     fn ask_interval(&self) -> Duration {

@@ -4,14 +4,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use super::blind_spots::BlindSpots;
 use super::job::Job;
 use super::policy::Policy;
 use crate::domain::controller::Nodes;
-use crate::domain::descent::{Descent, DescentRecord, Lineage, Origin, SavedDescent};
+use crate::domain::descent::{
+    Descent, DescentRecord, Lineage, Origin, RestoredDescent, SavedDescent,
+};
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::Maker;
+use crate::domain::leftovers::{Kept, Maker};
 use crate::domain::path::CgroupPath;
 use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
@@ -31,6 +34,7 @@ pub struct DescentTable {
     restored: HashMap<ProcessId, (String, Descent)>,
     saved: Option<Vec<SavedDescent>>,
     last_seed: u64,
+    blind_spots: BlindSpots,
     /// Each lineage that has been added, with its job's first one, or forgotten, with none.
     pub changes: Vec<(Lineage, Option<Lineage>)>,
 }
@@ -50,6 +54,8 @@ pub struct JobFacts {
     pub last_life: Option<Time>,
     /// The lineage that stands for all of the job's in the kernel's records of files.
     first: Option<Lineage>,
+    /// Set once a file of the job's, or a use of one, may have gone unseen.
+    unseen: Option<Kept>,
 }
 
 impl JobFacts {
@@ -59,6 +65,10 @@ impl JobFacts {
 
     pub fn users(&self) -> impl Iterator<Item = Uid> {
         self.users.iter().copied()
+    }
+
+    fn mark(&mut self, reason: Kept) {
+        self.unseen.get_or_insert(reason);
     }
 
     fn add_user(&mut self, user: Uid) {
@@ -95,8 +105,18 @@ impl DescentTable {
             let maker = makers.entry(origin).or_default();
             maker.lineages.insert(lineage);
             maker.user = self.facts(origin).and_then(JobFacts::user);
+            maker.unseen = match self.facts(origin) {
+                Some(facts) => facts.unseen.or(self.blind_spots.has_gap().then_some(Kept::Gap)),
+                None => Some(Kept::Incomplete),
+            };
+            maker.misses = self.blind_spots.misses;
         }
         makers
+    }
+
+    /// An event has been lost, or could not be kept.
+    pub fn note_gap(&mut self, now: Time) {
+        self.blind_spots.note_gap(now);
     }
 
     pub fn has_job(&self, job: &JobKey) -> bool {
@@ -125,18 +145,24 @@ impl DescentTable {
     }
 
     fn facts_mut(&mut self, origin: &Origin) -> &mut JobFacts {
+        let is_older = self.blind_spots.earlier_jobs.contains(&origin.job)
+            || origin.supervisor.is_some_and(|own| self.blind_spots.predates_probes(own));
         self.origins.entry(origin.clone()).or_insert_with(|| JobFacts {
             id: origin.job.name.to_string(),
             users: BTreeSet::new(),
             top: None,
             last_life: None,
             first: None,
+            unseen: is_older.then_some(Kept::Incomplete),
         })
     }
 
     /// `None` if there is no room.
     fn add(&mut self, lineage: Lineage, descent: Descent, now: Time) -> Option<&mut JobFacts> {
-        (self.lineages.len() < MAX_LINEAGES).then_some(())?;
+        if self.lineages.len() >= MAX_LINEAGES {
+            self.note_gap(now);
+            return None;
+        }
         let origin = descent.origin.clone();
         self.lineages.insert(lineage, Known { descent, used: now });
         let first = *self.facts_mut(&origin).first.get_or_insert(lineage);
@@ -144,10 +170,20 @@ impl DescentTable {
         Some(self.facts_mut(&origin))
     }
 
-    pub fn on_launch(&mut self, lineage: Lineage, origin: &Origin, time: Time, now: Time) {
+    pub fn on_launch(
+        &mut self,
+        lineage: Lineage,
+        origin: &Origin,
+        supervisor: ProcessId,
+        time: Time,
+        now: Time,
+    ) {
         self.add(lineage, origin.clone().into(), now);
         if let Some(facts) = self.origins.get_mut(origin) {
             facts.last_life = facts.last_life.max(Some(time));
+            if self.blind_spots.predates_probes(supervisor) {
+                facts.mark(Kept::Incomplete);
+            }
         }
     }
 
@@ -250,6 +286,9 @@ impl DescentTable {
         for (job, running) in &table.running {
             running.supervisor.inspect(|&id| self.set_id(job, id, running.id.clone()));
         }
+        if self.blind_spots.on_reading(table) {
+            self.origins.values_mut().for_each(|facts| facts.mark(Kept::Gap));
+        }
         let saved = Some(self.to_save(&table.entries, &descents));
         if table.kernel.is_some() && saved != self.saved {
             (self.saved, record.saved) = (saved.clone(), saved);
@@ -259,7 +298,11 @@ impl DescentTable {
 
     /// A task whose launch we did not see tells the job's user, if nothing better does.
     fn learn(&mut self, entry: &ProcessEntry, descent: &Descent, is_unseen_task: bool) {
+        let is_older = self.blind_spots.predates_probes(entry.process.id);
         let (facts, in_job) = (self.facts_mut(&descent.origin), entry.location.job.as_ref());
+        if is_older {
+            facts.mark(Kept::Incomplete);
+        }
         if facts.users.is_empty() {
             let owner = in_job.and_then(|job| job.user);
             facts.users.extend(owner.or(is_unseen_task.then_some(entry.process.uid)));
@@ -277,7 +320,8 @@ impl DescentTable {
 
     /// Forgets each lineage that neither this reading nor the one that began at `before` found. One
     /// reading is not enough, since the event of a move out of it may still be on its way. Of
-    /// those that only files keep, the ones stay whose jobs have left the most `bytes`.
+    /// those that only files keep, the ones stay whose jobs have left the most `bytes`. A job that loses
+    /// one of those is no longer known whole.
     pub fn forget_unused(
         &mut self,
         table: &ProcessTable,
@@ -292,13 +336,20 @@ impl DescentTable {
             }
             if known.used >= before {
                 kept.insert(lineage);
-            } else if table.kernel.as_ref().is_some_and(|kernel| kernel.of_files.contains(&lineage))
-            {
-                of_files.push((bytes(&known.descent.origin), known.used, lineage));
+            } else if let Some(kernel) = &table.kernel {
+                let has_files = kernel.of_files.contains(&lineage);
+                if has_files || kernel.flagged.contains(&lineage) {
+                    of_files.push((has_files, bytes(&known.descent.origin), known.used, lineage));
+                }
             }
         }
         of_files.sort_unstable();
-        kept.extend(of_files.iter().rev().take(MAX_OF_FILES).map(|(.., lineage)| lineage));
+        let (evicted, staying) = of_files.split_at(of_files.len().saturating_sub(MAX_OF_FILES));
+        kept.extend(staying.iter().map(|(.., lineage)| lineage));
+        for (.., lineage) in evicted {
+            let origin = &self.lineages[lineage].descent.origin;
+            self.origins.get_mut(origin).into_iter().for_each(|facts| facts.mark(Kept::Incomplete));
+        }
         let firsts = kept.iter().filter_map(|&one| self.facts(&self.get(Some(one))?.origin)?.first);
         let firsts = HashSet::<_>::from_iter(firsts);
         let unused = self
@@ -340,14 +391,24 @@ impl DescentTable {
                 processes,
             })
         };
-        groups.into_iter().filter_map(save).collect()
+        let by_id = self.origins.keys().filter(|origin| origin.supervisor.is_none());
+        let (jobs, nowhere) = (Vec::from_iter(by_id.cloned().map(Descent::from)), String::new());
+        let jobs = jobs.iter().map(|descent| ((descent, &nowhere), Vec::new()));
+        groups.into_iter().chain(jobs).filter_map(save).collect()
     }
 
-    pub fn restore(&mut self, saved: Vec<SavedDescent>, schedulers: &Schedulers) {
-        for saved in saved {
+    pub fn restore(&mut self, restored: RestoredDescent, schedulers: &Schedulers) {
+        self.blind_spots.traced_since = restored.traced_since;
+        for saved in restored.saved {
             let Some(scheduler) = schedulers.named(&saved.scheduler) else { continue };
             let job = JobKey { scheduler, name: saved.name };
             let Some(origin) = Origin::new(job, saved.supervisor) else { continue };
+            if origin.supervisor.is_none() {
+                self.blind_spots.earlier_jobs.insert(origin.job.clone());
+            }
+            if saved.processes.is_empty() {
+                continue;
+            }
             let facts = self.facts_mut(&origin);
             facts.id = saved.id;
             saved.users.into_iter().for_each(|user| facts.add_user(user));

@@ -7,12 +7,14 @@ use super::job::ControllerVerdict;
 use super::node::NodeState;
 use super::owners::Watched;
 use crate::domain::action::Repair;
-use crate::domain::descent::{JobLabel, Origin};
+use crate::domain::controller::REQUEUED;
+use crate::domain::descent::Origin;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::{Maker, Remains};
+use crate::domain::leftovers::{Kept, ListedJob, Remains};
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Finding, FindingKind, State};
+use crate::domain::scheduler::ProofOfEnd;
 use crate::domain::text::{bytes, span};
 
 #[derive(Default)]
@@ -57,7 +59,7 @@ impl Leftovers {
         let traced = node.owners.makers.iter().filter_map(|(origin, watched)| {
             let (_, remains) =
                 self.remains.get(origin).filter(|(began, _)| *began >= watched.since)?;
-            (remains.bytes > node.policy.leftovers.report_above && !watched.is_listed())
+            (remains.bytes > node.policy.leftovers.report_above && !runs_here(watched))
                 .then(|| finding(node, origin, watched, remains))
         });
         let untraced = self.charged.iter().map(|(job, charged)| {
@@ -76,15 +78,54 @@ impl Leftovers {
 impl Model {
     /// Each job that may have made a file. One that has shown life since the last reading is `Running`,
     /// unless that reading failed.
-    pub fn makers(&self) -> Vec<(JobLabel, Maker)> {
+    pub fn makers(&self, now: Time) -> Vec<ListedJob> {
         let node = &self.node;
-        let state = |origin| match node.owners.makers.get(origin) {
-            Some(watched) if !watched.is_listed() => node.owners.state_of(node, origin, watched),
-            None if node.owners.followed.is_none() => State::Unknown,
-            _ => State::Running,
+        let listed = |(origin, maker)| {
+            let (state, waits_for) = match node.owners.makers.get(origin) {
+                Some(watched) if !runs_here(watched) => {
+                    let state = node.owners.state_of(node, origin, watched);
+                    (state, waits_for(node, origin, watched, now))
+                }
+                None if node.owners.followed.is_none() => (State::Unknown, Some(Kept::Unconfirmed)),
+                _ => (State::Running, None),
+            };
+            ListedJob { label: self.label(origin, state), maker, waits_for }
         };
-        let makers = node.descent.makers(|_| true).into_iter();
-        makers.map(|(origin, maker)| (self.label(origin, state(origin)), maker)).collect()
+        node.descent.makers(|_| true).into_iter().map(listed).collect()
+    }
+}
+
+fn is_requeued(watched: &Watched) -> bool {
+    matches!(watched.verdict(), Some(ControllerVerdict::Listed(state)) if state == REQUEUED)
+}
+
+fn runs_here(watched: &Watched) -> bool {
+    watched.is_listed() && !is_requeued(watched)
+}
+
+/// `keep_for` counts from the latest of three: the controller's word that the job has ended, the end
+/// of its last descendant, and the end of its user's last job here. A chain of jobs can hand a file
+/// from its first job to its last. `None` while a descendant or such a job is there.
+pub fn kept_until(node: &NodeState, watched: &Watched) -> Option<Time> {
+    let ended = watched.unlisted_since.unwrap_or(watched.since);
+    Some(watched.clear_since?.max(ended) + node.policy.leftovers.keep_for)
+}
+
+fn waits_for(node: &NodeState, origin: &Origin, watched: &Watched, now: Time) -> Option<Kept> {
+    if matches!(origin.job.scheduler.end, ProofOfEnd::SelfManaged | ProofOfEnd::Never) {
+        Some(Kept::NeverPurged)
+    } else if !watched.entries.is_empty() {
+        Some(Kept::Descendant)
+    } else if is_requeued(watched) {
+        Some(Kept::Requeued)
+    } else if node.users_other_job(origin).is_some() {
+        Some(Kept::UserHasJob)
+    } else if kept_until(node, watched).is_none_or(|until| now < until) {
+        Some(Kept::KeepFor)
+    } else if node.owners.state_of(node, origin, watched) != State::Ended {
+        Some(Kept::Unconfirmed)
+    } else {
+        None
     }
 }
 
@@ -95,8 +136,8 @@ fn finding(node: &NodeState, origin: &Origin, watched: &Watched, remains: &Remai
             .to_owned()
     } else if policy.daemon_enforces(Repair::Purge) {
         format!(
-            "the daemon deletes them {} after the job's end, once the user has no job here",
-            span(policy.leftovers.keep_for.max(policy.grace))
+            "the daemon deletes them once the job and its descendants have ended, and the user has had no job here for {}",
+            span(policy.leftovers.keep_for)
         )
     } else {
         "ask the user to delete them, or run the daemon with `--enforce purge`".to_owned()

@@ -4,6 +4,7 @@
 //! an inspection can end a job. So no order, repetition or loss of events makes a live job seem
 //! ended.
 
+mod blind_spots;
 mod descent;
 mod drains;
 mod epilog;
@@ -92,7 +93,12 @@ impl Model {
         let Self { node, planners } = self;
         match input {
             Input::Event(event) => self.on_event(&event, now),
-            Input::EventsLost | Input::Remounted => planners.scan.request(),
+            Input::EventsLost => {
+                node.descent.note_gap(now);
+                planners.processes.request();
+                planners.scan.request();
+            }
+            Input::Remounted => planners.scan.request(),
             Input::Scanned(result) => {
                 planners.scan.on_scan(&node.policy, result.is_ok(), now);
                 match result {
@@ -142,7 +148,7 @@ impl Model {
             Input::OrphansAnswered(answer) => planners.orphans.on_answer(node, &answer, now),
             Input::UsersAnswered(answer) => {
                 planners.outside.on_answer(node, &answer, now);
-                planners.purge.on_users(answer, now);
+                node.users.on_answer(answer, now);
             }
             Input::Leftovers(found) => planners.leftovers.on_reading(node, found, now),
             Input::LeftoversAnswered(answer) => planners.purge.on_answer(node, &answer, now),

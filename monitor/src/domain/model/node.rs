@@ -8,7 +8,7 @@ use super::job::{Job, JobState};
 use super::leftovers::Leftovers;
 use super::memory::MemoryState;
 use super::owners::Owners;
-use super::planners::{InspectionQueue, PlacementQueue};
+use super::planners::{InspectionQueue, PlacementQueue, UserQuestion};
 use super::runs::Runs;
 use super::{MAX_JOBS, Policy};
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
@@ -33,6 +33,7 @@ pub struct NodeState {
     pub descent: DescentTable,
     pub owners: Owners,
     pub leftovers: Leftovers,
+    pub users: UserQuestion,
     pub runs: Runs,
     pub inspections: InspectionQueue,
     pub placement_checks: PlacementQueue,
@@ -55,6 +56,7 @@ impl NodeState {
             descent: DescentTable::default(),
             owners: Owners::default(),
             leftovers: Leftovers::default(),
+            users: UserQuestion::default(),
             runs: Runs::default(),
             inspections,
             placement_checks,

@@ -3,7 +3,7 @@
 use crate::domain::action::{Action, Subject};
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::descent::{DescentEvent, DescentRecord, Origin, SavedDescent};
+use crate::domain::descent::{DescentEvent, DescentRecord, Origin, RestoredDescent};
 use crate::domain::event::{Event, FailedMkdir, FinalUsage};
 use crate::domain::evidence::{Blocked, InspectTarget, Inspection, JobSnapshot, Process, Scan};
 use crate::domain::history::{Entry, JobDetails, When};
@@ -84,7 +84,7 @@ pub enum Input {
     Measured(Vec<Measurement>),
     Descent(DescentEvent),
     /// What an earlier daemon knew. It comes before the first reading of the processes.
-    DescentRestored(Vec<SavedDescent>),
+    DescentRestored(RestoredDescent),
     DescentRecorded,
     Processes(Result<ProcessTable, String>),
     OrphansAnswered(ControllerAnswer),

@@ -10,7 +10,7 @@ use cgsteward_ebpf::census::{DONE, MORE};
 
 use super::census::{FILE_LISTS, LISTS, MemcgHandle, VALIDATION};
 use super::{OnDemand, Programs, file_id, file_names};
-use crate::kernel::host_files::FileId;
+use crate::domain::ids::FileId;
 use crate::kernel::system::page_size;
 
 pub(super) const FOLIOS: OnDemand = OnDemand {

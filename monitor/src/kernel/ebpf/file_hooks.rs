@@ -15,16 +15,22 @@ use crate::kernel::system;
 
 /// Each program, with its function and its LSM hook. Those that make records come last, so that no
 /// use of one is missed.
-const PROBES: [(&str, &str, &str); 7] = [
+const PROBES: [(&str, &str, &str); 10] = [
     ("file_free", "shmem_evict_inode", "inode_free_security"),
     ("segment_free", "security_shm_free", "shm_free_security"),
     ("file_open", "security_file_open", "file_open"),
     ("file_follow", "security_inode_follow_link", "inode_follow_link"),
+    ("file_unlink", "security_inode_unlink", "inode_unlink"),
+    ("file_link", "security_inode_link", "inode_link"),
+    ("file_rename", "security_inode_rename", "inode_rename"),
     ("segment_attach", "security_shm_shmat", "shm_shmat"),
     ("file_create", "security_inode_init_security", "d_instantiate"),
     ("segment_create", "security_shm_alloc", "shm_alloc_security"),
 ];
 const NAMESPACE: &[Field] = &[Field::TaskNamespaces, Field::NamespacesIpc, Field::IpcNumber];
+const CREDENTIALS: &[Field] = &[Field::TaskCredentials, Field::TaskRealCredentials];
+/// If the kernel skips one of these, a job has a process whose files are not known to be the job's.
+const LINEAGE_PROBES: [&str; 2] = ["fork", "attach"];
 
 #[derive(Clone, Copy)]
 pub enum FileHooks {
@@ -51,7 +57,7 @@ impl FileHooks {
 impl Programs {
     pub(super) fn attach_to_files(&mut self, types: Option<&Btf>) -> Result<FileHooks> {
         ensure!(self.sizes.files > 0, "`max_files` under [leftovers] is 0");
-        self.layout.require(&[TASK, NAMESPACE, &[Field::FileMode]])?;
+        self.layout.require(&[TASK, NAMESPACE, CREDENTIALS, &[Field::FileMode]])?;
         self.prepare(&DESCRIBE)?;
         // All are loaded before one is attached, so that the two sets never run together.
         if self.load_lsm_programs(types).is_ok() {
@@ -71,7 +77,6 @@ impl Programs {
     fn load_lsm_programs(&mut self, types: Option<&Btf>) -> Result<()> {
         // Otherwise they would attach, and never be called.
         ensure!(system::security_modules()?.iter().any(|name| name == "bpf"), "bpf is not active");
-        self.layout.require(&[&[Field::DentryInode]])?;
         let types = types.context("no BTF")?;
         PROBES
             .iter()
@@ -82,8 +87,10 @@ impl Programs {
         Ok(self.program(&FileHooks::Lsm.program(probe))?.try_into()?)
     }
 
+    /// Each program without which the record of files would be incomplete.
     pub(super) fn file_probes(&mut self, hooks: FileHooks) -> Result<Vec<ProgramFd>> {
         let programs = PROBES.iter().map(|(probe, ..)| hooks.program(probe));
+        let programs = programs.chain(LINEAGE_PROBES.map(str::to_owned));
         programs.map(|name| Ok(self.program(&name)?.fd()?.try_clone()?)).collect()
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, anyhow};
 use aya::maps::{Array, HashMap, MapData};
 use aya::programs::ProgramFd;
-use cgsteward_ebpf::files::{Record, Settings};
+use cgsteward_ebpf::files::{Record, SEGMENT, Settings, Tally};
 use zerocopy::transmute;
 
 use super::probes::Attached;
@@ -22,6 +22,7 @@ pub const FILES_PROBE: &str = "files";
 
 pub struct FileMap {
     records: HashMap<MapData, u64, [u8; size_of::<Record>()]>,
+    overflows: Array<MapData, u64>,
     written: Mutex<Written>,
     probes: Vec<ProgramFd>,
     capacity: u32,
@@ -30,40 +31,60 @@ pub struct FileMap {
 
 /// The maps that the daemon changes.
 struct Written {
-    named: HashMap<MapData, u64, i64>,
+    tallies: HashMap<MapData, u64, [u8; size_of::<Tally>()]>,
     first: HashMap<MapData, u64, u64>,
-    settings: Array<MapData, [u8; size_of::<Settings>()]>,
+    /// The lineages that had no process, no file and no job at the last sweep.
+    unused: HashSet<u64>,
 }
 
 /// Where the kernel keeps a file or a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address(u64);
 
-pub struct Provenance {
+/// A file or a segment that has a record.
+pub struct Traced {
+    /// `None` if it has been deleted, or lies too deep to be described.
+    pub described: Option<Described>,
+    pub is_deleted: bool,
     pub maker: Lineage,
     /// The one other lineage that has used it, which may be the same job's.
     pub user: Option<Lineage>,
     pub has_more_users: bool,
-    /// A use may have gone unseen unless this is still [`FileMap::epoch`].
-    pub epoch: u32,
+    pub is_in_overlay: bool,
+}
+
+/// What the probes have seen of one lineage, apart from its records.
+#[derive(Default)]
+pub struct LineageFiles {
+    /// How many of the records it made.
+    pub made: usize,
+    /// It made a file for which there was no room.
+    pub has_missed_one: bool,
+    /// One of its files was used by a stranger, and has gone since.
+    pub was_shared: bool,
+    /// Another lineage whose file it has changed, which may be the same job's.
+    pub changed_maker: Option<Lineage>,
+    pub has_changed_older: bool,
 }
 
 impl Programs {
     /// Nothing is recorded before this, nor without descent.
     pub fn trace_files(&mut self, attached: &Attached) -> Result<FileMap> {
         let hooks = attached.files.as_ref().map_err(|reason| anyhow!("{reason}"))?;
-        let probes = self.file_probes(*hooks)?;
-        let (named, first) = (self.take_map("NAMED")?, self.take_map("FIRST")?);
-        let written = Mutex::new(Written { named, first, settings: self.take_map("TRACING")? });
-        let (records, capacity) = (self.take_map("FILES")?, self.sizes.files);
-        let map = FileMap {
-            records,
-            written,
+        let (probes, capacity) = (self.file_probes(*hooks)?, self.sizes.files);
+        // One job cannot keep another's files from being traced.
+        let settings = Settings { quota: capacity.div_ceil(2), daemon: std::process::id() };
+        let settings: [u8; size_of::<Settings>()] = transmute!(settings);
+        self.take_map::<Array<_, [u8; size_of::<Settings>()]>>("TRACING")?.set(0, settings, 0)?;
+        let (tallies, first) = (self.take_map("TALLIES")?, self.take_map("FIRST")?);
+        Ok(FileMap {
+            records: self.take_map("FILES")?,
+            overflows: self.take_map("OVERFLOWS")?,
+            written: Mutex::new(Written { tallies, first, unused: HashSet::new() }),
             probes,
             capacity,
             max_lineages: self.sizes.processes as usize,
-        };
-        map.epoch().map(|_| map)
+        })
     }
 }
 
@@ -72,25 +93,17 @@ impl FileMap {
         self.written.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// One job cannot keep another's files from being traced.
-    pub fn quota(&self) -> u32 {
-        self.capacity.div_ceil(2)
-    }
-
-    /// How many calls of the probes the kernel has skipped, which it counts from Linux 5.12. This
-    /// also dates the records made from now on.
-    pub fn epoch(&self) -> Result<u32> {
-        let (mut written, mut epoch) = (self.written(), 0_u32);
+    /// How often the probes have missed something: the calls that the kernel skipped, which it counts
+    /// from Linux 5.12, and the processes and lineages for which a map had no room.
+    pub fn misses(&self) -> Result<u64> {
+        let mut misses = self.overflows.get(&0, 0)?;
         for probe in &self.probes {
             let facts =
                 fs::read_to_string(format!("/proc/self/fdinfo/{}", probe.as_fd().as_raw_fd()))?;
-            let missed = facts.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
-            epoch = epoch.wrapping_add(missed.map_or(Ok(0), |count| count.trim().parse())?);
+            let skipped = facts.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
+            misses += skipped.map_or(Ok(0), |count| count.trim().parse())?;
         }
-        let settings: [u8; size_of::<Settings>()] =
-            transmute!(Settings { quota: self.quota(), epoch });
-        written.settings.set(0, settings, 0)?;
-        Ok(epoch)
+        Ok(misses)
     }
 
     /// Tells the probes which lineages are one job's. Where the map is full, a job's use of its own
@@ -99,33 +112,49 @@ impl FileMap {
         let mut written = self.written();
         let _ = match first {
             Some(first) => written.first.insert(lineage.0, first.0, 0),
-            None => written.first.remove(&lineage.0).and(written.named.remove(&lineage.0)),
+            None => written.first.remove(&lineage.0).and(written.tallies.remove(&lineage.0)),
         };
     }
 
-    /// Adds the lineages that records name, and drops the counts that can no longer change.
-    pub fn sweep(&self, lineages: &mut KernelLineages) {
+    /// Adds the lineages that have a tally, and drops the tallies that no job can need. That takes two
+    /// sweeps, since the event that gives a lineage its job may still be on its way.
+    pub fn sweep(&self, lineages: &mut KernelLineages) -> Result<()> {
         let mut written = self.written();
-        let counts = Vec::from_iter(written.named.iter().flatten());
-        let own = lineages.in_use.iter().map(|lineage| lineage.0);
-        let firsts = own.clone().filter_map(|lineage| written.first.get(&lineage, 0).ok());
-        let alive: HashSet<_> =
-            if counts.is_empty() { HashSet::new() } else { own.chain(firsts).collect() };
-        for &(lineage, count) in &counts {
-            if count > 0 {
+        let tallies = Vec::from_iter(written.tallies.iter().flatten());
+        let (was_unused, mut records) = (std::mem::take(&mut written.unused), 0);
+        for &(lineage, bytes) in &tallies {
+            let tally: Tally = transmute!(bytes);
+            records += tally.made;
+            if tally.made > 0 || tally.used > 0 {
                 lineages.of_files.insert(Lineage(lineage));
-            } else if !alive.contains(&lineage) {
-                written.named.remove(&lineage).ok();
+            } else if written.first.get(&lineage, 0).is_ok() {
+                lineages.flagged.extend(tally.has_flags().then_some(Lineage(lineage)));
+            } else if !lineages.in_use.contains(&Lineage(lineage)) {
+                if was_unused.contains(&lineage) {
+                    written.tallies.remove(&lineage).ok();
+                } else {
+                    written.unused.insert(lineage);
+                }
             }
         }
-        let files: i64 = counts.iter().map(|(_, count)| count).sum();
         lineages.files_are_full =
-            files >= self.capacity.into() || counts.len() >= self.max_lineages;
+            records >= self.capacity.into() || tallies.len() >= self.max_lineages;
+        lineages.misses = self.misses()?;
+        Ok(())
     }
 
-    /// How many records name this lineage.
-    pub fn count(&self, lineage: Lineage) -> u32 {
-        self.written().named.get(&lineage.0, 0).map_or(0, |count| count.try_into().unwrap_or(0))
+    pub fn of_lineage(&self, lineage: Lineage) -> LineageFiles {
+        let Ok(bytes) = self.written().tallies.get(&lineage.0, 0) else {
+            return LineageFiles::default();
+        };
+        let tally: Tally = transmute!(bytes);
+        LineageFiles {
+            made: tally.made.try_into().unwrap_or(0),
+            has_missed_one: tally.missed != 0,
+            was_shared: tally.was_shared != 0,
+            changed_maker: (tally.changed_maker != 0).then_some(Lineage(tally.changed_maker)),
+            has_changed_older: tally.changed_older != 0,
+        }
     }
 
     /// The records whose maker `pick` gives something for. While others go, it may miss some.
@@ -139,22 +168,23 @@ impl FileMap {
         records.filter_map(picked).collect()
     }
 
-    /// `None` if it has gone. The record is read last, so it covers each use before the description.
-    pub fn describe(
-        &self,
-        programs: &LendPrograms,
-        Address(address): Address,
-    ) -> Result<Option<(Described, Provenance)>> {
-        let read = || -> Option<Record> { Some(transmute!(self.records.get(&address, 0).ok()?)) };
+    /// `None` if it has no record any more. The record is read last, so it covers each use before the
+    /// description.
+    pub fn describe(&self, programs: &LendPrograms, address: Address) -> Result<Option<Traced>> {
+        let read = || -> Option<Record> { Some(transmute!(self.records.get(&address.0, 0).ok()?)) };
         let Some(before) = read() else { return Ok(None) };
-        let described = programs()?.describe_file(before.kind, address)?;
-        let provenance =
-            read().filter(|after| (after.maker, after.kind) == (before.maker, before.kind));
-        Ok(described.zip(provenance.map(|Record { maker, user, uses, epoch, .. }| Provenance {
-            maker: Lineage(maker),
-            user: (uses > 0).then_some(Lineage(user)),
-            has_more_users: uses > 1,
-            epoch,
-        })))
+        let described = programs()?.describe_file(before.kind, address.0)?;
+        let is_same = |after: &Record| (after.maker, after.kind) == (before.maker, before.kind);
+        let Some(record) = read().filter(is_same) else { return Ok(None) };
+        // The kernel frees a segment a grace period after it has destroyed it.
+        let is_deleted = described.as_ref().map_or(record.kind == SEGMENT, |file| file.links == 0);
+        Ok(Some(Traced {
+            described: if is_deleted { None } else { described },
+            is_deleted,
+            maker: Lineage(record.maker),
+            user: (record.uses > 0).then_some(Lineage(record.user)),
+            has_more_users: record.uses > 1,
+            is_in_overlay: record.is_stacked != 0,
+        }))
     }
 }

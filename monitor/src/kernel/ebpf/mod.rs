@@ -25,7 +25,7 @@ use zerocopy::FromBytes;
 
 use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
-use super::host_files::FileId;
+use crate::domain::ids::FileId;
 use crate::domain::path::CgroupPath;
 
 /// The programs log only why they lost an event, and those are counted elsewhere.
@@ -71,7 +71,7 @@ impl Programs {
             .map_max_entries("AYA_LOGS", LOG_BYTES)
             .map_max_entries("DESCENT", sizes.processes)
             .map_max_entries("FILES", sizes.files.max(1))
-            .map_max_entries("NAMED", lineages)
+            .map_max_entries("TALLIES", lineages)
             .map_max_entries("FIRST", lineages)
             .load(aya::include_bytes_aligned!("programs.o"));
         let ebpf = loaded.context(match super::is_root() {

@@ -12,8 +12,8 @@ use rustix::fs::FileType;
 
 use super::cache::Lists;
 use super::{OnDemand, Programs, file_id, file_names};
-use crate::domain::ids::{CgroupId, Uid};
-use crate::kernel::host_files::FileId;
+use crate::domain::ids::{CgroupId, FileId, Uid};
+use crate::domain::leftovers::ObjectId;
 use crate::kernel::tmpfs::BLOCK_BYTES;
 
 pub(super) const DESCRIBE: OnDemand = OnDemand {
@@ -30,18 +30,12 @@ pub(super) const DESCRIBE: OnDemand = OnDemand {
         ],
         &[Field::DentryAlias, Field::DentryParent, Field::DentryName, Field::DentryReferences],
         &[Field::SegmentPermissions, Field::SegmentId, Field::SegmentOwner],
-        &[Field::SegmentFile, Field::SegmentAttaches],
+        &[Field::DentryInode, Field::SegmentFile, Field::SegmentAttaches],
     ],
 };
 /// Bounds on naming what pins dying cgroups. The largest are named.
 const MAX_CGROUPS: usize = 1000;
 const MAX_FILES_EACH: usize = 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ObjectId {
-    File(FileId),
-    Segment(i32),
-}
 
 pub struct Described {
     pub id: ObjectId,
@@ -50,12 +44,24 @@ pub struct Described {
     pub uid: Uid,
     pub bytes: u64,
     pub is_directory: bool,
-    pub has_other_names: bool,
-    pub in_use: bool,
+    /// Zero once a file has been deleted.
+    pub links: u32,
+    pub is_open: bool,
+    /// What holds its name: descriptors, working directories, mounts, and a directory's entries.
+    pub references: u32,
+    /// `None` for a segment.
+    pub parent: Option<ParentDirectory>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ParentDirectory {
+    pub id: FileId,
+    pub uid: Uid,
+    pub mode: u32,
 }
 
 impl Programs {
-    /// `None` if it has gone, has been unlinked, or is not on a tmpfs.
+    /// `None` if it has gone, lies too deep, or is not on a tmpfs.
     pub(super) fn describe_file(&mut self, kind: u32, address: u64) -> Result<Option<Described>> {
         self.prepare(&DESCRIBE)?;
         if self.run(&DESCRIBE, &[kind.into(), address])? != DONE {
@@ -68,18 +74,23 @@ impl Programs {
             || found.links == 0 && matches!(&names[..], [name] if name.starts_with(b"SYSV"));
         let id = match is_segment {
             true => ObjectId::Segment(found.inode.try_into()?),
-            false if found.links == 0 => return Ok(None),
             false => ObjectId::File(file_id(found.device, found.inode)),
         };
-        let is_directory = FileType::from_raw_mode(found.mode).is_dir();
+        let parent = ParentDirectory {
+            id: file_id(found.device, found.parent_inode),
+            uid: Uid(found.parent_uid),
+            mode: found.parent_mode,
+        };
         Ok(Some(Described {
             id,
             names,
             uid: Uid(found.uid),
             bytes: found.blocks * BLOCK_BYTES,
-            is_directory,
-            has_other_names: !is_directory && found.links > 1,
-            in_use: found.in_use != 0,
+            is_directory: FileType::from_raw_mode(found.mode).is_dir(),
+            links: if is_segment { 1 } else { found.links },
+            is_open: found.openers != 0,
+            references: found.references,
+            parent: (!is_segment).then_some(parent),
         }))
     }
 
@@ -107,6 +118,7 @@ impl Programs {
             {
                 described.extend(self.describe_file(FOLIO, file.folio)?);
             }
+            described.retain(|file| file.links > 0);
             described.sort_by_key(|file| Reverse(file.bytes));
             described.truncate(MAX_FILES_EACH);
             pinning.insert(id, described);

@@ -8,15 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{LeftoverReader, file, segment};
-use crate::domain::descent::JobLabel;
 use crate::domain::ids::Uid;
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{
-    Item, Kept, Listing, Maker, MemoryObject, ObjectKind, Owner, OwnerTotal,
+    Item, Kept, ListedJob, Listing, MemoryObject, ObjectId, Owner, OwnerTotal,
 };
 use crate::domain::report::{SCHEMA, State};
 use crate::domain::text::count;
-use crate::kernel::ebpf::tmpfs::ObjectId;
 use crate::kernel::host_files::Location;
 use crate::kernel::{accounts, now, segments};
 
@@ -62,13 +60,9 @@ impl Tally {
 
 impl LeftoverReader<'_> {
     /// `charged` has, for files whose pages pin an ended job's cgroup, that job.
-    pub fn list(
-        &self,
-        makers: &[(JobLabel, Maker)],
-        charged: &[(ObjectId, JobKey)],
-    ) -> Result<Listing> {
+    pub fn list(&self, makers: &[ListedJob], charged: &[(ObjectId, JobKey)]) -> Result<Listing> {
         let mut jobs: Vec<JobId> =
-            makers.iter().map(|(job, _)| (job.scheduler.as_str(), job.id.clone())).collect();
+            makers.iter().map(|job| (job.label.scheduler.as_str(), job.label.id.clone())).collect();
         let mut known = HashMap::new();
         for (id, job) in charged {
             let job = (job.scheduler.name, job.name.to_string());
@@ -76,14 +70,18 @@ impl LeftoverReader<'_> {
             jobs.extend((place == jobs.len()).then_some(job));
             known.insert(*id, Some(Known { job: Some(place), ..UNTRACED }));
         }
-        for (address, place) in self.made_by(&Vec::from_iter(makers.iter().map(|(_, maker)| maker)))
-        {
-            let (job, maker) = &makers[place];
-            let found = self.examine(address, maker)?;
-            if let Some(found) = found.filter(|found| found.object.kind != ObjectKind::Directory) {
-                let traced =
-                    Known { job: Some(place), in_use: Some(found.in_use), kept: found.kept };
-                known.insert(found.id, Some(traced).filter(|_| job.state != State::Running));
+        let surveyed = Vec::from_iter(makers.iter().map(|job| &job.maker));
+        for (place, (survey, job)) in self.surveys(&surveyed).zip(makers).enumerate() {
+            let survey = survey?;
+            let kept = match survey.kept() {
+                // What a descendant uses is in use, but the descendant says more.
+                Some(Kept::InUse) if job.waits_for == Some(Kept::Descendant) => job.waits_for,
+                kept => kept.or(job.waits_for),
+            };
+            for made in survey.objects.iter().filter(|made| !made.is_directory()) {
+                let kept = if made.is_exempt { Some(Kept::Exempt) } else { kept };
+                let traced = Known { job: Some(place), in_use: Some(made.is_in_use()), kept };
+                known.insert(made.id, (job.label.state != State::Running).then_some(traced));
             }
         }
         let look_up = |id, uid| {
@@ -153,6 +151,7 @@ impl LeftoverReader<'_> {
 
     fn is_in_use(&self, file: &Location) -> Option<bool> {
         let described = file.with_descriptor(|file| (self.programs)()?.describe_open(file));
-        Some(described.ok()?.ok()??.in_use)
+        let described = described.ok()?.ok()??;
+        Some(described.is_open || described.references > 0)
     }
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::conf::Conf;
 use super::{Pbs, mom};
-use crate::domain::epilog::EpilogProof;
+use crate::domain::epilog::{EpilogProof, Reach};
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::file_lock;
 use crate::kernel::process::{self, Stat};
@@ -35,7 +35,9 @@ pub fn prove(config: &Pbs, id: &str, pid: Pid) -> Result<EpilogProof> {
             check_hook(&hook, id)?;
             // A forced rerun kills that fork, and not the hook, and can then start the job again.
             let (node, runner) = (String::new(), Some(fork));
-            return Ok(EpilogProof { caller, runner, node, supervisor: None, own_cgroup: None });
+            // PBS stages files out after this hook.
+            let (supervisor, own_cgroup, reach) = (None, None, Reach::Orphans);
+            return Ok(EpilogProof { caller, runner, node, supervisor, own_cgroup, reach });
         }
         hook = if mom::is_mom(&parent)? { hook.or(Some((child, parent.id))) } else { None };
         child = parent;

@@ -185,10 +185,10 @@ impl Controller for Pbs {
     }
 
     /// An epilogue's own job is always listed.
-    fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> Option<&'static str> {
+    fn unseen_job(&self, _: Uid, _: &BTreeSet<Uid>) -> Option<String> {
         let jobs = Conf::read(&self.conf).and_then(|conf| mom::job_ids(&conf));
         let is_alone = jobs.is_ok_and(|jobs| jobs.len() <= 1);
-        (!is_alone).then_some("pbs_mom lists other jobs, which need have no process on this node")
+        (!is_alone).then(|| "pbs_mom lists other jobs, which need have no process here".to_owned())
     }
 
     fn prove_epilog(

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::conf::Conf;
 use super::{Pbs, layout, mom};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, REQUEUED, UsersAnswer};
 use crate::domain::ids::Uid;
 use crate::kernel::accounts::Account;
 use crate::kernel::{self, system};
@@ -15,8 +15,10 @@ use crate::scheduler::command::{self, jitter};
 
 /// A proof ages from the first question on, so the other jobs wait for the next query.
 const QUERY_TIME: Duration = Duration::from_secs(2);
-/// Finished, a finished subjob, queued, held and waiting. In any other state it may have processes.
-const RUNS_NOWHERE: [&str; 5] = ["F", "X", "Q", "H", "W"];
+/// The states of a finished job and of a finished subjob.
+const FINISHED: [&str; 2] = ["F", "X"];
+/// Queued, held and waiting. In any state but these five, a job may have processes.
+const QUEUED: [&str; 3] = ["Q", "H", "W"];
 /// What qstat says of a job that the server has dropped, and of one that is only in its history.
 const GONE: [&str; 2] = ["Unknown Job Id", "Job has finished"];
 
@@ -44,11 +46,15 @@ impl<'a> Server<'a> {
         self.run("qstat", &Vec::from_iter(["-f", "-w"].map(String::from).into_iter().chain(jobs)))
     }
 
-    fn live_state(&self, id: &String) -> Result<Option<String>> {
-        match self.qstat([id]) {
-            Err(error) if GONE.iter().any(|words| error.to_string().contains(words)) => Ok(None),
-            answer => live_state(id, &answer?),
-        }
+    fn live_state(&self, id: &String, counts_requeued: bool) -> Result<Option<String>> {
+        let record = match self.qstat([id]) {
+            Err(error) if GONE.iter().any(|words| error.to_string().contains(words)) => {
+                return Ok(None);
+            }
+            record => record?,
+        };
+        let requeued = (counts_requeued && is_queued(&record)).then(|| REQUEUED.to_owned());
+        Ok(live_state(id, &record)?.or(requeued))
     }
 
     /// The server leaves a suspended job out of its node's, so the spool's are added.
@@ -69,7 +75,8 @@ pub fn ask(config: &Pbs, query: &ControllerQuery) -> ControllerAnswer {
     let ask_each = || {
         let (server, mut unfinished) = (Server::new(config)?, BTreeMap::new());
         for id in ids {
-            unfinished.extend(server.live_state(id)?.map(|state| (id.clone(), state)));
+            let state = server.live_state(id, query.counts_requeued)?;
+            unfinished.extend(state.map(|state| (id.clone(), state)));
             answered.jobs.insert(id.clone());
             if kernel::now() > asked + QUERY_TIME {
                 break;
@@ -108,8 +115,13 @@ pub fn live_state(id: &str, text: &str) -> Result<Option<String>> {
     let is_the_jobs =
         text.lines().next().and_then(|line| line.strip_prefix("Job Id: ")) == Some(id);
     ensure!(is_the_jobs && !states.is_empty(), "qstat did not print the state of {id}");
-    let live = states.into_iter().find(|state| !RUNS_NOWHERE.contains(state));
+    let live =
+        states.into_iter().find(|state| !FINISHED.contains(state) && !QUEUED.contains(state));
     Ok(live.map(|state| state.chars().take(8).filter(char::is_ascii_graphic).collect()))
+}
+
+fn is_queued(record: &str) -> bool {
+    values(record, "job_state").any(|state| QUEUED.contains(&state))
 }
 
 /// pbsnodes prints `jobs = 12.server/0, 12.server/1, 13.server/2`.
@@ -147,6 +159,12 @@ mod tests {
         for live in ["R", "E", "S", "U", "T", "M", "Z"] {
             assert_eq!(state(&format!("F {live} F")).as_deref(), Some(live));
         }
+    }
+
+    #[test]
+    fn a_job_that_was_rerun_or_held_may_come_back_for_its_files() {
+        let is_queued = |state| is_queued(&format!("Job Id: 1.h\n    job_state = {state}\n"));
+        assert_eq!(["Q", "H", "W", "F", "X"].map(is_queued), [true, true, true, false, false]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::Slurm;
 use super::cluster::Cluster;
 use super::keys::Version;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, REQUEUED, UsersAnswer};
 use crate::domain::ids::Uid;
 use crate::domain::text::Printable;
 use crate::kernel;
@@ -42,6 +42,11 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> 
         for cluster in Cluster::all(config, trusted)? {
             let jobs = unfinished_jobs(&cluster, query)?;
             unfinished.extend(jobs.into_iter().map(|(id, state)| (id.to_string(), state)));
+            if query.counts_requeued {
+                for id in unfinished_anywhere(&cluster, &query.jobs)? {
+                    unfinished.entry(id.to_string()).or_insert_with(|| REQUEUED.to_owned());
+                }
+            }
         }
         Ok(unfinished)
     };
@@ -52,22 +57,39 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> 
     }
 }
 
-/// `--user` would be cheaper, but squeue drops a user that it cannot look up, and lists no job.
 pub fn users(config: &Slurm, trusted: &BTreeSet<Uid>) -> UsersAnswer {
     jitter(config.ask_interval);
     let asked = kernel::now();
-    let ask_each = || {
-        ensure!(kernel::is_root(), "only root sees every job");
-        let mut users = BTreeSet::new();
-        for cluster in Cluster::all(config, trusted)? {
-            let nodes = format!("--nodelist={}", cluster.own_names()?.join(","));
-            users.extend(
-                parse_jobs(&squeue(&cluster, "--format=%U %T", &nodes)?)?.into_keys().map(Uid),
-            );
-        }
-        Ok(users)
-    };
-    UsersAnswer { asked, users: ask_each().map_err(|error| format!("{error:#}")) }
+    let users = users_of_jobs(config, trusted, |_| true).map_err(|error| format!("{error:#}"));
+    UsersAnswer { asked, users }
+}
+
+/// The users of the unfinished jobs on this node whose line in the listing `counts`. `--user` would
+/// be cheaper, but squeue drops a user that it cannot look up, and lists no job.
+pub fn users_of_jobs(
+    config: &Slurm,
+    trusted: &BTreeSet<Uid>,
+    counts: fn(&&str) -> bool,
+) -> Result<BTreeSet<Uid>> {
+    ensure!(kernel::is_root(), "only root sees every job");
+    let mut users = BTreeSet::new();
+    for cluster in Cluster::all(config, trusted)? {
+        let nodes = format!("--nodelist={}", cluster.own_names()?.join(","));
+        let listing = squeue(&cluster, "--format=%U %T", &nodes)?;
+        let counted = Vec::from_iter(listing.lines().filter(counts)).join("\n");
+        users.extend(parse_jobs(&counted)?.into_keys().map(Uid));
+    }
+    Ok(users)
+}
+
+/// A requeued job has no node while it is pending, so no listing of a node shows it. Without
+/// `--array`, squeue would give the pending tasks of an array one line.
+fn unfinished_anywhere(cluster: &Cluster, ids: &BTreeSet<String>) -> Result<Vec<u32>> {
+    let jobs = format!("--jobs={}", Vec::from_iter(ids.iter().map(String::as_str)).join(","));
+    match cluster.run("squeue", &[&EVERY_JOB[..], &["--array", "--format=%A %T", &jobs]].concat()) {
+        Err(error) if error.to_string().contains("Invalid job id") => Ok(Vec::new()),
+        listing => Ok(parse_jobs(&listing?)?.into_keys().collect()),
+    }
 }
 
 /// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::domain::epilog::EpilogProof;
+use crate::domain::epilog::{EpilogProof, Reach};
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::process::{self, Stat};
 use crate::kernel::title::{self, Wait, variable};
@@ -39,7 +39,9 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>
         ensure!(value("SLURM_JOB_ID") == id.as_bytes(), "the caller is another job's Epilog");
         let node = String::from_utf8_lossy(value("SLURMD_NODENAME")).into_owned();
         let own_cgroup = supervisor.map(|_| "step_extern");
-        return Ok(EpilogProof { caller, runner: None, node, supervisor, own_cgroup });
+        // An extern step runs the Epilog whenever it ends, though its allocation may live on.
+        let reach = if supervisor.is_some() { Reach::Cgroups } else { Reach::Files };
+        return Ok(EpilogProof { caller, runner: None, node, supervisor, own_cgroup, reach });
     }
     bail!(NOT_AN_EPILOG)
 }

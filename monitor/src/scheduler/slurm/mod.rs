@@ -145,12 +145,19 @@ impl Controller for Slurm {
         is_here.then(|| controller::users(self, trusted))
     }
 
-    /// Each of these flags gives every allocation an extern step on each of its nodes.
-    fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> Option<&'static str> {
+    /// Each of these flags gives every allocation an extern step on each of its nodes. Without them,
+    /// an allocation has no process between its steps. One that is completing will start no step.
+    fn unseen_job(&self, user: Uid, trusted: &BTreeSet<Uid>) -> Option<String> {
         let conf = cluster::conf_to_check(self, trusted).and_then(|file| Conf::read(&file).ok());
         let flags = conf.map(|conf| conf.word("PrologFlags")).unwrap_or_default();
-        let contains = flags.split(',').any(|flag| ["contain", "x11", "runinjob"].contains(&flag));
-        (!contains).then_some("without PrologFlags=Contain, a job has no process between its steps")
+        if flags.split(',').any(|flag| ["contain", "x11", "runinjob"].contains(&flag)) {
+            return None;
+        }
+        match controller::users_of_jobs(self, trusted, |line| !line.ends_with(" COMPLETING")) {
+            Ok(users) if users.contains(&user) => Some("the controller lists one".to_owned()),
+            Ok(_) => None,
+            Err(error) => Some(format!("the controller gave no listing: {error:#}")),
+        }
     }
 
     fn prove_epilog(

@@ -100,6 +100,9 @@ impl Owners {
             (.., Some(user)) if !is_fair(user) => {
                 by_hand("they are not the job's user's, or are never signalled")
             }
+            _ if let Some(reason) = node.users_other_job(origin) => format!(
+                "they are not killed while their user may have a job here, which may be using them: {reason}"
+            ),
             _ if policy.daemon_enforces(Repair::KillOrphans) => {
                 "the daemon kills them once it has proof that the job has ended".to_owned()
             }

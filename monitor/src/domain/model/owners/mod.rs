@@ -21,10 +21,10 @@ pub struct Owners {
     /// The running jobs that only their supervisor shows.
     pub without_cgroups: BTreeMap<JobKey, RunningJob>,
     pub orphans: BTreeMap<Origin, Watched>,
-    /// The jobs with no sign of life that have made tmpfs files or segments.
+    /// The jobs with no sign of life that have made tmpfs files or segments, each with its descendants.
     pub makers: BTreeMap<Origin, Watched>,
-    /// Each user who has a running or unknown job.
-    pub job_users: BTreeSet<Uid>,
+    /// The running or unknown jobs of each user who has one.
+    pub job_users: BTreeMap<Uid, BTreeSet<JobKey>>,
     /// Each user who has processes here and no job.
     pub outside: BTreeMap<Uid, Watched>,
     pub holders: BTreeMap<Holder, Watched>,
@@ -50,6 +50,7 @@ pub enum Holder {
 #[derive(Default)]
 struct Sorted<'a> {
     orphans: BTreeMap<Origin, Vec<&'a ProcessEntry>>,
+    descendants: BTreeMap<&'a Origin, Vec<&'a ProcessEntry>>,
     moves: BTreeMap<&'a Origin, &'a Arc<str>>,
     outside: BTreeMap<Uid, Vec<&'a ProcessEntry>>,
     holders: BTreeMap<Holder, Vec<&'a ProcessEntry>>,
@@ -65,10 +66,16 @@ impl Owners {
         for (entry, descent) in table.entries.iter().zip(descents) {
             sorted.add(node, &before, table, entry, descent.as_ref());
         }
-        let Sorted { orphans, moves, mut outside, mut holders, jobs } = sorted;
-        let has_job: BTreeSet<_> = jobs.values().flatten().copied().collect();
-        outside.retain(|user, _| node.policy.outside_after.is_some() && !has_job.contains(user));
-        holders.retain(|holder, _| !matches!(holder, Holder::User(user) if has_job.contains(user)));
+        let Sorted { orphans, descendants, moves, mut outside, mut holders, jobs } = sorted;
+        let mut job_users = BTreeMap::<_, BTreeSet<_>>::new();
+        for (&job, users) in &jobs {
+            users
+                .iter()
+                .for_each(|&user| _ = job_users.entry(user).or_default().insert(job.clone()));
+        }
+        let has_job = |user: &Uid| job_users.contains_key(user);
+        outside.retain(|user, _| node.policy.outside_after.is_some() && !has_job(user));
+        holders.retain(|holder, _| !matches!(holder, Holder::User(user) if has_job(user)));
 
         let mut orphans = Watched::follow(before.orphans, orphans, table, |_, _| true);
         for (origin, watched) in &mut orphans {
@@ -86,11 +93,12 @@ impl Owners {
         });
         let of_files = table.kernel.iter().flat_map(|kernel| &kernel.of_files);
         let makers = (of_files.filter_map(|&lineage| node.descent.get(Some(lineage))))
-            .filter(|descent| has_no_life(node, table, &descent.origin))
-            .map(|descent| (descent.origin.clone(), Vec::new()));
-        Self {
+            .map(|descent| &descent.origin)
+            .filter(|origin| has_no_life(node, table, origin))
+            .map(|origin| (origin.clone(), descendants.get(origin).cloned().unwrap_or_default()));
+        let mut owners = Self {
             makers: Watched::follow(before.makers, makers.collect(), table, |_, _| true),
-            job_users: has_job,
+            job_users,
             without_cgroups: without_cgroups.collect(),
             orphans,
             outside: Watched::follow(before.outside, outside, table, Watched::has_any_of),
@@ -100,7 +108,33 @@ impl Owners {
                 .or_else(|| table.supervisors.any_doubt().map(Doubt::to_string)),
             gaps: findings::gaps(table),
             followed: table.kernel.as_ref().map(|kernel| kernel.processes),
+        };
+        owners.note_what_is_clear(node, &before.job_users, table.finished);
+        owners
+    }
+
+    /// A job that began and ended between two readings is only in `earlier`, and starts the wait anew.
+    fn note_what_is_clear(
+        &mut self,
+        node: &NodeState,
+        earlier: &BTreeMap<Uid, BTreeSet<JobKey>>,
+        now: Time,
+    ) {
+        let of_files = self.makers.iter_mut().map(|(job, it)| (!it.entries.is_empty(), job, it));
+        let of_orphans = self.orphans.iter_mut().map(|(job, it)| (false, job, it));
+        for (has_descendants, origin, watched) in of_files.chain(of_orphans) {
+            if has_descendants || other_job(node, &self.job_users, origin).is_some() {
+                watched.clear_since = None;
+            } else if watched.clear_since.is_none() || other_job(node, earlier, origin).is_some() {
+                watched.clear_since = Some(now);
+            }
         }
+    }
+
+    /// Why the user of this ended job has, or may have, another job here.
+    pub fn users_other_job(&self, node: &NodeState, origin: &Origin) -> Option<String> {
+        let job = other_job(node, &self.job_users, origin);
+        job.map(|job| format!("{job} is the same user's")).or_else(|| self.hidden_job.clone())
     }
 
     pub fn watched(&self) -> impl Iterator<Item = &Watched> {
@@ -138,6 +172,9 @@ impl<'a> Sorted<'a> {
         entry: &'a ProcessEntry,
         descent: Option<&'a Descent>,
     ) {
+        if let Some(descent) = descent.filter(|_| entry.keeps_its_jobs_files()) {
+            self.descendants.entry(&descent.origin).or_default().push(entry);
+        }
         let holder = match (entry.job(), descent) {
             (Some(job), _) => {
                 self.add_user(node, job, entry, descent);
@@ -192,6 +229,16 @@ impl<'a> Sorted<'a> {
         let facts = descent.and_then(|descent| node.descent.facts(&descent.origin));
         users.extend(facts.iter().flat_map(|facts| facts.users()));
     }
+}
+
+/// A running or unknown job of this ended job's user. A job in the same slot may be the next one.
+fn other_job<'j>(
+    node: &NodeState,
+    job_users: &'j BTreeMap<Uid, BTreeSet<JobKey>>,
+    origin: &Origin,
+) -> Option<&'j JobKey> {
+    let jobs = job_users.get(&node.descent.facts(origin)?.user()?)?;
+    jobs.iter().find(|job| **job != origin.job || origin.supervisor.is_some())
 }
 
 /// Whether the job is known to have shown no sign of life during or since the reading.

@@ -23,8 +23,10 @@ pub struct Watched {
     pub moved: Option<Arc<str>>,
     /// When the controller was last asked, and what it said.
     pub answer: Option<(Time, ControllerVerdict)>,
-    /// For a user, the first of the answers in a row that listed no job.
+    /// When the first of the answers in a row that listed no job was asked for.
     pub unlisted_since: Option<Time>,
+    /// For a job, since when no other job of its user, and for its files no descendant, has been seen.
+    pub clear_since: Option<Time>,
     /// When the last kill or purge ended, and what came of it.
     pub last_attempt: Option<(Time, Outcome)>,
     attempts: u32,
@@ -48,8 +50,17 @@ impl Watched {
     }
 
     fn new(since: Time) -> Self {
-        let (entries, moved, answer, unlisted_since, last_attempt, attempts) = Default::default();
-        Self { entries, since, seen: since, moved, answer, unlisted_since, last_attempt, attempts }
+        Self {
+            entries: Vec::new(),
+            since,
+            seen: since,
+            moved: None,
+            answer: None,
+            unlisted_since: None,
+            clear_since: None,
+            last_attempt: None,
+            attempts: 0,
+        }
     }
 
     pub(super) fn has_any_of(&self, entries: &[&ProcessEntry]) -> bool {
@@ -67,6 +78,12 @@ impl Watched {
 
     pub fn verdict(&self) -> Option<&ControllerVerdict> {
         self.answer.as_ref().map(|(_, verdict)| verdict)
+    }
+
+    pub fn record_answer(&mut self, asked: Time, verdict: ControllerVerdict) {
+        let is_unlisted = verdict == ControllerVerdict::Ended;
+        self.unlisted_since = is_unlisted.then(|| self.unlisted_since.unwrap_or(asked));
+        self.answer = Some((asked, verdict));
     }
 
     /// Whether the controller's last answer was that there is no such job.
@@ -115,7 +132,11 @@ mod tests {
         let mut watched = Watched::new(now);
         let action = Action {
             subject: Subject::User { uid: Uid(1000), name: "alice".to_owned() },
-            kind: ActionKind::KillOutside { proof_expires: now, processes: BTreeSet::new() },
+            kind: ActionKind::KillOutside {
+                proof_expires: now,
+                processes: BTreeSet::new(),
+                user_unlisted: now,
+            },
             evidence: String::new(),
         };
         let effect = Effect { changed, ..Effect::default() };

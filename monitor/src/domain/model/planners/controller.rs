@@ -107,8 +107,7 @@ impl Planner for ControllerPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         let (&scheduler, controller) =
             self.0.iter_mut().find(|(_, one)| one.due().is_some_and(|due| due <= now))?;
-        let mut query =
-            ControllerQuery { scheduler, nodes: BTreeSet::new(), jobs: BTreeSet::new() };
+        let mut query = ControllerQuery::new(scheduler);
         controller.waiting.retain(|key| {
             let is_stray =
                 |job: &Job| job.state(node.policy.grace) == JobState::Stray { confirmed: true };

@@ -26,6 +26,7 @@ mod scan;
 mod settings;
 mod stuck;
 mod usage;
+mod users;
 
 pub use self::census::CensusPlanner;
 pub use self::escaped::EscapedTask;
@@ -34,6 +35,7 @@ pub use self::inspect::InspectionQueue;
 pub use self::placement::{PlacementPlanner, PlacementQueue};
 pub use self::reclaim::ReclaimPlanner;
 pub use self::stuck::{BlockedProcesses, StuckPlanner};
+pub use self::users::UserQuestion;
 use super::node::NodeState;
 use super::{Policy, Task};
 use crate::domain::ids::Time;

@@ -22,7 +22,7 @@ pub fn query<'a>(
     scheduler: Scheduler,
     waiting: impl Iterator<Item = &'a Origin>,
 ) -> ControllerQuery {
-    let mut query = ControllerQuery { scheduler, nodes: Nodes::new(), jobs: [].into() };
+    let mut query = ControllerQuery::new(scheduler);
     for origin in waiting.filter(|origin| origin.job.scheduler == scheduler) {
         query.jobs.insert(node.descent.id(origin));
         query.nodes.extend(nodes(node, origin).unwrap_or_default());
@@ -50,7 +50,7 @@ pub fn record(
             fruitful |= verdict == ControllerVerdict::Ended
                 && watched.last_attempt.is_none()
                 && now < *asked + PROOF_LIFETIME;
-            watched.answer = Some((*asked, verdict));
+            watched.record_answer(*asked, verdict);
         }
     }
     *jobs(&mut node.owners) = watched;

@@ -1,13 +1,15 @@
-//! Plans the killing of orphans, on the same proof as that of strays.
+//! Plans the killing of orphans, on the same proof as that of strays. They wait while their user has
+//! a job here, since that job may be using one of them as a server.
 
 use super::pacing::Pacing;
 use super::queue::WorkQueue;
+use super::users::Step;
 use super::{Planner, origins};
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
 use crate::domain::controller::ControllerAnswer;
 use crate::domain::descent::Origin;
-use crate::domain::ids::{Time, Uid};
-use crate::domain::model::job::{ControllerVerdict, PROOF_LIFETIME};
+use crate::domain::ids::Time;
+use crate::domain::model::job::PROOF_LIFETIME;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::owners::Watched;
 use crate::domain::model::{Policy, Task};
@@ -19,11 +21,6 @@ pub struct OrphanPlanner {
     pacing: Pacing,
     /// The job whose orphans are being killed.
     killing: Option<Origin>,
-}
-
-enum Step {
-    Ask,
-    Kill { user: Uid, proof_expires: Time },
 }
 
 impl OrphanPlanner {
@@ -41,26 +38,29 @@ impl OrphanPlanner {
     ) -> Option<(Time, Step)> {
         let (policy, scheduler) = (&node.policy, origin.job.scheduler);
         let facts = node.descent.facts(origin).filter(|_| watched.has_lasted(policy.grace))?;
-        let has_victims = |&user: &Uid| watched.entries.iter().any(|one| one.is_fair_orphan(user));
-        let user = facts.user().filter(has_victims);
-        let kill_at = (watched.attempt_allowed_at().zip(self.queue.free_at(now)))
-            .map(|(allowed, free)| allowed.max(free).max(now))
-            .filter(|_| user.is_some());
-        let proved = match (scheduler.end, &watched.answer) {
-            (ProofOfEnd::Inspection, _) => Some(watched.seen),
-            (ProofOfEnd::Controller(_), Some((asked, ControllerVerdict::Ended))) => Some(*asked),
-            (ProofOfEnd::Controller(_) | ProofOfEnd::SelfManaged | ProofOfEnd::Never, _) => None,
-        };
-        if let (Some(at), Some(user), Some(proved)) = (kill_at, user, proved)
-            && at < proved + PROOF_LIFETIME
-        {
-            return Some((at, Step::Kill { user, proof_expires: proved + PROOF_LIFETIME }));
+        match scheduler.end {
+            ProofOfEnd::SelfManaged | ProofOfEnd::Never => return None,
+            ProofOfEnd::Controller(_) if !watched.is_unlisted() => {
+                origins::nodes(node, origin)?;
+                let interval = policy.ask_intervals.get(&scheduler).copied().unwrap_or_default();
+                let at = self.pacing.due(interval, watched.answer.is_none(), now)?;
+                return Some((at, Step::AskAboutJob));
+            }
+            ProofOfEnd::Controller(_) | ProofOfEnd::Inspection => {}
         }
-        origins::nodes(node, origin)?;
-        let interval = policy.ask_intervals.get(&scheduler).copied().unwrap_or_default();
-        let ask_at = self.pacing.due(interval, watched.answer.is_none(), now)?;
-        // Once the end is known, only a kill needs to hear of it again.
-        Some((if proved.is_some() { ask_at.max(kill_at?) } else { ask_at }, Step::Ask))
+        let user = facts.user()?;
+        let has_victims = watched.entries.iter().any(|entry| entry.is_fair_orphan(user));
+        if !has_victims || node.owners.users_other_job(node, origin).is_some() {
+            return None;
+        }
+        // An answer that lists no job of the user says again that this one has ended.
+        let ripe = watched.attempt_allowed_at()?.max(watched.clear_since?);
+        let ripe = ripe.max(watched.unlisted_since.unwrap_or(ripe));
+        let at = ripe.max(self.queue.free_at(now)?).max(now);
+        if matches!(scheduler.end, ProofOfEnd::Inspection) && at >= watched.seen + PROOF_LIFETIME {
+            return None;
+        }
+        node.step_for_user(scheduler, user, (ripe, at), now)
     }
 
     fn steps<'a>(
@@ -81,6 +81,9 @@ impl OrphanPlanner {
 
     pub fn on_result(&mut self, node: &mut NodeState, result: &ActionResult, now: Time) {
         self.queue.finish(result);
+        if result.effect.changed {
+            node.users.end_back_off();
+        }
         if let Some(watched) = self.killing.take().and_then(|job| node.owners.orphans.get_mut(&job))
         {
             watched.record_attempt(result, now);
@@ -96,23 +99,30 @@ impl Planner for OrphanPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         let steps: Vec<_> = self.steps(node, now).collect();
         let due = steps.iter().filter(|(_, at, _)| *at <= now);
-        let (origin, _, step) = due.min_by_key(|(.., step)| matches!(step, Step::Ask))?;
-        let Step::Kill { user, proof_expires } = *step else {
-            let waiting = steps.iter().filter(|(.., step)| matches!(step, Step::Ask));
-            let query = origins::query(node, origin.job.scheduler, waiting.map(|(job, ..)| *job));
-            self.pacing.asking = true;
-            return Some(Task::AskAboutOrphans(query));
+        let &(origin, _, step) = due.min_by_key(|(.., step)| *step)?;
+        let user_unlisted = match step {
+            Step::Act { user_unlisted } => user_unlisted,
+            Step::AskAboutUsers => return Some(node.users.ask()),
+            Step::AskAboutJob => {
+                self.pacing.asking = true;
+                let waiting =
+                    steps.iter().filter(|(.., other)| *other == step).map(|(job, ..)| *job);
+                let query = origins::query(node, origin.job.scheduler, waiting);
+                return Some(Task::AskAboutOrphans(query));
+            }
         };
-        let watched = node.owners.orphans.get(origin)?;
+        let (watched, user) =
+            (node.owners.orphans.get(origin)?, node.descent.facts(origin)?.user()?);
+        let proof_expires = user_unlisted.unwrap_or(watched.seen) + PROOF_LIFETIME;
         let lineages = watched.entries.iter().filter_map(|entry| entry.lineage).collect();
-        (self.queue.busy, self.killing) = (self.queue.spend(now), Some((*origin).clone()));
+        (self.queue.busy, self.killing) = (self.queue.spend(now), Some(origin.clone()));
         Some(Task::KillProcesses(Action {
             subject: Subject::Job {
                 key: origin.job.clone(),
                 id: node.descent.id(origin),
                 trees: Vec::new(),
             },
-            kind: ActionKind::KillOrphans { proof_expires, user, lineages },
+            kind: ActionKind::KillOrphans { proof_expires, user, lineages, user_unlisted },
             evidence: node.owners.orphan_evidence(origin, watched),
         }))
     }

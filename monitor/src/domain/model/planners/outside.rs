@@ -19,7 +19,10 @@ pub struct OutsidePlanner {
 
 enum Step {
     Ask,
-    Kill { proof_expires: Time },
+    /// With when the controllers were asked.
+    Kill {
+        user_unlisted: Time,
+    },
 }
 
 impl OutsidePlanner {
@@ -51,7 +54,7 @@ impl OutsidePlanner {
         let (ripe, proof_expires) = (since + after, *asked + PROOF_LIFETIME);
         match *asked >= ripe {
             true if kill_at < proof_expires && watched.seen >= ripe => {
-                Some((kill_at, Step::Kill { proof_expires }))
+                Some((kill_at, Step::Kill { user_unlisted: *asked }))
             }
             true => Some((usual?, Step::Ask)),
             false => Some((usual?.min(ask_at(true)?.max(ripe)), Step::Ask)),
@@ -80,11 +83,8 @@ impl OutsidePlanner {
                 Ok(true) => ControllerVerdict::Listed("allocated".to_owned()),
                 Err(error) => ControllerVerdict::NoAnswer(error.clone()),
             };
-            let is_unlisted = verdict == ControllerVerdict::Ended;
-            is_news |= is_unlisted && watched.unlisted_since.is_none();
-            watched.unlisted_since =
-                watched.unlisted_since.or(Some(*asked)).filter(|_| is_unlisted);
-            watched.answer = Some((*asked, verdict));
+            is_news |= verdict == ControllerVerdict::Ended && watched.unlisted_since.is_none();
+            watched.record_answer(*asked, verdict);
         }
         if self.pacing.asking {
             self.pacing.on_answer(is_news, now);
@@ -108,7 +108,7 @@ impl Planner for OutsidePlanner {
 
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         let (uid, _, step) = self.first_step(node, now)?;
-        let Step::Kill { proof_expires } = step else {
+        let Step::Kill { user_unlisted } = step else {
             self.pacing.asking = true;
             return Some(Task::AskAboutUsers);
         };
@@ -116,7 +116,11 @@ impl Planner for OutsidePlanner {
         self.queue.busy = self.queue.spend(now);
         Some(Task::KillProcesses(Action {
             subject: Subject::User { uid, name: node.owners.user_name(uid) },
-            kind: ActionKind::KillOutside { proof_expires, processes: watched.processes() },
+            kind: ActionKind::KillOutside {
+                proof_expires: user_unlisted + PROOF_LIFETIME,
+                processes: watched.processes(),
+                user_unlisted,
+            },
             evidence: node.owners.outside_evidence(watched),
         }))
     }

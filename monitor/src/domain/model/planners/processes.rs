@@ -56,7 +56,7 @@ impl ProcessPlanner {
                 self.requested |= !is_known;
                 node.runs.on_life(&job, Some(supervisor), time);
                 if let Some(origin) = Origin::new(job, Some(supervisor)) {
-                    node.descent.on_launch(lineage, &origin, time, now);
+                    node.descent.on_launch(lineage, &origin, supervisor, time, now);
                     node.owners.orphans.remove(&origin);
                     node.owners.makers.remove(&origin);
                 }
@@ -65,6 +65,8 @@ impl ProcessPlanner {
                 node.descent.on_exec(lineage, user);
                 node.owners.outside.remove(&user);
                 if let Some(descent) = node.descent.get(Some(lineage)) {
+                    let jobs = node.owners.job_users.entry(user).or_default();
+                    jobs.insert(descent.origin.job.clone());
                     let details = JobDetails { uid: Some(user), ..JobDetails::default() };
                     node.runs.describe(&descent.origin.job, details, now);
                 }

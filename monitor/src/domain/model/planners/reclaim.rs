@@ -9,7 +9,7 @@ use crate::domain::budget::Budget;
 use crate::domain::ids::{CgroupId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::layout::Role;
-use crate::domain::memory::MemcgReading;
+use crate::domain::memory::{Cause, MemcgReading};
 use crate::domain::model::job::JobState;
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, Task};
@@ -48,7 +48,8 @@ impl ReclaimPlanner {
             return Vec::new();
         };
         let theirs = census.dying.iter().filter(|dying| {
-            dying.job_key(&node.policy.schedulers).is_some_and(|job| is_wanted(&job))
+            dying.cause != Cause::Tmpfs
+                && dying.job_key(&node.policy.schedulers).is_some_and(|job| is_wanted(&job))
         });
         let targets = BTreeSet::from_iter(theirs.map(|dying| dying.ancestor.1));
         let is_theirs = |action: &Action| target_of(action).is_some_and(|id| targets.contains(&id));

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::domain::action::{Repair, Subject};
-use crate::domain::controller::UsersAnswer;
-use crate::domain::descent::{DescentEvent, Lineage, Origin};
-use crate::domain::leftovers::{Maker, Remains};
+use crate::domain::controller::{ControllerQuery, REQUEUED, UsersAnswer};
+use crate::domain::descent::{DescentEvent, Lineage, Origin, RestoredDescent, SavedDescent};
+use crate::domain::leftovers::{Kept, Maker, Remains};
 use crate::domain::processes::{
     JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
 };
@@ -84,6 +84,7 @@ struct SimulatedJob {
     first_lost: Option<Time>,
     listed: bool,
     unlisted: Option<Time>,
+    is_requeued: bool,
 }
 
 struct World {
@@ -94,6 +95,9 @@ struct World {
     processes: BTreeMap<ProcessId, SimulatedProcess>,
     /// The lineage that made each, and the job that really did.
     files: Vec<(Lineage, Option<usize>)>,
+    /// The users of further jobs, which only the controller knows of.
+    allocations: Vec<Uid>,
+    saved: Vec<SavedDescent>,
     map_full: bool,
     controller_down: bool,
     /// When each of the answers that listed no job of the user was asked for, since the last other.
@@ -121,31 +125,21 @@ impl World {
             Policy { outside_after: Some(AFTER), enforce, ..model.node.policy.clone() },
             now,
         );
-        let (
-            serial,
-            jobs,
-            processes,
-            files,
-            map_full,
-            controller_down,
-            told_unlisted,
-            events,
-            tasks,
-            results,
-        ) = Default::default();
         Self {
             model,
             now,
-            serial,
-            jobs,
-            processes,
-            files,
-            map_full,
-            controller_down,
-            told_unlisted,
-            events,
-            tasks,
-            results,
+            serial: 0,
+            jobs: Default::default(),
+            processes: BTreeMap::new(),
+            files: Vec::new(),
+            allocations: Vec::new(),
+            saved: Vec::new(),
+            map_full: false,
+            controller_down: false,
+            told_unlisted: BTreeMap::new(),
+            events: Vec::new(),
+            tasks: Vec::new(),
+            results: Vec::new(),
         }
     }
 
@@ -280,7 +274,7 @@ impl World {
     fn check(&self, action: &Action) {
         match (&action.kind, &action.subject) {
             (
-                ActionKind::KillOrphans { proof_expires, user: uid, lineages },
+                ActionKind::KillOrphans { proof_expires, user: uid, lineages, .. },
                 Subject::Job { key, .. },
             ) => {
                 let job = index_of(key);
@@ -296,6 +290,10 @@ impl World {
                 }
                 assert!(self.jobs[job].lost.is_some(), "it never lost its supervisor");
                 assert!(!has_controller(job) || self.jobs[job].unlisted.is_some(), "it was listed");
+                if has_controller(job) {
+                    let asked = self.told_unlisted[uid].last().expect("the user was listed");
+                    assert!(self.now < *asked + PROOF, "a stale answer");
+                }
             }
             (ActionKind::KillOutside { .. }, Subject::User { uid, .. }) => {
                 let asked = &self.told_unlisted[uid];
@@ -395,9 +393,14 @@ impl World {
     fn perform(&mut self, task: Task) -> Option<Input> {
         let listed = (0..JOBS).filter(|&job| has_controller(job) && self.jobs[job].listed);
         let controller = if self.controller_down { Err("down".to_owned()) } else { Ok(listed) };
-        let answer = |query| {
+        let answer = |query: ControllerQuery| {
             let row = |job: usize| (job.to_string(), "RUNNING".to_owned());
-            let unfinished = controller.clone().map(|jobs| jobs.map(row).collect());
+            let mut unfinished: Result<BTreeMap<_, _>, _> =
+                controller.clone().map(|jobs| jobs.map(row).collect());
+            if let Some(jobs) = unfinished.as_mut().ok().filter(|_| query.counts_requeued) {
+                let requeued = (0..JOBS).filter(|&job| self.jobs[job].is_requeued);
+                jobs.extend(requeued.map(|job| (job.to_string(), REQUEUED.to_owned())));
+            }
             ControllerAnswer { asked: self.now, query, unfinished }
         };
         Some(match task {
@@ -414,6 +417,7 @@ impl World {
                         process.lineage = Some(lineage);
                     }
                 }
+                record.saved.into_iter().for_each(|saved| self.saved = saved);
                 Input::DescentRecorded
             }
             Task::AskAboutOrphans(query) => Input::OrphansAnswered(answer(query)),
@@ -423,7 +427,8 @@ impl World {
                     let count =
                         self.files.iter().filter(|(by, _)| maker.lineages.contains(by)).count();
                     let bytes = count as u64 * (100 << 20);
-                    (origin, Remains { count, bytes, deletable: count, ..Remains::default() })
+                    let deletable = if maker.unseen.is_some() { 0 } else { count };
+                    (origin, Remains { count, bytes, deletable, ..Remains::default() })
                 };
                 Input::Leftovers(Ok(jobs.into_iter().map(read).collect()))
             }
@@ -433,7 +438,8 @@ impl World {
                 Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
             }
             Task::AskAboutUsers => {
-                let users = controller.map(|jobs| jobs.map(user).collect());
+                let users =
+                    controller.map(|jobs| jobs.map(user).chain(self.allocations.clone()).collect());
                 Input::UsersAnswered(UsersAnswer { asked: self.now, users })
             }
             Task::KillProcesses(action) => {
@@ -471,8 +477,21 @@ impl World {
 
     fn after(story: impl IntoIterator<Item = Step>) -> Self {
         let mut world = Self::new();
-        story.into_iter().for_each(|step| world.apply(step));
+        world.go_on(story);
         world
+    }
+
+    fn go_on(&mut self, story: impl IntoIterator<Item = Step>) {
+        story.into_iter().for_each(|step| self.apply(step));
+    }
+
+    /// Why the model would keep the files of the one job that has some.
+    fn kept(&self) -> Option<Kept> {
+        let has_files =
+            |maker: &Maker| self.files.iter().any(|(by, _)| maker.lineages.contains(by));
+        let job =
+            self.model.makers(self.now).into_iter().find(|job| has_files(&job.maker)).unwrap();
+        job.maker.unseen.or(job.waits_for)
     }
 
     fn findings(&self) -> Vec<String> {
@@ -564,20 +583,102 @@ fn files_go_only_after_their_time_on_the_controllers_word_and_once_the_user_has_
         (world.files.len(), world.findings()),
         (1, vec!["leftover_memory slurm job 0".into()])
     );
-    [ToggleController, Exit(0), LoseSupervisor(1), RunNormally(3600)]
-        .into_iter()
-        .for_each(|step| world.apply(step));
+    assert_eq!(world.kept(), Some(Kept::UserHasJob));
+    world.go_on([ToggleController, Exit(0), LoseSupervisor(1), RunNormally(3600)]);
     assert_eq!(world.files.len(), 1);
-    [ToggleController, RunNormally(400)].into_iter().for_each(|step| world.apply(step));
+    world.go_on([ToggleController, RunNormally(400)]);
     assert_eq!((world.files.len(), world.findings()), (0, vec![]));
 
-    for job in [0, 1] {
+    // A controller's word comes after the grace period.
+    for (job, word) in [(0, GRACE), (1, Duration::ZERO)] {
         let mut world = World::after(left(job).into_iter().chain([Cancel(job)]));
-        world.run_normally(KEEP_FOR - Duration::from_secs(1));
-        assert_eq!(world.files.len(), 1);
+        world.run_normally(word + KEEP_FOR - Duration::from_secs(1));
+        assert_eq!(world.kept(), Some(Kept::KeepFor));
         world.run_normally(Duration::from_secs(20));
         assert_eq!(world.files.len(), 0);
     }
+}
+
+fn assert_kept_for_the_whole_time(mut world: World) {
+    world.run_normally(Duration::from_mins(9));
+    assert_eq!(world.files.len(), 1);
+    world.run_normally(Duration::from_mins(8));
+    assert_eq!(world.files.len(), 0);
+}
+
+#[test]
+fn keep_for_starts_anew_after_a_descendant_a_requeue_and_each_job_of_the_user() {
+    use self::Step::*;
+    let ended = [RunNormally(5), LoseSupervisor(0), Cancel(0)];
+    let mut world =
+        World::after([Launch(0), MakeFile(0), ChangeUser(0)].into_iter().chain(ended.clone()));
+    world.run_normally(Duration::from_hours(1));
+    assert_eq!(world.kept(), Some(Kept::Descendant));
+    world.apply(Exit(0));
+    assert_kept_for_the_whole_time(world);
+
+    let left = || World::after([Launch(0), MakeFile(0), Exit(0)].into_iter().chain(ended.clone()));
+    let mut world = left();
+    world.jobs[0].is_requeued = true;
+    world.run_normally(Duration::from_hours(1));
+    assert_eq!(world.kept(), Some(Kept::Requeued));
+    world.jobs[0].is_requeued = false;
+    assert_kept_for_the_whole_time(world);
+
+    // No reading of the processes sees this job.
+    let mut world = left();
+    world.go_on([
+        RunNormally(540),
+        Launch(1),
+        Exit(0),
+        LoseSupervisor(1),
+        DeliverEvent,
+        DeliverEvent,
+    ]);
+    assert_kept_for_the_whole_time(world);
+}
+
+#[test]
+fn a_job_that_was_not_seen_whole_keeps_its_files_and_a_later_one_does_not() {
+    use self::Step::*;
+    let work = |job| [Launch(job), MakeFile(0), Exit(0), RunNormally(5)];
+    let end = |job| [LoseSupervisor(job), Cancel(job), RunNormally(3600)];
+    let mut world = World::new();
+    world.tell(Input::DescentRestored(RestoredDescent { saved: Vec::new(), traced_since: 1 }));
+    world.go_on(work(0).into_iter().chain(end(0)));
+    assert_eq!(world.kept(), Some(Kept::Incomplete));
+
+    let mut world = World::after(work(0));
+    world.tell(Input::EventsLost);
+    world.go_on(end(0).into_iter().chain(work(2)).chain(end(2)));
+    assert_eq!((world.files.len(), world.kept()), (1, Some(Kept::Gap)));
+
+    // The job comes back after a restart, with new processes only.
+    let saved = World::after(work(0)).saved;
+    let mut world = World::new();
+    world.tell(Input::DescentRestored(RestoredDescent { saved, traced_since: 0 }));
+    world.go_on([RunNormally(600)].into_iter().chain(work(0)).chain(end(0)));
+    assert_eq!(world.kept(), Some(Kept::Incomplete));
+}
+
+#[test]
+fn orphans_wait_while_their_user_has_a_job_or_an_allocation_and_their_finding_says_so() {
+    use self::Step::*;
+    let orphaned = |job| [Launch(job), RunNormally(5), LoseSupervisor(job), Cancel(job)];
+    let advice = |world: &World| world.model.report(world.now).findings.remove(0).advice;
+    let mut world = World::after(orphaned(0).into_iter().chain([Launch(1), RunNormally(3600)]));
+    assert_eq!(world.processes.len(), 2);
+    assert!(advice(&world).ends_with("is the same user's"), "{}", advice(&world));
+    world.go_on([Exit(1), LoseSupervisor(1), RunNormally(80)]);
+    assert_eq!(world.processes.len(), 0);
+
+    let mut world = World::after(orphaned(0));
+    world.allocations.push(user(0));
+    world.run_normally(Duration::from_hours(1));
+    assert!(advice(&world).ends_with("the controller lists a job of the same user"));
+    world.allocations.clear();
+    world.run_normally(Duration::from_mins(10));
+    assert_eq!(world.processes.len(), 0);
 }
 
 #[test]

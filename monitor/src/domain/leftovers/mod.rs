@@ -1,13 +1,23 @@
 //! The tmpfs files and shared memory that jobs leave. The serialized names are a public interface.
 
+mod survey;
+
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::descent::Lineage;
-use super::ids::Uid;
+pub use self::survey::{MadeObject, Parent, Survey};
+use super::descent::{JobLabel, Lineage};
+use super::ids::{FileId, Uid};
 use super::text::{bytes, count, list};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ObjectId {
+    File(FileId),
+    /// With its shmid.
+    Segment(i32),
+}
 
 /// A tmpfs file, or a segment of shared memory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,17 +48,27 @@ pub enum ObjectName {
     Shmid(i32),
 }
 
-/// Why a purge leaves it.
+/// Why a purge leaves a file. The first two reasons concern one file, and the others all that its job made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kept {
     Untraced,
     Exempt,
+    Gap,
+    Incomplete,
+    ChangedOlder,
+    Overlay,
     OtherOwner,
-    InUse,
     Shared,
     Linked,
-    Gap,
+    HoldsOther,
+    InUse,
+    Descendant,
+    NeverPurged,
+    Requeued,
+    UserHasJob,
+    Unconfirmed,
+    KeepFor,
 }
 
 /// What ties files to one job.
@@ -56,6 +76,18 @@ pub enum Kept {
 pub struct Maker {
     pub lineages: BTreeSet<Lineage>,
     pub user: Option<Uid>,
+    /// [`Kept::Gap`] or [`Kept::Incomplete`], if the model knows that it has not seen all of the job.
+    pub unseen: Option<Kept>,
+    /// The probes' count of what they have missed, as the model last read it.
+    pub misses: u64,
+}
+
+/// A job whose files `leftovers` may list.
+pub struct ListedJob {
+    pub label: JobLabel,
+    pub maker: Maker,
+    /// What a purge would wait for, if the files themselves allowed one.
+    pub waits_for: Option<Kept>,
 }
 
 /// What one job has left, according to one reading.
@@ -64,11 +96,11 @@ pub struct Remains {
     /// These two leave out directories, and what is exempt or in use.
     pub count: usize,
     pub bytes: u64,
-    pub largest: Vec<(MemoryObject, Option<Kept>)>,
-    /// How many a purge would delete, empty directories included.
+    pub largest: Vec<MemoryObject>,
+    /// How many a purge would delete, directories included.
     pub deletable: usize,
-    /// It made as many as one job may have traced.
-    pub is_partial: bool,
+    /// Why a purge would delete none.
+    pub kept: Option<Kept>,
     pub user_name: Option<String>,
 }
 
@@ -109,42 +141,14 @@ pub struct OwnerTotal {
     pub bytes: u64,
 }
 
-impl Remains {
-    const MAX_NAMED: usize = 3;
-
-    pub fn add(&mut self, object: MemoryObject, kept: Option<Kept>) {
-        self.deletable += usize::from(kept.is_none());
-        if object.kind == ObjectKind::Directory || matches!(kept, Some(Kept::Exempt | Kept::InUse))
-        {
-            return;
-        }
-        (self.count, self.bytes) = (self.count + 1, self.bytes + object.bytes);
-        let place = self.largest.partition_point(|(other, _)| other.bytes >= object.bytes);
-        self.largest.insert(place, (object, kept));
-        self.largest.truncate(Self::MAX_NAMED);
-    }
-}
-
 impl fmt::Display for Remains {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.count == 0 {
-            return write!(
-                f,
-                "it left {}",
-                count(self.deletable, "empty directory", "empty directories")
-            );
+            let directories = count(self.deletable, "empty directory", "empty directories");
+            return write!(f, "it left {directories}");
         }
-        let one = |(object, kept): &(MemoryObject, Option<Kept>)| match kept {
-            Some(reason) => format!("{object} [{reason}]"),
-            None => object.to_string(),
-        };
-        let more = if self.is_partial { ", besides those past `max_files`" } else { "" };
-        write!(
-            f,
-            "it left {} in {}{more}",
-            bytes(self.bytes),
-            list(self.largest.iter().map(one), self.count)
-        )
+        write!(f, "it left {} in {}", bytes(self.bytes), list(self.largest.iter(), self.count))?;
+        self.kept.map_or(Ok(()), |reason| write!(f, "; all of it stays, since {reason}"))
     }
 }
 
@@ -167,32 +171,22 @@ impl fmt::Display for Kept {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Untraced => "no job was seen to make it",
-            Self::Exempt => "exempt",
-            Self::OtherOwner => "not the job's user's",
-            Self::InUse => "in use",
-            Self::Shared => "used outside the job",
-            Self::Linked => "it has another name",
-            Self::Gap => "a use may have gone unseen",
+            Self::Exempt => "it is exempt",
+            Self::Gap => "the probes missed something after the job began",
+            Self::Incomplete => "not all that the job made was traced",
+            Self::ChangedOlder => "the job changed an older file or directory",
+            Self::Overlay => "some of it is in an overlay's upper directory",
+            Self::OtherOwner => "some of it is not known to be the job's user's",
+            Self::Shared => "some of it was used outside the job",
+            Self::Linked => "one of the files has a name elsewhere",
+            Self::HoldsOther => "one of the job's directories holds something else",
+            Self::InUse => "some of it is in use",
+            Self::Descendant => "a descendant of the job is alive",
+            Self::NeverPurged => "this scheduler's jobs are never purged",
+            Self::Requeued => "the job was requeued",
+            Self::UserHasJob => "the user may have another job here",
+            Self::Unconfirmed => "the job's end is not confirmed",
+            Self::KeepFor => "`keep_for` has not passed",
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn remains_name_the_largest_and_count_nothing_that_is_kept_on_purpose() {
-        let mut remains = Remains::default();
-        let kept = [None, Some(Kept::Exempt), Some(Kept::Shared), Some(Kept::InUse), None, None];
-        for (shmid, (kept, bytes)) in (0..).zip(kept.into_iter().zip([1, 64, 4, 32, 8, 2])) {
-            let name = ObjectName::Shmid(shmid);
-            remains.add(MemoryObject { kind: ObjectKind::Sysv, name, bytes, uid: Uid(1000) }, kept);
-        }
-        assert_eq!(remains.deletable, 3);
-        assert_eq!(
-            remains.to_string().replace("System V segment ", ""),
-            "it left 15 B in 4 (8 B), 2 (4 B) [used outside the job], 5 (2 B) and 1 more"
-        );
     }
 }
