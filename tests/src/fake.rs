@@ -122,8 +122,21 @@ pub struct Supervisor(pub Running);
 
 impl Supervisor {
     pub fn of(job: u32) -> Self {
+        Self::of_user(job, ALICE)
+    }
+
+    pub fn of_user(job: u32, user: u32) -> Self {
         let mut command = Command::new(program("slurmstepd"));
-        command.arg0(format!("slurmstepd: [{job}.batch]")).env("ACT", "supervise");
+        Self::start(command.arg0(format!("slurmstepd: [{job}.batch]")), user)
+    }
+
+    /// A `condor_starter` in place of the `slurmstepd`.
+    pub fn of_slot(slot: &str) -> Self {
+        Self::start(Command::new(program("condor_starter")).args(["-a", slot, "host"]), ALICE)
+    }
+
+    fn start(command: &mut Command, user: u32) -> Self {
+        command.env("ACT", format!("supervise {user}"));
         Self(Running::start(command.stdin(Stdio::piped()).stdout(Stdio::piped())))
     }
 

@@ -23,6 +23,7 @@ pub enum Need {
     KernelReclaim,
     /// The BPF LSM is active, and as from Linux 6.2 none of its programs is ever skipped.
     ReentrantLsm,
+    Overlay,
     /// Not the kernel's: Slurm 22.05 lacks this value of `PrologFlags`.
     RunInJob,
 }
@@ -38,6 +39,7 @@ impl Need {
             Self::ReentrantLsm => {
                 has_bpf_lsm() && find_name(&btf(), "__bpf_prog_enter_recur").is_some()
             }
+            Self::Overlay => read("/proc/filesystems").contains("overlay"),
             Self::RunInJob => !sh("slurmd -V").contains(" 22."),
             Self::KernelReclaim => is_v1() || Path::new("/sys/fs/cgroup/memory.reclaim").exists(),
         }

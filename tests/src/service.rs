@@ -17,7 +17,7 @@ impl Service {
         Self::start_after("rpm --install --nodeps /guest/cgsteward-*-1.*.rpm")
     }
 
-    fn start_after(install: &str) -> Self {
+    pub fn start_after(install: &str) -> Self {
         sh(&format!("{install} && systemctl enable --now cgsteward"));
         Self
     }

@@ -9,6 +9,13 @@ use crate::{is_alive, kill, pids_of, sh, try_sh, wait_for, wait_until, write};
 pub const AS_ALICE: &str =
     "setpriv --reuid=1000 --regid=1000 --init-groups env -C /home/alice HOME=/home/alice";
 
+/// The start of a command that runs as this user, in the user's home.
+pub fn as_user(name: &str) -> String {
+    format!(
+        "setpriv --reuid={name} --regid={name} --init-groups env -C /home/{name} HOME=/home/{name}"
+    )
+}
+
 /// An idle node with no job's cgroups on it.
 pub struct Slurm;
 
@@ -43,8 +50,13 @@ impl Slurm {
 
     /// Submits a script as alice.
     pub fn submit(&self, options: &str, script: &str) -> Job {
+        self.submit_as("alice", options, script)
+    }
+
+    pub fn submit_as(&self, user: &str, options: &str, script: &str) -> Job {
         write("/tmp/job.sh", format!("#!/bin/sh\n{script}\n"));
-        let id = sh(&format!("{AS_ALICE} sbatch --parsable -o /dev/null {options} /tmp/job.sh"));
+        let sbatch = format!("sbatch --parsable -o /dev/null {options} /tmp/job.sh");
+        let id = sh(&format!("{} {sbatch}", as_user(user)));
         Job(id.parse().expect("a job id"))
     }
 

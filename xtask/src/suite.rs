@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 32] = [
+const ON_ANY_VERSION: [&str; 36] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -37,6 +37,7 @@ const ON_ANY_VERSION: [&str; 32] = [
     "kernel::check::the_config_can_make",
     "kernel::cluster::",
     "kernel::epilog::a_kill_that_finds",
+    "kernel::epilog::a_hook_spares",
     "kernel::epilog::it_keeps_to",
     "kernel::epilog::it_purges",
     "kernel::epilog::its_proof",
@@ -49,14 +50,17 @@ const ON_ANY_VERSION: [&str; 32] = [
     "kernel::kill::where_kill_is_enforced",
     "kernel::layouts::",
     "kernel::leftovers::a_caller_who",
+    "kernel::leftovers::a_crash",
     "kernel::leftovers::a_job_with_too_many",
     "kernel::leftovers::nothing_goes",
     "kernel::leftovers::what_was_made_before",
     "kernel::lock::an_old_fork",
     "kernel::pbs::an_epilogues_proof",
+    "kernel::pbs::the_epilogue_leaves",
     "htcondor::doctor::renamed_slots",
     "htcondor::doctor::the_health_check",
     "slurm::health::a_stray_drains",
+    "slurm::package::habits::",
 ];
 
 /// Which tests to run, where, and on what.

@@ -14,8 +14,8 @@ use crate::setup;
 use crate::shell::{cached, run};
 
 const APT: &str = include_str!("../../guest/apt.sh");
-/// What the disk needs. ext4 asks for its checksum by name, and not as a dependency.
-const MODULES: [&str; 3] = ["crc32c_generic", "nvme", "ext4"];
+/// What the disk needs, and overlayfs. ext4 asks for its checksum by name, and not as a dependency.
+const MODULES: [&str; 4] = ["crc32c_generic", "nvme", "ext4", "overlay"];
 
 /// Builds the images while `work` runs. That mostly waits for downloads and for dpkg.
 pub fn build_images_during<T>(guests: &[Guest], work: impl FnOnce() -> Result<T>) -> Result<T> {

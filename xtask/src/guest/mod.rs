@@ -46,7 +46,7 @@ pub struct Guest {
 const LINUX_5_10: Kernel = Kernel::Debian("5.10", &["KernelReclaim"]);
 const LINUX_6_1: Kernel = Kernel::Debian("6.1", &["RunInJob", "ReentrantLsm"]);
 const LINUX_6_12: Kernel = Kernel::Debian("6.12", &[]);
-const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin"]);
+const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin", "Overlay"]);
 const LINUX_6_12_ARM64: Kernel = Kernel::Debian("6.12-arm64", &[]);
 
 /// A test of each feature that depends on the kernel or the architecture.

@@ -106,10 +106,10 @@ fn main() -> Result<()> {
             Err(Command::new(program).args(arguments).exec().into())
         }
         // It runs each line of its input as alice, as a supervisor runs a job's tasks.
-        ["supervise"] => std::io::stdin().lines().try_for_each(|line| {
-            let mut task = Command::new("sh");
+        ["supervise", user] => std::io::stdin().lines().try_for_each(|line| {
+            let (mut task, user) = (Command::new("sh"), user.parse()?);
             let status =
-                task.args(["-c", &line?]).env_remove("ACT").uid(1000).gid(1000).status()?;
+                task.args(["-c", &line?]).env_remove("ACT").uid(user).gid(user).status()?;
             Ok(writeln!(std::io::stdout(), "{status}")?)
         }),
         // Its main thread exits, and another goes on to start this command.

@@ -51,20 +51,24 @@ fn an_ended_jobs_daemons_die_however_they_detached_and_no_other_process_does() {
     });
     assert!(daemon.status().findings().is_empty() && steward.audit().is_empty());
     write("/tmp/listed", "");
+    daemon.wait_for_advice("orphan", 1, "slurm job 2 is the same user's");
+    assert!(watched.into_iter().all(is_alive) && steward.audit().is_empty());
+    kill(sibling);
+    drop(second);
     daemon.wait_for_metric(DONE, 1);
-    assert_eq!(watched.map(is_alive), [false, false, false, true, true]);
+    assert_eq!(watched.map(is_alive), [false, false, false, false, true]);
     daemon.wait_for_finding("orphan", 1, "1 process with");
     assert_eq!(steward.owners([spared]), ["1 ended"]);
     let signalled = steward.signalled("kill_orphans");
     assert!(signalled.contains(&plain) && signalled.contains(&below_spared), "{signalled:?}");
-    [sibling, forged, spared].into_iter().for_each(kill);
+    [forged, spared].into_iter().for_each(kill);
 }
 
 #[test]
 fn descent_ends_in_another_job_and_is_not_passed_on_with_a_pid() {
-    let (tree, steward) = (SlurmTree::new(), steward("", ""));
+    let (tree, steward) = (SlurmTree::new(), steward("2 RUNNING", ""));
     let daemon = steward.daemon("--enforce kill_orphans");
-    let (mut first, _second) = (Supervisor::of(1), fake::stepd(2));
+    let (mut first, second) = (Supervisor::of(1), fake::stepd(2));
     let [left, joined, gone, fooling] = [5011, 5012, 5013, 5014].map(|n| first.leave_daemon(n));
     tree.plant_with(2, joined);
     move_out(joined);
@@ -86,11 +90,15 @@ fn descent_ends_in_another_job_and_is_not_passed_on_with_a_pid() {
     destroy(&own);
 
     drop(first);
+    daemon.wait_for_finding("orphan", 1, "1 process with");
+    // The user has a job for as long as a process of the second one lives.
+    kill(joined);
+    kill(fooling);
+    drop(second);
     daemon.wait_for_metric(DONE, 1);
     assert_eq!(steward.signalled("kill_orphans"), [left]);
     assert!(text(&steward.audit()[0]["evidence"]).contains("uid 0) moved it to /"));
-    assert_eq!([left, joined, gone].map(is_alive), [false, true, true]);
-    kill(joined);
+    assert_eq!([left, gone].map(is_alive), [false, true]);
 }
 
 #[test]
@@ -103,20 +111,32 @@ fn an_orphan_lives_if_it_or_its_job_changes_after_the_decision() {
         })
     };
     let config = "web.listen_address = '127.0.0.1:0'";
-    let (tree, _other, first) = (SlurmTree::new(), fake::stepd(2), steward("", config));
+    let (tree, first) = (SlurmTree::new(), steward("", config));
     let (mut daemon, [joining, reused, plain]) = stall(&first, [5031, 5032, 5033]);
     tree.plant_with(2, joining);
+    move_out(joining);
     kill(reused);
     let _namesake = fake::namesake(reused);
     daemon.release_until_dead(plain);
     assert!(is_alive(joining) && is_alive(reused));
     drop(daemon);
+    kill(joining);
 
     let second = steward("", config);
     let (daemon, orphans) = stall(&second, [5034, 5035, 5036]);
     let requeued = fake::stepd(1);
     let result = daemon.release(1).remove(0);
     assert_eq!(text(&result["reason"]), format!("slurmstepd {} is alive", requeued.pid()));
+    assert_eq!(orphans.map(is_alive), [true; 3]);
+    orphans.into_iter().for_each(kill);
+    drop(requeued);
+
+    let third = steward("", config);
+    let (daemon, orphans) = stall(&third, [5037, 5038, 5039]);
+    let next = fake::task();
+    tree.plant_with(2, next.pid());
+    let reason = format!("the user's process {} is in a job", next.pid());
+    assert_eq!(text(&daemon.release(1)[0]["reason"]), reason);
     assert_eq!(orphans.map(is_alive), [true; 3]);
     orphans.into_iter().for_each(kill);
 }

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use cgsteward_tests::cgroup::{SlurmTree, directories, make};
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, directories, make, mount};
 use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
 use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::kernel::{Need, lacks};
@@ -36,9 +36,11 @@ fn call(command: &mut Command) -> (bool, String) {
 
 #[test]
 fn it_kills_and_removes_for_its_own_job_at_once_and_no_other_caller_does() {
-    let (tree, steward) = (SlurmTree::new(), Steward::new(CONFIG));
+    let (tree, steward) =
+        (SlurmTree::new(), Steward::new(&format!("{CONFIG}{}", fake::squeue("true"))));
     let daemon = steward.daemon("--enforce kill,kill_orphans");
-    let (mut supervisor, [stray, other]) = (Supervisor::of(1), [(); 2].map(|()| fake::task()));
+    let (mut supervisor, stray) = (Supervisor::of(1), fake::task());
+    let other = fake::impostor("other", "other", 1001);
     let orphan = supervisor.leave_daemon(5501);
     tree.plant_with(1, stray.pid());
     tree.plant_with(2, other.pid());
@@ -100,24 +102,62 @@ fn it_keeps_to_what_is_enforced_to_the_budget_and_to_its_timeout_and_drains_no_n
 }
 
 #[test]
-fn it_purges_only_where_every_job_has_a_process_and_the_user_has_none() {
+fn it_purges_only_with_no_keep_for_and_kills_orphans_only_if_the_user_has_no_other_job() {
     let (tmpfs, conf) = (Tmpfs::at("/mnt"), "/tmp/epilog.conf");
-    let steward = Steward::new(&format!("{CONFIG}slurm.conf = '{conf}'\n[leftovers]"));
-    let _daemon = steward.daemon("--enforce purge");
-    let mut other = Supervisor::of(2);
-    Supervisor::of(1).run("echo >/mnt/left");
+    let squeue = fake::squeue("cat /tmp/users").replace(" }", &format!(", conf = '{conf}' }}"));
+    let config = format!("{CONFIG}{squeue}[leftovers]\n");
+    let steward = Steward::new(&config);
+    let daemon = steward.daemon("--enforce purge,kill_orphans");
+    let (mut job, mut other) = (Supervisor::of(1), Supervisor::of(2));
+    job.run("echo >/mnt/left");
+    let orphan = job.leave_daemon(5502);
+    drop(job);
     other.run("true");
-    let says = |flags, words| {
+    let said = |flags, users| {
         write(conf, format!("PrologFlags={flags}\n"));
+        write("/tmp/users", format!("1000 COMPLETING\n{users}"));
         let (succeeded, said) =
             call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
         assert!(succeeded, "{said}");
-        said.contains(words)
+        said
     };
-    wait_until("its file to be known", || says("Alloc", "without PrologFlags=Contain"));
-    assert!(says("Alloc,X11", "slurm job 2 may be the same user's") && tmpfs.names() == "left");
+    let unknown = "the owner of slurm job 2 is unknown";
+    wait_until("its orphan to be known", || said("Alloc,X11", "").contains(unknown));
     drop(other);
-    assert!(says("Contain", "purged the memory of slurm job 1") && tmpfs.names().is_empty());
+    assert!(said("Alloc", "1000 RUNNING").contains("left its orphans to the daemon"));
+    assert!(is_alive(orphan));
+    assert_eq!(said("Alloc", "1001 RUNNING").lines().count(), 1);
+    assert!(!is_alive(orphan) && tmpfs.names() == "left");
+
+    daemon.reload(&format!("{config}keep_for = '0s'"));
+    assert!(said("Alloc", "1000 SUSPENDED").contains("left its files to the daemon"));
+    let mut other = Supervisor::of(2);
+    other.run("true");
+    assert!(said("Contain", "").contains(unknown) && tmpfs.names() == "left");
+    drop(other);
+    assert!(said("Contain", "").contains("purged the memory of") && tmpfs.names().is_empty());
+}
+
+#[test]
+fn a_hook_spares_its_own_slot_while_that_has_a_process_newer_than_its_starter() {
+    let (slot, steward) = (make(mount("freezer").join("condor_x_slot1@n1")), Steward::new(CONFIG));
+    let stray = fake::task();
+    attach(&slot, stray.pid());
+    let _daemon = steward.daemon("--no-ebpf --enforce kill");
+    let mut starter = Supervisor::of_slot("slot1");
+    starter.run("true");
+    let newer = fake::task();
+    attach(&slot, newer.pid());
+    cgsteward_tests::sh(&format!("chmod 755 {:?}", steward.file("")));
+    let socket = steward.file("socket");
+    let hook =
+        format!("cgsteward epilog --socket {socket:?} --earlier-jobs --strict --timeout 10m");
+    starter.run(&hook);
+    assert!(is_alive(newer.pid()) && steward.audit().is_empty());
+    drop(newer);
+    starter.run(&hook);
+    assert!(!is_alive(stray.pid()) && slot.exists());
+    destroy(&slot);
 }
 
 #[test]

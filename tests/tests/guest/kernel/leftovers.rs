@@ -1,4 +1,4 @@
-//! What a job left in memory is named, and only what is surely its own and unused is deleted.
+//! What a job left in memory is named, and is deleted whole if it is surely its own and unused.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use cgsteward_tests::cgroup::{SlurmTree, destroy};
 use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
+use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::kernel::{AlteredBtf, Need, lacks};
 use cgsteward_tests::leftovers::{Tmpfs, name, segments};
 use cgsteward_tests::steward::{Daemon, Steward, text};
-use cgsteward_tests::{is_alive, read, sh, stat, try_sh, wait_until, write};
+use cgsteward_tests::{is_alive, kill, read, sh, stat, try_sh, wait_until, write};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{Stall, with_squeue};
@@ -44,122 +45,198 @@ fn as_alice(script: &str) {
     assert!(Command::new("sh").args(["-c", script]).uid(ALICE).status().unwrap().success());
 }
 
-#[test]
-fn only_what_an_ended_job_alone_made_and_used_is_purged() {
-    let (tree, tmpfs) = (SlurmTree::new(), Tmpfs::at("/mnt"));
-    sh("ln -sfn /mnt /tmp/alias");
-    let steward =
-        steward("1 RUNNING\n2 RUNNING", "1000 RUNNING", "exempt_paths = ['/tmp/alias/exempt']");
-    let daemon = steward.daemon("--enforce purge");
-    as_alice("cd /mnt; echo >login; echo >target; echo >borrowed");
-    sh("echo >/mnt/roots");
-    let [mut first, mut second] = [1, 2].map(Supervisor::of);
-    let actor = fake::program("task");
-    first.run(&format!(
-        "cd /mnt; mkdir -p a/b exempt used; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
-         for file in exempt/x genome given held leased linked mapped open swapped /var/tmp/disk; \
-         do echo >$file; done; ln linked twin; ln -s target link; ln -s genome followed; \
-         ln borrowed adopted; rm borrowed; \
-         for key in 1 2 3; do ACT=\"segment $key 1\" {actor:?}; done; cat a/b/*"
-    ));
-    second.run(&format!(
-        "cd /mnt; cat followed; echo >used/x; rm used/x; echo >running; ACT='segment 2 1' {actor:?}"
-    ));
-    as_alice("cd /mnt; echo >new; mv -f new swapped");
-    sh("cat /mnt/a/b/* >/dev/null; chown 1001 /mnt/given");
-    // Root's use does not count as another job's, so only their being in use keeps the last four.
-    let parts = [("open /mnt/open", 1001), ("open /mnt/held", 0), ("map /mnt/mapped", 0)];
-    let parts = parts.into_iter().chain([("lease /mnt/leased", 0), ("hold_segment 3 1", 0)]);
-    let (holders, _stepd) =
-        (Vec::from_iter(parts.map(|(part, uid)| holder(part, uid))), fake::stepd(3));
-    tree.plant_with(3, holders[0].pid());
-    sh(&format!(
-        "chown -R 1001 {}",
-        Vec::from_iter(tree.job(3).iter().map(|dir| dir.display().to_string())).join(" ")
-    ));
+/// The reason that `leftovers` gives for each file below `/mnt`.
+fn reasons(steward: &Steward) -> BTreeMap<String, String> {
+    let reason = |item: &serde_json::Value| {
+        Some((name(item).strip_prefix("/mnt/")?.to_owned(), text(&item["kept"]).to_owned()))
+    };
+    steward.json("leftovers").list("items").iter().filter_map(reason).collect()
+}
 
-    drop(first);
-    write("/tmp/listed", "2 RUNNING");
+/// What a job does besides leaving a marker, what others do afterwards, and why all of it then stays.
+/// Alice's login has made the files and the directory whose names start with `old`.
+const KEPT: [(&str, &str, &str); 19] = [
+    ("echo >read", "alice cat read", "shared"),
+    ("mkdir listed", "alice ls listed", "shared"),
+    ("ln -s nowhere followed", "alice '! test -e followed'", "shared"),
+    ("echo >moved", "mv moved elsewhere", "shared"),
+    ("echo >linked", "ln linked twin", "shared"),
+    ("echo >deleted", "alice rm deleted", "shared"),
+    ("echo >replaced", "alice 'echo >new; mv new replaced'", "shared"),
+    ("ACT='segment 2 1' /tmp/task", "alice \"ACT='segment 2 1' /tmp/task\"", "shared"),
+    ("sed -i s/a/b/ old1", "", "changed_older"),
+    ("echo >>old2", "", "changed_older"),
+    ("gzip old3", "", "changed_older"),
+    ("echo >old/new", "", "changed_older"),
+    ("echo >given", "chown 1001 given", "other_owner"),
+    ("mkdir holding", "echo >holding/roots", "holds_other"),
+    ("echo >exempt/alice/x; ln exempt/alice/x named", "", "linked"),
+    ("mkdir -p $(seq -s/ 40)", "", "incomplete"),
+    ("echo >mounted", "mount --bind mounted old4", "in_use"),
+    ("(setsid sleep 5801 &)", "", "descendant"),
+    ("true", "", "requeued"),
+];
+/// What a job makes, and what root's process then does with it.
+const HELD: [(&str, &str); 4] = [
+    ("echo >open", "open /mnt/open"),
+    ("echo >mapped", "map /mnt/mapped"),
+    ("echo >leased", "lease /mnt/leased"),
+    ("ACT='segment 3 1' /tmp/task", "hold_segment 3 1"),
+];
+
+#[test]
+fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
+    let tmpfs = Tmpfs::at("/mnt");
+    sh("ln -sfn /mnt /tmp/alias");
+    let steward = steward("", "1000 RUNNING", "exempt_paths = ['/tmp/alias/exempt/$USER']");
+    let requeued = 10 + KEPT.len() - 1;
+    fake::script(
+        "/tmp/slurm/squeue",
+        &format!("case $* in *%U*) cat /tmp/users ;; *--array*) echo {requeued} PENDING ;; esac"),
+    );
+    let (daemon, _) = (steward.daemon("--enforce purge"), fake::program("task"));
+    as_alice("cd /mnt; mkdir -p old exempt/alice; for n in 1 2 3 4 5; do echo a >old$n; done");
+    let mut expected = BTreeMap::new();
+    let mut run_job = |script: &str, reason: &str| {
+        let job = 10 + expected.len();
+        Supervisor::of(job.try_into().unwrap()).run(&format!("cd /mnt; {script}; echo >m{job}"));
+        expected.insert(format!("m{job}"), reason.to_owned());
+    };
+    for (script, afterwards, reason) in KEPT {
+        run_job(script, reason);
+        sh(&format!("cd /mnt; alice() {{ su alice -c \"cd /mnt; $*\"; }}; {afterwards}"));
+    }
+    let holders = HELD.map(|(script, part)| {
+        run_job(script, "in_use");
+        holder(part, 0)
+    });
+    run_job("mkdir visited", "in_use");
+    let _visitor = Running::start(Command::new("sleep").arg("5802").current_dir("/mnt/visited"));
+
+    // Neither root's look, nor what the job does with its own files, nor its reading of others keeps any.
+    let before = tmpfs.names();
+    Supervisor::of(1).run(
+        "cd /mnt; mkdir -p a/b; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
+         echo >own; sed -i s/a/b/ own; ln own a/twin; ln -s old5 link; cat link; chmod 0 a/b; \
+         echo >exempt/alice/kept; echo >/var/tmp/disk; ACT='segment 1 1' /tmp/task",
+    );
+    sh("cat /mnt/a/b/* >/dev/null");
     let finding = daemon.wait_for_finding("leftover_memory", 1, r"/mnt/a/b/x\x1b\ny (2.0 MiB)");
     assert_eq!(finding["user"], "alice");
     assert!(steward.check().starts_with("WARNING: 1 leftover_memory"));
-    let listing = steward.json("leftovers");
-    let row = |item: &serde_json::Value| {
-        let facts = format!("{} {} {}", text(&item["job"]), item["in_use"], text(&item["kept"]));
-        (name(item).replace("/mnt/", ""), facts.trim().to_owned())
-    };
-    let mut listed = BTreeMap::from_iter(listing.list("items").iter().map(row));
-    listed.retain(|name, _| !name.starts_with('/'));
-    let expected = [
-        (r"a/b/x\x1b\ny", "1 false"),
-        ("adopted", "false untraced"),
-        ("exempt/x", "1 false exempt"),
-        ("genome", "1 false shared"),
-        ("given", "1 false other_owner"),
-        ("held", "1 true in_use"),
-        ("leased", "1 true in_use"),
-        ("linked", "1 false linked"),
-        ("login", "false untraced"),
-        ("mapped", "1 true in_use"),
-        ("open", "1 true in_use"),
-        ("segment 1", "1 false"),
-        ("segment 2", "1 false shared"),
-        ("segment 3", "1 true in_use"),
-        ("swapped", "false untraced"),
-        ("target", "false untraced"),
-        ("twin", "1 false linked"),
-    ];
-    assert_eq!(listed, expected.map(|(name, facts)| (name.to_owned(), facts.to_owned())).into());
-
-    // The user first has a job that runs here, and then one that only the controller knows of.
-    assert!(!Path::new("/tmp/asked").exists());
-    drop(second);
-    wait_until("two answers", || std::fs::read("/tmp/asked").is_ok_and(|lines| lines.len() >= 2));
+    // The descendant is alice's too, and counts as a job of hers until its own is known to have ended.
+    wait_until("the reason", || {
+        reasons(&steward).get("own").is_some_and(|it| it == "user_has_job")
+    });
     assert!(steward.audit().is_empty());
+
     write("/tmp/users", "");
     daemon.wait_for_metric(PURGED, 1);
-    let kept = "adopted exempt exempt/x followed genome given held leased linked login mapped open roots running swapped target twin used";
-    assert_eq!(
-        (tmpfs.names().as_str(), Vec::from_iter(segments().into_keys())),
-        (kept, vec![2, 3])
-    );
+    sh("rm /mnt/exempt/alice/kept /var/tmp/disk");
+    assert_eq!((tmpfs.names(), Vec::from_iter(segments().into_keys())), (before, vec![2, 3]));
+    let mut listed = reasons(&steward);
+    assert_eq!([&listed["old5"], &listed["exempt/alice/x"]], ["untraced", "exempt"]);
+    listed.retain(|name, _| expected.contains_key(name));
+    assert_eq!(listed, expected);
     assert!(holders.iter().all(|holder| is_alive(holder.pid())));
     let result = steward.audit().into_iter().find(|record| record["result"] == "done").unwrap();
     assert_eq!(
         (&result["deleted"]["count"], &result["files"][0]["bytes"]),
-        (&5.into(), &(2 << 20).into())
+        (&6.into(), &(2 << 20).into())
     );
-    sh("rm /var/tmp/disk /tmp/asked");
+
+    kill(fake::sleeper(5801));
+    daemon.wait_for_metric(PURGED, 2);
+    sh("umount /mnt/old4");
 }
 
+const STAGE: &str = "cd /mnt; mkdir db; echo >db/part1; echo >db/part2; echo >marker";
+const STAGED: &str = "db db/part1 db/part2 marker";
+
 #[test]
-fn nothing_goes_that_is_opened_or_swapped_or_whose_user_gets_a_job_after_the_decision() {
+fn nothing_goes_if_a_file_is_opened_or_its_user_gets_a_job_after_the_decision() {
     let tmpfs = Tmpfs::at("/mnt");
     let decided = |steward: &Steward, job| {
         let end_job = || {
             wait_until("the daemon", || steward.run("status").status.success());
-            Supervisor::of(job).run("cd /mnt; rm -f *; echo >opened; echo >plain; echo >swapped");
+            Supervisor::of(job).run(STAGE);
         };
         Stall::after(steward, "daemon --web.listen-address 127.0.0.1:0 --enforce purge", end_job).0
     };
     let first = steward("", "", "");
-    let mut stall = decided(&first, 1);
-    let _holder = holder("open /mnt/opened", 0);
-    as_alice("cd /mnt; echo >new; mv -f new swapped");
-    // An emulator can take so long over this that the proof expires, and another attempt follows.
-    stall.release_until("the purge", || tmpfs.names() == "opened swapped");
-    drop(stall);
+    let stall = decided(&first, 1);
+    let opener = holder("open /mnt/db/part1", 0);
+    let reason = stall.release(1)[0]["reason"].clone();
+    assert!(text(&reason).ends_with("some of it is in use") && tmpfs.names() == STAGED, "{reason}");
+    drop(opener);
+    sh("rm -r /mnt/*");
 
     let second = steward("", "", "");
     let stall = decided(&second, 2);
     let mut next = Supervisor::of(3);
     next.run("true");
     let reason = stall.release(1)[0]["reason"].clone();
-    assert_eq!(
-        (text(&reason), tmpfs.names().as_str()),
-        ("slurm job 3 may be the same user's", "opened plain swapped")
-    );
+    assert!(text(&reason).starts_with("the owner of slurm job 3 is unknown"), "{reason}");
+    assert_eq!(tmpfs.names(), STAGED);
     sh("rm /tmp/asked");
+}
+
+/// Starts a daemon and ends a job. `meanwhile` runs at the daemon's first such call once the job's
+/// files are out of sight.
+fn interrupt_purge<'s, T: Send + 'static>(
+    steward: &'s Steward,
+    job: u32,
+    calls: Calls,
+    meanwhile: impl FnOnce() -> T + Send + 'static,
+) -> (Daemon<'s>, T) {
+    let start = || {
+        let daemon = steward.daemon("--enforce purge");
+        Supervisor::of(job).run(STAGE);
+        daemon
+    };
+    let is_hidden = || {
+        let mut entries = std::fs::read_dir("/mnt").unwrap().flatten();
+        entries.any(|bin| bin.path().join("db").exists() && bin.path().join("marker").exists())
+    };
+    Trap::interrupt_when(calls, is_hidden, start, meanwhile)
+}
+
+#[test]
+fn nothing_goes_if_its_user_gets_a_job_while_the_files_are_out_of_sight() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", ""));
+    let (daemon, next) = interrupt_purge(&steward, 1, Calls::Open, || {
+        let mut next = Supervisor::of(2);
+        next.run("true");
+        next
+    });
+    daemon.wait_for_metric("repairs_total{action='purge',result='refused'}", 1);
+    assert_eq!(tmpfs.names(), STAGED);
+    drop(next);
+    wait_until("the next attempt", || tmpfs.names().is_empty());
+}
+
+#[test]
+fn a_crash_leaves_nothing_in_sight_and_the_next_daemon_finishes_or_undoes_the_purge() {
+    if lacks(&[Need::SeccompNotifications]) {
+        return;
+    }
+    let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", ""));
+    // The first unlink comes after the commit, and the first open before it.
+    for (job, calls, left, result) in
+        [(1, Calls::Rmdir, "", "done"), (2, Calls::Open, STAGED, "refused")]
+    {
+        let crash = || cgsteward_tests::pids_of("cgsteward").into_iter().for_each(kill);
+        drop(interrupt_purge(&steward, job, calls, crash));
+        assert_eq!(sh("ls /mnt"), "");
+        assert!(tmpfs.names().contains("/db/part2"));
+        let _observer = steward.daemon("--no-ebpf");
+        assert_eq!((tmpfs.names().as_str(), sh("ls /run/cgsteward/purges")), (left, String::new()));
+        let record = steward.audit().pop().unwrap();
+        assert_eq!([&record["job"], &record["result"]], [&job.to_string(), result]);
+    }
 }
 
 /// It finds one of the LSM hooks missing, after it has loaded the programs for the others.
@@ -196,20 +273,22 @@ fn skip_probes_of(daemon: u32) {
 fn what_was_made_before_the_kernel_skipped_a_probe_stays() {
     let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", ""));
     let (daemon, mut first) = (daemon_with_fentry(&steward, "--enforce purge"), Supervisor::of(1));
-    first.run("echo >/mnt/before");
+    first.run("head -c 2097152 /dev/zero >/mnt/before");
     skip_probes_of(daemon.process.pid());
     drop(first);
 
     let is_kept = |item: &serde_json::Value| name(item) == "/mnt/before" && item["kept"] == "gap";
     wait_until("it to be listed", || steward.json("leftovers").list("items").iter().any(is_kept));
+    // A job that starts before the daemon next reads the processes may have begun before the gap.
+    daemon.wait_for_finding("leftover_memory", 1, "the probes missed something");
     Supervisor::of(2).run("echo >/mnt/after");
     daemon.wait_for_metric(PURGED, 1);
     assert_eq!(tmpfs.names(), "before");
     sh("rm /tmp/asked");
 }
 
-/// A job makes `count` files, of which `traced` can be, and one after it makes a single file.
-fn crowd(count: u32, traced: u32, keys: &str) {
+/// A job makes `count` files, and one after it makes a single file. `left` of the first job's stay.
+fn crowd(count: usize, left: usize, keys: &str) {
     let (tree, tmpfs, steward) = (SlurmTree::new(), Tmpfs::at("/mnt"), steward("", "", keys));
     let daemon = steward.daemon("--enforce purge,remove");
     let [mut first, mut second] = [1, 2].map(Supervisor::of);
@@ -221,24 +300,17 @@ fn crowd(count: u32, traced: u32, keys: &str) {
     drop((first, second));
     tree.plant(3);
     wait_until("the other jobs' repairs", || !tree.has(3) && !Path::new("/mnt/one").exists());
-    let deleted = || {
-        let audit = steward.audit().into_iter().filter(|record| record["job"] == "1");
-        audit.filter_map(|record| record["deleted"]["count"].as_u64()).sum::<u64>()
-    };
-    println!("{} of the crowd had gone by then", deleted());
-    let mut done = 0;
-    // The directory has the first record.
-    while done < u64::from(traced - 1) {
-        wait_until("more to go", || deleted() > done);
-        done = deleted();
-    }
     let listing = steward.json("leftovers");
-    let partial = listing.list("notes").iter().any(|note| text(note).contains("too many files"));
-    let listed =
-        listing.list("owners").iter().filter_map(|owner| owner["count"].as_u64()).max().unwrap();
-    assert!(partial || listed >= u64::from(count - traced + 1), "{listed}");
     assert!(listing.list("items").len() <= 10_000);
-    assert_eq!(std::fs::read_dir("/mnt/many").unwrap().count() as u64, u64::from(count) - done);
+    if left == 0 {
+        wait_until("the crowd to go", || std::fs::read_dir("/mnt").unwrap().next().is_none());
+    } else {
+        let mut traced = listing.list("items").iter().filter(|item| item["job"] == "1");
+        assert!(traced.all(|item| item["kept"] == "incomplete"));
+        assert!(listing.list("owners").iter().any(|owner| owner["job"] == "1"));
+        assert_eq!(std::fs::read_dir("/mnt/many").unwrap().count(), left);
+        assert_eq!(steward.audit().iter().filter(|record| record["job"] == "1").count(), 0);
+    }
     let peak = sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", daemon.process.pid()));
     println!(
         "the daemon's peak was {peak} KiB, and it has {} KiB now",
@@ -250,8 +322,8 @@ fn crowd(count: u32, traced: u32, keys: &str) {
 }
 
 #[test]
-fn a_job_with_too_many_files_keeps_no_others_from_being_traced() {
-    crowd(300, 100, "max_files = 200");
+fn a_job_with_too_many_files_keeps_them_all_and_no_others_from_being_traced() {
+    crowd(300, 300, "max_files = 200");
 }
 
 #[test]
@@ -300,8 +372,46 @@ fn with_no_record_a_file_is_named_by_the_cgroup_that_it_pins_and_stays() {
     assert_eq!((tmpfs.names().as_str(), steward.audit().len()), ("old", 0));
 }
 
+#[test]
+fn a_job_that_is_older_than_the_daemon_keeps_what_it_makes_later_too() {
+    let (tmpfs, steward, mut job) = (Tmpfs::at("/mnt"), steward("", "", ""), Supervisor::of(1));
+    job.run("echo >/mnt/marker");
+    let daemon = steward.daemon("--enforce purge");
+    job.run("echo >/mnt/part");
+    drop(job);
+    Supervisor::of(2).run("echo >/mnt/junk");
+    daemon.wait_for_metric(PURGED, 1);
+    assert_eq!(
+        (tmpfs.names().as_str(), reasons(&steward)["part"].as_str()),
+        ("marker part", "incomplete")
+    );
+    sh("rm /tmp/asked");
+}
+
 mod v2 {
     use super::*;
+
+    #[test]
+    fn nothing_is_deleted_in_an_overlays_upper_directory() {
+        if lacks(&[Need::Overlay]) {
+            return;
+        }
+        let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", ""));
+        sh("cd /mnt; mkdir -p lower work merged; mkdir -m 1777 upper
+            mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none merged");
+        let daemon = steward.daemon("--enforce purge");
+        Supervisor::of(1).run("echo >/mnt/merged/part; echo >/mnt/marker");
+        // The overlay's cache would otherwise keep the file in use.
+        write("/proc/sys/vm/drop_caches", 2);
+        Supervisor::of(2).run("echo >/mnt/junk");
+        daemon.wait_for_metric(PURGED, 1);
+        assert_eq!(
+            ["marker", "upper/part"].map(|it| reasons(&steward)[it].clone()),
+            ["overlay"; 2]
+        );
+        assert!(tmpfs.names().contains("marker merged merged/part"), "{}", tmpfs.names());
+        sh("umount /mnt/merged; rm /tmp/asked");
+    }
 
     #[test]
     fn through_the_bpf_lsm_preemption_keeps_nothing_from_a_purge() {
@@ -323,6 +433,11 @@ mod v2 {
 mod slow {
     #[test]
     fn a_million_files_delay_no_other_repair_and_take_bounded_memory() {
-        super::crowd(1_000_000, 65_536, "");
+        super::crowd(1_000_000, 1_000_000, "");
+    }
+
+    #[test]
+    fn the_largest_job_that_is_traced_whole_is_purged_in_bounded_memory() {
+        super::crowd(65_000, 0, "");
     }
 }

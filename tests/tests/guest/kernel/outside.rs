@@ -100,6 +100,12 @@ fn a_user_lives_who_gets_a_job_or_may_have_one_after_the_decision() {
 
     let steward = with_squeue("true", config);
     let stall = Stall::at_audit(&steward, "daemon --no-ebpf --enforce kill_outside");
+    let with_no_task = fake::stepd(8);
+    assert!(text(&stall.release(1)[0]["reason"]).contains("the owner of slurm job 8 is unknown"));
+    drop(with_no_task);
+
+    let steward = with_squeue("true", config);
+    let stall = Stall::at_audit(&steward, "daemon --no-ebpf --enforce kill_outside");
     let (_stepd, task) = (fake::stepd(1), fake::task());
     tree.plant_with(1, task.pid());
     let result = stall.release(1).remove(0);

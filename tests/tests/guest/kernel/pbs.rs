@@ -179,6 +179,21 @@ fn only_a_jobs_own_epilogue_hook_has_it_cleaned_while_it_is_listed() {
 }
 
 #[test]
+fn the_epilogue_leaves_the_files_that_pbs_has_yet_to_stage_out() {
+    let (pbs, mut mom, tmpfs) = (Pbs::new(), Mom::start(), Tmpfs::at("/mnt"));
+    let steward = pbs.steward("grace = '1h'\nleftovers.keep_for = '0s'");
+    let _daemon = steward.daemon("--enforce kill,purge");
+    pbs.set_listed("1.head", true);
+    mom.run(&pbs.plant("1.head"), "echo >/mnt/result; sleep 5703 &");
+    let stray = sleeper(5703);
+    wait_until("its owner", || steward.owners([stray]) == ["1.head running"]);
+    let config = steward.file("config");
+    let call = format!("cgsteward --config {} epilog --timeout 10m --job 1.head", config.display());
+    let said = mom.hook("execjob_epilogue", "1.head", &call);
+    assert!(!is_alive(stray) && tmpfs.names() == "result", "{said}");
+}
+
+#[test]
 fn an_epilogues_proof_ends_with_the_pbs_mom_that_waits_for_it() {
     let (pbs, mut mom, stray) = (Pbs::new(), Mom::start(), fake::task());
     let steward = pbs.steward("grace = '1h'\nweb.listen_address = '127.0.0.1:0'");

@@ -11,7 +11,7 @@ use cgsteward_tests::{is_alive, kill, pids_of, sh, wait_until, write};
 
 const CONFIG: &str = "grace = '1s'\nslurm = { ask_interval = '200ms', timeout = '5m' }\n";
 const DONE: &str = "repairs_total{action='kill_orphans',result='done'}";
-const LINUXPROC: &str = "s#proctrack/cgroup#proctrack/linuxproc#; s#task/cgroup#task/none#; \
+pub const LINUXPROC: &str = "s#proctrack/cgroup#proctrack/linuxproc#; s#task/cgroup#task/none#; \
                          /^JobAcctGatherType/d; /^PrologFlags/d";
 
 #[test]
@@ -34,8 +34,8 @@ fn under_linuxproc_a_jobs_daemon_is_named_with_its_gpu_and_dies_alone() {
     let script =
         format!("(setsid env -i ACT='map /dev/card7' {holder} &)\nsleep 1000$SLURM_JOB_ID");
     let ending = slurm.submit("--oversubscribe --gres=gpu:1", &script);
-    let other =
-        slurm.submit("--oversubscribe", "(setsid env -i sleep 5202 &); sleep 1000$SLURM_JOB_ID");
+    let script = "(setsid env -i sleep 5202 &); sleep 1000$SLURM_JOB_ID";
+    let other = slurm.submit_as("bob", "--oversubscribe", script);
     let (task, other_task, other_daemon) =
         (ending.wait_for_sleep(), other.wait_for_sleep(), sleeper(5202));
     let left = cgsteward_tests::wait_for("the daemon", || pids_of(&holder).pop());

@@ -22,6 +22,8 @@ leftovers.keep_for = '0s'";
     const ENFORCE: &str = "--enforce remove,kill,reattach,reclaim,kill_orphans,kill_outside,purge";
     /// The user of the other jobs always has one here, and so keeps all files.
     const AS_BOB: &str = "setpriv --reuid=bob --regid=bob --init-groups env -C /";
+    /// Orphans, too, stay while their user has a job.
+    const DAVE: u32 = 1003;
     const LEFT: &str = "/dev/shm/left";
     const SCRIPTS: [&str; 5] = [
         "sleep 15",
@@ -33,7 +35,7 @@ leftovers.keep_for = '0s'";
 
     /// Of a job that the controller has never heard of. In the tests' own service it would be spared.
     fn leave_orphan(job: u32) -> u32 {
-        let mut supervisor = fake::Supervisor::of(job);
+        let mut supervisor = fake::Supervisor::of_user(job, DAVE);
         for root in sh("findmnt -ln -t cgroup,cgroup2 -o target").lines() {
             attach(Path::new(root), supervisor.0.pid());
         }

@@ -101,7 +101,7 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
     wait_until("the daemon's purge", || try_sh(look).stdout.is_empty());
     wait_for_drain(first);
 
-    service.reload_with("grace = '1h'\nenforce = ['remove', 'purge']");
+    service.reload_with("grace = '1h'\nenforce = ['remove', 'purge']\nleftovers.keep_for = '0s'");
     let second = hoarder();
     assert_eq!(found_by_the_next(slurm, second, "scancel", look), "done");
     wait_for_drain(second.0);
@@ -124,19 +124,33 @@ fn stray_goes(slurm: &Slurm) {
 
 mod v2 {
     use cgsteward_tests::kernel::{Need, lacks};
+    use cgsteward_tests::slurm::AS_ALICE;
 
     use super::*;
 
     #[test]
-    fn an_epilog_inside_the_job_ends_the_other_steps_and_not_itself() {
+    fn an_epilog_inside_the_job_ends_the_other_steps_and_neither_itself_nor_a_live_jobs_files() {
         if lacks(&[Need::RunInJob]) {
             return;
         }
         let (slurm, service) = (Slurm::idle(), Service::install());
-        service.reload_with(CONFIG);
+        let config = CONFIG.replace("'reclaim'", "'reclaim', 'purge'");
+        service.reload_with(&format!("{config}\nleftovers.keep_for = '0s'"));
         let _config = slurm.edited(&format!("s/^PrologFlags.*/&,RunInJob/; {EPILOG}"));
         let left = job_with_a_stray(&slurm, 5602);
         assert_eq!(found_by_the_next(&slurm, left, "scancel", &look_for_stray(left)), "done");
         wait_until("Slurm to remove the rest", || left.0.cgroups().is_empty());
+
+        // The extern step runs the Epilog when it ends, though its allocation lives on.
+        slurm.wait_for_empty_queue();
+        sh(&format!("{AS_ALICE} salloc --no-shell"));
+        let job = Job(sh("squeue -h -o %A").parse().unwrap());
+        let step = |command| sh(&format!("{AS_ALICE} srun --jobid={job} sh -c '{command}'"));
+        step("echo kept >/dev/shm/between");
+        wait_until("the step to end", || job.stepds().len() == 1);
+        kill(wait_for("the extern step's task", || pids_of("sleep 100000000").pop()));
+        wait_until("its Epilog", || job.stepds().is_empty());
+        assert_eq!((job.state().as_str(), read("/dev/shm/between").as_str()), ("RUNNING", "kept"));
+        sh("rm /dev/shm/between");
     }
 }

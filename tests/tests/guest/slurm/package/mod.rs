@@ -1,6 +1,7 @@
 //! Each package's whole life beside real jobs, with every repair made inside the unit's sandbox.
 
 mod epilog;
+mod habits;
 
 use std::path::Path;
 use std::process::Command;
