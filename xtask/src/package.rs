@@ -15,7 +15,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SOURCES: &str = "monitor/packaging";
 
 /// Where each file or folder of the checkout is installed.
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 10] = [
     ("monitor/packaging/cgsteward.service", "usr/lib/systemd/system/cgsteward.service"),
     ("monitor/packaging/logrotate", "etc/logrotate.d/cgsteward"),
     ("monitor/health-checks", "usr/share/cgsteward/health-checks"),
@@ -23,6 +23,7 @@ const FILES: [(&str, &str); 9] = [
     ("monitor/layouts", "usr/share/cgsteward/layouts"),
     ("dashboards", "usr/share/cgsteward/dashboards"),
     ("docs", "usr/share/doc/cgsteward"),
+    ("CHANGELOG.md", "usr/share/doc/cgsteward/CHANGELOG.md"),
     ("LICENSE-MIT", "usr/share/doc/cgsteward/LICENSE-MIT"),
     ("LICENSE-APACHE", "usr/share/doc/cgsteward/LICENSE-APACHE"),
 ];
