@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 36] = [
+const ON_ANY_VERSION: [&str; 37] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -43,6 +43,7 @@ const ON_ANY_VERSION: [&str; 36] = [
     "kernel::epilog::its_proof",
     "kernel::events::a_closed_pipe",
     "kernel::fallback::a_missing_field",
+    "kernel::history::a_crash_",
     "kernel::history::a_full_disk",
     "kernel::history::users_see",
     "kernel::kill::a_listing_",

@@ -34,6 +34,7 @@ pub static RULES: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    how_to_ask: |_| None,
     life: SignOfLife::Other("owner"),
     end: ProofOfEnd::SelfManaged,
 };

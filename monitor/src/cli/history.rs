@@ -7,12 +7,16 @@ use serde_json::json;
 use super::output;
 use crate::daemon::config::Config;
 use crate::daemon::node::Node;
-use crate::domain::history::JobHistory;
+use crate::domain::history::{Gap, GapReason, History, JobHistory};
 use crate::domain::job::show_id;
 use crate::domain::report::SCHEMA;
+use crate::domain::scheduler::Schedulers;
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel;
 use crate::serve::control;
+
+/// The most stretches with no daemon that follow a list of jobs.
+const MAX_GAPS_SHOWN: usize = 5;
 
 #[derive(Args)]
 pub struct Flags {
@@ -21,25 +25,46 @@ pub struct Flags {
 }
 
 pub fn run(config: Config, Flags { job }: Flags, json: bool) -> Result<()> {
-    let jobs = match kernel::is_root() {
+    let schedulers = config.registry();
+    let History { jobs, unwatched } = match kernel::is_root() {
         true => Node::new(config).history(job.as_deref())?,
         false => control::history(&config.socket, job.clone())?,
     };
     match job {
-        _ if json => output::json(&json!({"schema": SCHEMA, "jobs": jobs})),
+        _ if json => {
+            return output::json(&json!({"schema": SCHEMA, "jobs": jobs, "unwatched": unwatched}));
+        }
         None if jobs.is_empty() => {
-            output::line("no job that you may see is in this node's history")
+            output::line("no job that you may see is in this node's history")?;
         }
         Some(id) if jobs.is_empty() => output::line(&format!(
             "no job {} that you may see is in this node's history",
             printable(&id)
-        )),
+        ))?,
         None => {
             let header = ["JOB", "USER", "STARTED (UTC)", "ENDED", "PEAK", "LIMIT", "EVENTS"];
-            output::table(header, jobs.iter().map(row))
+            output::table(header, jobs.iter().map(row))?;
         }
-        Some(_) => output::line(&Vec::from_iter(jobs.iter().map(story)).join("\n\n")),
+        Some(_) => {
+            let stories = jobs.iter().map(|job| story(job, &schedulers));
+            return output::line(&Vec::from_iter(stories).join("\n\n"));
+        }
     }
+    describe_downtime(&unwatched).iter().try_for_each(|line| output::line(line))
+}
+
+fn describe_downtime(gaps: &[Gap]) -> Vec<String> {
+    if gaps.is_empty() {
+        return Vec::new();
+    }
+    let (earlier, latest) = gaps.split_at(gaps.len().saturating_sub(MAX_GAPS_SHOWN));
+    let mut lines = vec!["\nA job that ran only while no daemon did is not listed.".to_owned()];
+    lines.extend(latest.iter().map(describe_gap));
+    if !earlier.is_empty() {
+        let more = count(earlier.len(), "earlier gap", "earlier gaps");
+        lines.push(format!("With --json, this also lists {more}."));
+    }
+    lines
 }
 
 /// To the second.
@@ -60,7 +85,7 @@ fn row(job: &JobHistory) -> [String; 7] {
     cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
 }
 
-fn story(job: &JobHistory) -> String {
+fn story(job: &JobHistory, schedulers: &Schedulers) -> String {
     let facts = [
         Some(format!("{} job {}", job.scheduler, show_id(&job.id, job.array_id.as_deref()))),
         job.user.as_ref().map(|user| format!("user {user}")),
@@ -75,6 +100,77 @@ fn story(job: &JobHistory) -> String {
     let mut lines = vec![Vec::from_iter(facts.into_iter().flatten()).join(", ")];
     lines.extend(events.iter().map(|(time, words)| format!("  {} UTC  {words}", date(time))));
     lines.extend(job.ended.is_none().then(|| "It has not been seen to end.".to_owned()));
-    lines.push(job.why_killed());
+    lines.extend(job.unwatched.iter().map(describe_gap));
+    lines.push(job.why_killed().join(" "));
+    lines.push(where_to_ask(job, schedulers));
     lines.join("\n")
+}
+
+fn describe_gap(Gap { from, until, reason }: &Gap) -> String {
+    let start = if *reason == GapReason::DaemonLost { "some time after " } else { "" };
+    let when = match (from.as_deref().map(date), until.as_deref().map(date)) {
+        (Some(from), Some(until)) => format!("from {start}{from} until {until} UTC"),
+        (Some(from), None) => format!("from {start}{from} UTC on"),
+        (None, Some(until)) => format!("before {until} UTC"),
+        (None, None) => "for a time".to_owned(),
+    };
+    let (blind, reason) = match reason {
+        GapReason::NotRecorded => return format!("The history may lack entries from {when}."),
+        GapReason::FoundRunning => ("was not watching", "the job is older than the daemon"),
+        GapReason::DaemonStopped => ("was not watching", "the daemon was stopped"),
+        GapReason::DaemonLost => ("was not watching", "the daemon ended without recording a stop"),
+        GapReason::NoProbe => ("could not see OOM kills", "the daemon lacked the oom_kill probe"),
+        GapReason::EventsLost => ("may have missed events", "the kernel's event buffer overflowed"),
+    };
+    format!("cgsteward {blind} {when}: {reason}.")
+}
+
+fn where_to_ask(job: &JobHistory, schedulers: &Schedulers) -> String {
+    let scheduler = schedulers.named(&job.scheduler);
+    match scheduler.and_then(|scheduler| (scheduler.how_to_ask)(&job.id)) {
+        Some(commands) => format!("For its state and exit status, run {commands}."),
+        None => "For its state and exit status, ask the program that started it.".to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn last_lines(scheduler: &str, id: &str, unwatched: Vec<Gap>) -> Vec<String> {
+        let (scheduler, id) = (scheduler.to_owned(), id.to_owned());
+        let job = JobHistory { scheduler, id, unwatched, ..JobHistory::default() };
+        story(&job, &Config::default().registry()).lines().skip(2).map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn a_story_gives_no_cause_that_was_not_seen_and_says_where_to_ask() {
+        for (scheduler, id, advice) in [
+            ("slurm", "7", "run `scontrol show job 7` or `sacct -D -j 7`"),
+            ("pbs", "7[1].head", "run `qstat -xf '7[1].head'`"),
+            (
+                "htcondor",
+                "7.0",
+                "run `condor_q 7.0` or `condor_history 7.0` where it was submitted",
+            ),
+            ("htcondor", "slot1", "ask the program that started it"),
+            ("cgsteward", "a", "ask the program that started it"),
+            ("removed", "7", "ask the program that started it"),
+        ] {
+            let advice = format!("For its state and exit status, {advice}.");
+            assert_eq!(last_lines(scheduler, id, Vec::new()), ["No OOM kill was seen.", &advice]);
+        }
+    }
+
+    #[test]
+    fn a_story_with_a_gap_says_when_and_does_not_deny_an_oom_kill() {
+        let [from, until] = [1, 2].map(|hour| Some(format!("2026-01-01T0{hour}:00:00.000Z")));
+        let gap = Gap { from, until, reason: GapReason::DaemonStopped };
+        let expected = [
+            "cgsteward was not watching from 2026-01-01 01:00:00 until 2026-01-01 02:00:00 UTC: \
+             the daemon was stopped.",
+            "It is not known whether it had an OOM kill.",
+        ];
+        assert_eq!(last_lines("slurm", "7", vec![gap])[..2], expected);
+    }
 }

@@ -85,13 +85,16 @@ pub fn answer(
                     jobs.await?.ok_or_else(|| anyhow!("the daemon lacks its probes"))?,
                 )
             }
-            Request::History { job } => {
+            Request::History { job, with_gaps } => {
                 let _turn = HISTORY_READER.lock().await;
-                let mut jobs = spawn_blocking(move || node.history(job.as_deref())).await??;
+                let mut history = spawn_blocking(move || node.history(job.as_deref())).await??;
                 if !caller.reads_all {
-                    jobs.retain_mut(|job| job.keep_to_user(caller.uid));
+                    history.jobs.retain_mut(|job| job.keep_to_user(caller.uid));
                 }
-                Response::History(jobs)
+                match with_gaps {
+                    true => Response::HistoryWithGaps(history),
+                    false => Response::History(history.jobs),
+                }
             }
             Request::Epilog { job, timeout } => {
                 let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);

@@ -36,6 +36,7 @@ use crate::kernel::ebpf::files::FILES_PROBE;
 use crate::kernel::ebpf::probes::PROBES;
 use crate::kernel::ebpf::{Batch, brief};
 use crate::kernel::{self, now};
+use crate::observe::history::start_watch;
 use crate::serve::control;
 use crate::serve::http::{self, WebSettings};
 use crate::serve::metrics::Metrics;
@@ -129,14 +130,16 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     }
     // The probes come first, so that nothing can happen unseen between them and the first scan.
     let (sender, mut batches) = mpsc::channel(4);
-    let has_events = attach(&node, &metrics, sender.clone(), socket.is_ok())
-        .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"))
-        .unwrap_or(false);
+    let Sight { has_events, sees_oom_kills } =
+        attach(&node, &metrics, sender.clone(), socket.is_ok())
+            .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"))
+            .unwrap_or_default();
+    let watch = start_watch(sees_oom_kills);
     let mut model = node.model(policy(&node, has_events))?;
     let restored = node.descent.get().map(Descent::restore).unwrap_or_default();
     model.apply(Input::DescentRestored(restored), now());
     if socket.is_ok() {
-        model.record_history();
+        model.record_history(watch);
     }
     let ((logger, tasks, publish_due, trim_due, recovery), notifier) =
         (Default::default(), Notifier::new(now()));
@@ -184,6 +187,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         }
     };
     info!("stopping");
+    let stopped = now();
     let shutdown = daemon.node.executor.shutdown.clone();
     spawn_blocking(move || shutdown.request()).await?;
     let finish = async {
@@ -198,7 +202,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     while let Ok(work) = work.try_recv() {
         work(&mut daemon);
     }
-    let history = daemon.model.flush_history();
+    let history = daemon.model.flush_history(stopped);
     tokio::time::timeout(SAVE_TIMEOUT, daemon.perform(history)).await.ok();
     tokio::time::timeout(SAVE_TIMEOUT, daemon.save_descent()).await.ok();
     ending
@@ -220,13 +224,20 @@ fn policy(node: &Node, has_events: bool) -> Policy {
     node.policy(Some(daemon), true)
 }
 
-/// Returns whether the events will tell of every change to the cgroup tree.
+/// What the daemon can see with the probes that are attached.
+#[derive(Default)]
+struct Sight {
+    /// The events tell of every change to the cgroup tree.
+    has_events: bool,
+    sees_oom_kills: bool,
+}
+
 fn attach(
     node: &Node,
     metrics: &Metrics,
     sender: mpsc::Sender<Result<Batch>>,
     has_socket: bool,
-) -> Result<bool> {
+) -> Result<Sight> {
     let mut attached = node.programs()?.attach()?;
     for (probe, reason) in attached.missing() {
         let remedy = if probe.follows_the_tree() { ", and scanning more often" } else { "" };
@@ -249,9 +260,10 @@ fn attach(
             warn!("running without descent, and so finding no orphans: {}", brief(&error))
         }
     }
-    let sees_every_change = attached.sees_every_change();
+    let has_events = attached.sees_every_change();
+    let sees_oom_kills = attached.missing().all(|(probe, _)| probe.name != "oom_kill");
     thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
-    Ok(sees_every_change)
+    Ok(Sight { has_events, sees_oom_kills })
 }
 
 fn watch_mounts(config: &Config) -> mpsc::Receiver<()> {

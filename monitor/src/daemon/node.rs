@@ -9,7 +9,7 @@ use super::config::Config;
 use super::descent::Descent;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::evidence::HUGE;
-use crate::domain::history::JobHistory;
+use crate::domain::history::History;
 use crate::domain::memory::MemcgReading;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::domain::outcome::ActionResult;
@@ -198,14 +198,14 @@ impl Node {
     }
 
     /// Of every job, or of those with this id.
-    pub fn history(&self, id: Option<&str>) -> Result<Vec<JobHistory>> {
-        let (mut jobs, mut names) = (self.config.history_file().read()?, BTreeMap::new());
-        jobs.retain(|job| id.is_none_or(|id| job.has_id(id)));
-        for job in jobs.iter_mut().filter(|job| job.user.is_none()) {
+    pub fn history(&self, id: Option<&str>) -> Result<History> {
+        let (mut history, mut names) = (self.config.history_file().read()?, BTreeMap::new());
+        history.jobs.retain(|job| id.is_none_or(|id| job.has_id(id)));
+        for job in history.jobs.iter_mut().filter(|job| job.user.is_none()) {
             let name = |uid| names.entry(uid).or_insert_with(|| accounts::user_name(uid)).clone();
             job.user = job.uid.map(name);
         }
-        Ok(jobs)
+        Ok(history)
     }
 
     pub fn supervisors(&self) -> Supervisors {

@@ -34,6 +34,8 @@ pub struct Rules {
     pub daemons_cgroup: Option<&'static str>,
     /// How many levels below a job's top it sets limits on cgroup v1.
     pub v1_limit_depth: usize,
+    /// The commands with which a user asks the scheduler what became of the job with this id.
+    pub how_to_ask: fn(&str) -> Option<String>,
     pub life: SignOfLife,
     pub end: ProofOfEnd,
 }

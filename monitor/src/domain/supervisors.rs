@@ -119,7 +119,9 @@ impl Supervisors {
         if let SignOfLife::Listing { daemon, .. } = job.scheduler.life {
             return self.by_listing(job, daemon);
         }
-        if let Some(supervisor) = self.all_of(job).first() {
+        // The history knows a run by its oldest supervisor, which need not have the lowest pid.
+        if let Some(supervisor) = self.all_of(job).iter().min_by_key(|one| one.process.start_ticks)
+        {
             return Liveness::Supervised(supervisor.clone());
         }
         let unnumbered =

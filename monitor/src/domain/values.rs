@@ -6,7 +6,8 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::allocation::parse_mebibytes;
 
-const MAX_DURATION: Duration = Duration::from_hours(24 * 365);
+/// A leap year. humantime reads "1y" as 365.25 days, and "12months" as a little more.
+const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     // humantime reads it as months, where people often mean minutes.
@@ -37,4 +38,17 @@ pub fn mebibytes<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
 pub fn interval<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     let long_enough = Some(duration(input)?).filter(|&span| span >= Duration::from_millis(100));
     long_enough.ok_or_else(|| de::Error::custom("this must be at least 100ms"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_year_is_accepted_however_it_is_written() {
+        for text in ["1y", "1year", "12months", "52w", "365d", "366d"] {
+            assert_eq!(parse_duration(text).err(), None);
+        }
+        assert_eq!(parse_duration("367d"), Err(r#""367d" is longer than a year"#.to_owned()));
+    }
 }

@@ -19,15 +19,27 @@ impl LineFile {
 
     /// Writes each as a line of JSON.
     pub fn append(&mut self, records: &[impl Serialize]) -> io::Result<()> {
+        self.append_encoded(Self::encode(records)?)
+    }
+
+    pub fn encode(records: &[impl Serialize]) -> io::Result<Vec<u8>> {
+        let mut lines = Vec::new();
+        for record in records {
+            serde_json::to_writer(&mut lines, record)?;
+            lines.push(b'\n');
+        }
+        Ok(lines)
+    }
+
+    /// Writes what [`Self::encode`] has made.
+    pub fn append_encoded(&mut self, mut lines: Vec<u8>) -> io::Result<()> {
         // A full disk can leave half a line, which must not swallow the next record.
         let mut last = [b'\n'];
         if let Some(offset) = self.0.metadata()?.len().checked_sub(1) {
             self.0.read_at(&mut last, offset)?;
         }
-        let mut lines = if last == [b'\n'] { Vec::new() } else { vec![b'\n'] };
-        for record in records {
-            serde_json::to_writer(&mut lines, record)?;
-            lines.push(b'\n');
+        if last != [b'\n'] {
+            lines.insert(0, b'\n');
         }
         self.0.write_all(&lines)
     }

@@ -44,6 +44,11 @@ pub fn disable_transparent_huge_pages() -> io::Result<()> {
     Ok(rustix::thread::disable_transparent_huge_pages(true)?)
 }
 
+/// The time since boot, by the clock that dates processes.
+pub fn uptime() -> std::time::Duration {
+    super::clock(rustix::time::ClockId::Boottime)
+}
+
 pub fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }

@@ -43,6 +43,7 @@ static TOY: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    how_to_ask: |_| None,
     life: SignOfLife::Other("entry in toyd"),
     end: ProofOfEnd::Controller(ControllerRules {
         nodes: |_, _| Ok([None].into()),

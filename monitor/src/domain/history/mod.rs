@@ -1,13 +1,28 @@
 //! What happened to each job on this node. The field names are a stored format.
 
+mod assemble;
+mod downtime;
+mod gap;
 mod job;
+mod stamp;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::job::{Dated, JobHistory, assemble};
+pub use self::assemble::{Present, assemble};
+pub use self::gap::{Gap, GapReason};
+pub use self::job::{Dated, History, JobHistory};
+pub use self::stamp::Stamp;
 use super::ids::{Pid, ProcessId, Time, Uid};
 
-/// One fact about one job.
+/// The most OOM kills and moves that are recorded for a run. A user can cause both at will, and so
+/// could push others' jobs out of the file.
+pub const MAX_EVENTS_PER_RUN: usize = 32;
+
+/// One fact about one job, or about the whole node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub scheduler: String,
@@ -17,6 +32,16 @@ pub struct Entry {
     pub fact: Fact,
 }
 
+impl Entry {
+    pub fn about_node(fact: Fact) -> Self {
+        Self { scheduler: String::new(), job: String::new(), fact }
+    }
+
+    fn is_about_node(&self) -> bool {
+        self.scheduler.is_empty()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Fact {
@@ -24,6 +49,16 @@ pub enum Fact {
     Started {
         /// Only where jobs go by the name of their slot.
         supervisor: Option<ProcessId>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        identity: Option<RunIdentity>,
+    },
+    /// Another supervisor has become the run's oldest.
+    Identified(RunIdentity),
+    /// A daemon began to watch the node.
+    Watching,
+    /// The reason says whether the gap begins or ends at the time of this entry.
+    Unwatched {
+        reason: GapReason,
     },
     Described(JobDetails),
     /// Its memory cgroup was removed.
@@ -38,6 +73,24 @@ pub enum Fact {
     Action(ActionNote),
     /// Its scheduler gave up killing it.
     Unkillable(StuckProcesses),
+}
+
+/// What tells a run from another run with the same id, within one boot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunIdentity {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub supervisor: Option<ProcessId>,
+    /// These are recorded only for a job with no supervisor. They are weaker evidence, since a
+    /// requeued job can move into its own leaked tree.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cgroups: Vec<TopCgroup>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopCgroup {
+    pub hierarchy: u32,
+    pub id: u64,
 }
 
 /// `None` for what is not known.
@@ -130,4 +183,22 @@ pub struct StuckProcess {
 pub enum When {
     At(Time),
     StartOf(ProcessId),
+}
+
+/// When a daemon began to watch, and what it can see.
+#[derive(Clone, Copy, Debug)]
+pub struct Watch {
+    pub since: Time,
+    /// The same moment by the clock that dates processes, which also counts a suspension.
+    pub uptime: Duration,
+    pub nanoseconds_per_tick: u64,
+    pub sees_oom_kills: bool,
+}
+
+impl Watch {
+    /// Whether the process had started by that time, which must not be before the watch.
+    pub fn had_started(&self, process: ProcessId, time: Time) -> bool {
+        let started = u128::from(process.start_ticks) * u128::from(self.nanoseconds_per_tick);
+        started <= (self.uptime + time.since(self.since)).as_nanos()
+    }
 }

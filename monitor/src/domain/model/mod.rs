@@ -33,13 +33,12 @@ pub use self::task::{Input, Task};
 use super::action::ActionKind;
 use super::event::{Change, Event};
 use super::evidence::{Inspection, JobSnapshot, Scan};
-use super::history::JobDetails;
+use super::history::{JobDetails, Watch};
 use super::ids::Time;
 use super::job::JobKey;
 use super::layout::{JobDir, Role};
 use super::outcome::ActionResult;
 use super::roots::{CgroupRef, Roots};
-use super::supervisors::Liveness;
 
 /// Time enough for a burst of changes to end, so that one inspection covers all of it.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -57,8 +56,8 @@ impl Model {
     }
 
     /// From now on, it hands out tasks that write the history.
-    pub fn record_history(&mut self) {
-        self.node.runs.recording = true;
+    pub fn record_history(&mut self, watch: Watch) {
+        self.node.runs.start_recording(watch);
     }
 
     /// Keeps all evidence, and what has been spent of each budget. What a dry run has only
@@ -96,6 +95,7 @@ impl Model {
             Input::EventsLost => {
                 node.descent.note_gap(now);
                 planners.processes.request();
+                node.runs.on_events_lost(now);
                 planners.scan.request();
             }
             Input::Remounted => planners.scan.request(),
@@ -245,6 +245,7 @@ impl Model {
             self.on_snapshot(snapshot, now);
         }
         let node = &mut self.node;
+        node.runs.on_scanned(scan.began);
         for (key, job) in &mut node.jobs {
             if job.inspected.as_ref().is_none_or(|(began, _)| *began < scan.began) {
                 node.inspections.add(key, job, now + SETTLE);
@@ -268,12 +269,7 @@ impl Model {
         if job.is_ended_by(&snapshot) && (was_running || has_members && job.quiet_since.is_none()) {
             planners.processes.request();
         }
-        match &snapshot.liveness {
-            Liveness::Supervised(one) => node.runs.on_life(&key, Some(one.process), snapshot.began),
-            Liveness::Active(_) => node.runs.on_life(&key, None, snapshot.began),
-            Liveness::Absent => node.runs.on_end(&key, snapshot.began),
-            Liveness::Unknown(_) => {}
-        }
+        node.runs.on_snapshot(&snapshot);
         if snapshot.id.is_some() {
             let details = JobDetails { id: snapshot.id.clone(), ..JobDetails::default() };
             node.runs.describe(&key, details, now);

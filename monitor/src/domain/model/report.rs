@@ -88,8 +88,9 @@ impl Model {
         DetailsPlanner::task(&self.node, now)
     }
 
-    /// The task that writes what the history still lacks.
-    pub fn flush_history(&mut self) -> Task {
+    /// The task that writes what the history still lacks, when the daemon has stopped watching.
+    pub fn flush_history(&mut self, stopped: Time) -> Task {
+        self.node.runs.on_stop(stopped);
         Task::WriteHistory(std::mem::take(&mut self.node.runs.unwritten))
     }
 

@@ -34,6 +34,11 @@ static HTCONDOR: Rules = Rules {
     naming: Naming::Slot,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    // A job whose id could not be read goes by the name of its slot.
+    how_to_ask: |id| {
+        let is_id = id.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        is_id.then(|| format!("`condor_q {id}` or `condor_history {id}` where it was submitted"))
+    },
     life: SignOfLife::Supervisor("condor_starter"),
     end: ProofOfEnd::Inspection,
 };

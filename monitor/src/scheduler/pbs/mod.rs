@@ -44,6 +44,7 @@ static PBS: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    how_to_ask: |id| Some(format!("`qstat -xf '{id}'`")),
     life: SignOfLife::Listing { daemon: mom::PROGRAM, entry: "job file in mom_priv" },
     end: ProofOfEnd::Controller(ControllerRules {
         nodes: layout::nodes,

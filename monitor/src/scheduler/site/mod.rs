@@ -131,6 +131,7 @@ impl SiteLayout {
             naming: Naming::Job,
             daemons_cgroup: None,
             v1_limit_depth: 0,
+            how_to_ask: |_| None,
             life: SignOfLife::Other(printable(&life).leak()),
             end: ProofOfEnd::Never,
         })))

@@ -45,6 +45,7 @@ static SLURM: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: Some("system"),
     v1_limit_depth: 1,
+    how_to_ask: |id| Some(format!("`scontrol show job {id}` or `sacct -D -j {id}`")),
     life: SignOfLife::Supervisor("slurmstepd"),
     end: ProofOfEnd::Controller(ControllerRules {
         nodes: layout::nodes,

@@ -7,6 +7,7 @@ use cgsteward_tests::cgroup::{SlurmTree, attach, is_v1, limit_file, mount};
 use cgsteward_tests::fake::{self, Running, Supervisor};
 use cgsteward_tests::steward::{Report, Steward, text};
 use cgsteward_tests::{sh, wait_until, write};
+use serde_json::Value;
 
 #[test]
 fn a_jobs_oom_kills_moves_peak_and_leak_are_told_through_a_restart() {
@@ -28,6 +29,9 @@ fn a_jobs_oom_kills_moves_peak_and_leak_are_told_through_a_restart() {
     attach(&mount("memory"), task.pid());
     steward.wait_for_history(1, |job| job["moves"][0]["pid"] == task.pid());
     assert!(daemon.stop().success());
+    let stopped = "UTC on: the daemon was stopped.";
+    assert!(steward.text("history 1").contains(stopped));
+    assert!(steward.text("history 2").contains(stopped));
 
     let _daemon = steward.daemon("--enforce remove");
     drop((task, stepd));
@@ -44,9 +48,48 @@ fn a_jobs_oom_kills_moves_peak_and_leak_are_told_through_a_restart() {
         "uid 0) moved process",
         "cgsteward removed slurm job 1",
         "The OOM killer ended 2 processes, since the job reached",
+        "UTC: the daemon was stopped.",
+        "It may have had more OOM kills.",
     ] {
         assert!(story.contains(words), "{words} in {story}");
     }
+}
+
+#[test]
+fn a_crash_joins_no_two_runs_and_a_step_of_the_clock_loses_none() {
+    let steward = Steward::new("grace = '1s'\nhistory.max_age = '30d'");
+    let start = |job, uid| {
+        let mut supervisor = Supervisor::of_user(job, uid);
+        supervisor.run("true");
+        steward.wait_for_history(job, |job| job["uid"] == uid);
+        supervisor
+    };
+    let run = |job, uid| {
+        drop(start(job, uid));
+        steward.wait_for_history(job, |job| job["ended"].is_string());
+    };
+    let (daemon, first) = (steward.daemon(""), start(1, 1000));
+    drop(daemon);
+    drop(first);
+    let _daemon = steward.daemon("");
+    run(1, 1001);
+    let story = steward.text("history 1");
+    let (first, second) = story.split_once("\n\n").expect("two runs");
+    assert!(first.contains("without recording a stop") && !first.contains("No OOM"), "{story}");
+    let ending = "No OOM kill was seen.\nFor its state and exit status, run `scontrol show job 1`";
+    assert!(second.contains(ending), "{story}");
+
+    let step_clock = |days: i32| sh(&format!("date -s @$(($(date +%s) + {days} * 86400))"));
+    step_clock(40);
+    run(2, 1000);
+    step_clock(-40);
+    run(3, 1000);
+    let history = steward.json("history");
+    let told = |job: &Value| format!("{} {}", text(&job["id"]), job["uid"]);
+    let runs = Vec::from_iter(history.list("jobs").iter().map(told));
+    assert_eq!(runs, ["1 1000", "1 1001", "2 1000", "3 1000"]);
+    assert_eq!(history.list("unwatched")[0]["reason"], "daemon_lost");
+    println!("{story}{}", steward.text("history"));
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Slurm's own leaks go, and its live jobs notice nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cgsteward_tests::cgroup::{directories, is_frozen, picture};
 use cgsteward_tests::health::Installed;
 use cgsteward_tests::slurm::{Job, Slurm};
-use cgsteward_tests::steward::Steward;
+use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{read, sh, wait_until};
 
 use super::health::assert_never_drained_during;
@@ -47,35 +47,57 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
 /// How the log's lines about a leak start. On a slow guest a removal can take two attempts.
 const OF_A_LEAK: [&str; 3] = ["leaked: slurm job", "did not remove slurm job", "removed slurm job"];
 
-/// Slurm now and then leaks a healthy job: 22.05 on v1 without a word, and 24.11 when an extern
-/// step's stepd cleans up while another of its threads has dropped to the user's uid.
-fn assert_leaks_are_slurms_own(log: &str, requeued: Job, most_unexplained: usize) {
+/// Makes a stepd log each rmdir that fails. A cgroup that still has a process shows only at debug3.
+const LOG_FAILED_REMOVALS: &str = "$aSlurmdDebug=debug3\\nDebugFlags=Cgroup";
+
+/// Whether this line of a stepd's log says why it left that tree. "Cgroup is not empty" does not:
+/// it follows from an earlier failure, and is also logged by every step but a job's last.
+fn explains(line: &str, top: &str) -> bool {
+    // Slurm reaches this hierarchy through a link.
+    let top = top.replace("cpu,cpuacct", "cpuacct");
+    let is_in_tree = ["/", ",", ")"].iter().any(|next| line.contains(&format!("{top}{next}")));
+    // A stepd tries each rmdir only once, though a process or thread may still be on its way out.
+    let was_busy = line.contains("Not removing ") && line.ends_with(" pids")
+        || line.contains("Unable to rmdir(") && line.ends_with("Device or resource busy");
+    // In 24.11 an extern step's stepd can clean up while another thread has the user's uid.
+    let was_denied = line.contains("cgroup") && line.ends_with("Permission denied");
+    is_in_tree && was_busy || was_denied
+}
+
+/// Slurm now and then leaks a healthy job. Each leak must have been reported after the job's stepds
+/// had gone, and they must have logged why they left each of its trees.
+fn assert_leaks_are_slurms_own(steward: &Steward, requeued: Job) {
+    let (log, audit) = (steward.log(), steward.audit());
     let mut first_reported = BTreeMap::new();
     for line in log.lines() {
         if let Some((_, rest)) = OF_A_LEAK.iter().find_map(|start| line.split_once(start)) {
             first_reported.entry(rest.split(':').next().unwrap().trim()).or_insert(line);
         }
     }
-    let (slurmd, mut unexplained) = (read("/var/log/slurm/slurmd.log"), Vec::new());
+    let slurmd = read("/var/log/slurm/slurmd.log");
     for (job, reported) in first_reported {
         let of_stepds =
             Vec::from_iter(slurmd.lines().filter(|line| line.contains(&format!("] [{job}."))));
         // Both logs start each line with the time in UTC. A live stepd would log its end later.
         let last = of_stepds.last().expect("its stepds logged").trim_start_matches('[');
         assert!(last < reported || job == requeued.to_string(), "{reported}\n{of_stepds:#?}");
-        if !of_stepds
-            .iter()
-            .any(|line| line.contains("cgroup") && line.ends_with("Permission denied"))
-        {
-            unexplained.push(of_stepds);
+        let removals = audit.iter().filter(|one| one["job"] == job && one["action"] == "remove");
+        let trees = removals.flat_map(|one| one["cgroups"].as_array().unwrap());
+        let tops = BTreeSet::from_iter(trees.map(|tree| text(&tree["path"])));
+        // The second run of a requeued job can take over the tree that the first left, and remove it.
+        assert!(!tops.is_empty() || job == requeued.to_string(), "{reported}\n{of_stepds:#?}");
+        for top in tops {
+            let cause = of_stepds.iter().find(|line| explains(line, top));
+            let cause = cause.unwrap_or_else(|| panic!("nothing explains {top}: {of_stepds:#?}"));
+            println!("Slurm left {top}: {cause}");
         }
     }
-    assert!(unexplained.len() <= most_unexplained, "{unexplained:#?}");
 }
 
 /// Runs about this many healthy jobs of mixed kinds, with every action enforced.
 fn healthy_stream(jobs: usize) {
     let slurm = Slurm::idle();
+    let _config = slurm.edited(LOG_FAILED_REMOVALS);
     let steward = Steward::new(
         "grace = '5s'\nscan_interval = '5s'\nslurm.timeout = '5m'\noutside.enabled = true\nleftovers.keep_for = '0s'",
     );
@@ -107,7 +129,7 @@ fn healthy_stream(jobs: usize) {
         "{outcomes:?}"
     );
     daemon.wait_for_metric("jobs", 0);
-    assert_leaks_are_slurms_own(&steward.log(), requeued, jobs / 10);
+    assert_leaks_are_slurms_own(&steward, requeued);
     // Healthy jobs leave dying cgroups too, and draining those touches no job.
     daemon.assert_uneventful(&[&OF_A_LEAK[..], &["reclaim"]].concat());
     assert_eq!(daemon.metric("events_lost_total"), 0.0);

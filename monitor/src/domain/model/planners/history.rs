@@ -81,9 +81,12 @@ impl HistoryPlanner {
         now: Time,
     ) {
         (self.not_before, self.failure) = (Some(now + SETTLE), None);
-        if let Err((error, entries)) = result {
-            node.runs.put_back(entries);
-            (self.not_before, self.failure) = (Some(now + RETRY_WRITE_AFTER), Some(error));
+        match result {
+            Ok(()) => node.runs.on_written(now),
+            Err((error, entries)) => {
+                node.runs.put_back(entries);
+                (self.not_before, self.failure) = (Some(now + RETRY_WRITE_AFTER), Some(error));
+            }
         }
     }
 }

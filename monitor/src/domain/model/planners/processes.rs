@@ -104,7 +104,7 @@ impl ProcessPlanner {
                     node.descent.attribute(&mut table, &node.policy.trusted, now);
                 node.owners = Owners::after(node, &table, &descents);
                 for (key, job) in &node.owners.without_cgroups {
-                    node.runs.on_life(key, job.supervisor, table.began);
+                    node.runs.on_running(key, job.supervisor, table.began);
                 }
                 let before = std::mem::replace(&mut self.last_reading, table.began);
                 let remains = &node.leftovers.remains;

@@ -1,11 +1,20 @@
 //! The jobs that run here, and the entries for the history that they give rise to.
 
-use std::collections::BTreeMap;
+mod coverage;
+mod gaps;
+#[cfg(test)]
+mod tests;
 
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use self::coverage::Coverage;
 use super::MAX_JOBS;
 use crate::domain::event::{Change, Event, FinalUsage};
+use crate::domain::evidence::{JobSnapshot, Tree};
 use crate::domain::history::{
-    ActionNote, Entry, Fact, FindingNote, JobDetails, LimitOwner, OomKill, TaskMove, When,
+    ActionNote, Entry, Fact, FindingNote, JobDetails, LimitOwner, MAX_EVENTS_PER_RUN, OomKill,
+    RunIdentity, TaskMove, TopCgroup, When,
 };
 use crate::domain::ids::{ProcessId, Time};
 use crate::domain::job::JobKey;
@@ -14,13 +23,16 @@ use crate::domain::outcome::{ActionResult, Outcome};
 use crate::domain::path::CgroupPath;
 use crate::domain::report::Finding;
 use crate::domain::scheduler::Naming;
+use crate::domain::supervisors::Liveness;
 use crate::domain::text::{Printable, shorten};
 
 /// While the file cannot be written, any more are dropped.
 const MAX_UNWRITTEN: usize = 4096;
-/// Of the kinds that a user can cause at will, and so push others' jobs out of the file.
-const MAX_EVENTS_PER_RUN: usize = 32;
 const MAX_TEXT: usize = 400;
+/// The most ended runs, and the most OOM kills with no run yet, that are remembered.
+const MAX_RECENT: usize = 256;
+/// How far apart an event and the reading that starts or ends its run can be applied.
+const MAX_LAG: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub struct Runs {
@@ -28,11 +40,31 @@ pub struct Runs {
     pub unwritten: Vec<(When, Entry)>,
     /// Without this, only the jobs' details are kept.
     pub recording: bool,
+    coverage: Option<Coverage>,
+    /// The latest runs to end, and their times. News of a gap can come after a run is forgotten.
+    recently_ended: VecDeque<(JobKey, Time)>,
+    /// A job can meet its limit before a reading has shown that it runs.
+    early_kills: VecDeque<EarlyKill>,
+    /// An entry has been dropped since the last write that succeeded.
+    has_dropped: bool,
+}
+
+struct EarlyKill {
+    job: JobKey,
+    time: Time,
+    kill: OomKill,
 }
 
 pub struct Run {
     /// Only where jobs go by the name of their slot.
-    supervisor: Option<ProcessId>,
+    slot_supervisor: Option<ProcessId>,
+    /// The supervisor that was last recorded as its identity.
+    oldest_supervisor: Option<ProcessId>,
+    /// The history already says that the run is older than the watch.
+    found_running: bool,
+    /// The latest loss of events that has been recorded for the run.
+    recorded_loss: Option<Time>,
+    has_oom_kill: bool,
     pub details: JobDetails,
     /// When its details are next read, and how often they have been.
     pub reading: Option<(Time, u32)>,
@@ -66,7 +98,9 @@ impl Runs {
     }
 
     fn record_by_id(&mut self, when: When, scheduler: &str, job: String, fact: Fact) {
-        if self.recording && self.unwritten.len() < MAX_UNWRITTEN {
+        if self.unwritten.len() >= MAX_UNWRITTEN {
+            self.has_dropped = true;
+        } else if self.recording {
             self.unwritten.push((when, Entry { scheduler: scheduler.to_owned(), job, fact }));
         }
     }
@@ -74,43 +108,116 @@ impl Runs {
     /// Puts back entries that could not be written.
     pub fn put_back(&mut self, entries: Vec<(When, Entry)>) {
         self.unwritten.splice(..0, entries);
+        self.has_dropped |= self.unwritten.len() > MAX_UNWRITTEN;
         self.unwritten.truncate(MAX_UNWRITTEN);
+    }
+
+    pub fn on_snapshot(&mut self, snapshot: &JobSnapshot) {
+        let JobSnapshot { job, began, trees, liveness, .. } = snapshot;
+        match liveness {
+            Liveness::Supervised(oldest) => self.on_running(job, Some(oldest.process), *began),
+            Liveness::Active(_) => self.on_life_in(job, None, trees, *began),
+            Liveness::Absent => self.on_end(job, *began),
+            Liveness::Unknown(_) => {}
+        }
+        match (&mut self.coverage, liveness) {
+            (Some(coverage), Liveness::Unknown(_)) => coverage.on_unknown(job),
+            (Some(coverage), _) => coverage.on_decided(job),
+            (None, _) => {}
+        }
+    }
+
+    /// The job was alive at this time, and this was the oldest of its supervisors.
+    pub fn on_running(&mut self, key: &JobKey, oldest: Option<ProcessId>, time: Time) {
+        self.on_life(key, oldest, time);
+        let Some(run) = self.runs.get_mut(key) else { return };
+        let is_news = oldest.is_some() && oldest != run.oldest_supervisor;
+        if is_news && run.ended.is_none() && run.slot_supervisor.is_none() {
+            run.oldest_supervisor = oldest;
+            let identity = RunIdentity { supervisor: oldest, cgroups: Vec::new() };
+            self.record(When::At(time), key, Fact::Identified(identity));
+            // The launch of a later step can be the first that a new daemon hears of a job.
+            self.record_if_found_running(key, oldest);
+        }
     }
 
     /// The job was alive at this time.
     pub fn on_life(&mut self, key: &JobKey, supervisor: Option<ProcessId>, time: Time) {
-        let in_slot = supervisor.filter(|_| key.scheduler.naming == Naming::Slot);
+        self.on_life_in(key, supervisor, &[], time);
+    }
+
+    fn on_life_in(
+        &mut self,
+        key: &JobKey,
+        supervisor: Option<ProcessId>,
+        trees: &[Tree],
+        time: Time,
+    ) {
+        let in_slot = if key.scheduler.naming == Naming::Slot { supervisor } else { None };
         let started = |process: Option<ProcessId>| process.map(|process| process.start_ticks);
         let is_full = self.runs.len() >= MAX_JOBS;
         match self.runs.get_mut(key) {
-            Some(run) if started(in_slot) > started(run.supervisor) => self.on_end(key, time),
-            Some(run) if in_slot != run.supervisor || run.ended >= Some(time) => return,
+            Some(run) if started(in_slot) > started(run.slot_supervisor) => self.on_end(key, time),
+            Some(run) if in_slot != run.slot_supervisor || run.ended >= Some(time) => return,
             Some(run) if run.ended.is_none() => return run.last_life = run.last_life.max(time),
             None if is_full => return,
             _ => {}
         }
         // With no supervisor between its steps, a job starts a run with each.
-        let same_job = self.runs.get(key).filter(|_| in_slot.is_none());
-        let events = same_job.map_or(0, |run| run.events);
-        let (details, removed, ended) = Default::default();
-        let reading = Some((time, 0));
-        let run =
-            Run { supervisor: in_slot, details, reading, last_life: time, removed, ended, events };
+        let events = match self.runs.get(key) {
+            Some(run) if in_slot.is_none() => run.events,
+            _ => 0,
+        };
+        let run = Run {
+            slot_supervisor: in_slot,
+            oldest_supervisor: supervisor,
+            found_running: false,
+            recorded_loss: None,
+            has_oom_kill: false,
+            details: JobDetails::default(),
+            reading: Some((time, 0)),
+            last_life: time,
+            removed: None,
+            ended: None,
+            events,
+        };
         self.runs.insert(key.clone(), run);
+        self.recently_ended.retain(|(ended, _)| ended != key);
+        let top = |tree: &Tree| TopCgroup { hierarchy: tree.cgroup.hierarchy.0, id: tree.id.0 };
+        let identity = Some(RunIdentity { supervisor, cgroups: trees.iter().map(top).collect() });
         let when = supervisor.map_or(When::At(time), When::StartOf);
-        self.record(when, key, Fact::Started { supervisor: in_slot });
+        self.record(when, key, Fact::Started { supervisor: in_slot, identity });
+        self.record_first_gaps(key, supervisor, time);
+        self.record_early_kills(key, supervisor, time);
+    }
+
+    fn record_early_kills(&mut self, key: &JobKey, supervisor: Option<ProcessId>, now: Time) {
+        let (own, others) = self.early_kills.drain(..).partition(|early| early.job == *key);
+        self.early_kills = others;
+        for EarlyKill { time, kill, .. } in own {
+            let is_of_this_run = match (&self.coverage, supervisor) {
+                (Some(coverage), Some(supervisor)) => coverage.watch.had_started(supervisor, time),
+                _ => now.since(time) < MAX_LAG,
+            };
+            if is_of_this_run {
+                self.record_event(key, time, Fact::OomKill(kill));
+            }
+        }
     }
 
     /// A reading that began at this time found no sign of life.
     pub fn on_end(&mut self, key: &JobKey, time: Time) {
+        self.early_kills.retain(|early| early.job != *key || early.time > time);
         let is_over = |run: &&mut Run| run.ended.is_none() && run.last_life <= time;
         let Some(run) = self.runs.get_mut(key).filter(is_over) else { return };
         run.ended = Some(time);
         let when = When::At(run.removed.map_or(time, |removed| removed.max(run.last_life)));
         // Its first entries may have left the file by now.
         let details = run.details.clone();
+        self.record_last_loss(key);
         self.record(when, key, Fact::Described(details));
         self.record(when, key, Fact::Ended);
+        push_recent(&mut self.recently_ended, (key.clone(), time));
     }
 
     pub fn forget_ended(&mut self, is_wanted: impl Fn(&JobKey) -> bool) {
@@ -137,10 +244,12 @@ impl Runs {
 
     /// Takes an event in one of the job's cgroups.
     pub fn on_event(&mut self, dir: &JobDir, event: &Event) {
-        let Some(run) = self.runs.get_mut(&dir.key) else { return };
         match &event.change {
-            Change::Mkdir if event.path == dir.top => run.removed = None,
-            Change::Rmdir if event.path == dir.top => run.removed = Some(event.time),
+            Change::Mkdir | Change::Rmdir if event.path == dir.top => {
+                if let Some(run) = self.runs.get_mut(&dir.key) {
+                    run.removed = (event.change == Change::Rmdir).then_some(event.time);
+                }
+            }
             Change::OomKill { task, comm, limit_bytes, limit_depth } => {
                 let limited = event.path.truncate(*limit_depth);
                 let (limit_of, limit_cgroup) = match limit_bytes {
@@ -159,9 +268,23 @@ impl Runs {
                     limit_of,
                     limit_cgroup,
                 };
-                self.record_event(&dir.key, event, Fact::OomKill(kill));
+                self.on_oom_kill(&dir.key, event.time, kill);
             }
             _ => {}
+        }
+    }
+
+    fn on_oom_kill(&mut self, key: &JobKey, time: Time, kill: OomKill) {
+        if self.runs.contains_key(key) {
+            self.record_event(key, time, Fact::OomKill(kill));
+        } else if let Some(index) =
+            self.recently_ended.iter().position(|(ended, end)| ended == key && time <= *end)
+        {
+            // The run has been forgotten, and its count of events with it, so it gets only this one.
+            self.recently_ended.remove(index);
+            self.record(When::At(time), key, Fact::OomKill(kill));
+        } else {
+            push_recent(&mut self.early_kills, EarlyKill { job: key.clone(), time, kill });
         }
     }
 
@@ -169,14 +292,18 @@ impl Runs {
     pub fn on_escape(&mut self, key: &JobKey, event: &Event) {
         if let Change::Attach { task, .. } = event.change {
             let (by, to) = (event.actor.to_string(), shorten(&event.path.to_string(), MAX_TEXT));
-            self.record_event(key, event, Fact::Moved(TaskMove { pid: task.pid, by, to }));
+            self.record_event(key, event.time, Fact::Moved(TaskMove { pid: task.pid, by, to }));
         }
     }
 
-    fn record_event(&mut self, key: &JobKey, event: &Event, fact: Fact) {
-        if let Some(run) = self.runs.get_mut(key).filter(|run| run.events < MAX_EVENTS_PER_RUN) {
+    /// A run's first OOM kill is always recorded, or the history would say that it had none.
+    fn record_event(&mut self, key: &JobKey, time: Time, fact: Fact) {
+        let Some(run) = self.runs.get_mut(key) else { return };
+        let is_first_kill = matches!(fact, Fact::OomKill(_)) && !run.has_oom_kill;
+        if is_first_kill || run.events < MAX_EVENTS_PER_RUN {
+            run.has_oom_kill |= is_first_kill;
             run.events += 1;
-            self.record(When::At(event.time), key, fact);
+            self.record(When::At(time), key, fact);
         }
     }
 
@@ -203,6 +330,13 @@ impl Runs {
             self.record_by_id(When::At(now), scheduler.name, id.to_owned(), fact);
         }
     }
+}
+
+fn push_recent<T>(recent: &mut VecDeque<T>, item: T) {
+    if recent.len() >= MAX_RECENT {
+        recent.pop_front();
+    }
+    recent.push_back(item);
 }
 
 fn below(path: &CgroupPath, top: &CgroupPath) -> String {
