@@ -28,7 +28,7 @@ pub fn root(hierarchy: HierarchyId) -> Root {
 pub fn registry() -> Registry {
     let mut drivers = OurConfig::default().drivers();
     drivers.push(Box::new(Toy));
-    Registry::new(drivers, Some(Vec::new()))
+    Registry::new(drivers, &[])
 }
 
 pub fn schedulers() -> Schedulers {

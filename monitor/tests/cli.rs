@@ -97,6 +97,21 @@ fn bad_usage_and_bad_config_exit_2_but_make_check_unknown() {
     let (status, output) = site.run("scan");
     assert!(status == 2 && output.contains("line 2: unknown field `grase`"), "{output}");
     assert_eq!(site.run("check").0, 3);
+    for arguments in ["status", "reload"] {
+        let (status, output) = site.run(arguments);
+        assert!(status == 2 && output.contains("line 2: unknown field `grase`"), "{output}");
+    }
+}
+
+#[test]
+fn a_misspelt_account_is_named_and_stops_no_command() {
+    let settings = "ebpf.enabled = false\nslurm.bin_dir = 'none'\nhtcondor.bin_dir = 'none'";
+    let site = Site::new(&[("config", &format!("{settings}\nkill.exempt_users = ['rooot']"))]);
+    for arguments in ["scan", "doctor", "doctor --json"] {
+        let (status, output) = site.run(arguments);
+        assert!(status == 0 && output.contains("config: no user"), "{arguments}: {output}");
+        assert!(output.contains("rooot"), "{arguments}: {output}");
+    }
 }
 
 #[test]
@@ -191,7 +206,7 @@ fn a_key_that_slurm_ignores_is_a_note() {
 
 #[test]
 fn every_released_command_keeps_its_name() {
-    let commands = "daemon scan status clean events dying reclaim doctor check run alloc attach release top generate";
+    let commands = "daemon scan status clean events dying reclaim doctor check run alloc attach release reload top generate";
     for command in commands.split(' ') {
         assert_eq!(Site::new(&[]).run(&format!("{command} --help")).0, 0, "{command}");
     }

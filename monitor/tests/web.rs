@@ -26,10 +26,14 @@ struct Daemon {
 
 impl Daemon {
     fn start(web: &str) -> Self {
+        Self::start_with(CONFIG, web)
+    }
+
+    fn start_with(config: &str, web: &str) -> Self {
         let dir = TempDir::new().unwrap();
         ["tree", "web"].iter().for_each(|name| fs::create_dir(dir.path().join(name)).unwrap());
         tls::make(&dir.path().join("web"));
-        write(dir.path().join("config"), CONFIG);
+        write(dir.path().join("config"), config);
         write(dir.path().join("web/web.yml"), web);
         let flags = "daemon --no-ebpf --config config --cgroup-root tree --socket socket --audit-log audit \
                      --web.listen-address 127.0.0.1:0 --web.config.file web/web.yml";
@@ -43,6 +47,30 @@ impl Daemon {
 
     fn log(&self) -> String {
         read(self.dir.path().join("log"))
+    }
+
+    /// The exit status of a client, and both its outputs together.
+    fn client(&self, arguments: &str) -> (i32, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_cgsteward"));
+        command.args(["--config", "config", "--socket", "socket"]).args(arguments.split(' '));
+        let output = command.current_dir(&self.dir).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        (output.status.code().unwrap(), text)
+    }
+
+    /// The lines of `status` that are about the config.
+    fn config_problems(&self) -> Vec<String> {
+        let (_, status) = self.client("status");
+        assert!(status.contains(" finding"), "{status}");
+        let problems = status.lines().filter_map(|line| line.strip_prefix("not checked: config: "));
+        problems.map(str::to_owned).collect()
+    }
+
+    fn wait_until_ready(&self) {
+        wait_until("the first scan", || {
+            assert!(!self.log().contains("cgsteward: "), "{}", self.log());
+            self.client("status").0 == 0
+        });
     }
 
     fn connect(&self) -> TcpStream {
@@ -184,6 +212,52 @@ fn a_reload_takes_a_good_config_whole_and_a_bad_one_not_at_all() {
     wait_until("the metric", || {
         daemon.get("/metrics").contains("cgsteward_config_last_reload_successful 1")
     });
+}
+
+#[test]
+fn status_says_why_the_last_reload_failed_until_one_succeeds() {
+    let daemon = Daemon::start("# nothing yet\n");
+    daemon.wait_until_ready();
+    for (file, bad, good, cause) in [
+        ("web/web.yml", "nonsense: 1", "# nothing yet\n", "web.yml"),
+        ("config", "grace = 'soon'", CONFIG, "line 1"),
+        ("config", "\n[web", CONFIG, "line 2"),
+    ] {
+        daemon.reload(file, bad);
+        wait_until("the metric", || daemon.get("/metrics").contains("reload_successful 0"));
+        let problems = daemon.config_problems();
+        assert!(problems.len() == 1 && problems[0].contains(cause), "{problems:?}");
+        assert!(problems[0].starts_with("the last reload failed"), "{problems:?}");
+        let (status, said) = daemon.client("reload");
+        assert!(status == 2 && said.contains("keeps its old config") && said.contains(cause));
+        // The daemon's answer is that this test is no epilog.
+        let (_, said) = daemon.client("epilog --job 1 --timeout 10m");
+        assert!(said.contains("not part of an Epilog") && !said.contains(cause), "{said}");
+
+        write(daemon.dir.path().join(file), good);
+        assert_eq!(daemon.config_problems(), problems);
+        assert_eq!(daemon.client("reload"), (0, String::new()));
+        assert_eq!(daemon.config_problems(), [""; 0]);
+    }
+}
+
+#[test]
+fn the_daemon_starts_answers_and_reloads_with_accounts_that_are_not_found() {
+    let accounts = "kill.exempt_users = ['no one']\noutside.exempt_groups = ['no one']
+        reader_group = 'no one'\nallocator.group = 'no one'\nscheduler_accounts = ['no one']\n";
+    let daemon = Daemon::start_with(&format!("{CONFIG}{accounts}"), "# nothing yet\n");
+    daemon.wait_until_ready();
+    assert_eq!(daemon.config_problems().len(), 5);
+    let typo = "no user \"no one\" was found for `kill.exempt_users`";
+    wait_until("the log", || daemon.log().contains(typo));
+    let (_, said) = daemon.client("epilog --job 1 --timeout 10m");
+    assert!(said.contains("not part of an Epilog") && !said.contains("no one"), "{said}");
+    let (status, said) = daemon.client("reload");
+    assert!(status == 0 && said.contains(typo), "{said}");
+
+    write(daemon.dir.path().join("config"), format!("{CONFIG}kill.exempt_users = ['root']"));
+    assert_eq!(daemon.client("reload"), (0, String::new()));
+    assert_eq!(daemon.config_problems(), [""; 0]);
 }
 
 #[test]

@@ -23,11 +23,8 @@ impl Service {
     }
 
     pub fn reload_with(&self, config: &str) {
-        let reloads = || self.log().matches("reloaded the config").count();
-        let before = reloads();
         write("/etc/cgsteward/config.toml", config);
         sh("systemctl reload cgsteward");
-        wait_until("the reload", || reloads() > before);
     }
 
     pub fn show(&self, property: &str) -> String {

@@ -4,12 +4,12 @@ use serde::Deserialize;
 
 use super::limits::MemoryRules;
 use crate::domain::allocation::parse_mebibytes;
-use crate::kernel::accounts::Group;
+use crate::kernel::accounts::GroupName;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AllocatorConfig {
-    pub group: Option<Group>,
+    pub group: Option<GroupName>,
     pub reserved_cpus: Vec<usize>,
     pub capacity: Option<Mebibytes>,
     pub memory: MemoryRules,

@@ -6,6 +6,7 @@ mod create;
 mod driver;
 mod ledger;
 mod limits;
+mod own_report;
 mod record;
 mod release;
 mod tree;
@@ -30,6 +31,7 @@ use crate::domain::action::Action;
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::ids::{Pid, ProcessId, Uid};
 use crate::domain::outcome::Outcome;
+use crate::domain::report::Report;
 use crate::domain::roots::Roots;
 use crate::execute::Executor;
 use crate::kernel::task::Handle;
@@ -158,6 +160,26 @@ impl Allocator {
         Ok(())
     }
 
+    /// A failure can name any user's job, so only root is told its cause.
+    fn take_lock_for(self: &Arc<Self>, caller: Uid) -> Result<()> {
+        match self.take_lock() {
+            Err(error) if caller != Uid::ROOT => {
+                warn!("cannot take over the allocator's jobs: {error:#}");
+                bail!("the daemon cannot take over the allocator's jobs, and its log says why")
+            }
+            result => result,
+        }
+    }
+
+    /// The part of a report that `user` may see as a member of the allocator's group.
+    pub fn keep_to_allocations_of(&self, user: Uid, report: Report) -> Report {
+        let own = (self.state().jobs.values())
+            .filter(|job| job.uid == user)
+            .map(|job| job.id.to_string())
+            .collect();
+        own_report::keep_to_jobs(&own, report)
+    }
+
     fn admit(self: &Arc<Self>, id: JobId, record: Record) {
         let (phase, owner, uid) = (record.phase, record.owner, record.uid);
         let job = Arc::new(Job {
@@ -207,7 +229,7 @@ impl Allocator {
         hang_up: impl Future<Output = ()>,
     ) -> Result<Grant> {
         let owner = owner.map(|pid| identify(pid, caller)).transpose()?;
-        self.take_lock()?;
+        self.take_lock_for(caller)?;
         if resumed && let Some(grant) = self.earlier_grant(job, caller, owner).await {
             return Ok(grant);
         }
@@ -315,7 +337,7 @@ impl Allocator {
     }
 
     fn job(self: &Arc<Self>, id: &JobId, caller: Uid) -> Result<Option<Arc<Job>>> {
-        self.take_lock()?;
+        self.take_lock_for(caller)?;
         let job = self.state().jobs.get(id).cloned();
         job.iter().try_for_each(|job| authorise(id, job.uid, caller))?;
         Ok(job)

@@ -81,7 +81,7 @@ fn diagnose(mut config: Config, flags: Flags) -> Result<Report> {
     let (results, read) =
         check_all(&node.registry, model.roots(), &model.check_input(), node.check_options());
     report.findings.extend(results.findings().cloned());
-    report.unchecked = results.unchecked();
+    report.unchecked = [node.config.account_problems(), results.unchecked()].concat();
     report.escalate(&node.config.check.critical);
     read.map(|()| report)
 }

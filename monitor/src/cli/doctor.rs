@@ -83,7 +83,10 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     );
     results.note("jobs", verdict(troubled > 0), jobs);
     check_last_reclaim(&mut results, model.roots());
-    report.unchecked = settings.unchecked();
+    for problem in node.config.account_problems() {
+        results.note("accounts", Status::Unchecked, problem);
+    }
+    report.unchecked = [node.config.account_problems(), settings.unchecked()].concat();
     report.notes.extend(settings.notes);
     report.notes.extend(site::unmatched_trees(model.roots(), &node.registry));
     results.checks.extend(settings.checks);

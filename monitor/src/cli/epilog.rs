@@ -61,7 +61,7 @@ fn call(
         Some(job) => Request::Epilog { job, timeout },
         None => bail!("there is neither --job nor $SLURM_JOB_ID"),
     };
-    match control::call(&shared.config()?.socket, &request)? {
+    match shared.ask_daemon(|socket| control::call(socket, &request))? {
         Response::Epilog(report) => Ok(report),
         _ => bail!("the daemon answered another question"),
     }

@@ -14,6 +14,7 @@ mod leftovers;
 mod output;
 mod ps;
 mod reclaim;
+mod reload;
 mod run;
 mod scan;
 mod signals;
@@ -22,17 +23,18 @@ mod top;
 mod unkillable;
 
 use std::io::{self, ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::daemon::config::Config;
+use crate::daemon::config::{Config, DEFAULT_SOCKET};
 use crate::domain::text::printable;
 use crate::domain::values::parse_duration;
 use crate::kernel::mounts;
+use crate::serve::control::Unanswered;
 
 const FAILURE: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -67,6 +69,8 @@ enum Command {
     Scan,
     /// Show what the running daemon knows
     Status(status::Flags),
+    /// Have the daemon read its config again, and fail if it refuses the new one
+    Reload,
     /// Say what became of the jobs that ran on this node
     History(history::Flags),
     /// List the users' processes, each with its job and the devices that it holds
@@ -142,6 +146,36 @@ impl Shared {
         }
         Ok(config)
     }
+
+    /// For a command that judges processes or events without a `Node`.
+    fn config_with_accounts(&self) -> Result<Config> {
+        let mut config = self.config()?;
+        config.look_up_accounts();
+        Ok(config)
+    }
+
+    /// Asks the daemon even if the config file has a mistake, since the daemon then runs on with
+    /// its old config. If no daemon is found, that mistake is the error.
+    fn ask_daemon<T>(&self, ask: impl Fn(&Path) -> Result<T>) -> Result<T> {
+        let named = self.socket.clone().or_else(|| Config::socket_in(self.config.as_deref()));
+        let mut sockets = Vec::from_iter(named);
+        // The node's own daemon stays on the default socket until a restart, whatever its file
+        // says now. With either flag, the caller may mean another daemon.
+        if self.socket.is_none() && self.config.is_none() {
+            sockets.push(DEFAULT_SOCKET.into());
+        }
+        let mut first_error = None;
+        for socket in sockets {
+            match ask(&socket) {
+                Err(error) if matches!(error.downcast_ref(), Some(Unanswered::NoDaemon(_))) => {
+                    first_error.get_or_insert(error);
+                }
+                answer => return answer,
+            }
+        }
+        let config = self.config().map_err(BadInput)?;
+        first_error.map_or_else(|| ask(&config.socket), Err)
+    }
 }
 
 pub fn main() -> ExitCode {
@@ -159,23 +193,31 @@ pub fn main() -> ExitCode {
         }
         _ => log.init(),
     }
-    // Its timeout covers reading the config, which may have to look up accounts.
+    // Its timeout covers reading the config, which may be on a filesystem that hangs.
     if let Command::Epilog(flags) = command {
         return epilog::run(shared, flags);
     }
-    let (json, config) = (shared.json, shared.config());
+    let json = shared.json;
+    let config = match command {
+        Command::Events(_) | Command::Unkillable(_) => shared.config_with_accounts(),
+        _ => shared.config(),
+    };
     let result = match (command, config) {
         (Command::Epilog(_), _) => unreachable!("it has returned"),
         (Command::Check(flags), config) => return check::run(config, flags, json),
         (Command::Run(flags), config) => return run::run(config, &flags),
         (Command::Generate(product), _) => generate::run(Cli::command(), &product),
+        (Command::Reload, _) => reload::run(&shared),
+        // The report says whether the daemon has refused the same mistake.
+        (Command::Status(flags), config) => {
+            status::run(&shared, &flags).and_then(|()| Ok(config.map(drop).map_err(BadInput)?))
+        }
         (_, Err(error)) => Err(BadInput(error).into()),
         (Command::Daemon(flags), Ok(config)) => daemon::run(config, shared, flags),
         (Command::Alloc(flags), Ok(config)) => alloc::alloc(&config, &flags, json),
         (Command::Attach(flags), Ok(config)) => return alloc::attach(&config, flags),
         (Command::Release(flags), Ok(config)) => alloc::release(&config, &flags, json),
         (Command::Scan, Ok(config)) => scan::run(config, json),
-        (Command::Status(flags), Ok(config)) => status::run(&config, &flags, json),
         (Command::History(flags), Ok(config)) => history::run(config, flags, json),
         (Command::Unkillable(flags), Ok(config)) => unkillable::run(&config, flags, json),
         (Command::Ps(flags), Ok(config)) => ps::run(config, &flags, json),

@@ -29,7 +29,7 @@ pub struct Flags {
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Only those of this user, given by name or uid, which may be a system account
-    #[arg(long, value_parser = |name: &str| Account::try_from(toml::Value::from(name)))]
+    #[arg(long)]
     user: Option<Account>,
     /// Only those that have this device open or mapped, whoever's they are
     #[arg(long, value_name = "PATH")]

@@ -3,8 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::output;
-use crate::daemon::config::Config;
+use super::{Shared, output};
 use crate::domain::job::is_job_id;
 use crate::serve::control;
 
@@ -14,12 +13,12 @@ pub struct Flags {
     job: Option<String>,
 }
 
-pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
-    let mut report = control::status(&config.socket)?;
+pub fn run(shared: &Shared, flags: &Flags) -> Result<()> {
+    let mut report = shared.ask_daemon(control::status)?;
     if let Some(wanted) = &flags.job {
         report.jobs.retain(|job| is_job_id(wanted, &job.id, job.array_id.as_deref()));
         let is_shown = |id: &String| id == wanted || report.jobs.iter().any(|job| job.id == *id);
         report.findings.retain(|finding| finding.job.as_ref().is_some_and(is_shown));
     }
-    output::report(&report, json)
+    output::report(&report, shared.json)
 }

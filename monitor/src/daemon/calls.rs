@@ -5,13 +5,17 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::spawn_blocking;
+use tracing::warn;
 
 use super::epilog::{self, MainLoop};
 use super::node::Node;
+use super::settings::Reloader;
 use crate::allocator::{Allocator, Notice};
+use crate::domain::ids::Pid;
 use crate::domain::job::JobKey;
 use crate::domain::model::Model;
 use crate::domain::outcome::Outcome;
+use crate::domain::text::printable;
 use crate::kernel::{mounts, now};
 use crate::serve::control::{Call, Request, Response};
 use crate::serve::metrics::Metrics;
@@ -57,10 +61,21 @@ pub fn start_allocator(
     )
 }
 
+/// A hook's failure can name any user's job, so its cause goes to the log. A caller who is not a
+/// hook is told so, and cannot fill the log.
+fn hide_from_hook(node: &Node, caller: Pid, error: &anyhow::Error) -> anyhow::Error {
+    if let Err(not_a_hook) = node.registry.find_hook(caller, &node.supervisors()) {
+        return not_a_hook;
+    }
+    warn!("cannot clean up for a hook: {}", printable(&format!("{error:#}")));
+    anyhow!("the daemon cannot clean up after the earlier jobs, and its log says why")
+}
+
 /// Any waiting is left to a new task.
 pub fn answer(
     call: Call,
     allocator: &Result<Arc<Allocator>, String>,
+    reloader: Reloader,
     (node, model, main_loop): (Arc<Node>, &Model, MainLoop),
 ) {
     let Call { request, caller, hung_up, reply } = call;
@@ -69,16 +84,28 @@ pub fn answer(
     let lineages = matches!(request, Request::Descent).then(|| model.lineages());
     let makers = matches!(request, Request::Leftovers).then(|| model.makers(now()));
     let roots = model.roots().clone();
-    let allocator =
-        allocator.clone().map_err(|reason| anyhow!("this daemon cannot allocate: {reason}"));
+    // The reason can name any user's job.
+    let allocator = allocator.clone().map_err(|reason| match caller.reads_all {
+        true => anyhow!("this daemon cannot allocate: {reason}"),
+        false => anyhow!("this daemon cannot allocate, and its log says why"),
+    });
     let respond = async move {
         Ok(match request {
             Request::Status { kinds } => {
                 let mut report =
                     report.ok_or_else(|| anyhow!("the first scan has not finished"))?;
+                if caller.reads_all {
+                    report.unchecked.splice(..0, reloader.problems());
+                } else {
+                    report = allocator?.keep_to_allocations_of(caller.uid, report);
+                }
                 report.keep_to_kinds(&kinds);
                 Response::Status(report)
             }
+            Request::Reload => match reloader.reload().await? {
+                Ok(warnings) => Response::Reloaded { warnings },
+                Err(reason) => Response::ConfigRefused(reason),
+            },
             Request::Descent => {
                 let jobs = spawn_blocking(move || Some(node.descent.get()?.processes(lineages?)));
                 Response::Descent(
@@ -104,7 +131,10 @@ pub fn answer(
             Request::EarlierJobs { timeout } => {
                 let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
                 let _turn = HOOK.lock().await;
-                let run = move || epilog::run(&node, main_loop, None, pid, until);
+                let run = move || match epilog::run(&node, main_loop, None, pid, until) {
+                    Err(error) if !caller.reads_all => Err(hide_from_hook(&node, pid, &error)),
+                    result => result,
+                };
                 let report = spawn_blocking(run).await??;
                 Response::Epilog(if caller.reads_all { report } else { report.without_names() })
             }

@@ -19,7 +19,7 @@ use crate::domain::scheduler::Schedulers;
 use crate::domain::text::printable;
 use crate::domain::values::{duration, interval, mebibytes};
 use crate::execute::KillConfig;
-use crate::kernel::accounts::{Account, Group};
+use crate::kernel::accounts::{GroupName, UserName};
 use crate::kernel::ebpf::MapSizes;
 use crate::observe::history::HistoryFile;
 use crate::observe::process_table::Exemptions;
@@ -32,6 +32,7 @@ use crate::serve::config::{JobMetricsConfig, WebConfig};
 use crate::serve::file::{read, text};
 
 const DEFAULT_PATH: &str = "/etc/cgsteward/config.toml";
+pub const DEFAULT_SOCKET: &str = "/run/cgsteward/control.sock";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -44,8 +45,8 @@ pub struct Config {
     pub cgroup_roots: Vec<PathBuf>,
     pub audit_log: PathBuf,
     pub socket: PathBuf,
-    pub reader_group: Option<Group>,
-    pub scheduler_accounts: Option<Vec<Account>>,
+    pub reader_group: Option<GroupName>,
+    pub scheduler_accounts: Option<Vec<UserName>>,
     pub budget: BudgetConfig,
     pub ebpf: EbpfConfig,
     pub web: WebConfig,
@@ -82,7 +83,7 @@ pub struct OutsideConfig {
     pub enabled: bool,
     #[serde(deserialize_with = "duration")]
     pub after: Duration,
-    pub exempt_groups: Vec<Group>,
+    pub exempt_groups: Vec<GroupName>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -212,7 +213,7 @@ impl Default for Config {
             enforce: BTreeSet::new(),
             cgroup_roots: Vec::new(),
             audit_log: "/var/log/cgsteward/audit.jsonl".into(),
-            socket: "/run/cgsteward/control.sock".into(),
+            socket: DEFAULT_SOCKET.into(),
             reader_group: None,
             scheduler_accounts: None,
             budget: BudgetConfig::default(),
@@ -256,7 +257,7 @@ impl Default for EbpfConfig {
 }
 
 impl Config {
-    /// With no `path`, reads the default file if there is one.
+    /// With no `path`, reads the default file if there is one. No account is looked up.
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let file = path.unwrap_or(DEFAULT_PATH.as_ref());
         match read(file) {
@@ -267,6 +268,18 @@ impl Config {
             Ok(bytes) => Self::parse(&bytes),
         }
         .with_context(|| format!("config file {file:?}"))
+    }
+
+    /// The socket of a config file that may have mistakes in its other keys. `None` if the file
+    /// cannot be read as TOML at all.
+    pub fn socket_in(path: Option<&Path>) -> Option<PathBuf> {
+        #[derive(Deserialize)]
+        struct SocketKey {
+            socket: Option<PathBuf>,
+        }
+        let bytes = read(path.unwrap_or(DEFAULT_PATH.as_ref())).ok()?;
+        let key: SocketKey = toml::from_str(&text(&bytes).ok()?).ok()?;
+        Some(key.socket.unwrap_or_else(|| DEFAULT_SOCKET.into()))
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -308,7 +321,7 @@ impl Config {
     }
 
     /// This is where a scheduler is registered.
-    fn built_in_drivers(&self) -> Vec<Box<dyn Driver>> {
+    pub(super) fn built_in_drivers(&self) -> Vec<Box<dyn Driver>> {
         vec![
             Box::new(self.slurm.clone()),
             Box::new(self.htcondor.clone()),
@@ -331,7 +344,7 @@ impl Config {
     }
 
     pub fn registry(&self) -> Registry {
-        Registry::new(self.drivers(), self.scheduler_accounts.clone())
+        Registry::new(self.drivers(), self.scheduler_accounts.as_deref().unwrap_or_default())
     }
 
     pub fn history_file(&self) -> HistoryFile {
@@ -347,9 +360,10 @@ impl Config {
 
     pub fn exemptions(&self) -> Exemptions {
         Exemptions::new(
-            self.kill.exempt_users.iter().map(|account| account.0).collect(),
+            &self.kill.exempt_users,
             self.kill.exempt_executables.clone(),
-            self.outside.exempt_groups.iter().map(|group| group.0).collect(),
+            &self.outside.exempt_groups,
+            self.may_overlook_jobs(),
         )
     }
 
@@ -363,6 +377,7 @@ impl Config {
             schedulers: Schedulers::clone(registry),
             grace: self.grace,
             trusted: registry.trusted.clone(),
+            config_problems: self.account_problems(),
             daemon,
             enforce: self.enforce.clone(),
             critical: self.check.critical.clone(),
@@ -416,7 +431,10 @@ mod tests {
         assert!(error("leftovers.max_files = 5000000").contains("from 0 to 4194304"));
         assert!(error("scan_interval = '0s'").contains("at least 100ms"));
         assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));
-        assert!(error("[kill]\nexempt_users = ['no one']").contains("line 2: there is no user"));
+        for no_account in ["''", "-1", "1.5", "true", "['alice']"] {
+            let error = error(&format!("[kill]\nexempt_users = [{no_account}]"));
+            assert!(error.starts_with("line 2: ") && error.contains("is neither"), "{error}");
+        }
         assert!(!error("\"\\u001b[2J\" = 1").contains('\x1b'));
     }
 

@@ -1,5 +1,6 @@
 //! The daemon: one loop that owns the model. Everything that can block runs on another thread.
 
+mod accounts;
 mod calls;
 pub mod config;
 mod descent;
@@ -100,9 +101,9 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     info!("listening on {}://{}", web.borrow().scheme(), listener.local_addr()?);
     tokio::spawn(http::serve(listener, metrics.clone(), web));
     let published = metrics.clone();
-    tokio::spawn(settings.keep_current(hang_up, move |config, current| {
+    let reloader = settings.keep_current(hang_up, move |config, current| {
         published.publish_config(&config.enforce, current)
-    }));
+    });
     let (call_sender, mut calls) = mpsc::channel(16);
     let (unreleased_sender, mut unreleased) = mpsc::unbounded_channel();
     let mut remounts = watch_mounts(config);
@@ -110,7 +111,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let groups = move || {
         let config = &current.borrow().config;
         let [allocators, readers] =
-            [config.allocator.group, config.reader_group].map(|group| Some(group?.0));
+            [&config.allocator.group, &config.reader_group].map(|group| group.as_ref()?.gid());
         control::Groups { allocators, readers }
     };
     let socket = control::listen(&config.socket, call_sender, groups)
@@ -171,7 +172,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
             },
             Some(call) = calls.recv() => {
                 let node = (daemon.node.clone(), &daemon.model, MainLoop(main_loop.clone()));
-                calls::answer(call, &allocator, node);
+                calls::answer(call, &allocator, reloader.clone(), node);
             }
             Some(work) = work.recv() => work(&mut daemon),
             Some(job) = unreleased.recv() => daemon.apply(Input::JobChanged(job)),

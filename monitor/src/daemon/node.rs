@@ -37,7 +37,8 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(config: Config) -> Self {
+    pub fn new(mut config: Config) -> Self {
+        config.look_up_accounts();
         Self::build(None, config)
     }
 

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::signal::unix::Signal;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use super::config::Config;
@@ -19,12 +20,63 @@ use crate::serve::http::WebSettings;
 
 /// Certificates are renewed without anyone telling us.
 const WEB_INTERVAL: Duration = Duration::from_mins(1);
+/// How soon an account that was not found is looked up again. The others wait for `scan_interval`.
+const ACCOUNT_RETRY_INTERVAL: Duration = Duration::from_secs(15);
 
 /// Reads the config file, and applies the flags to it.
 pub type Loader = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
 
+/// The warnings of a reload that worked, or the reason why it did not.
+pub type ReloadResult = Result<Vec<String>, String>;
+
+/// What could not be put in force, and why.
+#[derive(Default)]
+struct Failures {
+    /// Of the last reload.
+    reload: Option<String>,
+    /// Of the last periodic reading of the web config file.
+    web: Option<String>,
+}
+
+/// Lets the control socket ask for a reload, and learn how the last one went.
+#[derive(Clone)]
+pub struct Reloader {
+    requests: mpsc::Sender<oneshot::Sender<ReloadResult>>,
+    failures: watch::Receiver<Failures>,
+}
+
+impl Reloader {
+    /// Returns once the new config is in force, or has been refused.
+    pub async fn reload(&self) -> Result<ReloadResult> {
+        const STOPPING: &str = "the daemon is stopping";
+        let (reply, result) = oneshot::channel();
+        self.requests.send(reply).await.ok().context(STOPPING)?;
+        result.await.context(STOPPING)
+    }
+
+    /// The entries for a report's `unchecked` list.
+    pub fn problems(&self) -> Vec<String> {
+        let failures = self.failures.borrow();
+        let reload = failures.reload.iter().map(|reason| {
+            format!("config: the last reload failed, so the old config is in force: {reason}")
+        });
+        let web = failures.web.iter().map(|reason| {
+            format!("config: the old TLS settings and passwords are in force: {reason}")
+        });
+        reload.chain(web).collect()
+    }
+}
+
+enum Work {
+    /// With the way to answer the client, unless a signal asked for it.
+    Reload(Option<oneshot::Sender<ReloadResult>>),
+    RefreshWeb,
+    RefreshAccounts,
+}
+
 pub struct Settings {
     load: Loader,
+    failures: watch::Sender<Failures>,
     pub node: watch::Sender<Arc<Node>>,
     pub web: watch::Sender<Arc<WebSettings>>,
     /// Held while anything is enforced.
@@ -36,6 +88,7 @@ impl Settings {
         let node = Arc::new(Node::new(config));
         let mut settings = Self {
             load,
+            failures: watch::Sender::default(),
             node: watch::Sender::new(node.clone()),
             web: watch::Sender::new(Arc::new(web)),
             locks: None,
@@ -65,46 +118,120 @@ impl Settings {
         Ok(())
     }
 
-    /// It blocks: looking up an account can wait on the network.
-    fn reload(&mut self) -> Result<()> {
+    /// Returns its warnings. It blocks, since looking up an account can wait on the network.
+    fn reload(&mut self) -> Result<Vec<String>> {
         let (mut config, running) = ((self.load)()?, self.node.borrow().clone());
+        let web = WebSettings::load(&config.web)?;
+        config.inherit_accounts(&running.config);
         let fixed = config.keep_fixed_keys(&running.config);
-        let (web, node) = (WebSettings::load(&config.web)?, running.reconfigured(config));
+        config.look_up_accounts();
+        let account_problems = config.account_problems();
+        let node = running.reconfigured(config);
         self.take_lock(&node)?;
         self.node.send_replace(Arc::new(node));
         self.web.send_replace(Arc::new(web));
-        for key in fixed {
-            warn!("the change to `{key}` needs a restart");
-        }
-        Ok(())
+        let needs_restart = |key| format!("the change to `{key}` needs a restart");
+        let ignored = Vec::from_iter(fixed.into_iter().map(needs_restart));
+        ignored.iter().for_each(|warning| warn!("{warning}"));
+        Ok([ignored, account_problems].concat())
     }
 
-    /// Reloads at each signal, and tells `reloaded` whether that worked.
-    pub async fn keep_current(
+    /// Starts a task that reloads at each signal or request, and tells `reloaded` whether that
+    /// worked. Between reloads it follows the web config file and the accounts.
+    pub fn keep_current(
+        self,
+        hang_up: Signal,
+        reloaded: impl Fn(&Config, bool) + Send + 'static,
+    ) -> Reloader {
+        let (sender, requests) = mpsc::channel(1);
+        let reloader = Reloader { requests: sender, failures: self.failures.subscribe() };
+        tokio::spawn(self.serve(hang_up, requests, reloaded));
+        reloader
+    }
+
+    async fn serve(
         mut self,
         mut hang_up: Signal,
-        reloaded: impl Fn(&Config, bool),
+        mut requests: mpsc::Receiver<oneshot::Sender<ReloadResult>>,
+        mut reloaded: impl Fn(&Config, bool) + Send + 'static,
     ) -> Result<()> {
+        let (mut web_read, mut accounts_read) = (Instant::now(), Instant::now());
         loop {
-            let signalled = tokio::select! {
-                _ = hang_up.recv() => true,
-                () = tokio::time::sleep(WEB_INTERVAL), if self.node.borrow().config.web.config_file.is_some() => false,
+            let has_web_config = self.node.borrow().config.web.config_file.is_some();
+            let accounts_due = accounts_read + self.account_interval();
+            let work = tokio::select! {
+                _ = hang_up.recv() => Work::Reload(None),
+                Some(reply) = requests.recv() => Work::Reload(Some(reply)),
+                () = sleep_until(web_read + WEB_INTERVAL), if has_web_config => Work::RefreshWeb,
+                () = sleep_until(accounts_due) => Work::RefreshAccounts,
             };
-            let work = move || {
-                let result = if signalled { self.reload() } else { self.refresh_web() };
-                (self, result)
+            let last_read = match work {
+                Work::Reload(_) => None,
+                Work::RefreshWeb => Some(&mut web_read),
+                Work::RefreshAccounts => Some(&mut accounts_read),
             };
-            let result;
-            (self, result) = spawn_blocking(work).await?;
-            match &result {
-                Ok(()) if signalled => info!("reloaded the config"),
-                Ok(()) => {}
-                Err(error) => warn!("keeping the old config: {}", printable(&format!("{error:#}"))),
-            }
-            if signalled {
-                reloaded(&self.node.borrow().config, result.is_ok());
+            let perform = move || {
+                self.perform(work, &reloaded);
+                (self, reloaded)
+            };
+            (self, reloaded) = spawn_blocking(perform).await?;
+            if let Some(time) = last_read {
+                *time = Instant::now();
             }
         }
+    }
+
+    fn perform(&mut self, work: Work, reloaded: &impl Fn(&Config, bool)) {
+        let log_failure = |error: anyhow::Error| {
+            let reason = printable(&format!("{error:#}"));
+            warn!("keeping the old config: {reason}");
+            reason
+        };
+        match work {
+            Work::Reload(reply) => {
+                let result = self.reload().map_err(log_failure);
+                self.failures.send_modify(|failures| match &result {
+                    Ok(_) => *failures = Failures::default(),
+                    Err(reason) => failures.reload = Some(reason.clone()),
+                });
+                reloaded(&self.node.borrow().config, result.is_ok());
+                if result.is_ok() {
+                    info!("reloaded the config");
+                }
+                if let Some(reply) = reply {
+                    // The client may have left.
+                    reply.send(result).ok();
+                }
+            }
+            Work::RefreshWeb => {
+                let failure = self.refresh_web().err().map(log_failure);
+                self.failures.send_modify(|failures| failures.web = failure);
+            }
+            Work::RefreshAccounts => self.refresh_accounts(),
+        }
+    }
+
+    fn account_interval(&self) -> Duration {
+        let config = &self.node.borrow().config;
+        if config.account_problems().is_empty() {
+            config.scan_interval
+        } else {
+            config.scan_interval.min(ACCOUNT_RETRY_INTERVAL)
+        }
+    }
+
+    /// The config file is not read, since an edit must wait for a reload.
+    fn refresh_accounts(&self) {
+        let running = self.node.borrow().clone();
+        let mut config = running.config.clone();
+        config.look_up_accounts();
+        if config.has_same_accounts(&running.config) {
+            return;
+        }
+        if config.account_problems().is_empty() {
+            info!("every account that the config names has been found");
+        }
+        self.node.send_replace(Arc::new(running.reconfigured(config)));
     }
 
     fn refresh_web(&self) -> Result<()> {

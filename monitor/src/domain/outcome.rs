@@ -137,6 +137,8 @@ pub enum Exemption {
     InitOrOurselves,
     SchedulerDaemon,
     User,
+    /// Its user may be an exempt one whose name cannot be looked up.
+    UnresolvedUser,
     /// Escaped.
     Executable(String),
     AlsoIn(CgroupPath),
@@ -306,6 +308,9 @@ impl Display for Refusal {
                     write!(f, "{process} is one of the scheduler's daemons")
                 }
                 Exemption::User => write!(f, "the user of {process} is exempt"),
+                Exemption::UnresolvedUser => {
+                    write!(f, "the user of {process} may be an exempt one that cannot be looked up")
+                }
                 Exemption::Executable(path) => write!(f, "{process} runs {path}, which is exempt"),
                 Exemption::AlsoIn(top) => write!(f, "{process} is also in {top}"),
             },

@@ -102,6 +102,8 @@ pub enum Spared {
     ExemptExecutable,
     /// With what could not be read, and might have exempted it.
     Unreadable(&'static str),
+    /// With the account of the config that cannot be looked up, and might have spared it.
+    Unresolved(&'static str),
     /// It is where a scheduler leaves the jobs that have no cgroup.
     InSchedulersUnit,
     /// Root or an exempt user logged in, and changed user.
@@ -130,6 +132,7 @@ impl fmt::Display for Spared {
             Self::ExemptGroup => write!(f, "exempt group"),
             Self::ExemptExecutable => write!(f, "exempt executable"),
             Self::Unreadable(what) => write!(f, "cannot read its {what}"),
+            Self::Unresolved(account) => write!(f, "{account} cannot be looked up"),
             Self::InSchedulersUnit => write!(f, "in the scheduler's unit"),
             Self::AdminLogin => write!(f, "administrator's login"),
             Self::OtherLogin => write!(f, "another user's login"),

@@ -6,12 +6,12 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::domain::values::interval;
-use crate::kernel::accounts::Account;
+use crate::kernel::accounts::UserName;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct KillConfig {
-    pub exempt_users: Vec<Account>,
+    pub exempt_users: Vec<UserName>,
     /// Whole paths, or bare file names.
     pub exempt_executables: Vec<PathBuf>,
     #[serde(deserialize_with = "interval")]

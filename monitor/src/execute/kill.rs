@@ -14,6 +14,7 @@ use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, Time};
 use crate::domain::outcome::{Busy, Exemption, Outcome, Refusal};
 use crate::domain::text::Printable;
+use crate::kernel::accounts::{Membership, UserSet};
 use crate::kernel::dir::Dir;
 use crate::kernel::task::{self, Handle};
 use crate::kernel::walk::Walk;
@@ -41,6 +42,7 @@ pub enum KillProof {
 pub struct Killer<'a, 'g> {
     guard: &'a mut Guard<'g>,
     config: &'a KillConfig,
+    exempt_users: UserSet,
     subject: &'a Subject,
     proof: KillProof,
     /// Each process that has been found fit to kill.
@@ -49,6 +51,13 @@ pub struct Killer<'a, 'g> {
     killed: BTreeSet<Pid>,
     /// `cgroup.kill` also reaches a process that forks and exits too fast for us to learn a pid.
     killed_tree: bool,
+}
+
+/// Looking up an account can wait on the network, so it is never done inside a scheduler's lock.
+#[derive(Clone, Copy)]
+enum Lookups {
+    Allowed,
+    Forbidden,
 }
 
 /// What is left to do in one round.
@@ -72,11 +81,21 @@ impl<'a, 'g> Killer<'a, 'g> {
             return Err(Refusal::CannotSignal.into());
         }
         let (victims_by_pid, stopped, killed, killed_tree) = Default::default();
-        let mut killer =
-            Self { guard, config, subject, proof, victims_by_pid, stopped, killed, killed_tree };
+        let exempt_users = UserSet::new(&config.exempt_users);
+        let mut killer = Self {
+            guard,
+            config,
+            exempt_users,
+            subject,
+            proof,
+            victims_by_pid,
+            stopped,
+            killed,
+            killed_tree,
+        };
         let tops = OpenCgroup::open_all(killer.guard.roots, killer.subject)?;
         for pid in killer.gather(&tops, |_| false)?.processes {
-            killer.check_victim(pid)?;
+            killer.check_victim(pid, Lookups::Allowed)?;
         }
         Ok(killer)
     }
@@ -146,7 +165,7 @@ impl<'a, 'g> Killer<'a, 'g> {
                 targets = self.gather(&tops, |pid| self.has_sent(SIGSTOP, pid))?;
             }
             for &pid in &targets.processes {
-                self.check_victim(pid)?;
+                self.check_victim(pid, Lookups::Allowed)?;
             }
 
             self.guard.enter(&preconditions)?;
@@ -220,7 +239,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         let listed = BTreeSet::from_iter(dir.processes().map_err(cannot)?);
         self.guard.check_again_if_unlocked(preconditions)?;
         for (pid, handle) in handles.into_iter().filter(|(pid, _)| listed.contains(pid)) {
-            self.check_victim(pid)?;
+            self.check_victim(pid, Lookups::Forbidden)?;
             handle.send(signal).or_gone().map_err(cannot)?;
             if signal == SIGSTOP { &mut self.stopped } else { &mut self.killed }.insert(pid);
         }
@@ -255,12 +274,18 @@ impl<'a, 'g> Killer<'a, 'g> {
     }
 
     /// If any process is exempt, nothing in the job is killed.
-    fn check_victim(&mut self, pid: Pid) -> Attempt {
+    fn check_victim(&mut self, pid: Pid, lookups: Lookups) -> Attempt {
         if self.victims_by_pid.contains_key(&pid) {
             return Ok(());
         }
         let cannot = |error: io::Error| Outcome::failed("read process", pid, error);
         let Some(found) = process::describe(pid).or_gone().map_err(cannot)? else { return Ok(()) };
+        let membership = match lookups {
+            Lookups::Allowed => self.exempt_users.membership(found.uid),
+            Lookups::Forbidden => {
+                self.exempt_users.known_membership(found.uid).unwrap_or(Membership::Possible)
+            }
+        };
         let program = process::executable(pid).or_gone().map_err(cannot)?.unwrap_or_default();
         let (registry, cgroups) =
             (self.guard.registry, process::cgroups(pid).or_gone().map_err(cannot)?);
@@ -273,8 +298,10 @@ impl<'a, 'g> Killer<'a, 'g> {
             && program.file_name().is_some_and(|name| registry.is_daemon(name.as_encoded_bytes()))
         {
             Exemption::SchedulerDaemon
-        } else if self.config.exempt_users.iter().any(|account| account.0 == found.uid) {
+        } else if membership == Membership::Member {
             Exemption::User
+        } else if membership == Membership::Possible {
+            Exemption::UnresolvedUser
         } else if is_listed(&program, &self.config.exempt_executables) {
             Exemption::Executable(Printable(program.as_os_str().as_encoded_bytes()).to_string())
         } else if let Some(other) = jobs.find(|dir| Some(&dir.key) != self.subject.job()) {

@@ -33,7 +33,7 @@ use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, Schedulers};
 use crate::domain::supervisors::{DoubtScope, JobListing, Liveness, Supervisor, Supervisors};
 use crate::domain::usage::JobPart;
-use crate::kernel::accounts::Account;
+use crate::kernel::accounts::UserName;
 use crate::kernel::dir::Dir;
 use crate::kernel::process;
 
@@ -155,21 +155,26 @@ pub struct Registry {
     schedulers: Schedulers,
     /// Root, and the schedulers' accounts.
     pub trusted: BTreeSet<Uid>,
+    /// Whether a scheduler's account could not be looked up, and so is missing from `trusted`.
+    has_unknown_account: bool,
     cgroup_owners: Vec<BTreeSet<Uid>>,
     reading: SharedReading,
 }
 
 impl Registry {
-    /// With no `accounts`, it trusts those of the drivers' own that exist.
-    pub fn new(drivers: Vec<Box<dyn Driver>>, accounts: Option<Vec<Account>>) -> Self {
-        let usual =
-            || drivers.iter().filter_map(|driver| Account::named(driver.account()?)).collect();
-        let accounts: Vec<_> = accounts.unwrap_or_else(usual);
-        let trusted = || accounts.iter().map(|account| account.0).chain([Uid::ROOT]);
+    pub fn new(drivers: Vec<Box<dyn Driver>>, accounts: &[UserName]) -> Self {
+        let has_unknown_account = accounts.iter().any(|account| account.0.is_unknown());
+        let trusted = || accounts.iter().filter_map(UserName::uid).chain([Uid::ROOT]);
         let schedulers: Schedulers = drivers.iter().map(|driver| driver.rules()).collect();
         let owners = schedulers.iter().map(|one| trusted().chain(one.cgroup_owner).collect());
         let (cgroup_owners, reading) = (owners.collect(), SharedReading::default());
-        Self { cgroup_owners, trusted: trusted().collect(), schedulers, drivers, reading }
+        let trusted = trusted().collect();
+        Self { cgroup_owners, trusted, has_unknown_account, schedulers, drivers, reading }
+    }
+
+    /// Whether a process with this uid could be a supervisor.
+    fn may_supervise(&self, uid: Uid) -> bool {
+        self.has_unknown_account || self.trusted.contains(&uid)
     }
 
     /// The accounts whose directories may hold the scheduler's jobs.

@@ -15,6 +15,8 @@ pub struct Policy {
     pub grace: Duration,
     /// Root, and the schedulers' accounts.
     pub trusted: BTreeSet<Uid>,
+    /// An entry of `unchecked` for each account of the config that cannot be looked up.
+    pub config_problems: Vec<String>,
     /// `None` for a command that makes one pass, and soon gives up on what does not work.
     pub daemon: Option<DaemonPolicy>,
     /// The repairs that the executor will carry out. It only reports the others.

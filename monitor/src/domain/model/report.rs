@@ -144,7 +144,8 @@ impl Model {
     pub fn unchecked(&self) -> Vec<String> {
         let history = self.planners.history.failure.iter().map(|error| format!("history: {error}"));
         let failures = history.chain(self.node.leftovers.failure.clone()).collect();
-        [self.node.settings.unchecked(), self.node.owners.gaps.clone(), failures].concat()
+        let config = self.node.policy.config_problems.clone();
+        [config, self.node.settings.unchecked(), self.node.owners.gaps.clone(), failures].concat()
     }
 
     /// The task that measures every job, whatever its state.

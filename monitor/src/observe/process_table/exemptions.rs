@@ -1,10 +1,11 @@
 //! Says why a process outside the jobs' cgroups must never be signalled.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::processes::{Location, Spared};
+use crate::kernel::accounts::{GroupName, Membership, UserName, UserSet};
 use crate::kernel::process::{self, Credentials, Stat};
 use crate::kernel::{self, accounts};
 use crate::scheduler::Registry;
@@ -37,26 +38,45 @@ const CONTAINER_RUNTIMES: [&str; 12] = [
 ];
 
 pub struct Exemptions {
-    users: BTreeSet<Uid>,
+    users: UserSet,
     /// Whole paths, or bare file names.
     executables: Vec<PathBuf>,
     groups: Vec<u32>,
+    /// Whether an exempt group cannot be looked up. Any user may be one of its members.
+    has_unresolved_group: bool,
+    /// Whether a scheduler's account is unknown. Any user may then have a job that we do not see.
+    may_overlook_jobs: bool,
     first_user: Uid,
     by_user: HashMap<Uid, Option<Spared>>,
 }
 
 impl Exemptions {
-    pub fn new(users: BTreeSet<Uid>, executables: Vec<PathBuf>, groups: Vec<u32>) -> Self {
-        let first_user = accounts::first_user();
-        Self { users, executables, groups, first_user, by_user: HashMap::new() }
+    pub fn new(
+        users: &[UserName],
+        executables: Vec<PathBuf>,
+        groups: &[GroupName],
+        may_overlook_jobs: bool,
+    ) -> Self {
+        Self {
+            users: UserSet::new(users),
+            executables,
+            groups: groups.iter().filter_map(GroupName::gid).collect(),
+            has_unresolved_group: groups.iter().any(|group| !group.is_found()),
+            may_overlook_jobs,
+            first_user: accounts::first_user(),
+            by_user: HashMap::new(),
+        }
     }
 
     pub fn is_system(&self, uid: Uid) -> bool {
         uid == Uid::ROOT || uid < self.first_user || uid == accounts::NOBODY
     }
 
+    /// While an exempt user is unknown, the first call for each uid can wait on the network.
     pub fn covers_files_of(&self, uid: Uid) -> bool {
-        self.is_system(uid) || self.users.contains(&uid)
+        self.is_system(uid)
+            || self.may_overlook_jobs
+            || self.users.membership(uid) != Membership::NotMember
     }
 
     /// A name is enough here, since one that is forged can only spare the process that has it.
@@ -92,14 +112,29 @@ impl Exemptions {
     }
 
     fn of_user(&mut self, uid: Uid) -> Option<Spared> {
-        let look_up = || match self.groups.is_empty() {
-            _ if self.users.contains(&uid) => Some(Spared::ExemptUser),
-            true => None,
-            false => accounts::groups_of(uid).map_or(Some(Spared::Unreadable("groups")), |own| {
-                own.iter().any(|group| self.groups.contains(group)).then_some(Spared::ExemptGroup)
-            }),
+        if let Some(known) = self.by_user.get(&uid) {
+            return known.clone();
+        }
+        let spared = match self.users.membership(uid) {
+            Membership::Member => Some(Spared::ExemptUser),
+            Membership::Possible => Some(Spared::Unresolved("an exempt user")),
+            Membership::NotMember if self.may_overlook_jobs => {
+                Some(Spared::Unresolved("a scheduler's account"))
+            }
+            Membership::NotMember => self.of_groups(uid),
         };
-        self.by_user.entry(uid).or_insert_with(look_up).clone()
+        self.by_user.insert(uid, spared.clone());
+        spared
+    }
+
+    fn of_groups(&self, uid: Uid) -> Option<Spared> {
+        if self.has_unresolved_group {
+            return Some(Spared::Unresolved("an exempt group"));
+        } else if self.groups.is_empty() {
+            return None;
+        }
+        let Some(own) = accounts::groups_of(uid) else { return Some(Spared::Unreadable("groups")) };
+        own.iter().any(|group| self.groups.contains(group)).then_some(Spared::ExemptGroup)
     }
 
     fn of_executable(&self, thread: Pid) -> Option<Spared> {
@@ -120,4 +155,29 @@ impl Exemptions {
 /// Whether one of the names is the program's whole path, or its file name.
 pub fn is_listed(program: &Path, names: &[PathBuf]) -> bool {
     names.iter().any(|name| program == name || program.file_name() == Some(name.as_os_str()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::config::Config;
+
+    #[test]
+    fn an_unresolved_name_spares_the_processes_that_it_may_cover() {
+        // Root stands for a user whose uid has a name.
+        let spared = |text: &str| {
+            let mut config = Config::parse(text.as_bytes()).unwrap();
+            config.look_up_accounts();
+            [Uid::ROOT, Uid(4_000_000_123)].map(|uid| config.exemptions().of_user(uid))
+        };
+        let unresolved = |what| Some(Spared::Unresolved(what));
+        assert_eq!(spared(""), [None, None]);
+        assert_eq!(spared("kill.exempt_users = ['no one']"), [None, unresolved("an exempt user")]);
+        for (text, what) in [
+            ("outside.exempt_groups = ['no one']", "an exempt group"),
+            ("scheduler_accounts = ['no one']", "a scheduler's account"),
+        ] {
+            assert_eq!(spared(text), [unresolved(what), unresolved(what)]);
+        }
+    }
 }

@@ -25,7 +25,7 @@ use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Schedulers, SignOfLife};
 use crate::domain::supervisors::{Doubt, JobListing, Liveness, Supervisors};
 use crate::domain::text::printable;
-use crate::kernel::accounts::Account;
+use crate::kernel::accounts::UserName;
 use crate::kernel::tree::members_of;
 use crate::kernel::{OrGone, process};
 
@@ -40,8 +40,9 @@ pub struct SiteLayout {
     supervisor: Option<PathBuf>,
     #[serde(default, deserialize_with = "alive_file")]
     alive_file: Option<String>,
-    account: Option<Account>,
-    /// A daemon keeps its first layouts through every reload, so these are leaked only once.
+    pub account: Option<UserName>,
+    /// A daemon keeps its first layouts through every reload, so these are leaked again only if
+    /// the account's uid changes.
     #[serde(skip)]
     rules: Arc<OnceLock<LeakedRules>>,
 }
@@ -94,6 +95,14 @@ pub fn check(layouts: &[SiteLayout], known: &Schedulers) -> Result<(), (usize, S
 }
 
 impl SiteLayout {
+    /// Has the rules made again if the account has been found, or has another uid now.
+    pub fn follow_account(&mut self) {
+        let uid = self.account.as_ref().and_then(UserName::uid);
+        if self.rules.get().is_some_and(|rules| rules.0.cgroup_owner != uid) {
+            self.rules = Arc::default();
+        }
+    }
+
     /// The name of a scheduler whose cgroups would be in this one's jobs, or hold them.
     fn overlapped<'a>(&self, known: &Schedulers, earlier: &'a [Self]) -> Option<&'a str> {
         let own = CgroupPath::new(self.path.get_ref().example());
@@ -127,7 +136,7 @@ impl SiteLayout {
             layout: Box::leak(Box::new(recognise)),
             examples: &[],
             rename_suffix: None,
-            cgroup_owner: self.account.map(|account| account.0),
+            cgroup_owner: self.account.as_ref().and_then(UserName::uid),
             naming: Naming::Job,
             daemons_cgroup: None,
             v1_limit_depth: 0,

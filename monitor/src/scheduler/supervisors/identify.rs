@@ -51,7 +51,9 @@ pub fn identify(stat: &Stat, registry: &Registry, wait: Wait) -> io::Result<Iden
         return Ok(Identity::KernelThread);
     } else if pid.0 == std::process::id() {
         return Ok(Identity::Settled);
-    } else if !registry.trusted.contains(&process::real_uid(pid)?) {
+    }
+    let uid = process::real_uid(pid)?;
+    if !registry.may_supervise(uid) {
         return Ok(Identity::Untrusted);
     }
     let Some(arguments) = title::arguments(stat.id, wait)? else {
@@ -76,6 +78,9 @@ pub fn identify(stat: &Stat, registry: &Registry, wait: Wait) -> io::Result<Iden
     }
 
     let flaw = match process::executable(pid).or_gone() {
+        _ if !registry.trusted.contains(&uid) => {
+            Some("a name in `scheduler_accounts` cannot be looked up".to_owned())
+        }
         Ok(Some(path)) => {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
             let shown = Printable(path.as_os_str().as_encoded_bytes());

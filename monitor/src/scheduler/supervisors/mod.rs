@@ -92,7 +92,7 @@ impl SupervisorCache {
     /// Looks at every process again. Nothing can give one a trusted real uid before it has a
     /// trusted effective one, so of a user's process it reads only that.
     pub fn read_all(&mut self) -> Supervisors {
-        let is_trusted = |uid| self.registry.trusted.contains(&uid);
+        let is_trusted = |uid| self.registry.may_supervise(uid);
         let may_have_changed = |entry: &&Entry| match entry.is_untrusted && !self.notes_exits {
             true => process::effective_uid(entry.pid).map_or(true, is_trusted),
             false => !entry.is_kernel_thread,
@@ -203,7 +203,7 @@ impl SupervisorCache {
     }
 
     fn read(&mut self, pid: Pid, wait: Wait) -> io::Result<()> {
-        let is_untrusted = |uid| !self.registry.trusted.contains(&uid);
+        let is_untrusted = |uid| !self.registry.may_supervise(uid);
         let read = || -> io::Result<_> {
             if !self.notes_exits
                 && is_untrusted(process::effective_uid(pid)?)

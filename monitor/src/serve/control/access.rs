@@ -57,10 +57,15 @@ impl Caller {
     pub(super) fn check(&self, request: &Request) -> Result<()> {
         let (may, who) = match request {
             Request::History { .. } | Request::EarlierJobs { .. } => return Ok(()),
-            Request::Status { .. } | Request::Descent | Request::Leftovers => (
+            // A caller who only allocates is answered with their own allocations.
+            Request::Status { .. } => (
                 self.is_in_a_group(),
                 "root, `reader_group`, and the group that `group` under [allocator] names, may ask the daemon that",
             ),
+            Request::Descent | Request::Leftovers => {
+                (self.reads_all, "root and `reader_group` may ask the daemon that")
+            }
+            Request::Reload => (self.is_privileged, "root may reload the daemon"),
             Request::Alloc { .. } | Request::Attach { .. } | Request::Release { .. } => (
                 self.allocates,
                 "root, and the group that `group` under [allocator] names, may use the allocator",
@@ -69,5 +74,26 @@ impl Caller {
         };
         ensure!(may, "permission denied: only {who}");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_reader_may_list_processes_or_files_and_neither_group_may_reload() {
+        let member = |allocates, reads_all| Caller {
+            uid: Uid(1000),
+            pid: None,
+            is_privileged: false,
+            allocates,
+            reads_all,
+        };
+        let (allocator, reader) = (member(true, false), member(false, true));
+        for request in [Request::Descent, Request::Leftovers] {
+            assert!(allocator.check(&request).is_err() && reader.check(&request).is_ok());
+        }
+        assert!(member(true, true).check(&Request::Reload).is_err());
     }
 }

@@ -58,6 +58,8 @@ pub enum Request {
         timeout: Duration,
     },
     Leftovers,
+    /// Reads the config file again, and answers once the new config is in force or refused.
+    Reload,
     Alloc {
         job: JobId,
         demand: ResourceRequest,
@@ -89,6 +91,11 @@ pub enum Response {
     HistoryWithGaps(History),
     Epilog(EpilogReport),
     Leftovers(Listing),
+    Reloaded {
+        warnings: Vec<String>,
+    },
+    /// The daemon keeps its old config, for this reason.
+    ConfigRefused(String),
     Granted(Grant),
     Attached,
     /// With nothing, there was no such job.

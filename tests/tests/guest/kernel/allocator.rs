@@ -11,7 +11,7 @@ use cgsteward_tests::cgroup::{
 use cgsteward_tests::fake::{self, ALICE, Running};
 use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::kernel::{Need, lacks};
-use cgsteward_tests::steward::{Daemon, Steward};
+use cgsteward_tests::steward::{Daemon, Report, Steward};
 use cgsteward_tests::{is_alive, kill, pids_of, read, sh, signal, stat, wait_for, wait_until};
 
 fn assert_nothing_is_left(daemon: &Daemon) {
@@ -306,6 +306,16 @@ fn callers_without_the_right_and_bad_requests_are_refused() {
     assert_says(&mut by(0, "alloc --job ../x"), 2, "a job id is");
     assert_says(&mut by(0, "alloc --job theirs"), 0, "allocated");
     assert_says(&mut by(ALICE, "alloc --job mine"), 0, "allocated");
+    wait_until("all three jobs", || daemon.status().list("jobs").len() == 3);
+    let own = by(ALICE, "status --json").output().unwrap().stdout;
+    assert_eq!(Report(serde_json::from_slice(&own).unwrap()).states(), ["mine running"]);
+    let own = String::from_utf8(own).unwrap();
+    assert!(!own.contains("theirs") && !own.contains("slurm"), "{own}");
+    for command in ["leftovers", "ps"] {
+        assert_says(&mut by(ALICE, command), 0, "permission denied: only root and `reader_group`");
+    }
+    assert_says(&mut by(ALICE, "check --timeout 10m"), 3, "UNKNOWN");
+    assert_says(&mut by(ALICE, "reload"), 1, "permission denied");
     assert_says(&mut by(ALICE, "release --job theirs"), 1, "another user's");
     assert_says(
         &mut by(ALICE, &format!("attach --job mine --pid {}", roots.pid())),

@@ -9,7 +9,7 @@ use cgsteward_tests::cgroup::{
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, text};
-use cgsteward_tests::{is_alive, pids_of, sh, wait_for, wait_until};
+use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until, write};
 
 use super::{Stall, with_squeue};
 
@@ -87,6 +87,79 @@ fn one_exempt_process_spares_its_job() {
     );
     assert_eq!(steward.json("clean --kill").findings(), ["stray 1", "stray 2", "stray 3"]);
     assert!(processes.iter().chain([&bystander]).all(|process| is_alive(process.pid())));
+}
+
+/// Dropping this puts `/etc/passwd` back.
+struct Passwd(String);
+
+impl Passwd {
+    fn with(&self, name: &str, uid: u32) {
+        self.replace(&format!("{name}:x:{uid}:{uid}::/tmp:/bin/sh\n"));
+    }
+
+    fn replace(&self, more: &str) {
+        write("/etc/passwd.new", format!("{}\n{more}", self.0));
+        std::fs::rename("/etc/passwd.new", "/etc/passwd").unwrap();
+    }
+}
+
+impl Drop for Passwd {
+    fn drop(&mut self) {
+        self.replace("");
+    }
+}
+
+#[test]
+fn an_exempt_name_that_is_not_found_spares_whoever_it_may_be() {
+    let (tree, passwd) = (SlurmTree::new(), Passwd(read("/etc/passwd")));
+    let plant = |job, uid| {
+        let process = fake::impostor("task", &format!("task{job}"), uid);
+        tree.plant_with(job, process.pid());
+        process
+    };
+    let (carols, nameless, alices) = (plant(1, 1002), plant(2, 1003), plant(3, fake::ALICE));
+    let steward = with_squeue("true", "scan_interval = '1s'\nkill.exempt_users = ['carol']");
+    let daemon = steward.daemon("--no-ebpf --enforce kill");
+    let is_told = |words: &str| {
+        let is_it = |entry: &str| entry.starts_with("config: ") && entry.contains(words);
+        daemon.status().list("unchecked").iter().map(text).any(is_it)
+    };
+    assert!(is_told("no user \"carol\" was found"));
+    wait_until("the kill, and both refusals", || {
+        let is_refused = |job: &&str| {
+            let is_it = |line: &str| line.contains(*job) && line.contains("may be an exempt one");
+            steward.log().lines().any(is_it)
+        };
+        !is_alive(alices.pid()) && ["job 1", "job 2"].iter().all(is_refused)
+    });
+    assert!(is_alive(carols.pid()) && is_alive(nameless.pid()));
+
+    passwd.with("carol", 1002);
+    wait_until("the directory to count again", || !is_told("carol") && !is_alive(nameless.pid()));
+
+    passwd.replace("");
+    wait_until("the deletion to be noticed", || is_told("the id that it last had"));
+    assert!(steward.run("reload").status.success() && is_told("the id that it last had"));
+    let (deleted, other) = (plant(4, 1002), plant(5, 1003));
+    wait_until("the kill, and the refusal", || {
+        let is_refusal = |line: &str| line.contains("job 4") && line.contains("is exempt");
+        !is_alive(other.pid()) && steward.log().lines().any(is_refusal)
+    });
+    assert!(is_alive(carols.pid()) && is_alive(deleted.pid()));
+}
+
+#[test]
+fn a_scheduler_account_that_is_not_found_leaves_its_jobs_unknown() {
+    let (tree, passwd) = (SlurmTree::new(), Passwd(read("/etc/passwd")));
+    let (_stepd, task) = (fake::impostor("slurmstepd", "slurmstepd: [1.0]", 990), fake::task());
+    tree.plant_with(1, task.pid());
+    tree.plant(2);
+    let steward = with_squeue("true", "scheduler_accounts = ['batch']");
+    steward.text("clean --kill");
+    assert!(is_alive(task.pid()) && !tree.has(2));
+    assert_eq!(steward.json("scan").states(), ["1 unknown"]);
+    passwd.with("batch", 990);
+    assert_eq!(steward.json("scan").states(), ["1 running"]);
 }
 
 /// An administrator's shell can be adopted into a job.

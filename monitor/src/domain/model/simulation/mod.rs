@@ -147,6 +147,7 @@ impl World {
         let policy = Policy {
             grace: GRACE,
             trusted: [Uid::ROOT].into(),
+            config_problems: Vec::new(),
             daemon: Some(DaemonPolicy {
                 scan_interval: Duration::from_mins(10),
                 removals_per_minute: 2,

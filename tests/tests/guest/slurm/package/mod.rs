@@ -11,7 +11,7 @@ use cgsteward_tests::fake::Running;
 use cgsteward_tests::service::Service;
 use cgsteward_tests::slurm::Slurm;
 use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{is_alive, pids_of, read, sh, wait_for, wait_until};
+use cgsteward_tests::{is_alive, pids_of, read, sh, try_sh, wait_for, wait_until, write};
 
 const ENFORCING: &str = "grace = '2s'
 enforce = ['remove', 'kill', 'reattach', 'reclaim']
@@ -54,7 +54,15 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
     wait_until("the finding", || service.log().contains("does not take CgroupReleaseAgentDir"));
     sh("cp /guest/cgroup.conf /etc/slurm/");
 
+    let status = || String::from_utf8(try_sh("/usr/bin/cgsteward status").stdout).unwrap();
+    for (bad, cause) in [("web.config_file = '/nope.yml'", "/nope.yml"), ("[web", "line 1")] {
+        write("/etc/cgsteward/config.toml", bad);
+        assert!(!try_sh("systemctl reload cgsteward").status.success(), "{bad}");
+        let status = status();
+        assert!(status.contains("the last reload failed") && status.contains(cause), "{status}");
+    }
     service.reload_with(ENFORCING);
+    assert!(!status().contains("the last reload failed"));
     service.wait_until_done("remove");
     let limit = format!("cgroup_memory_total_bytes{{jobid=\"{healthy}\"}} {}", 200 << 20);
     wait_until("the job's series", || service.metrics().contains(&limit));

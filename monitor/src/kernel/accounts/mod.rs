@@ -1,11 +1,14 @@
-//! Users and groups, as the config file names them. A lookup can wait on the network.
+//! Users and groups. A lookup can wait on the network.
+
+mod names;
 
 use std::ffi::CString;
 use std::fs;
+use std::str::FromStr;
 
 use nix::unistd::{self, User};
-use serde::Deserialize;
 
+pub use self::names::{AccountName, GroupName, Membership, UserName, UserSet};
 use crate::domain::ids::Uid;
 use crate::domain::text::printable;
 
@@ -38,9 +41,8 @@ fn uid_min(login_defs: &str) -> Uid {
     Uid(login_defs.lines().rev().find_map(value).unwrap_or(USUAL_FIRST_USER))
 }
 
-/// A user, given by name or by number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "toml::Value")]
+/// A user whose uid is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Account(pub Uid);
 
 impl Account {
@@ -49,30 +51,13 @@ impl Account {
     }
 }
 
-impl TryFrom<toml::Value> for Account {
-    type Error = String;
+/// Takes a name or a number.
+impl FromStr for Account {
+    type Err = String;
 
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        let name = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    fn from_str(name: &str) -> Result<Self, String> {
         let numbered = name.parse().ok().map(|uid| Self(Uid(uid)));
-        numbered.or_else(|| Self::named(&name)).ok_or_else(|| format!("there is no user {name:?}"))
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Group(pub u32);
-
-impl TryFrom<String> for Group {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        let gid = unistd::Group::from_name(&name)
-            .ok()
-            .flatten()
-            .map(|group| group.gid.as_raw())
-            .or_else(|| name.parse().ok());
-        gid.map(Self).ok_or_else(|| format!("there is no group {name:?}"))
+        numbered.or_else(|| Self::named(name)).ok_or_else(|| format!("there is no user {name:?}"))
     }
 }
 
