@@ -3,13 +3,16 @@
 #   qmgr -c 'create hook cgsteward_health event=exechost_periodic,freq=300,alarm=60'
 #   qmgr -c 'import hook cgsteward_health application/x-python default /usr/share/cgsteward/health-checks/pbs-health-check.py'
 #
-# It leaves alone a vnode that is already offline, and brings one back only if it has our comment.
+# It leaves alone a vnode that someone else took offline. It brings one back only if that has our
+# comment, and the check has seen the fault gone.
 import os
+import re
 import subprocess
 
 import pbs
 
-OURS = "cgsteward: CRITICAL: "
+# The comments that this hook gives, and that its first release gave.
+OURS = re.compile(r"[a-z_]+ \(cgsteward: CRITICAL: [^()]*\)$|cgsteward: CRITICAL: ")
 # While this is missing, a healthy node asks the server nothing. It outlasts a reboot.
 MARKER = os.path.join(
     pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"], "mom_priv", "cgsteward.offline"
@@ -24,22 +27,29 @@ check = subprocess.run(
     errors="replace",
 )
 summary = check.stdout.strip()
-# The kinds of finding come before the first parenthesis. A daemon that has just started has yet to
-# confirm a stray or a stuck job.
-kinds = summary.partition("(")[0]
-is_healthy = kinds.startswith(("OK:", "WARNING:")) and " stray" not in kinds and " stuck" not in kinds
+critical = re.match(r"CRITICAL: \d+ (\w+)[^;(]*", summary)
+# These kinds of fault are neither confirmed nor ruled out, as after a restart of the daemon.
+undecided = set(summary.partition("; undecided: ")[2].split(", "))
 
-if summary.startswith("CRITICAL:"):
+if critical:
     open(MARKER, "w").close()
+    comment = f"{critical[1]} (cgsteward: {critical[0]})"
     for name, vnode in event.vnode_list.items():
-        if not pbs.server().vnode(name).state & pbs.ND_OFFLINE:
+        on_server = pbs.server().vnode(name)
+        if not on_server.state & pbs.ND_OFFLINE:
             vnode.state = pbs.ND_OFFLINE
-            vnode.comment = f"cgsteward: {summary}"
-elif is_healthy and os.path.exists(MARKER):
-    ours = [name for name in event.vnode_list if str(pbs.server().vnode(name).comment).startswith(OURS)]
-    for name in ours:
-        event.vnode_list[name].state = pbs.ND_FREE
-        event.vnode_list[name].comment = None
+            vnode.comment = comment
+        elif OURS.match(str(on_server.comment)) and str(on_server.comment) != comment:
+            vnode.comment = comment
+elif summary.startswith(("OK:", "WARNING:")) and os.path.exists(MARKER):
+    ours = False
+    for name, vnode in event.vnode_list.items():
+        comment = str(pbs.server().vnode(name).comment)
+        if OURS.match(comment):
+            ours = True
+            if undecided.isdisjoint(re.findall(r"\d (\w+)", comment)):
+                vnode.state = pbs.ND_FREE
+                vnode.comment = None
     if not ours:
         os.remove(MARKER)
 event.accept()

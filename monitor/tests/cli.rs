@@ -96,7 +96,8 @@ fn bad_usage_and_bad_config_exit_2_but_make_check_unknown() {
     let site = Site::new(&[("config", "\ngrase = '1s'")]);
     let (status, output) = site.run("scan");
     assert!(status == 2 && output.contains("line 2: unknown field `grase`"), "{output}");
-    assert_eq!(site.run("check").0, 3);
+    assert_eq!(site.run("check"), (3, "UNKNOWN: the config or a flag is not valid\n".to_owned()));
+    assert!(site.run("check --evidence").1.contains("line 2: unknown field `grase`"));
     for arguments in ["status", "reload"] {
         let (status, output) = site.run(arguments);
         assert!(status == 2 && output.contains("line 2: unknown field `grase`"), "{output}");

@@ -39,15 +39,25 @@ fn run(hook: &str, home: &Path, arguments: [&str; 3]) -> String {
 fn the_health_check_goes_offline_only_if_critical_and_undoes_only_that() {
     let home = tempfile::tempdir().unwrap();
     std::fs::create_dir(home.path().join("mom_priv")).unwrap();
-    let ours = "cgsteward: CRITICAL: 1 stuck";
+    let ours = "stuck (cgsteward: CRITICAL: 1 stuck, 2 leaked)";
+    let critical = "CRITICAL: 1 stuck, 2 leaked; not checked: PBS";
+    let first_release = "cgsteward: CRITICAL: 1 stuck (pbs job 1.h: 12 (secret, uid 1002))";
     for (summary, state, comment, done) in [
-        ("WARNING: 1 leaked (x)", "0", "", "accepted"),
-        ("CRITICAL: 1 stuck", "1", "bad DIMM", "asked accepted"),
-        ("CRITICAL: 1 stuck", "0", "", "asked accepted 1 cgsteward: CRITICAL: 1 stuck"),
-        ("WARNING: 1 stuck (x)", "1", ours, "accepted"),
+        ("WARNING: 1 leaked", "0", "", "accepted"),
+        ("WARNING: 1 stray; undecided: stray", "0", "", "accepted"),
+        (critical, "1", "bad DIMM", "asked accepted"),
+        (critical, "0", "", &format!("asked accepted 1 {ours}")),
+        (critical, "1", ours, "asked accepted"),
+        (critical, "1", first_release, &format!("asked accepted {ours}")),
+        ("WARNING: 1 stray; undecided: stray, stuck", "1", ours, "asked accepted"),
+        ("OK: no findings, 0 running; undecided: leaked", "1", ours, "asked accepted"),
+        ("WARNING: 1 stuck; undecided: stuck", "1", first_release, "asked accepted"),
+        ("OK: no findings, 0 running; undecided: orphan", "1", ours, "asked accepted 0 None"),
         ("UNKNOWN: no result", "1", ours, "accepted"),
         ("OK: 0 jobs", "1", ours, "asked accepted 0 None"),
-        ("OK: 0 jobs", "1", "bad DIMM", "asked accepted"),
+        ("OK: 0 jobs", "1", first_release, "asked accepted 0 None"),
+        ("WARNING: 1 stray", "1", ours, "asked accepted 0 None"),
+        ("OK: 0 jobs", "1", &format!("{ours}, and a bad DIMM"), "asked accepted"),
         ("OK: 0 jobs", "1", "bad DIMM", "accepted"),
     ] {
         let hook = "health-checks/pbs-health-check.py";

@@ -23,7 +23,9 @@ impl Installed {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        try_sh("rm -r /etc/cgsteward /usr/share/cgsteward /usr/bin/cgsteward");
+        try_sh(
+            "rm -rf /etc/cgsteward /usr/share/cgsteward /usr/bin/cgsteward /run/cgsteward/nhc-drained",
+        );
     }
 }
 

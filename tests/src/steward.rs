@@ -68,8 +68,14 @@ impl Steward {
     /// The line of `check`, from a run that did not time out. Its exit status must agree.
     #[track_caller]
     pub fn check(&self) -> String {
+        self.check_with("")
+    }
+
+    /// The same, with more flags.
+    #[track_caller]
+    pub fn check_with(&self, flags: &str) -> String {
         let line = wait_for("a verdict", || {
-            let output = self.run("check --timeout 10m");
+            let output = self.run(format!("check --timeout 10m {flags}").trim_end());
             let line = String::from_utf8(output.stdout).expect("text");
             let late = line.contains("no result in") || line.contains("gave no answer in");
             let words = ["OK: ", "WARNING: ", "CRITICAL: ", "UNKNOWN: "];

@@ -35,6 +35,7 @@ impl Flags {
     fn apply(&self, mut config: Config) -> Config {
         if !self.enforce.is_empty() {
             config.enforce = self.enforce.iter().copied().collect();
+            config.enforce_is_from_flag = true;
         }
         let web = &mut config.web;
         web.listen_address = self.listen_address.unwrap_or(web.listen_address);

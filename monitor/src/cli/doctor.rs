@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
-use super::{BadInput, output, scan};
+use super::{BadInput, output, scan, service};
 use crate::daemon::config::Config;
 use crate::daemon::node::Node;
 use crate::domain::checks::{Check, CheckResults, Status};
@@ -21,6 +21,7 @@ use crate::observe::self_check;
 use crate::scheduler::checks::{CheckOptions, check_all};
 use crate::scheduler::site;
 use crate::scheduler::slurm::keys::Version;
+use crate::serve::control;
 
 /// Findings of one kind that are shown in full. `--json` has all of them.
 const MAX_SHOWN: usize = 20;
@@ -92,6 +93,13 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     results.checks.extend(settings.checks);
     report.findings.extend(results.findings().cloned());
     report.escalate(&node.config.check.critical);
+    // A missing daemon drains no node, even where `config` findings are critical.
+    if let Err(error) = control::status(&node.config.socket)
+        && let Some(finding) = service::missing_daemon(&node.config, &error)
+    {
+        results.expect_none("daemon", "", [finding.clone()]);
+        report.findings.push(finding);
+    }
 
     let diagnosis = Diagnosis { report, checks: results.checks, features };
     if json { output::json(&diagnosis) } else { print(diagnosis) }
@@ -138,7 +146,7 @@ fn print(Diagnosis { mut report, checks, features }: Diagnosis) -> Result<()> {
         let status = match check.status {
             Status::Passed => "ok",
             Status::Failed => "PROBLEM",
-            Status::Unchecked | Status::Skipped => "not checked",
+            Status::Unchecked | Status::Skipped | Status::Postponed => "not checked",
         };
         [check.name.to_owned(), status.to_owned(), check.detail]
     });

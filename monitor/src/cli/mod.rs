@@ -17,6 +17,7 @@ mod reclaim;
 mod reload;
 mod run;
 mod scan;
+mod service;
 mod signals;
 mod status;
 mod top;

@@ -18,7 +18,8 @@ pub fn run(config: Config, json: bool) -> Result<()> {
 pub fn inspect(node: &Node) -> Result<(Model, Report)> {
     let mut model = scan_alone(node)?;
     model.apply(node.perform(model.read_details(now()), model.roots()), now());
-    let mut report = model.report(now());
+    // This report is put together from several, so it cannot say what none of them saw.
+    let mut report = Report { unseen: Vec::new(), ..model.report(now()) };
     if let Ok(watched) = control::status(&node.config.socket) {
         report.merge_daemon_report(&watched);
     }

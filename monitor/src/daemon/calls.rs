@@ -112,16 +112,13 @@ pub fn answer(
                     jobs.await?.ok_or_else(|| anyhow!("the daemon lacks its probes"))?,
                 )
             }
-            Request::History { job, with_gaps } => {
+            Request::History { job } => {
                 let _turn = HISTORY_READER.lock().await;
                 let mut history = spawn_blocking(move || node.history(job.as_deref())).await??;
                 if !caller.reads_all {
                     history.jobs.retain_mut(|job| job.keep_to_user(caller.uid));
                 }
-                match with_gaps {
-                    true => Response::HistoryWithGaps(history),
-                    false => Response::History(history.jobs),
-                }
+                Response::History(history)
             }
             Request::Epilog { job, timeout } => {
                 let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);

@@ -42,6 +42,9 @@ pub struct Config {
     #[serde(deserialize_with = "interval")]
     pub scan_interval: Duration,
     pub enforce: BTreeSet<Repair>,
+    /// Whether `--enforce` has replaced the file's `enforce`.
+    #[serde(skip)]
+    pub enforce_is_from_flag: bool,
     pub cgroup_roots: Vec<PathBuf>,
     pub audit_log: PathBuf,
     pub socket: PathBuf,
@@ -211,6 +214,7 @@ impl Default for Config {
             grace: Duration::from_mins(1),
             scan_interval: Duration::from_mins(10),
             enforce: BTreeSet::new(),
+            enforce_is_from_flag: false,
             cgroup_roots: Vec::new(),
             audit_log: "/var/log/cgsteward/audit.jsonl".into(),
             socket: DEFAULT_SOCKET.into(),
@@ -380,6 +384,7 @@ impl Config {
             config_problems: self.account_problems(),
             daemon,
             enforce: self.enforce.clone(),
+            enforce_is_from_flag: self.enforce_is_from_flag,
             critical: self.check.critical.clone(),
             seek_kill_proof,
             stuck_after: self.kill.stuck_after,

@@ -19,6 +19,7 @@ use crate::domain::supervisors::Supervisors;
 use crate::execute::Executor;
 use crate::kernel::ebpf::Programs;
 use crate::kernel::{self, accounts, mounts};
+use crate::observe::exempt::SiteExemptions;
 use crate::observe::process_table::ProcessReader;
 use crate::observe::{self, processes};
 use crate::scheduler::Registry;
@@ -114,15 +115,18 @@ impl Node {
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         match task {
             Task::Scan { keeps_descendants } => {
-                let scan = observe::scan(&self.config.cgroup_roots, registry, keeps_descendants);
+                let (confined_to, exemptions) = (&self.config.cgroup_roots, self.site_exemptions());
+                let scan = observe::scan(confined_to, registry, &exemptions, keeps_descendants);
                 Input::Scanned(scan.map_err(|error| format!("{error:#}")))
             }
             Task::Inspect(targets) => {
-                Input::Inspected(observe::inspect((roots, registry), &mut cache(), &targets, HUGE))
+                let (scope, exemptions) = ((roots, &**registry), self.site_exemptions());
+                Input::Inspected(observe::inspect(scope, &exemptions, &mut cache(), &targets, HUGE))
             }
             Task::InspectHuge(target) => {
                 let own_cache = &mut SupervisorCache::new(registry);
-                let found = observe::inspect((roots, registry), own_cache, &[target], usize::MAX);
+                let (scope, exemptions) = ((roots, &**registry), self.site_exemptions());
+                let found = observe::inspect(scope, &exemptions, own_cache, &[target], usize::MAX);
                 Input::HugeInspected(found.snapshots)
             }
             Task::Measure(jobs) => {
@@ -223,6 +227,10 @@ impl Node {
         }
     }
 
+    fn site_exemptions(&self) -> SiteExemptions {
+        SiteExemptions::new(&self.config.kill.exempt_users, &self.config.kill.exempt_executables)
+    }
+
     pub fn process_reader<'a>(&'a self, roots: &'a Roots) -> ProcessReader<'a> {
         let map = self.descent.get().map(|descent| &descent.map);
         ProcessReader::new(roots, &self.registry, self.config.exemptions(), map)
@@ -241,6 +249,7 @@ impl Node {
         if kernel::is_root() {
             reader.find_holders(&mut table, &self.config.devices.paths);
         }
+        self.site_exemptions().mark(&mut table);
         reader.name_users(&mut table, self.config.outside.enabled);
         Ok(table)
     }

@@ -100,7 +100,7 @@ impl Settings {
     fn take_lock(&mut self, node: &Node) -> Result<()> {
         let roots = mounts::discover(&node.config.cgroup_roots)?;
         if node.config.enforce.is_empty() {
-            info!("observing: nothing is changed without --enforce");
+            info!("observing: nothing is changed until `enforce` names a repair");
             node.executor.recover(&roots).unwrap_or_else(|error| warn!("{error:#}"));
             self.locks = None;
             return Ok(());

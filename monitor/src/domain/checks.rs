@@ -51,6 +51,9 @@ pub enum Status {
     /// It does not apply here, or is switched off.
     #[serde(rename = "unchecked")]
     Skipped,
+    /// It can give no verdict beside the jobs that are here now, which is nothing to warn of.
+    #[serde(rename = "unchecked")]
+    Postponed,
 }
 
 impl Check {

@@ -80,6 +80,16 @@ pub struct Members {
     pub sample: Vec<Process>,
     /// When their own scheduler began to kill them.
     pub killed: Option<Time>,
+    pub exempt: ExemptShare,
+}
+
+/// How many of a job's processes the site has exempted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExemptShare {
+    #[default]
+    None,
+    Some,
+    All,
 }
 
 /// A job's processes that are on their way out, and blocked in the kernel.

@@ -9,6 +9,7 @@ pub mod descent;
 pub mod epilog;
 pub mod event;
 pub mod evidence;
+pub mod health;
 pub mod history;
 pub mod ids;
 pub mod inventory;

@@ -61,6 +61,8 @@ pub struct ProcessEntry {
     pub supervises: Option<JobKey>,
     /// Not worked out for a member of a job's cgroups.
     pub spared: Option<Spared>,
+    /// Whether `[kill]` exempts it, which `spared` does not say of a container's or a job's process.
+    pub is_exempt: bool,
     /// Read only where that was asked for.
     pub devices: Vec<String>,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::processes::short_id;
+use super::processes::{ProcessEntry, Spared, short_id};
 
 pub const SCHEMA: u32 = 1;
 
@@ -24,13 +24,17 @@ pub struct Report {
     /// The checks of settings that could not run, and why.
     #[serde(default)]
     pub unchecked: Vec<String>,
+    /// The kinds of finding that may be missing, because some evidence has not been read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unseen: Vec<String>,
 }
 
 impl Report {
-    /// Applies `critical` under `[check]`.
+    /// Applies `critical` under `[check]`. A finding that has an excuse is never critical.
     pub fn escalate(&mut self, kinds: &BTreeSet<FindingKind>) {
         for finding in &mut self.findings {
-            finding.critical |= kinds.contains(&finding.kind);
+            finding.critical =
+                finding.excuse.is_none() && (finding.critical || kinds.contains(&finding.kind));
         }
     }
 
@@ -197,6 +201,36 @@ pub struct Finding {
     pub provisional: bool,
     /// New jobs should keep off the node.
     pub critical: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excuse: Option<Excuse>,
+}
+
+/// Why a finding drains no node, whatever its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Excuse {
+    /// The site has exempted all of the processes.
+    Exempt,
+    /// The controller still lists the job, so the processes may be its work.
+    JobListed,
+    /// The controller has not said that the job has ended, and the fault may yet be confirmed.
+    AwaitsController,
+    /// A limit that a user has set can cause it.
+    OwnLimit,
+}
+
+impl Excuse {
+    /// Gives the excuse of a finding about these processes, if all of them are exempt.
+    pub fn of_processes(entries: &[ProcessEntry]) -> Option<Self> {
+        let is_exempt = |entry: &ProcessEntry| {
+            entry.is_exempt
+                || matches!(
+                    entry.spared,
+                    Some(Spared::ExemptUser | Spared::ExemptGroup | Spared::ExemptExecutable)
+                )
+        };
+        entries.iter().all(is_exempt).then_some(Self::Exempt)
+    }
 }
 
 impl Finding {
@@ -211,7 +245,13 @@ impl Finding {
             advice,
             provisional: false,
             critical: kind.is_critical(),
+            excuse: None,
         }
+    }
+
+    /// Whether it takes the node out of service, once its report has been escalated.
+    pub fn drains(&self) -> bool {
+        self.critical && !self.provisional
     }
 
     /// `SCHEDULER job ID`, `container ID`, `user NAME`, `SCHEDULER` or `node`.

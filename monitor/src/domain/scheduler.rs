@@ -77,7 +77,7 @@ type NodesToAsk = fn(&str, &[(JobDir, &Root)]) -> Result<Nodes, &'static str>;
 #[derive(Clone, Copy)]
 pub struct ControllerRules {
     pub nodes: NodesToAsk,
-    /// How an administrator makes the controller end the job with this id.
+    /// The command by which an administrator makes the controller end the job with this id.
     pub cancel_advice: fn(&str) -> String,
 }
 

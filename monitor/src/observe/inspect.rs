@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use super::exempt::SiteExemptions;
 use crate::domain::evidence::{
     InspectTarget, Inspection, JobSnapshot, Members, Tree, TreeContents,
 };
@@ -51,6 +52,7 @@ impl Depth<'_> {
 /// Gives up on a job that has a tree of more than `limit` directories.
 pub fn inspect(
     (roots, registry): (&Roots, &Registry),
+    exemptions: &SiteExemptions,
     cache: &mut SupervisorCache,
     targets: &[InspectTarget],
     limit: usize,
@@ -83,7 +85,7 @@ pub fn inspect(
     };
     let snapshot = |(job, found, thorough): (JobKey, JobCgroups, bool)| {
         let supervisors = if thorough { &after } else { &before };
-        found.conclude(job, registry, &mut opener, supervisors, began)
+        found.conclude(job, registry, exemptions, &mut opener, supervisors, began)
     };
     Inspection {
         snapshots: found.into_iter().map(snapshot).collect(),
@@ -172,6 +174,7 @@ impl JobCgroups {
         mut self,
         job: JobKey,
         registry: &Registry,
+        exemptions: &SiteExemptions,
         opener: &mut Opener,
         supervisors: &Supervisors,
         began: Time,
@@ -194,6 +197,7 @@ impl JobCgroups {
                 count: self.processes.len(),
                 sample: described.take(SAMPLE).collect(),
                 killed,
+                exempt: exemptions.among(local_processes()),
             };
             let ancestor = local_processes().find_map(|pid| supervisor_ancestor(pid, supervisors));
             liveness = ancestor.or(self.gap.take()).map_or(liveness, Liveness::Unknown);

@@ -2,6 +2,7 @@
 
 pub mod descent;
 pub mod details;
+pub mod exempt;
 pub mod features;
 pub mod history;
 mod inspect;

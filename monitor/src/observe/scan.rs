@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::exempt::SiteExemptions;
 use super::inspect::{JobCgroups, is_schedulers};
 use crate::domain::evidence::{Descendant, Scan, Tree};
 use crate::domain::job::JobKey;
@@ -36,6 +37,7 @@ struct Scanner<'a> {
 pub fn scan(
     confined_to: &[PathBuf],
     registry: &Arc<Registry>,
+    exemptions: &SiteExemptions,
     keeps_descendants: bool,
 ) -> Result<Scan> {
     let began = kernel::now();
@@ -66,7 +68,7 @@ pub fn scan(
     }
     let mut opener = Opener::new(&roots);
     let snapshot = |(job, found): (JobKey, JobCgroups)| {
-        found.conclude(job, registry, &mut opener, &supervisors, began)
+        found.conclude(job, registry, exemptions, &mut opener, &supervisors, began)
     };
     scan.snapshots = jobs.into_iter().map(snapshot).collect();
     scan.took = kernel::now().since(began);

@@ -254,8 +254,8 @@ fn a_new_scheduler_is_found_judged_and_cleaned() {
     let roots = Arc::new(Roots::new(vec![root(HierarchyId::UNIFIED)]));
     let mut model = Model::new(Policy { daemon, ..policy() }, roots, Time(Duration::ZERO));
 
-    let advice =
-        "stray: `toydel 4`; then run `cgsteward clean --kill`, or the daemon with `--enforce kill`";
+    let advice = "stray: the job may still be using them; to end it, `toydel 4`; \
+         then run `cgsteward clean --kill`, or add \"kill\" to `enforce` in the config file";
     assert_eq!(node.run(&mut model), ["toy 1 running", "toy 4 unknown", advice]);
     assert_eq!(
         node.0,

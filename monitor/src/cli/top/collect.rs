@@ -174,11 +174,8 @@ fn job_row(
                 ..Cell::default()
             },
             Cell::text(job.user.as_deref().unwrap_or("-")),
-            Cell::text(
-                findings
-                    .first()
-                    .map_or_else(|| job.state.name().to_owned(), |finding| kind(finding)),
-            ),
+            Cell::text(job.state.name()),
+            Cell::text(findings.first().map_or_else(|| "-".to_owned(), |finding| kind(finding))),
             Cell::number(cpu_percent, |percent| percent.to_string()),
             Cell::number(used.cpus, |cpus| cpus.to_string()),
             Cell::number(used.memory_bytes, bytes),
@@ -238,4 +235,36 @@ fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>, String> {
         .into_iter()
         .map(row)
         .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::report::{FindingKind, State};
+
+    #[test]
+    fn a_stray_job_has_the_state_that_status_gives_it() {
+        let job = JobReport {
+            scheduler: "slurm".into(),
+            id: "7".into(),
+            state: State::Unknown,
+            reason: String::new(),
+            cgroups: Vec::new(),
+            cgroup_ids: Vec::new(),
+            oom_kills: 0,
+            user: None,
+            array_id: None,
+        };
+        let stray = Finding {
+            scheduler: Some("slurm".into()),
+            job: Some("7".into()),
+            ..Finding::of_node(FindingKind::Stray, String::new(), String::new())
+        };
+        let row = job_row(&job, &ResourceUsage::default(), None, &[stray]);
+        let cell = |title| {
+            let place = Pane::Jobs.columns().iter().position(|column| column.0 == title);
+            row.cells[place.unwrap()].text.as_str()
+        };
+        assert_eq!([cell("STATE"), cell("FINDING")], ["unknown", "stray"]);
+    }
 }

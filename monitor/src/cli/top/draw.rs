@@ -177,7 +177,8 @@ mod tests {
 
     #[test]
     fn a_narrow_screen_shows_whole_what_tells_most_of_a_job() {
-        let texts = "slurm 1234567_8 postgres partial_attach 12800 64 1023.9MiB 2.0GiB 51 3";
+        let texts =
+            "slurm 1234567_8 postgres running partial_attach 12800 64 1023.9MiB 2.0GiB 51 3";
         let cells = texts.split(' ').map(Cell::text).collect();
         let row = Row { name: String::new(), cells, detail: vec![], alarming: false };
         let mut view = View::default();

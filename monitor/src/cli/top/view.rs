@@ -24,7 +24,8 @@ impl Pane {
                 ("SCHEDULER", Some(9)),
                 ("JOB", None),
                 ("USER", Some(8)),
-                ("STATE", Some(14)),
+                ("STATE", Some(7)),
+                ("FINDING", Some(14)),
                 ("CPU%", Some(5)),
                 ("CPUS", Some(4)),
                 ("MEMORY", Some(10)),
@@ -42,8 +43,8 @@ impl Pane {
 
     /// The places of the columns that are shown on a screen of this width.
     pub fn columns_within(self, width: u16) -> Vec<usize> {
-        const LEAST_WANTED: [&str; 8] =
-            ["CPUS", "SCHEDULER", "LIMIT", "OOM", "MEM%", "USER", "DETAILS", "UTC"];
+        const LEAST_WANTED: [&str; 9] =
+            ["CPUS", "SCHEDULER", "LIMIT", "OOM", "MEM%", "STATE", "USER", "DETAILS", "UTC"];
         const LEAST_SHARE: u16 = 9;
         let (columns, mut shown) = (self.columns(), Vec::from_iter(0..self.columns().len()));
         for title in LEAST_WANTED {

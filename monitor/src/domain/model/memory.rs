@@ -9,7 +9,7 @@ use crate::domain::event::{FailedMkdir, MkdirErrno};
 use crate::domain::ids::Time;
 use crate::domain::inventory::Inventory;
 use crate::domain::memory::{ID_LIMIT, KernelCount, MemcgReading};
-use crate::domain::report::{Finding, FindingKind};
+use crate::domain::report::{Excuse, Finding, FindingKind};
 use crate::domain::text::{bytes, list};
 
 /// A failed mkdir stays a finding for this long.
@@ -96,6 +96,16 @@ impl MemoryState {
         self.failure.as_ref().is_some_and(|last| last.mkdir.errno == MkdirErrno::NoSpace)
     }
 
+    /// Whether a mkdir may be failing unseen. On some kernels the dying cgroups hold ids too.
+    pub fn may_be_out_of_ids(&self, inventory: &Inventory) -> bool {
+        self.ids_used(inventory).is_some_and(is_near_the_limit)
+    }
+
+    fn ids_used(&self, inventory: &Inventory) -> Option<usize> {
+        let (reading, live) = self.reading.as_ref().zip(self.live(inventory))?;
+        Some(reading.ids_used() - reading.live + live)
+    }
+
     /// Forgets a failed mkdir once it is old, or once enough ids have been freed.
     pub fn expire_failure(&mut self, inventory: &Inventory, now: Time) {
         let live = self.live(inventory).unwrap_or(0);
@@ -127,8 +137,8 @@ impl MemoryState {
             facts.push(format!("a cgroup mkdir by {actor} has failed with {}", errno.name()));
             advice.insert(free_ids);
         }
-        if let Some((reading, live)) = self.reading.as_ref().zip(self.live(inventory)) {
-            let used = reading.ids_used() - reading.live + live;
+        let failures = facts.len();
+        if let Some((reading, used)) = self.reading.as_ref().zip(self.ids_used(inventory)) {
             if used >= policy.memory.warn_ids {
                 facts.push(format!("{used} of {ID_LIMIT} memory cgroup ids are in use"));
                 advice
@@ -153,8 +163,11 @@ impl MemoryState {
         let advice = Vec::from_iter(advice).join("; ");
         let confirmed = self.reading.as_ref().map(|reading| reading.live).min(self.live(inventory));
         let critical = self.is_out_of_ids() || confirmed.is_some_and(is_near_the_limit);
+        // Root's mkdir also fails with ENOMEM below a limit that a user has used up.
+        let is_only_enomem = !critical && facts.len() == failures;
         (!facts.is_empty()).then(|| Finding {
             critical,
+            excuse: is_only_enomem.then_some(Excuse::OwnLimit),
             ..Finding::of_node(FindingKind::KmemPressure, facts.join("; "), advice)
         })
     }

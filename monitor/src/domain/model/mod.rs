@@ -5,6 +5,7 @@
 //! ended.
 
 mod blind_spots;
+mod coverage;
 mod descent;
 mod drains;
 mod epilog;
@@ -90,6 +91,7 @@ impl Model {
 
     pub fn apply(&mut self, input: Input, now: Time) {
         let Self { node, planners } = self;
+        node.coverage.note(&input);
         match input {
             Input::Event(event) => self.on_event(&event, now),
             Input::EventsLost => {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::coverage::Coverage;
 use super::descent::DescentTable;
 use super::job::{Job, JobState};
 use super::leftovers::Leftovers;
@@ -28,6 +29,7 @@ pub struct NodeState {
     pub notes: Vec<String>,
     /// A whole scan has come in.
     pub scanned: bool,
+    pub coverage: Coverage,
     pub settings: CheckResults,
     pub memory: MemoryState,
     pub descent: DescentTable,
@@ -51,6 +53,7 @@ impl NodeState {
             bases,
             notes,
             scanned: false,
+            coverage: Coverage::default(),
             settings,
             memory,
             descent: DescentTable::default(),

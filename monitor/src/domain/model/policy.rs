@@ -21,6 +21,8 @@ pub struct Policy {
     pub daemon: Option<DaemonPolicy>,
     /// The repairs that the executor will carry out. It only reports the others.
     pub enforce: BTreeSet<Repair>,
+    /// Whether `--enforce` named them, and so overrides the config file.
+    pub enforce_is_from_flag: bool,
     /// The kinds of finding that the site counts as critical, besides ours.
     pub critical: BTreeSet<FindingKind>,
     /// Whether to seek the proof that killing needs.
@@ -53,6 +55,19 @@ impl Policy {
     /// Whether a daemon will carry out the repair by itself.
     pub fn daemon_enforces(&self, repair: Repair) -> bool {
         self.daemon.is_some() && self.enforce.contains(&repair)
+    }
+
+    /// Tells an administrator how to make the daemon carry out the repair.
+    pub fn how_to_enforce(&self, repair: Repair) -> String {
+        let named = Repair::NAMED.iter().find(|(one, _)| *one == repair);
+        let name = named.map(|(_, name)| *name).unwrap_or_default();
+        if self.daemon.is_none() && self.enforce.contains(&repair) {
+            format!("run the daemon, whose config file has \"{name}\" in `enforce`")
+        } else if self.enforce_is_from_flag {
+            format!("add `{name}` to the daemon's `--enforce`")
+        } else {
+            format!("add \"{name}\" to `enforce` in the config file")
+        }
     }
 
     /// `None` is no limit.

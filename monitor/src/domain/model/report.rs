@@ -176,6 +176,7 @@ impl Model {
             bases: node.bases.keys().map(|cgroup| node.roots.show(cgroup)).collect(),
             notes: self.notes(),
             unchecked: self.unchecked(),
+            unseen: self.unseen_kinds().into_iter().map(|kind| kind.name().to_owned()).collect(),
             roots: self.root_paths(),
             jobs: node.seen_jobs().map(describe).chain(without_cgroups).collect(),
             findings: self.findings(now).collect(),
@@ -201,6 +202,7 @@ impl Model {
             // One stuck process of a job that goes on takes nothing from the next job.
             critical: kind.is_critical()
                 && !(job.state(policy.grace) == JobState::Running && job.blocked.job_goes_on),
+            excuse: job.excuse(key, policy),
             ..key.scheduler.finding(
                 kind,
                 job.evidence(key, policy),
@@ -309,7 +311,7 @@ impl Model {
                     key,
                     &job.id(key),
                     &self.node.roots,
-                    self.planners.reattach.advice(&self.node.policy),
+                    &self.planners.reattach.advice(&self.node.policy),
                 )
             })
             .unwrap_or_default()

@@ -150,6 +150,7 @@ impl<'a> ProcessReader<'a> {
             lineage: self.descent.and_then(|map| map.get(stat.id)),
             supervises: None,
             spared,
+            is_exempt: false,
             devices: Vec::new(),
             process: Process {
                 id: stat.id,

@@ -62,7 +62,7 @@ pub fn check_release_agents(roots: &Roots, input: &CheckInput, result: &mut Chec
             "{} has notify_on_release=1, but the hierarchy's release_agent {fault}",
             root.show(&cgroup.path)
         );
-        let advice = "nothing removes ended jobs there: run the daemon with `--enforce remove`, which needs no agent, \
+        let advice = "nothing removes ended jobs there: have the daemon enforce \"remove\", which needs no agent, \
                           and write 0 to notify_on_release in the scheduler's tree";
         found.insert(root.hierarchy, scheduler.finding(FindingKind::Config, evidence, advice));
     }

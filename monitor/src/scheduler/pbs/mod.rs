@@ -48,7 +48,7 @@ static PBS: Rules = Rules {
     life: SignOfLife::Listing { daemon: mom::PROGRAM, entry: "job file in mom_priv" },
     end: ProofOfEnd::Controller(ControllerRules {
         nodes: layout::nodes,
-        cancel_advice: |id| format!("if PBS still lists the job, `qdel '{id}'`"),
+        cancel_advice: |id| format!("`qdel '{id}'`"),
     }),
 };
 

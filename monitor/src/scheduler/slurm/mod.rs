@@ -49,7 +49,7 @@ static SLURM: Rules = Rules {
     life: SignOfLife::Supervisor("slurmstepd"),
     end: ProofOfEnd::Controller(ControllerRules {
         nodes: layout::nodes,
-        cancel_advice: |id| format!("if Slurm still lists the job, `scancel {id}`"),
+        cancel_advice: |id| format!("`scancel {id}`"),
     }),
 };
 

@@ -19,7 +19,7 @@ pub use self::access::{Caller, Groups};
 pub use self::server::{Call, listen};
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::descent::JobLabel;
-use crate::domain::history::{History, JobHistory};
+use crate::domain::history::History;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::leftovers::Listing;
 use crate::domain::report::{FindingKind, Report};
@@ -44,9 +44,6 @@ pub enum Request {
     /// Of the jobs that the caller may see.
     History {
         job: Option<String>,
-        /// Whether the client knows [`Response::HistoryWithGaps`].
-        #[serde(default)]
-        with_gaps: bool,
     },
     /// Does now what is enforced for the job whose epilog the caller is.
     Epilog {
@@ -87,8 +84,7 @@ pub enum Request {
 pub enum Response {
     Status(Report),
     Descent(Vec<(JobLabel, Vec<ProcessId>)>),
-    History(Vec<JobHistory>),
-    HistoryWithGaps(History),
+    History(History),
     Epilog(EpilogReport),
     Leftovers(Listing),
     Reloaded {
@@ -167,9 +163,8 @@ pub fn descent(path: &Path) -> Result<Vec<(JobLabel, Vec<ProcessId>)>> {
 }
 
 pub fn history(path: &Path, job: Option<String>) -> Result<History> {
-    match exchange(path, &Request::History { job, with_gaps: true }, HISTORY_TIMEOUT)? {
-        Response::History(jobs) => Ok(History { jobs, unwatched: Vec::new() }),
-        Response::HistoryWithGaps(history) => Ok(history),
+    match exchange(path, &Request::History { job }, HISTORY_TIMEOUT)? {
+        Response::History(history) => Ok(history),
         _ => bail!("the daemon answered another question"),
     }
 }

@@ -19,7 +19,7 @@ fn with_health_check() -> Htcondor {
 fn wait_for_ad(start: &str) {
     wait_until(start, || {
         let ad = sh(
-            "condor_status -constraint PartitionableSlot -af Start CgstewardStatus CgstewardSummary",
+            "condor_status -constraint PartitionableSlot -af Start CgstewardStatus CgstewardSummary CgstewardReason",
         );
         ad.starts_with(start)
     });
@@ -47,7 +47,10 @@ fn only_a_real_fault_stops_new_jobs(jobs: usize) {
 
     let (stray, slot) = (fake::task(), make(mount("freezer").join("condor_x_slot9@n1")));
     attach(&slot, stray.pid());
-    wait_for_ad("false 2 CRITICAL: 1 stray (htcondor job slot9: no condor_starter");
+    wait_for_ad("false 2 CRITICAL: 1 stray stray (cgsteward: CRITICAL: 1 stray)");
+    // With no daemon the stray is only provisional, as it is after a restart.
+    assert!(daemon.stop().success());
+    wait_for_ad("false 2 WARNING: 1 stray");
     destroy(&slot);
     wait_for_ad("true 0 OK: no findings");
 }

@@ -50,11 +50,15 @@ fn strays_users_and_containers_are_named_and_running_jobs_and_vendors_are_not() 
             text(&finding["evidence"]).starts_with("/dev/nvidia0 held by 1 process"),
             "{finding}"
         );
-        assert_eq!(finding["critical"], true);
     }
+    // The controller lists job 2, so its processes drain nothing.
+    daemon.wait_for_finding("stray", 2, "lists it as RUNNING");
+    let status = daemon.status();
+    let held = status.list("findings").iter().filter(|finding| finding["kind"] == "device_held");
+    assert!(held.map(|finding| &finding["critical"]).eq([false, true, true]), "{status:?}");
     assert_eq!(
         status_for_an_old_client(&steward).findings(),
-        ["stray 2", "config 2", "config", "config"]
+        ["stray 2", "config 2?", "config", "config"]
     );
 
     let listed = steward.json("ps --device /dev/its-other-node");

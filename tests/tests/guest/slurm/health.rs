@@ -6,9 +6,9 @@ use cgsteward_tests::cgroup::{
     destroy, directories, exhaust_own_limit, is_v1, make, members, mount,
 };
 use cgsteward_tests::health::{Installed, SNIPPETS, nhc};
-use cgsteward_tests::slurm::Slurm;
+use cgsteward_tests::slurm::{AS_ALICE, Slurm};
 use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{fake, pids_of, read, sh, wait_for, wait_until, write};
+use cgsteward_tests::{fake, kill, pids_of, read, sh, wait_for, wait_until, write};
 
 /// Why the node is out of service. Slurm may keep an old reason for one that is not.
 pub fn reason() -> String {
@@ -81,27 +81,36 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
         "printf 'HealthCheckProgram={program}\\nHealthCheckInterval=5\\n' >>/etc/slurm/slurm.conf"
     ));
     sh("systemctl reset-failed; systemctl restart slurmctld slurmd");
-    let _daemon = steward.daemon("--no-ebpf");
+    let daemon = steward.daemon("--no-ebpf");
 
     let hostile = fake::program("';echo PWN;'");
     let job = slurm.submit("", &format!("{hostile:?} & exec sleep 1000$SLURM_JOB_ID"));
     job.wait_for_sleep();
     wait_for("its child", || pids_of("/tmp/';echo").pop());
     job.lose_stepds();
-    wait_until("the node to be drained", || reason().starts_with("cgsteward: CRITICAL: 1 stray"));
-    let told = wait_for("NHC to fail", nhc);
-    assert!(
-        told.starts_with(&format!("cgsteward: CRITICAL: 1 stray (slurm job {job}: no slurmstepd"))
-    );
-    assert!(told.contains("_echo PWN_"), "{told}");
     sh(&format!("scancel {job}"));
+    let drained = "stray (cgsteward: CRITICAL: 1 stray)";
+    wait_until("the node to be drained", || reason() != "none");
+    assert_eq!([reason(), wait_for("NHC to fail", nhc)], [drained; 2]);
+    assert!(sh("sinfo -h -R").starts_with("stray "));
+    assert!(steward.check_with("--evidence").contains("echo PWN"));
+
+    let assert_still_drained = || {
+        sh(program);
+        assert_eq!((reason().as_str(), nhc().as_deref()), (drained, Some(drained)));
+    };
+    assert!(daemon.stop().success());
+    assert_still_drained();
+    let _restarted = steward.daemon("--no-ebpf --grace 1h");
+    assert_still_drained();
     wait_until("the strays to go", || steward.json("clean --kill").findings().is_empty());
+    wait_until("NHC to pass", || nhc().is_none());
     wait_until("the node to be resumed", || !sh("sinfo -h -p p -o %T").contains("drain"));
 
-    fake::script("/tmp/critical/cgsteward", "echo 'CRITICAL: again'");
+    fake::script("/tmp/critical/cgsteward", "echo 'CRITICAL: 1 stuck'");
     wait_until("a second drain", || {
         sh(&format!("PATH=/tmp/critical {program}"));
-        reason() == "cgsteward: CRITICAL: again"
+        reason() == "stuck (cgsteward: CRITICAL: 1 stuck)"
     });
 
     for mine in ["mine", "cgsteward: on trial"] {
@@ -109,6 +118,35 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
         assert_eq!(reason(), mine);
     }
     sh("cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd");
+}
+
+#[test]
+fn an_allocation_between_steps_drains_nothing_although_a_step_left_a_daemon() {
+    let slurm = Slurm::idle();
+    let _config = slurm.edited("s#proctrack/cgroup#proctrack/linuxproc#; /^PrologFlags/d");
+    let steward = Steward::new("grace = '0s'\nslurm = { ask_interval = '200ms', timeout = '5m' }");
+    let _installed = Installed::with(&steward);
+    sh(&format!("{AS_ALICE} salloc --no-shell"));
+    let job = sh("squeue -h -o %A");
+    sh(&format!(
+        "{AS_ALICE} srun --jobid {job} sh -c '(setsid sleep 5301 </dev/null >/dev/null 2>&1 &)'"
+    ));
+    let server = fake::sleeper(5301);
+    wait_until("its stepd to end", || steward.json("scan").finding("stray", &job).is_some());
+    let mut daemon = None;
+    assert_never_drained_during(|| {
+        let daemon = daemon.insert(steward.daemon("--no-ebpf"));
+        daemon.wait_for_finding("stray", &job, "lists it as RUNNING");
+    });
+
+    sh(&format!("scancel {job}"));
+    wait_until("it to be critical", || steward.check().starts_with("CRITICAL: 1 stray"));
+    let finding = steward.json("status").finding("stray", &job).unwrap();
+    assert_eq!(
+        finding["advice"],
+        "run `cgsteward clean --kill`, or add \"kill\" to `enforce` in the config file"
+    );
+    kill(server);
 }
 
 #[test]

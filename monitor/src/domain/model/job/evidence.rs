@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::{ControllerVerdict, Job, JobState};
-use crate::domain::evidence::Process;
+use crate::domain::evidence::{ExemptShare, Process};
 use crate::domain::job::JobKey;
 use crate::domain::model::Policy;
-use crate::domain::report::{FindingKind, State};
+use crate::domain::report::{Excuse, FindingKind, State};
+use crate::domain::scheduler::ProofOfEnd;
 use crate::domain::supervisors::Liveness;
 use crate::domain::text::{count, list, span};
 
@@ -33,6 +34,26 @@ impl Job {
             JobState::Leaked { confirmed } => Some((FindingKind::Leaked, confirmed)),
             JobState::Stray { .. } if self.is_stuck(policy) => Some((FindingKind::Stuck, true)),
             JobState::Stray { confirmed } => Some((FindingKind::Stray, confirmed)),
+        }
+    }
+
+    /// Why the job's processes are no reason to drain the node, although they have no supervisor.
+    pub fn excuse(&self, key: &JobKey, policy: &Policy) -> Option<Excuse> {
+        if !matches!(self.state(policy.grace), JobState::Stray { .. }) {
+            return None;
+        }
+        if self.members.exempt == ExemptShare::All {
+            return Some(Excuse::Exempt);
+        }
+        if !matches!(key.scheduler.end, ProofOfEnd::Controller(_)) {
+            return None;
+        }
+        // A process that cannot die can be why its job is still listed, and is no sign of health.
+        let may_be_stuck = self.is_stuck(policy) || self.blocked.longest(false).is_some();
+        match &self.progress.verdict {
+            Some((_, ControllerVerdict::Ended)) => None,
+            Some((_, ControllerVerdict::Listed(_))) if !may_be_stuck => Some(Excuse::JobListed),
+            _ => Some(Excuse::AwaitsController),
         }
     }
 
@@ -95,6 +116,11 @@ impl Job {
                 format!("{processes} left {} after SIGKILL: {fates}", span(waited))
             }
         });
+        match members.exempt {
+            ExemptShare::None => {}
+            ExemptShare::Some => facts.push("the site has exempted some of them".to_owned()),
+            ExemptShare::All => facts.push("the site has exempted all of them".to_owned()),
+        }
         facts.extend(progress.verdict.as_ref().map(|(_, verdict)| verdict.describe()));
         let last_failure = progress.last_failure.as_ref().and_then(|outcome| outcome.reason());
         facts.extend(last_failure.map(|reason| format!("last attempt: {reason}")));

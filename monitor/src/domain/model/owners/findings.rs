@@ -12,7 +12,7 @@ use crate::domain::layout::REPORT_ONLY;
 use crate::domain::model::job::ControllerVerdict;
 use crate::domain::model::node::NodeState;
 use crate::domain::processes::{ProcessEntry, ProcessTable};
-use crate::domain::report::{Finding, FindingKind, JobReport, State};
+use crate::domain::report::{Excuse, Finding, FindingKind, JobReport, State};
 use crate::domain::scheduler::ProofOfEnd;
 use crate::domain::text::{bytes, count, list, span};
 
@@ -106,7 +106,7 @@ impl Owners {
             _ if policy.daemon_enforces(Repair::KillOrphans) => {
                 "the daemon kills them once it has proof that the job has ended".to_owned()
             }
-            _ => "end them by hand, or run the daemon with `--enforce kill_orphans`".to_owned(),
+            _ => format!("end them by hand, or {}", policy.how_to_enforce(Repair::KillOrphans)),
         };
         let awaits_answer = matches!(nodes, Some(Ok(_))) && !watched.is_unlisted();
         let evidence = self.orphan_evidence(origin, watched);
@@ -114,6 +114,7 @@ impl Owners {
             job: Some(node.descent.id(origin)),
             user: user.map(|user| self.user_name(user)),
             provisional: awaits_answer || !watched.has_lasted(policy.grace),
+            excuse: Excuse::of_processes(&watched.entries).or(orphans_excuse(origin, watched)),
             ..origin.job.scheduler.finding(FindingKind::Orphan, evidence, advice)
         }
     }
@@ -136,8 +137,10 @@ impl Owners {
         let (policy, name) = (&node.policy, self.user_name(user));
         let advice = match (&self.hidden_job, policy.outside_after) {
             _ if !policy.daemon_enforces(Repair::KillOutside) => {
-                "ask the user to end them, or run the daemon with `--enforce kill_outside`"
-                    .to_owned()
+                format!(
+                    "ask the user to end them, or {}",
+                    policy.how_to_enforce(Repair::KillOutside)
+                )
             }
             (Some(reason), _) => format!("the daemon waits, since {reason}"),
             (None, after) => format!(
@@ -180,8 +183,14 @@ impl Owners {
             list(devices.iter().take(8), devices.len()),
             describe(&held.entries)
         );
+        let holders_excuse = match holder {
+            Holder::Stray(key) => node.jobs.get(key)?.excuse(key, &node.policy),
+            Holder::Orphans(origin) => orphans_excuse(origin, self.orphans.get(origin)?),
+            Holder::User(_) | Holder::Container(_) => None,
+        };
         let finding = |advice: &str| Finding {
             provisional: !held.has_lasted(node.policy.grace),
+            excuse: Excuse::of_processes(&held.entries).or(holders_excuse),
             ..Finding::of_node(FindingKind::DeviceHeld, evidence, advice.to_owned())
         };
         let also_provisional = |finding: Finding, too: bool| Finding {
@@ -213,6 +222,12 @@ impl Owners {
             },
         })
     }
+}
+
+/// A controller that has not answered, or that cannot be asked, may still list the orphans' job.
+fn orphans_excuse(origin: &Origin, watched: &Watched) -> Option<Excuse> {
+    let has_controller = matches!(origin.job.scheduler.end, ProofOfEnd::Controller(_));
+    (has_controller && !watched.is_unlisted()).then_some(Excuse::AwaitsController)
 }
 
 pub(super) fn gaps(table: &ProcessTable) -> Vec<String> {

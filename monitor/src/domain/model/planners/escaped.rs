@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Planner;
+use crate::domain::action::Repair;
 use crate::domain::event::Actor;
 use crate::domain::evidence::Process;
 use crate::domain::ids::{ProcessId, Time};
@@ -72,7 +73,8 @@ impl EscapedPlanner {
                 count(tasks.len(), "task", "tasks"),
                 list(tasks.iter().take(2), tasks.len())
             );
-            let advice = "end it by hand, or run the daemon with `--enforce kill_orphans`";
+            let advice =
+                format!("end it by hand, or {}", node.policy.how_to_enforce(Repair::KillOrphans));
             Finding {
                 job: Some(id.clone()),
                 ..key.scheduler.finding(FindingKind::Escaped, evidence, advice)

@@ -6,9 +6,10 @@ use super::Planner;
 use super::controller::ControllerPlanner;
 use super::queue::WorkQueue;
 use crate::domain::action::{Action, ActionKind, Repair};
+use crate::domain::evidence::ExemptShare;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
-use crate::domain::model::job::{Job, JobState};
+use crate::domain::model::job::{ControllerVerdict, Job, JobState};
 use crate::domain::model::node::NodeState;
 use crate::domain::model::{Policy, SETTLE, Task};
 use crate::domain::outcome::{ActionResult, Outcome};
@@ -95,22 +96,41 @@ impl KillPlanner {
         now: Time,
     ) -> String {
         let policy = &node.policy;
+        if job.members.exempt == ExemptShare::All {
+            return "nothing needs doing, since exempt processes may outlive their job".to_owned();
+        }
+        let is_unlisted = matches!(job.progress.verdict, Some((_, ControllerVerdict::Ended)));
         let cancel = match key.scheduler.end {
             ProofOfEnd::Controller(rules) => match job.controller_nodes(key, node) {
+                Ok(_) if is_unlisted => None,
                 Ok(_) => Some((rules.cancel_advice)(&job.id(key))),
                 Err(reason) => return format!("end its processes by hand: {reason}"),
             },
             ProofOfEnd::Inspection | ProofOfEnd::SelfManaged | ProofOfEnd::Never => None,
         };
+        let cancel = cancel.map(|cancel| match job.progress.verdict {
+            Some((_, ControllerVerdict::Listed(_))) => {
+                format!("the job may still be using them; to end it, {cancel}")
+            }
+            _ => format!("if the controller still lists the job, {cancel}"),
+        });
+        let after_cancel = |step: &str| match &cancel {
+            Some(cancel) => format!("{cancel}; then {step}"),
+            None => step.to_owned(),
+        };
+        if job.members.exempt == ExemptShare::Some {
+            return after_cancel(
+                "end the others by hand, since nothing is killed in a job that has an exempt process",
+            );
+        }
         if !policy.daemon_enforces(Repair::Kill) {
-            let kill = "run `cgsteward clean --kill`, or the daemon with `--enforce kill`";
-            return cancel
-                .map_or_else(|| kill.to_owned(), |cancel| format!("{cancel}; then {kill}"));
+            let enforce = policy.how_to_enforce(Repair::Kill);
+            return after_cancel(&format!("run `cgsteward clean --kill`, or {enforce}"));
         }
         if job.progress.killed.is_some() {
             return "the daemon has sent SIGKILL, and waits for them to exit".to_owned();
         }
-        match cancel.filter(|_| job.proof_expires(key, policy).is_none()) {
+        match cancel {
             Some(cancel) => {
                 let asked =
                     controller.next_query(key.scheduler, now).max(job.grace_ends(policy, now));

@@ -56,13 +56,12 @@ impl ReattachPlanner {
         node.placement_checks.add(&node.policy, key, now + SETTLE);
     }
 
-    pub fn advice(&self, policy: &Policy) -> &'static str {
-        match policy.daemon_enforces(Repair::Reattach) {
-            true => "the daemon puts it back if it can; `cgsteward doctor` looks for the cause",
-            false => {
-                "run the daemon with `--enforce reattach`; `cgsteward doctor` looks for the cause"
-            }
-        }
+    pub fn advice(&self, policy: &Policy) -> String {
+        let remedy = match policy.daemon_enforces(Repair::Reattach) {
+            true => "the daemon puts it back if it can".to_owned(),
+            false => policy.how_to_enforce(Repair::Reattach),
+        };
+        format!("{remedy}; `cgsteward doctor` looks for the cause")
     }
 }
 

@@ -115,7 +115,7 @@ impl RemovePlanner {
     pub fn advice(&self, job: &Job, policy: &Policy, now: Time) -> String {
         match policy.daemon_enforces(Repair::Remove) {
             true => format!("the daemon removes it {}", self.queue.when(job, policy, now)),
-            false => "run `cgsteward clean`, or the daemon with `--enforce remove`".to_owned(),
+            false => format!("run `cgsteward clean`, or {}", policy.how_to_enforce(Repair::Remove)),
         }
     }
 

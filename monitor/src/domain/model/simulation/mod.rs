@@ -1,6 +1,7 @@
 //! Runs the model against a simulated node, on which events and results come late, twice or never.
 
 mod drains;
+mod health;
 mod memory;
 mod processes;
 mod stories;

@@ -11,6 +11,7 @@ use crate::domain::leftovers::{Kept, Maker, Remains};
 use crate::domain::processes::{
     JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
 };
+use crate::domain::report::FindingKind;
 
 const AFTER: Duration = Duration::from_mins(2);
 const KEEP_FOR: Duration = Duration::from_mins(10);
@@ -352,6 +353,7 @@ impl World {
             lineage: process.lineage,
             supervises: None,
             spared: None,
+            is_exempt: false,
             devices: Vec::new(),
         };
         let mut entries: Vec<_> = self.processes.iter().map(|(id, one)| entry(*id, one)).collect();
@@ -537,6 +539,34 @@ fn an_orphan_dies_a_grace_period_after_its_job_and_only_on_the_controllers_word(
         assert_eq!(world.processes.len(), 1);
         world.run_normally(Duration::from_secs(10));
         assert_eq!(world.processes.len(), 0);
+    }
+}
+
+#[test]
+fn orphans_and_device_holders_drain_nothing_if_the_site_has_exempted_them_all() {
+    use self::Step::*;
+    let mut world = World::after([Launch(0), Fork(0), RunNormally(5)]);
+    let critical = [FindingKind::Orphan, FindingKind::DeviceHeld].into();
+    let mut policy = Policy { critical, ..world.model.node.policy.clone() };
+    policy.daemon.as_mut().unwrap().orphan_kills_per_minute = 0;
+    world.model.reconfigure(policy, world.now);
+    [LoseSupervisor(0), Cancel(0)].into_iter().for_each(|step| world.apply(step));
+    world.run_normally(GRACE * 2);
+    for (exempt, is_critical) in [(0, true), (1, true), (2, false)] {
+        let Some(Input::Processes(Ok(mut table))) = world.perform(Task::ReadProcesses) else {
+            panic!()
+        };
+        assert_eq!(table.entries.len(), 2);
+        for (index, entry) in table.entries.iter_mut().enumerate() {
+            entry.devices = vec!["/dev/nvidia0".to_owned()];
+            entry.is_exempt = index < exempt;
+        }
+        world.model.apply(Input::Processes(Ok(table)), world.now);
+        let findings = world.model.report(world.now).findings;
+        assert_eq!(
+            Vec::from_iter(findings.iter().map(|finding| (finding.kind, finding.critical))),
+            [(FindingKind::Orphan, is_critical), (FindingKind::DeviceHeld, is_critical)]
+        );
     }
 }
 

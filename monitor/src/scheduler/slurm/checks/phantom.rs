@@ -35,7 +35,7 @@ pub fn check_allocation(
         }
         Ok(None) => checker.result.note(
             NAME,
-            Status::Skipped,
+            Status::Postponed,
             "a job here is exclusive, spans nodes, or is starting or ending",
         ),
         Err(error) => checker.result.note(NAME, Status::Unchecked, format!("{error:#}")),

@@ -2,6 +2,7 @@
 
 mod epilog;
 mod habits;
+mod health;
 
 use std::path::Path;
 use std::process::Command;

@@ -1,0 +1,114 @@
+//! Which kinds of fault the model could be missing. A drained node is resumed only once its fault
+//! has been seen to be gone, and a daemon that has just started has not yet looked for any.
+
+use std::collections::BTreeSet;
+
+use super::job::JobState;
+use super::planners::StuckPlanner;
+use super::{Input, Model};
+use crate::domain::checks::Status;
+use crate::domain::evidence::Tree;
+use crate::domain::report::FindingKind;
+use crate::domain::supervisors::Liveness;
+
+/// Which readings have come in since the model was made.
+#[derive(Default)]
+pub struct Coverage {
+    settings: bool,
+    memory: bool,
+    blocked_processes: bool,
+    placements: bool,
+    /// Unlike the others, this is false again after a reading that failed.
+    processes: bool,
+}
+
+impl Coverage {
+    pub fn note(&mut self, input: &Input) {
+        match input {
+            Input::SettingsChecked(_) => self.settings = true,
+            Input::Memory(_) => self.memory = true,
+            Input::Blocked(_) => self.blocked_processes = true,
+            Input::PlacementChecked(_) => self.placements = true,
+            Input::Processes(table) => self.processes = table.is_ok(),
+            // A job that starts later is watched from its start.
+            Input::Scanned(Ok(scan))
+                if scan.snapshots.iter().all(|job| {
+                    job.liveness == Liveness::Absent && job.trees.iter().all(is_empty)
+                }) =>
+            {
+                (self.blocked_processes, self.placements) = (true, true);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Model {
+    /// The kinds of finding whose absence from a report proves nothing.
+    pub fn unseen_kinds(&self) -> BTreeSet<FindingKind> {
+        use FindingKind::*;
+        let (node, seen, mut unseen) = (&self.node, &self.node.coverage, BTreeSet::new());
+        if !node.scanned {
+            return FindingKind::ALL.into();
+        }
+
+        let unknown_jobs = || node.jobs_in(|state| state == JobState::Unknown).map(|(_, job)| job);
+        if unknown_jobs().any(|job| job.partial || !job.trees.iter().all(is_empty)) {
+            unseen.extend([Stray, Stuck, DeviceHeld]);
+        }
+        if unknown_jobs().any(|job| !job.trees.is_empty()) {
+            unseen.insert(Leaked);
+        }
+        if !seen.blocked_processes && !StuckPlanner::jobs(node).is_empty() {
+            unseen.insert(Stuck);
+        }
+        if !seen.placements && node.seen_jobs().any(|(_, job)| job.supervisor().is_some()) {
+            unseen.extend([PartialAttach, Escaped]);
+        }
+        // A daemon that did not see a task escape knows it only as partly attached.
+        if node.seen_jobs().any(|(_, job)| job.placement().has_faults()) {
+            unseen.insert(Escaped);
+        }
+
+        let not_run = || node.settings.checks.iter().filter(|one| one.status == Status::Unchecked);
+        // The check that reads a scheduler's config is named after that scheduler.
+        let reads_a_config = |name: &str| self.schedulers().named(&name.to_lowercase()).is_some();
+        if !seen.settings || not_run().next().is_some() {
+            unseen.extend([Config, Unlimited, PhantomAllocation]);
+        }
+        if node.settings.checks.iter().any(|check| check.status == Status::Postponed) {
+            unseen.insert(PhantomAllocation);
+        }
+        if !seen.settings || not_run().any(|check| reads_a_config(check.name)) {
+            unseen.insert(ControllerMissing);
+        }
+
+        if !seen.memory || node.memory.may_be_out_of_ids(&node.inventory) {
+            unseen.insert(KmemPressure);
+        }
+        if !seen.processes {
+            unseen.extend([OutsideJob, DeviceHeld]);
+        }
+        if node.owners.followed.is_none() {
+            unseen.extend([Orphan, LeftoverMemory]);
+        }
+        let has_unread_files = (node.owners.makers.iter())
+            .any(|(origin, watched)| node.leftovers.current(origin, watched).is_none());
+        // The files of a job that ended before we started show only once its cgroups are dying.
+        let has_untraced_job = (node.jobs_in(|state| state != JobState::Running))
+            .any(|(key, _)| !node.descent.has_job(key));
+        if !seen.memory || node.leftovers.failure.is_some() || has_unread_files || has_untraced_job
+        {
+            unseen.insert(LeftoverMemory);
+        }
+        // Once its job has ended, a task that escaped unseen is known only as an orphan.
+        if node.policy.daemon.is_none() || !seen.processes || !node.owners.orphans.is_empty() {
+            unseen.insert(Escaped);
+        }
+        unseen
+    }
+}
+
+fn is_empty(tree: &Tree) -> bool {
+    tree.contents.is_some_and(|contents| !contents.populated)
+}
