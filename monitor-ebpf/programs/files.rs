@@ -18,6 +18,7 @@ const FMODE_WRITE: u32 = 1 << 1;
 const FMODE_CREATED: u32 = 1 << 20;
 const S_IFMT: u16 = 0o170_000;
 const S_IFREG: u16 = 0o100_000;
+const S_IWOTH: u16 = 0o002;
 
 // The loader sets the sizes of these three.
 #[map]
@@ -86,6 +87,7 @@ pub fn on_open(file: u64) {
         && typed_member::<u16>(inode, Field::InodeMode) & S_IFMT == S_IFREG
         && typed_member::<u32>(inode, Field::InodeLinks) != 0
         && !is_roots(inode)
+        && !is_common_property(inode)
     {
         on_change(inode);
     }
@@ -146,10 +148,23 @@ fn is_roots(inode: u64) -> bool {
     typed_member::<u32>(inode, Field::InodeOwner) == 0
 }
 
+/// Libraries such as ROCm SMI keep a lock in a file that the first user makes for all. Nothing that
+/// another user's job makes takes its place.
+#[inline(always)]
+fn is_common_property(inode: u64) -> bool {
+    typed_member::<u16>(inode, Field::InodeMode) & S_IWOTH != 0
+        && typed_member::<u32>(inode, Field::InodeOwner) != real_uid()
+}
+
 #[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
+fn real_uid() -> u32 {
+    bpf_get_current_uid_gid() as u32
+}
+
+#[inline(always)]
 fn is_root() -> bool {
-    bpf_get_current_uid_gid() as u32 == 0
+    real_uid() == 0
 }
 
 /// Whether this very open has made it. BTF does not give the flag's value, so the blocks vouch too.

@@ -225,14 +225,11 @@ impl Cleanup {
     /// Returns whether anything has been deleted.
     fn purge(&mut self, ended: &[(Origin, String, Maker)]) -> Result<bool> {
         let (node, mut purged) = (self.node.clone(), false);
-        let has_files = |maker: &Maker| {
-            node.file_map().is_some_and(|files| {
-                maker.lineages.iter().any(|&lineage| files.of_lineage(lineage).made > 0)
-            })
-        };
         // The model may have learnt of further lineages while we waited for the job's end.
         let mut jobs = self.targets(true)?.descendants;
-        jobs.retain(|(job, _, maker)| ended.iter().any(|one| one.0 == *job) && has_files(maker));
+        jobs.retain(|(job, _, maker)| {
+            ended.iter().any(|one| one.0 == *job) && self.has_files(maker)
+        });
         if jobs.is_empty() {
             return Ok(false);
         }
@@ -247,16 +244,36 @@ impl Cleanup {
                     .push(format!("kept all that {scheduler} job {id} left, since {reason}"));
             }
             let is_due = remains.deletable > 0 && now() < self.epilog.until;
-            if is_due && maker.user.is_some_and(|user| !self.has_unseen_job(user, "files")) {
+            if is_due
+                && !self.waits_for_its_array(&origin)?
+                && maker.user.is_some_and(|user| !self.has_unseen_job(user, "files"))
+            {
                 let (proof_expires, supervisor) = (self.epilog.until, origin.supervisor);
-                let kind =
-                    ActionKind::Purge { proof_expires, maker, supervisor, user_unlisted: None };
+                let (makers, user_unlisted) = (vec![maker], None);
+                let kind = ActionKind::Purge { proof_expires, makers, supervisor, user_unlisted };
                 let action =
                     self.action((&origin.job, &id), Vec::new(), kind, &remains.to_string());
                 purged |= self.act(action)? == Some(Outcome::Done);
             }
         }
         Ok(purged)
+    }
+
+    /// An array's files go together, and an epilog proves the end of only one task.
+    fn waits_for_its_array(&mut self, task: &Origin) -> Result<bool> {
+        let task = task.clone();
+        let others = self.main_loop.ask(move |daemon| daemon.model.other_tasks_of_array(&task))?;
+        let waits = others.iter().any(|maker| self.has_files(maker));
+        if waits {
+            let line = "left its files to the daemon, which purges all of its array's together";
+            self.report.actions.push(line.to_owned());
+        }
+        Ok(waits)
+    }
+
+    fn has_files(&self, maker: &Maker) -> bool {
+        let Some(files) = self.node.file_map() else { return false };
+        maker.lineages.iter().any(|&lineage| files.of_lineage(lineage).made > 0)
     }
 
     /// Whether the user may have a job that the executor's reading of the processes would not show.

@@ -115,7 +115,8 @@ pub enum ActionKind {
     /// Deletes all of the tmpfs files and segments that these lineages have made, or none.
     Purge {
         proof_expires: Time,
-        maker: Maker,
+        /// The job, and any other tasks of its array. All of them have the same user.
+        makers: Vec<Maker>,
         /// Only where jobs go by the name of their slot.
         supervisor: Option<ProcessId>,
         /// When the controllers were asked, if they then listed no job of the user.

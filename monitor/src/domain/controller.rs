@@ -16,14 +16,19 @@ pub struct ControllerQuery {
     pub jobs: BTreeSet<String>,
     /// Whether a job that has left these nodes and may come back counts too, as [`REQUEUED`].
     pub counts_requeued: bool,
+    /// The users of some of the jobs. Such a job counts as [`AWAITED`] while a pending job of its user
+    /// asks for one of these nodes by name.
+    pub users: BTreeMap<String, Uid>,
 }
 
 pub const REQUEUED: &str = "requeued";
+pub const AWAITED: &str = "ended, but a pending job of its user asks for this node";
 
 impl ControllerQuery {
     /// A query that has no job yet.
     pub fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler, nodes: Nodes::new(), jobs: BTreeSet::new(), counts_requeued: false }
+        let (nodes, jobs, users) = Default::default();
+        Self { scheduler, nodes, jobs, counts_requeued: false, users }
     }
 }
 

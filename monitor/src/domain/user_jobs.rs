@@ -87,6 +87,7 @@ mod tests {
             lineage: None,
             supervises: None,
             spared: None,
+            is_exempt: false,
             devices: Vec::new(),
         };
         let table = ProcessTable {

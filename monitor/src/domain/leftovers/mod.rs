@@ -65,7 +65,9 @@ pub enum Kept {
     InUse,
     Descendant,
     NeverPurged,
+    Array,
     Requeued,
+    PendingJob,
     UserHasJob,
     Unconfirmed,
     KeepFor,
@@ -75,11 +77,22 @@ pub enum Kept {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Maker {
     pub lineages: BTreeSet<Lineage>,
+    /// Those of the lineages that were adopted into the job, as `pam_slurm_adopt` does with a login.
+    pub logins: BTreeSet<Lineage>,
     pub user: Option<Uid>,
     /// [`Kept::Gap`] or [`Kept::Incomplete`], if the model knows that it has not seen all of the job.
     pub unseen: Option<Kept>,
     /// The probes' count of what they have missed, as the model last read it.
     pub misses: u64,
+}
+
+impl Maker {
+    /// Whether a use by `user` of a file that `maker` made stays within the job. What a login makes
+    /// there is the job's, but the login is a stranger to the rest of it.
+    pub fn is_own_use(&self, maker: Lineage, user: Lineage) -> bool {
+        let has_login = self.logins.contains(&maker) || self.logins.contains(&user);
+        self.lineages.contains(&user) && (maker == user || !has_login)
+    }
 }
 
 /// A job whose files `leftovers` may list.
@@ -183,7 +196,9 @@ impl fmt::Display for Kept {
             Self::InUse => "some of it is in use",
             Self::Descendant => "a descendant of the job is alive",
             Self::NeverPurged => "this scheduler's jobs are never purged",
+            Self::Array => "what another task of its array left stays",
             Self::Requeued => "the job was requeued",
+            Self::PendingJob => "a pending job of the user asks for this node",
             Self::UserHasJob => "the user may have another job here",
             Self::Unconfirmed => "the job's end is not confirmed",
             Self::KeepFor => "`keep_for` has not passed",

@@ -65,6 +65,15 @@ impl MadeObject {
 }
 
 impl Survey {
+    /// Adds what another job of the same user made, so that all of it goes or stays together.
+    pub fn join(mut self, other: Self) -> Self {
+        self.objects.extend(other.objects);
+        self.unseen = self.unseen.or(other.unseen);
+        self.has_changed_older |= other.has_changed_older;
+        self.was_shared |= other.was_shared;
+        self
+    }
+
     /// All that a purge would delete, which is all but what is exempt.
     pub fn targets(&self) -> impl Iterator<Item = &MadeObject> {
         self.objects.iter().filter(|made| !made.is_exempt)

@@ -18,7 +18,7 @@ use crate::domain::leftovers::{Kept, Maker};
 use crate::domain::path::CgroupPath;
 use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
-use crate::domain::scheduler::Schedulers;
+use crate::domain::scheduler::{Schedulers, SignOfLife};
 use crate::domain::text::shorten;
 
 const MAX_LINEAGES: usize = 1 << 15;
@@ -43,10 +43,20 @@ struct Known {
     descent: Descent,
     /// When it was added, or last found on a process.
     used: Time,
+    /// Whether it came into its job from outside, as a login does through `pam_slurm_adopt`.
+    is_login: bool,
+}
+
+impl Known {
+    fn new(descent: Descent, now: Time) -> Self {
+        Self { descent, used: now, is_login: false }
+    }
 }
 
 pub struct JobFacts {
     pub id: String,
+    /// As `6_5`, if it was seen to be a task of an array.
+    array_id: Option<String>,
     /// More than one means that the job's user is not known.
     users: BTreeSet<Uid>,
     /// Its top cgroup, if it was seen to have one.
@@ -65,6 +75,12 @@ impl JobFacts {
 
     pub fn users(&self) -> impl Iterator<Item = Uid> {
         self.users.iter().copied()
+    }
+
+    /// The array that it is a task of. PBS has that in the job's own id, as in `6[5].server`.
+    pub fn array(&self) -> Option<&str> {
+        let (array, _) = self.array_id.as_deref().unwrap_or(&self.id).split_once(['_', '['])?;
+        array.bytes().all(|byte| byte.is_ascii_digit()).then_some(array)
     }
 
     fn mark(&mut self, reason: Kept) {
@@ -104,6 +120,9 @@ impl DescentTable {
         for (lineage, origin) in self.iter().filter(|(_, origin)| is_wanted(origin)) {
             let maker = makers.entry(origin).or_default();
             maker.lineages.insert(lineage);
+            if self.lineages[&lineage].is_login {
+                maker.logins.insert(lineage);
+            }
             maker.user = self.facts(origin).and_then(JobFacts::user);
             maker.unseen = match self.facts(origin) {
                 Some(facts) => facts.unseen.or(self.blind_spots.has_gap().then_some(Kept::Gap)),
@@ -144,11 +163,19 @@ impl DescentTable {
         }
     }
 
+    pub fn set_array_id(&mut self, job: &JobKey, array_id: String) {
+        let origin = Origin::new(job.clone(), None);
+        if let Some(facts) = origin.and_then(|origin| self.origins.get_mut(&origin)) {
+            facts.array_id = Some(array_id);
+        }
+    }
+
     fn facts_mut(&mut self, origin: &Origin) -> &mut JobFacts {
         let is_older = self.blind_spots.earlier_jobs.contains(&origin.job)
             || origin.supervisor.is_some_and(|own| self.blind_spots.predates_probes(own));
         self.origins.entry(origin.clone()).or_insert_with(|| JobFacts {
             id: origin.job.name.to_string(),
+            array_id: None,
             users: BTreeSet::new(),
             top: None,
             last_life: None,
@@ -158,14 +185,16 @@ impl DescentTable {
     }
 
     /// `None` if there is no room.
-    fn add(&mut self, lineage: Lineage, descent: Descent, now: Time) -> Option<&mut JobFacts> {
+    fn add(&mut self, lineage: Lineage, known: Known) -> Option<&mut JobFacts> {
         if self.lineages.len() >= MAX_LINEAGES {
-            self.note_gap(now);
+            self.note_gap(known.used);
             return None;
         }
-        let origin = descent.origin.clone();
-        self.lineages.insert(lineage, Known { descent, used: now });
-        let first = *self.facts_mut(&origin).first.get_or_insert(lineage);
+        let origin = known.descent.origin.clone();
+        let facts = self.facts_mut(&origin);
+        // A login stands for itself, so that the probes note its use of the job's files.
+        let first = if known.is_login { lineage } else { *facts.first.get_or_insert(lineage) };
+        self.lineages.insert(lineage, known);
         self.changes.push((lineage, Some(first)));
         Some(self.facts_mut(&origin))
     }
@@ -178,7 +207,7 @@ impl DescentTable {
         time: Time,
         now: Time,
     ) {
-        self.add(lineage, origin.clone().into(), now);
+        self.add(lineage, Known::new(origin.clone().into(), now));
         if let Some(facts) = self.origins.get_mut(origin) {
             facts.last_life = facts.last_life.max(Some(time));
             if self.blind_spots.predates_probes(supervisor) {
@@ -236,7 +265,12 @@ impl DescentTable {
             }
             (descent, top)
         };
-        let facts = self.add(lineage, descent, now)?;
+        // All of a job's own processes descend from a supervisor, where the scheduler has one.
+        let is_login = match old.and_then(|old| self.lineages.get(&old)) {
+            Some(before) if before.descent.origin == descent.origin => before.is_login,
+            _ => matches!(descent.origin.job.scheduler.life, SignOfLife::Supervisor(_)),
+        };
+        let facts = self.add(lineage, Known { is_login, ..Known::new(descent, now) })?;
         if let Some(path) = top {
             facts.top.get_or_insert(CgroupRef { hierarchy: event.hierarchy, path });
         }
@@ -314,7 +348,7 @@ impl DescentTable {
 
     fn seed(&mut self, descent: &Descent, now: Time) -> Lineage {
         self.last_seed += 1;
-        self.add(Lineage(self.last_seed), descent.clone(), now);
+        self.add(Lineage(self.last_seed), Known::new(descent.clone(), now));
         Lineage(self.last_seed)
     }
 

@@ -1,13 +1,13 @@
 //! What ended jobs have left in memory, and when that is a finding.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Model;
 use super::job::ControllerVerdict;
 use super::node::NodeState;
 use super::owners::Watched;
 use crate::domain::action::Repair;
-use crate::domain::controller::REQUEUED;
+use crate::domain::controller::{AWAITED, REQUEUED};
 use crate::domain::descent::Origin;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
@@ -56,11 +56,24 @@ impl Leftovers {
     }
 
     pub fn findings(&self, node: &NodeState) -> Vec<Finding> {
+        let held_back = held_back_by_array(node);
         let traced = node.owners.makers.iter().filter_map(|(origin, watched)| {
             let (_, remains) =
                 self.remains.get(origin).filter(|(began, _)| *began >= watched.since)?;
-            (remains.bytes > node.policy.leftovers.report_above && !runs_here(watched))
-                .then(|| finding(node, origin, watched, remains))
+            (remains.bytes > node.policy.leftovers.report_above && !runs_here(watched)).then(|| {
+                match held_back.contains(origin) {
+                    true => {
+                        let kept = remains.kept.or(Some(Kept::Array));
+                        finding(
+                            node,
+                            origin,
+                            watched,
+                            &Remains { deletable: 0, kept, ..remains.clone() },
+                        )
+                    }
+                    false => finding(node, origin, watched, remains),
+                }
+            })
         });
         let untraced = self.charged.iter().map(|(job, charged)| {
             let evidence = format!("{} of tmpfs files or shared memory is charged to its removed cgroups", bytes(*charged));
@@ -79,12 +92,18 @@ impl Model {
     /// Each job that may have made a file. One that has shown life since the last reading is `Running`,
     /// unless that reading failed.
     pub fn makers(&self, now: Time) -> Vec<ListedJob> {
-        let node = &self.node;
+        let (node, held_back) = (&self.node, held_back_by_array(&self.node));
         let listed = |(origin, maker)| {
             let (state, waits_for) = match node.owners.makers.get(origin) {
                 Some(watched) if !runs_here(watched) => {
                     let state = node.owners.state_of(node, origin, watched);
-                    (state, waits_for(node, origin, watched, now))
+                    let with_array = held_back.contains(origin).then_some(Kept::Array);
+                    (
+                        state,
+                        own_wait(origin, watched)
+                            .or(with_array)
+                            .or_else(|| common_wait(node, origin, watched, now)),
+                    )
                 }
                 None if node.owners.followed.is_none() => (State::Unknown, Some(Kept::Unconfirmed)),
                 _ => (State::Running, None),
@@ -95,12 +114,27 @@ impl Model {
     }
 }
 
-fn is_requeued(watched: &Watched) -> bool {
-    matches!(watched.verdict(), Some(ControllerVerdict::Listed(state)) if state == REQUEUED)
+/// Why a job that has left this node, by the controller's word, may still want its files.
+fn may_be_wanted(watched: &Watched) -> Option<Kept> {
+    match watched.verdict()? {
+        ControllerVerdict::Listed(state) if state == REQUEUED => Some(Kept::Requeued),
+        ControllerVerdict::Listed(state) if state == AWAITED => Some(Kept::PendingJob),
+        _ => None,
+    }
 }
 
 fn runs_here(watched: &Watched) -> bool {
-    watched.is_listed() && !is_requeued(watched)
+    watched.is_listed() && may_be_wanted(watched).is_none()
+}
+
+/// The tasks of each array in which one task's files must stay.
+fn held_back_by_array(node: &NodeState) -> BTreeSet<&Origin> {
+    let stays = |&(origin, watched): &(&Origin, &Watched)| {
+        node.leftovers.remains.get(origin).is_some_and(|(_, remains)| remains.kept.is_some())
+            || matches!(own_wait(origin, watched), Some(Kept::Descendant | Kept::Requeued))
+    };
+    let arrays = node.purge_groups().into_iter().filter(|group| group.len() > 1);
+    arrays.filter(|group| group.iter().any(stays)).flatten().map(|(origin, _)| origin).collect()
 }
 
 /// `keep_for` counts from the latest of three: the controller's word that the job has ended, the end
@@ -111,14 +145,20 @@ pub fn kept_until(node: &NodeState, watched: &Watched) -> Option<Time> {
     Some(watched.clear_since?.max(ended) + node.policy.leftovers.keep_for)
 }
 
-fn waits_for(node: &NodeState, origin: &Origin, watched: &Watched, now: Time) -> Option<Kept> {
+/// What a purge waits for that concerns this job alone.
+fn own_wait(origin: &Origin, watched: &Watched) -> Option<Kept> {
     if matches!(origin.job.scheduler.end, ProofOfEnd::SelfManaged | ProofOfEnd::Never) {
         Some(Kept::NeverPurged)
     } else if !watched.entries.is_empty() {
         Some(Kept::Descendant)
-    } else if is_requeued(watched) {
-        Some(Kept::Requeued)
-    } else if node.users_other_job(origin).is_some() {
+    } else {
+        may_be_wanted(watched)
+    }
+}
+
+/// What a purge waits for after every job.
+fn common_wait(node: &NodeState, origin: &Origin, watched: &Watched, now: Time) -> Option<Kept> {
+    if node.users_other_job(origin).is_some() {
         Some(Kept::UserHasJob)
     } else if kept_until(node, watched).is_none_or(|until| now < until) {
         Some(Kept::KeepFor)
@@ -140,7 +180,7 @@ fn finding(node: &NodeState, origin: &Origin, watched: &Watched, remains: &Remai
             span(policy.leftovers.keep_for)
         )
     } else {
-        "ask the user to delete them, or run the daemon with `--enforce purge`".to_owned()
+        format!("ask the user to delete them, or {}", policy.how_to_enforce(Repair::Purge))
     };
     Finding {
         job: Some(node.descent.id(origin)),

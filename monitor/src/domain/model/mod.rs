@@ -4,6 +4,7 @@
 //! an inspection can end a job. So no order, repetition or loss of events makes a live job seem
 //! ended.
 
+mod arrays;
 mod blind_spots;
 mod coverage;
 mod descent;
@@ -150,6 +151,7 @@ impl Model {
             Input::OrphansAnswered(answer) => planners.orphans.on_answer(node, &answer, now),
             Input::UsersAnswered(answer) => {
                 planners.outside.on_answer(node, &answer, now);
+                node.owners.on_users_answer(&node.descent, &answer);
                 node.users.on_answer(answer, now);
             }
             Input::Leftovers(found) => planners.leftovers.on_reading(node, found, now),

@@ -6,6 +6,7 @@ mod protocol;
 mod simulation;
 mod storage;
 
+use std::collections::HashSet;
 use std::{fs, io};
 
 use tracing::{info, warn};
@@ -34,7 +35,7 @@ struct FreshEvidence<'a, 'g, 'f> {
     guard: &'a mut Guard<'g>,
     processes: ProcessReader<'a>,
     files: LeftoverReader<'f>,
-    maker: &'a Maker,
+    makers: &'a [Maker],
     preconditions: Preconditions,
     proof_expires: Time,
     user_unlisted: Option<Time>,
@@ -48,7 +49,7 @@ impl Executor {
         action: Action,
     ) -> ActionResult {
         let (
-            &ActionKind::Purge { proof_expires, ref maker, supervisor, user_unlisted },
+            &ActionKind::Purge { proof_expires, ref makers, supervisor, user_unlisted },
             Subject::Job { key, id, .. },
         ) = (&action.kind, &action.subject)
         else {
@@ -59,7 +60,7 @@ impl Executor {
             guard: &mut guard,
             processes,
             files,
-            maker,
+            makers,
             preconditions: Preconditions::job_ended(key, supervisor),
             proof_expires,
             user_unlisted,
@@ -126,7 +127,7 @@ impl Evidence for FreshEvidence<'_, '_, '_> {
     fn survey(&mut self) -> Attempt<Survey> {
         self.guard.shutdown.check()?;
         let began = now();
-        let survey = self.files.survey_now(self.maker);
+        let survey = self.files.survey_now(self.makers);
         self.proof_expires = self.proof_expires + now().since(began);
         survey.map_err(|error| Outcome::failed("read", "its files", format!("{error:#}")))
     }
@@ -136,11 +137,11 @@ impl Evidence for FreshEvidence<'_, '_, '_> {
         let table = self.processes.table(|_| self.guard.cache.update());
         let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
         self.guard.check(&self.preconditions, &table.supervisors)?;
-        let user = self.maker.user.ok_or(Refusal::Kept(Kept::OtherOwner))?;
+        let user = self.makers.first().and_then(|maker| maker.user);
+        let user = user.ok_or(Refusal::Kept(Kept::OtherOwner))?;
         self.guard.check_user_has_no_job(&table, user, self.user_unlisted, None)?;
-        let descends = |entry: &ProcessEntry| {
-            entry.lineage.filter(|lineage| self.maker.lineages.contains(lineage))
-        };
+        let own = HashSet::<_>::from_iter(self.makers.iter().flat_map(|maker| &maker.lineages));
+        let descends = |entry: &ProcessEntry| entry.lineage.filter(|lineage| own.contains(lineage));
         let lineages = inherit(&table.entries, descends);
         let mut descendants = table.entries.iter().zip(lineages).filter(|(_, it)| it.is_some());
         if descendants.any(|(entry, _)| entry.keeps_its_jobs_files()) {

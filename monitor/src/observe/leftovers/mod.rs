@@ -54,10 +54,12 @@ impl<'a> LeftoverReader<'a> {
         Ok(Self { files, programs, exempt_paths, exemptions, host })
     }
 
-    /// Reads one job's files afresh, through the mounts that the host has now.
-    pub fn survey_now(&mut self, maker: &Maker) -> Result<Survey> {
+    /// Reads the files of one user's jobs afresh and as one, through the mounts that the host has now.
+    pub fn survey_now(&mut self, makers: &[Maker]) -> Result<Survey> {
         self.host = HostFiles::read()?;
-        self.surveys(&[maker]).next().context("no survey")?
+        let makers = Vec::from_iter(makers);
+        let surveys: Vec<_> = self.surveys(&makers).collect::<Result<_>>()?;
+        Ok(surveys.into_iter().reduce(Survey::join).unwrap_or_default())
     }
 
     /// `None` for a file that no mount of the host shows.

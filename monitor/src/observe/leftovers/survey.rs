@@ -48,7 +48,8 @@ impl LeftoverReader<'_> {
                 continue;
             }
             let Traced { described, is_deleted, user, has_more_users, is_in_overlay, .. } = traced;
-            let is_used_by_others = has_more_users || user.is_some_and(is_stranger);
+            let is_used_by_others =
+                has_more_users || user.is_some_and(|user| !maker.is_own_use(traced.maker, user));
             let Some(described) = described else {
                 is_incomplete |= !is_deleted;
                 survey.was_shared |= is_used_by_others;

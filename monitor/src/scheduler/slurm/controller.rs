@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 use super::Slurm;
 use super::cluster::Cluster;
 use super::keys::Version;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, REQUEUED, UsersAnswer};
+use crate::domain::controller::{
+    AWAITED, ControllerAnswer, ControllerQuery, REQUEUED, UsersAnswer,
+};
 use crate::domain::ids::Uid;
 use crate::domain::text::Printable;
 use crate::kernel;
@@ -46,6 +48,10 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> 
                 for id in unfinished_anywhere(&cluster, &query.jobs)? {
                     unfinished.entry(id.to_string()).or_insert_with(|| REQUEUED.to_owned());
                 }
+            }
+            let waiting = users_waiting_for_node(&cluster, query)?;
+            for (id, _) in query.users.iter().filter(|(_, user)| waiting.contains(user)) {
+                unfinished.entry(id.clone()).or_insert_with(|| AWAITED.to_owned());
             }
         }
         Ok(unfinished)
@@ -92,13 +98,54 @@ fn unfinished_anywhere(cluster: &Cluster, ids: &BTreeSet<String>) -> Result<Vec<
     }
 }
 
-/// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each
-/// job's own record is tried first, which the controller looks up by its id.
-fn unfinished_jobs(cluster: &Cluster, query: &ControllerQuery) -> Result<BTreeMap<u32, String>> {
+/// Those of the query's users who have a pending job that names one of its nodes, as the next job of
+/// a chain does to find the last one's files.
+fn users_waiting_for_node(cluster: &Cluster, query: &ControllerQuery) -> Result<BTreeSet<Uid>> {
+    let mut waiting = BTreeSet::new();
+    if query.users.is_empty() {
+        return Ok(waiting);
+    }
+    let pending = ["--noheader", "--all", "--local", "--states=PENDING", "--format=%U %n|%r"];
+    let (listing, nodes) = (cluster.run("squeue", &pending)?, node_names(cluster, query)?);
+    for user in BTreeSet::from_iter(query.users.values().copied()) {
+        if names_any(cluster, &requested_nodes(&listing, user), &nodes)? {
+            waiting.insert(user);
+        }
+    }
+    Ok(waiting)
+}
+
+/// One hostlist of all that the user's pending jobs ask for, but for those that can never start.
+fn requested_nodes(listing: &str, user: Uid) -> String {
+    let prefix = format!("{} ", user.0);
+    let jobs =
+        listing.lines().filter_map(|line| line.trim().strip_prefix(&prefix)?.split_once('|'));
+    let may_start = jobs.filter(|(_, reason)| *reason != "DependencyNeverSatisfied");
+    let hostlists = BTreeSet::from_iter(may_start.map(|(hostlist, _)| hostlist.trim()));
+    Vec::from_iter(hostlists.into_iter().filter(|hostlist| !hostlist.is_empty())).join(",")
+}
+
+fn node_names(cluster: &Cluster, query: &ControllerQuery) -> Result<Vec<String>> {
     let mut nodes = Vec::new();
     for node in &query.nodes {
         nodes.extend(node.clone().map_or_else(|| cluster.own_names(), |name| Ok(vec![name]))?);
     }
+    Ok(nodes)
+}
+
+fn names_any(cluster: &Cluster, hostlist: &str, nodes: &[String]) -> Result<bool> {
+    let hosts = match hostlist.contains('[') {
+        // This asks no controller.
+        true => cluster.run("scontrol", &["show", "hostnames", hostlist])?,
+        false => hostlist.to_owned(),
+    };
+    Ok(hosts.split([',', '\n']).any(|host| nodes.iter().any(|node| node == host)))
+}
+
+/// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each
+/// job's own record is tried first, which the controller looks up by its id.
+fn unfinished_jobs(cluster: &Cluster, query: &ControllerQuery) -> Result<BTreeMap<u32, String>> {
+    let nodes = node_names(cluster, query)?;
     if query.jobs.len() <= MAX_SINGLE_QUERIES {
         let deadline = kernel::now() + SINGLE_QUERIES_TIME;
         let state = |id: &String| match id.parse()? {
@@ -129,13 +176,7 @@ fn state_on(cluster: &Cluster, id: u32, nodes: &[String]) -> Result<Option<Strin
     else {
         return Ok(None);
     };
-    let hosts = match hostlist.contains('[') {
-        // This asks no controller.
-        true => cluster.run("scontrol", &["show", "hostnames", hostlist])?,
-        false => hostlist.to_owned(),
-    };
-    let is_here = hosts.split([',', '\n']).any(|host| nodes.iter().any(|node| node == host));
-    Ok(is_here.then(|| state.to_owned()))
+    Ok(names_any(cluster, hostlist, nodes)?.then(|| state.to_owned()))
 }
 
 /// `%A` is the number that names the cgroup, for array tasks and heterogeneous components too.
@@ -181,6 +222,13 @@ mod tests {
         let jobs =
             parse_jobs("1 CANCELLED\n2 COMPLETING\n3 NEW_STATE\n4 RUNNING\n4 FAILED\n").unwrap();
         assert_eq!(jobs.into_keys().collect::<Vec<_>>(), [2, 3, 4]);
+    }
+
+    #[test]
+    fn only_a_users_own_pending_jobs_that_can_start_ask_for_nodes() {
+        let listing = "1000 n[1-2]|Dependency\n1000 |Priority\n10000 n3|None\n\
+            1000 n4|DependencyNeverSatisfied\n1000 n5|ReqNodeNotAvail, May be reserved\n";
+        assert_eq!(requested_nodes(listing, Uid(1000)), "n5,n[1-2]");
     }
 
     #[test]

@@ -96,6 +96,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     );
     let (daemon, _) = (steward.daemon("--enforce purge"), fake::program("task"));
     as_alice("cd /mnt; mkdir -p old exempt/alice; for n in 1 2 3 4 5; do echo a >old$n; done");
+    sh("install -o 1001 -m 666 /dev/null /mnt/lock");
     let mut expected = BTreeMap::new();
     let mut run_job = |script: &str, reason: &str| {
         let job = 10 + expected.len();
@@ -113,11 +114,12 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     run_job("mkdir visited", "in_use");
     let _visitor = Running::start(Command::new("sleep").arg("5802").current_dir("/mnt/visited"));
 
-    // Neither root's look, nor what the job does with its own files, nor its reading of others keeps any.
+    // Neither root's look, nor what the job does with its own files, nor its reading of others, nor
+    // its writing to a file that another user made for all keeps any.
     let before = tmpfs.names();
     Supervisor::of(1).run(
         "cd /mnt; mkdir -p a/b; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
-         echo >own; sed -i s/a/b/ own; ln own a/twin; ln -s old5 link; cat link; chmod 0 a/b; \
+         echo >own; sed -i s/a/b/ own; ln own a/twin; ln -s old5 link; cat link; chmod 0 a/b; echo >lock; \
          echo >exempt/alice/kept; echo >/var/tmp/disk; ACT='segment 1 1' /tmp/task",
     );
     sh("cat /mnt/a/b/* >/dev/null");

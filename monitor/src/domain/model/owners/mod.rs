@@ -7,8 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use self::watched::Watched;
+use super::descent::{DescentTable, JobFacts};
 use super::job::{ControllerVerdict, JobState};
 use super::node::NodeState;
+use crate::domain::controller::UsersAnswer;
 use crate::domain::descent::{Descent, Origin};
 use crate::domain::ids::{Time, Uid};
 use crate::domain::job::JobKey;
@@ -128,6 +130,24 @@ impl Owners {
             } else if watched.clear_since.is_none() || other_job(node, earlier, origin).is_some() {
                 watched.clear_since = Some(now);
             }
+        }
+    }
+
+    /// An allocation with no step here shows in no reading. `keep_for` then counts from the first
+    /// answer that no longer lists it.
+    pub fn on_users_answer(&mut self, descent: &DescentTable, answer: &UsersAnswer) {
+        let Ok(users) = &answer.users else { return };
+        for (origin, watched) in &mut self.makers {
+            let user = descent.facts(origin).and_then(JobFacts::user);
+            let is_listed = user.is_some_and(|user| users.contains(&user));
+            // An earlier answer can list the user for this very job.
+            if watched.unlisted_since.is_none_or(|ended| answer.asked < ended) {
+                continue;
+            }
+            if watched.is_user_listed && !is_listed {
+                watched.clear_since = watched.clear_since.map(|since| since.max(answer.asked));
+            }
+            watched.is_user_listed = is_listed;
         }
     }
 

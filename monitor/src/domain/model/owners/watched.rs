@@ -27,6 +27,8 @@ pub struct Watched {
     pub unlisted_since: Option<Time>,
     /// For a job, since when no other job of its user, and for its files no descendant, has been seen.
     pub clear_since: Option<Time>,
+    /// For a job's files, whether the last answer about users listed another job of its user.
+    pub(super) is_user_listed: bool,
     /// When the last kill or purge ended, and what came of it.
     pub last_attempt: Option<(Time, Outcome)>,
     attempts: u32,
@@ -58,6 +60,7 @@ impl Watched {
             answer: None,
             unlisted_since: None,
             clear_since: None,
+            is_user_listed: false,
             last_attempt: None,
             attempts: 0,
         }

@@ -39,6 +39,9 @@ impl DetailsPlanner {
     ) {
         self.reading = false;
         for (key, details, is_whole) in jobs {
+            if let Some(array_id) = &details.array_id {
+                node.descent.set_array_id(&key, array_id.clone());
+            }
             node.runs.describe(&key, details, now);
             if let Some(run) = node.runs.get_mut(&key) {
                 let next = |(_, tries): (Time, u32)| {

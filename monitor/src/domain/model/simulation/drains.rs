@@ -3,16 +3,15 @@
 use super::memory::{after_reading, dying, reading};
 use super::*;
 use crate::domain::action::Subject;
-use crate::domain::leftovers::Maker;
 use crate::domain::memory::{Cause, Census, Dying};
 use crate::domain::outcome::{Busy, ReclaimStop};
 
 /// Even jobs are Slurm's.
 fn purge(world: &mut World, job: usize) {
-    let (maker, supervisor, user_unlisted) = (Maker::default(), None, None);
+    let (makers, supervisor, user_unlisted) = (Vec::new(), None, None);
     let action = Action {
         subject: Subject::Job { key: key(job), id: job.to_string(), trees: Vec::new() },
-        kind: ActionKind::Purge { proof_expires: world.now, maker, supervisor, user_unlisted },
+        kind: ActionKind::Purge { proof_expires: world.now, makers, supervisor, user_unlisted },
         evidence: String::new(),
     };
     let effect = Effect { changed: true, ..Effect::default() };

@@ -1,7 +1,7 @@
 //! What users do with data in a tmpfs.
 
 use cgsteward_tests::leftovers::segments;
-use cgsteward_tests::{sh, wait_until};
+use cgsteward_tests::{fake, kill, sh, wait_until};
 
 use super::{Site, assert_unharmed};
 
@@ -173,6 +173,26 @@ fn within_keep_for(site: &Site) -> Vec<(&'static str, String, &'static str)> {
     site.run("echo precious >output");
     site.log_in("mkdir KEEP; mv output KEEP/ || true");
 
+    // pam_slurm_adopt puts a login into the extern step of its user's job.
+    let running = site.run_until_pause("alice", "", "echo precious >table; pause");
+    site.log_in_to(running.job, "mv table table.keep");
+    site.finish(running);
+
+    // Each task of an array writes one part, and only the first part is looked at.
+    let task = "echo 1 >chunk.$SLURM_ARRAY_TASK_ID; sleep 591$SLURM_ARRAY_TASK_ID || true";
+    let array = site.submit("alice", "--array=1-2", task);
+    let sleeps = [5911, 5912].map(fake::sleeper);
+    wait_until("the tasks' names", || {
+        sh("cgsteward status").matches(&format!("{array}_")).count() == 2
+    });
+    site.log_in("cat chunk.1");
+    sleeps.into_iter().for_each(kill);
+    site.slurm.wait_for_empty_queue();
+
+    // The next job of Bob's chain waits in the queue for longer than `keep_for`.
+    site.wait_for(site.submit("bob", "", "echo waited >handed"));
+    let queued = site.submit("bob", "--hold --nodelist=n1", "cp handed $HOME_FS/handed");
+
     let script = "if [ -z \"$SLURM_RESTART_COUNT\" ]; then echo 7 >checkpoint; pause; fi
         cp checkpoint $HOME_FS/checkpoint";
     let requeued = site.run_until_pause("alice", "--requeue", script);
@@ -181,14 +201,20 @@ fn within_keep_for(site: &Site) -> Vec<(&'static str, String, &'static str)> {
 
     // Once the daemon has purged this later job, it has had its chance at the others.
     site.run("echo >unwanted");
-    site.set_keep_for("0s");
+    site.set_keep_for("2s");
     wait_until("the daemon's purge", || !sh("ls /dev/shm").contains("unwanted"));
+    sh(&format!("scontrol release {queued}"));
     sh(&format!("scontrol release {0}; scontrol update job={0} starttime=now", requeued.job));
     site.finish(requeued);
+    site.wait_for(queued);
+    site.set_keep_for("0s");
     vec![
         ("afterok_chain", site.result("chain"), "passed"),
         ("copied_back_by_the_sites_epilog", site.result("results"), "copied"),
         ("moved_from_a_login", sh("cat /dev/shm/KEEP/output || true"), "precious"),
+        ("moved_from_an_adopted_login", sh("cat /dev/shm/table.keep || true"), "precious"),
+        ("an_arrays_parts", sh("cat /dev/shm/chunk.* | wc -l"), "2"),
+        ("a_chain_that_waits_in_the_queue", site.result("handed"), "waited"),
         ("requeued_with_a_checkpoint", site.result("checkpoint"), "7"),
     ]
 }

@@ -63,8 +63,19 @@ impl Site {
     }
 
     fn log_in(&self, script: &str) {
+        self.log_in_after("true", script);
+    }
+
+    /// The login is first moved into the job's extern step.
+    fn log_in_to(&self, job: Job, script: &str) {
+        let tasks = format!("find /sys/fs/cgroup -path '*/job_{job}/step_extern/*' -name 'task_*'");
+        let adopt = format!("for task in $({tasks}); do echo $$ >$task/cgroup.procs; done");
+        self.log_in_after(&format!("{adopt}; grep -q step_extern /proc/$$/cgroup"), script);
+    }
+
+    fn log_in_after(&self, as_root: &str, script: &str) {
         write("/tmp/login.sh", in_shm(script));
-        sh(&format!("{} sh /tmp/login.sh", as_user("alice")));
+        sh(&format!("{as_root} && {} sh /tmp/login.sh", as_user("alice")));
     }
 
     fn submit(&self, user: &str, options: &str, script: &str) -> Job {

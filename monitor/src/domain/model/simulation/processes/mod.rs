@@ -1,11 +1,13 @@
 //! Runs the model against simulated processes that fork, move and outlive their jobs, while events
 //! are lost, results come late, the kernel's map fills up and the controller is down.
 
+mod purges;
+
 use std::collections::BTreeMap;
 
 use super::*;
 use crate::domain::action::{Repair, Subject};
-use crate::domain::controller::{ControllerQuery, REQUEUED, UsersAnswer};
+use crate::domain::controller::{AWAITED, ControllerQuery, REQUEUED, UsersAnswer};
 use crate::domain::descent::{DescentEvent, Lineage, Origin, RestoredDescent, SavedDescent};
 use crate::domain::leftovers::{Kept, Maker, Remains};
 use crate::domain::processes::{
@@ -86,6 +88,10 @@ struct SimulatedJob {
     listed: bool,
     unlisted: Option<Time>,
     is_requeued: bool,
+    /// Whether it is a task of the one array, which is the first user's.
+    is_in_array: bool,
+    /// Whether another job has used one of its files.
+    is_shared: bool,
 }
 
 struct World {
@@ -98,6 +104,8 @@ struct World {
     files: Vec<(Lineage, Option<usize>)>,
     /// The users of further jobs, which only the controller knows of.
     allocations: Vec<Uid>,
+    /// The users of pending jobs that ask for this node.
+    pending: Vec<Uid>,
     saved: Vec<SavedDescent>,
     map_full: bool,
     controller_down: bool,
@@ -106,11 +114,6 @@ struct World {
     events: Vec<DescentEvent>,
     tasks: Vec<Task>,
     results: Vec<Input>,
-}
-
-/// Each user has one job of each scheduler.
-fn user(job: usize) -> Uid {
-    USERS[job / 2]
 }
 
 fn has_controller(job: usize) -> bool {
@@ -134,6 +137,7 @@ impl World {
             processes: BTreeMap::new(),
             files: Vec::new(),
             allocations: Vec::new(),
+            pending: Vec::new(),
             saved: Vec::new(),
             map_full: false,
             controller_down: false,
@@ -142,6 +146,11 @@ impl World {
             tasks: Vec::new(),
             results: Vec::new(),
         }
+    }
+
+    /// Each user has one job of each scheduler.
+    fn user(&self, job: usize) -> Uid {
+        USERS[if self.jobs[job].is_in_array { 0 } else { job / 2 }]
     }
 
     fn new_id(&mut self) -> ProcessId {
@@ -190,8 +199,8 @@ impl World {
                     supervisor,
                     time: self.now,
                 });
-                self.events.push(DescentEvent::Exec { lineage, user: user(job) });
-                let (uid, lineage) = (user(job), Some(lineage));
+                self.events.push(DescentEvent::Exec { lineage, user: self.user(job) });
+                let (uid, lineage) = (self.user(job), Some(lineage));
                 self.start(SimulatedProcess {
                     uid,
                     descends_from: Some(job),
@@ -280,7 +289,7 @@ impl World {
             ) => {
                 let job = index_of(key);
                 assert!(
-                    *uid == user(job)
+                    *uid == self.user(job)
                         && self.now < *proof_expires
                         && *proof_expires <= self.now + PROOF
                 );
@@ -301,15 +310,21 @@ impl World {
                 assert!(asked[asked.len() - 1] >= asked[0] + AFTER, "too soon");
                 assert!(self.now < asked[asked.len() - 1] + PROOF, "a stale answer");
             }
-            (ActionKind::Purge { proof_expires, maker, .. }, Subject::Job { key, .. }) => {
+            (ActionKind::Purge { proof_expires, makers, .. }, Subject::Job { key, .. }) => {
                 let job = index_of(key);
-                let mut files = self.files.iter().filter(|(by, _)| maker.lineages.contains(by));
-                assert!(files.all(|(_, by)| *by == Some(job)), "another job's file");
-                assert!(maker.user == Some(user(job)) && *proof_expires <= self.now + PROOF);
+                for maker in makers {
+                    for (_, by) in self.files.iter().filter(|(by, _)| maker.lineages.contains(by)) {
+                        let is_of_array = |job: usize| self.jobs[job].is_in_array;
+                        let is_own = |by| by == job || is_of_array(by) && is_of_array(job);
+                        assert!(by.is_some_and(is_own), "another job's file");
+                    }
+                    assert_eq!(maker.user, Some(self.user(job)));
+                }
+                assert!(*proof_expires <= self.now + PROOF);
                 assert!(self.now >= self.jobs[job].first_lost.unwrap() + KEEP_FOR, "too soon");
                 if has_controller(job) {
                     assert!(self.jobs[job].unlisted.is_some(), "it was listed");
-                    let asked = self.told_unlisted[&user(job)].last().unwrap();
+                    let asked = self.told_unlisted[&self.user(job)].last().unwrap();
                     assert!(self.now < *asked + PROOF, "a stale answer");
                 }
             }
@@ -402,6 +417,9 @@ impl World {
             if let Some(jobs) = unfinished.as_mut().ok().filter(|_| query.counts_requeued) {
                 let requeued = (0..JOBS).filter(|&job| self.jobs[job].is_requeued);
                 jobs.extend(requeued.map(|job| (job.to_string(), REQUEUED.to_owned())));
+                for (job, _) in query.users.iter().filter(|(_, user)| self.pending.contains(user)) {
+                    jobs.entry(job.clone()).or_insert_with(|| AWAITED.to_owned());
+                }
             }
             ControllerAnswer { asked: self.now, query, unfinished }
         };
@@ -429,19 +447,22 @@ impl World {
                     let count =
                         self.files.iter().filter(|(by, _)| maker.lineages.contains(by)).count();
                     let bytes = count as u64 * (100 << 20);
-                    let deletable = if maker.unseen.is_some() { 0 } else { count };
-                    (origin, Remains { count, bytes, deletable, ..Remains::default() })
+                    let is_shared = self.jobs[index_of(&origin.job)].is_shared;
+                    let kept = maker.unseen.or(is_shared.then_some(Kept::Shared));
+                    let deletable = if kept.is_some() { 0 } else { count };
+                    (origin, Remains { count, bytes, deletable, kept, ..Remains::default() })
                 };
                 Input::Leftovers(Ok(jobs.into_iter().map(read).collect()))
             }
             Task::Purge(action) => {
-                let ActionKind::Purge { maker, .. } = &action.kind else { return None };
-                self.files.retain(|(by, _)| !maker.lineages.contains(by));
+                let ActionKind::Purge { makers, .. } = &action.kind else { return None };
+                self.files.retain(|(by, _)| !makers.iter().any(|it| it.lineages.contains(by)));
                 Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
             }
             Task::AskAboutUsers => {
-                let users =
-                    controller.map(|jobs| jobs.map(user).chain(self.allocations.clone()).collect());
+                let users = controller.map(|jobs| {
+                    jobs.map(|job| self.user(job)).chain(self.allocations.clone()).collect()
+                });
                 Input::UsersAnswered(UsersAnswer { asked: self.now, users })
             }
             Task::KillProcesses(action) => {
@@ -513,7 +534,7 @@ proptest! {
         world.run_normally(Duration::from_secs(30));
         let is_alive = |job: usize| world.jobs[job].supervisor.is_some();
         let of_running_jobs = world.processes.iter().filter(|(_, process)| {
-            process.descends_from.is_some_and(|job| is_alive(job) && process.uid == user(job) && has_controller(job))
+            process.descends_from.is_some_and(|job| is_alive(job) && process.uid == world.user(job) && has_controller(job))
         });
         let of_running_jobs: Vec<_> = of_running_jobs.map(|(id, _)| *id).collect();
         world.run_normally(Duration::from_mins(30));
@@ -603,95 +624,6 @@ fn a_job_that_may_be_any_users_keeps_every_user_alive() {
 }
 
 #[test]
-fn files_go_only_after_their_time_on_the_controllers_word_and_once_the_user_has_no_job() {
-    use self::Step::*;
-    let left = |job| [Launch(job), MakeFile(0), Exit(0), RunNormally(5), LoseSupervisor(job)];
-    let mut world = World::after(left(0).into_iter().chain([RunNormally(3600)]));
-    assert_eq!((world.files.len(), world.findings()), (1, vec![]));
-    [Cancel(0), Launch(1), RunNormally(3600)].into_iter().for_each(|step| world.apply(step));
-    assert_eq!(
-        (world.files.len(), world.findings()),
-        (1, vec!["leftover_memory slurm job 0".into()])
-    );
-    assert_eq!(world.kept(), Some(Kept::UserHasJob));
-    world.go_on([ToggleController, Exit(0), LoseSupervisor(1), RunNormally(3600)]);
-    assert_eq!(world.files.len(), 1);
-    world.go_on([ToggleController, RunNormally(400)]);
-    assert_eq!((world.files.len(), world.findings()), (0, vec![]));
-
-    // A controller's word comes after the grace period.
-    for (job, word) in [(0, GRACE), (1, Duration::ZERO)] {
-        let mut world = World::after(left(job).into_iter().chain([Cancel(job)]));
-        world.run_normally(word + KEEP_FOR - Duration::from_secs(1));
-        assert_eq!(world.kept(), Some(Kept::KeepFor));
-        world.run_normally(Duration::from_secs(20));
-        assert_eq!(world.files.len(), 0);
-    }
-}
-
-fn assert_kept_for_the_whole_time(mut world: World) {
-    world.run_normally(Duration::from_mins(9));
-    assert_eq!(world.files.len(), 1);
-    world.run_normally(Duration::from_mins(8));
-    assert_eq!(world.files.len(), 0);
-}
-
-#[test]
-fn keep_for_starts_anew_after_a_descendant_a_requeue_and_each_job_of_the_user() {
-    use self::Step::*;
-    let ended = [RunNormally(5), LoseSupervisor(0), Cancel(0)];
-    let mut world =
-        World::after([Launch(0), MakeFile(0), ChangeUser(0)].into_iter().chain(ended.clone()));
-    world.run_normally(Duration::from_hours(1));
-    assert_eq!(world.kept(), Some(Kept::Descendant));
-    world.apply(Exit(0));
-    assert_kept_for_the_whole_time(world);
-
-    let left = || World::after([Launch(0), MakeFile(0), Exit(0)].into_iter().chain(ended.clone()));
-    let mut world = left();
-    world.jobs[0].is_requeued = true;
-    world.run_normally(Duration::from_hours(1));
-    assert_eq!(world.kept(), Some(Kept::Requeued));
-    world.jobs[0].is_requeued = false;
-    assert_kept_for_the_whole_time(world);
-
-    // No reading of the processes sees this job.
-    let mut world = left();
-    world.go_on([
-        RunNormally(540),
-        Launch(1),
-        Exit(0),
-        LoseSupervisor(1),
-        DeliverEvent,
-        DeliverEvent,
-    ]);
-    assert_kept_for_the_whole_time(world);
-}
-
-#[test]
-fn a_job_that_was_not_seen_whole_keeps_its_files_and_a_later_one_does_not() {
-    use self::Step::*;
-    let work = |job| [Launch(job), MakeFile(0), Exit(0), RunNormally(5)];
-    let end = |job| [LoseSupervisor(job), Cancel(job), RunNormally(3600)];
-    let mut world = World::new();
-    world.tell(Input::DescentRestored(RestoredDescent { saved: Vec::new(), traced_since: 1 }));
-    world.go_on(work(0).into_iter().chain(end(0)));
-    assert_eq!(world.kept(), Some(Kept::Incomplete));
-
-    let mut world = World::after(work(0));
-    world.tell(Input::EventsLost);
-    world.go_on(end(0).into_iter().chain(work(2)).chain(end(2)));
-    assert_eq!((world.files.len(), world.kept()), (1, Some(Kept::Gap)));
-
-    // The job comes back after a restart, with new processes only.
-    let saved = World::after(work(0)).saved;
-    let mut world = World::new();
-    world.tell(Input::DescentRestored(RestoredDescent { saved, traced_since: 0 }));
-    world.go_on([RunNormally(600)].into_iter().chain(work(0)).chain(end(0)));
-    assert_eq!(world.kept(), Some(Kept::Incomplete));
-}
-
-#[test]
 fn orphans_wait_while_their_user_has_a_job_or_an_allocation_and_their_finding_says_so() {
     use self::Step::*;
     let orphaned = |job| [Launch(job), RunNormally(5), LoseSupervisor(job), Cancel(job)];
@@ -703,21 +635,10 @@ fn orphans_wait_while_their_user_has_a_job_or_an_allocation_and_their_finding_sa
     assert_eq!(world.processes.len(), 0);
 
     let mut world = World::after(orphaned(0));
-    world.allocations.push(user(0));
+    world.allocations.push(world.user(0));
     world.run_normally(Duration::from_hours(1));
     assert!(advice(&world).ends_with("the controller lists a job of the same user"));
     world.allocations.clear();
     world.run_normally(Duration::from_mins(10));
     assert_eq!(world.processes.len(), 0);
-}
-
-#[test]
-fn files_that_stay_for_ever_leave_room_for_running_jobs() {
-    use self::Step::*;
-    let mut world = World::after(
-        (0..3000).flat_map(|_| [Launch(0), DeliverEvent, DeliverEvent, MakeFile(0), Exit(0)]),
-    );
-    world.run_normally(Duration::from_mins(10));
-    let kept = world.model.lineages().len();
-    assert!((2048..2060).contains(&kept), "{kept}");
 }
