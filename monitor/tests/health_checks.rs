@@ -122,6 +122,16 @@ fn a_drain_by_the_first_release_loses_its_evidence_and_is_undone() {
 }
 
 #[test]
+fn a_node_that_slurm_reboots_is_resumed_only_afterwards() {
+    let node = Node::new();
+    for (state, is_resumed) in [("draining@", false), ("reboot^", false), ("drained", true)] {
+        node.set_slurm_state(&format!("{state} {REASON} : reboot issued"));
+        let state = node.run("sh", "(. ./slurm-health-check); sinfo", OK);
+        assert_eq!(state.starts_with("idle"), is_resumed, "{state}");
+    }
+}
+
+#[test]
 fn a_drain_by_a_person_is_neither_undone_nor_reworded() {
     let node = Node::new();
     let (before, after) = (format!("bad DIMM, was {REASON}"), format!("{REASON} keep out (Bob)"));

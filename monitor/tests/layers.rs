@@ -27,7 +27,9 @@ fn files(module: &str) -> Vec<(PathBuf, String)> {
     while let Some(path) = paths.pop() {
         if path.is_dir() && !path.ends_with("simulation") {
             paths.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
-        } else if path.extension().is_some_and(|extension| extension == "rs") {
+        } else if path.extension().is_some_and(|extension| extension == "rs")
+            && !path.ends_with("tests.rs")
+        {
             let text = fs::read_to_string(&path).unwrap();
             found.push((path, text.split("#[cfg(test)]\nmod tests").next().unwrap().to_owned()));
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::driver::RULES;
-use crate::domain::report::{Finding, FindingKind, Report};
+use crate::domain::report::{Finding, Report};
 
 const NOTE: &str =
     "only your own allocations are shown; root and `reader_group` see the whole node";
@@ -12,7 +12,7 @@ const NOTE: &str =
 pub fn keep_to_jobs(ids: &BTreeSet<String>, report: Report) -> Report {
     let is_own = |scheduler: &str, id: &str| scheduler == RULES.name && ids.contains(id);
     let is_about_own = |finding: &Finding| match (&finding.scheduler, &finding.job) {
-        (Some(scheduler), Some(id)) => is_own(scheduler, id) && !can_outlast_its_job(finding.kind),
+        (Some(scheduler), Some(id)) => is_own(scheduler, id) && !finding.kind.can_outlast_its_job(),
         _ => false,
     };
     let mut jobs = report.jobs;
@@ -27,15 +27,10 @@ pub fn keep_to_jobs(ids: &BTreeSet<String>, report: Report) -> Report {
     }
 }
 
-/// Such a finding may be about another user's earlier job with the same id.
-fn can_outlast_its_job(kind: FindingKind) -> bool {
-    kind.is_outside_cgroups() || kind == FindingKind::Escaped
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::domain::report::{JobReport, State};
+    use crate::domain::report::{FindingKind, JobReport, State};
 
     fn job(scheduler: &str, id: &str, cgroups: &[&str], reason: &str) -> JobReport {
         JobReport {

@@ -114,9 +114,10 @@ pub fn answer(
             }
             Request::History { job } => {
                 let _turn = HISTORY_READER.lock().await;
+                let registry = node.registry.clone();
                 let mut history = spawn_blocking(move || node.history(job.as_deref())).await??;
                 if !caller.reads_all {
-                    history.jobs.retain_mut(|job| job.keep_to_user(caller.uid));
+                    history.jobs.retain_mut(|job| job.keep_to_user(caller.uid, &registry));
                 }
                 Response::History(history)
             }

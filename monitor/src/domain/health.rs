@@ -101,7 +101,7 @@ fn undecided_kinds(
     let is_critical = |kind: FindingKind| kind.is_critical() || critical.contains(&kind);
     let may_come_to_drain = |finding: &Finding| match finding.excuse {
         None => finding.critical && finding.provisional,
-        Some(Excuse::AwaitsController) => is_critical(finding.kind),
+        Some(Excuse::AwaitsController | Excuse::MayBeExempt) => is_critical(finding.kind),
         Some(Excuse::Exempt | Excuse::JobListed | Excuse::OwnLimit) => false,
     };
     let is_undecided = |&kind: &FindingKind| {
@@ -202,7 +202,8 @@ mod tests {
             let name = kind.name();
             let provisional = Finding { provisional: true, ..finding(kind) };
             let unanswered = Finding { excuse: Some(Excuse::AwaitsController), ..finding(kind) };
-            for found in [provisional, unanswered] {
+            let unresolved = Finding { excuse: Some(Excuse::MayBeExempt), ..finding(kind) };
+            for found in [provisional, unanswered, unresolved] {
                 let undecided = if matches!(kind, Stray | Stuck) { "stray, stuck" } else { name };
                 let line = format!("Warning: 1 {name}; undecided: {undecided}");
                 assert_eq!(judge(with([found]), &[kind]), line);

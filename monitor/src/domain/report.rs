@@ -215,12 +215,14 @@ pub enum Excuse {
     JobListed,
     /// The controller has not said that the job has ended, and the fault may yet be confirmed.
     AwaitsController,
+    /// The processes may be exempt by a name that cannot be looked up.
+    MayBeExempt,
     /// A limit that a user has set can cause it.
     OwnLimit,
 }
 
 impl Excuse {
-    /// Gives the excuse of a finding about these processes, if all of them are exempt.
+    /// Gives the excuse of a finding about these processes, if all of them are or may be exempt.
     pub fn of_processes(entries: &[ProcessEntry]) -> Option<Self> {
         let is_exempt = |entry: &ProcessEntry| {
             entry.is_exempt
@@ -229,7 +231,14 @@ impl Excuse {
                     Some(Spared::ExemptUser | Spared::ExemptGroup | Spared::ExemptExecutable)
                 )
         };
-        entries.iter().all(is_exempt).then_some(Self::Exempt)
+        let mut others = entries.iter().filter(|entry| !is_exempt(entry)).peekable();
+        if others.peek().is_none() {
+            return Some(Self::Exempt);
+        }
+        let may_be_exempt = |entry: &ProcessEntry| {
+            matches!(entry.spared, Some(Spared::Unresolved(_) | Spared::Unreadable(_)))
+        };
+        others.all(may_be_exempt).then_some(Self::MayBeExempt)
     }
 }
 
@@ -325,6 +334,11 @@ impl FindingKind {
     /// Whether it comes from following processes, and not of cgroups or settings.
     pub fn is_outside_cgroups(self) -> bool {
         matches!(self, Self::Orphan | Self::OutsideJob | Self::DeviceHeld | Self::LeftoverMemory)
+    }
+
+    /// Such a finding may be about an earlier job with the same id.
+    pub fn can_outlast_its_job(self) -> bool {
+        self.is_outside_cgroups() || self == Self::Escaped
     }
 
     pub fn is_critical(self) -> bool {

@@ -7,6 +7,8 @@ use super::{
 };
 use crate::domain::ids::Uid;
 use crate::domain::job::is_job_id;
+use crate::domain::report::FindingKind;
+use crate::domain::scheduler::{ProofOfEnd, Schedulers};
 use crate::domain::text::{bytes, count};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +58,15 @@ impl JobHistory {
     }
 
     /// Drops what concerns other users, and says whether the job is this one's.
-    pub fn keep_to_user(&mut self, uid: Uid) -> bool {
+    pub fn keep_to_user(&mut self, uid: Uid, schedulers: &Schedulers) -> bool {
+        // Where users choose the ids, what outlasts a job may be of another's job with the same id.
+        let gives_ids = schedulers.named(&self.scheduler).is_some_and(|scheduler| {
+            matches!(scheduler.end, ProofOfEnd::Controller(_) | ProofOfEnd::Inspection)
+        });
+        let may_be_anothers = |name: &str| {
+            FindingKind::ALL.iter().any(|kind| kind.name() == name && kind.can_outlast_its_job())
+        };
+        self.findings.retain(|found| gives_ids || !may_be_anothers(&found.what.kind));
         for stuck in &mut self.unkillable {
             stuck.what.processes.retain(|process| process.uid == uid);
         }

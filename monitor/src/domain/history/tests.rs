@@ -158,6 +158,17 @@ fn a_slots_jobs_stay_apart_and_none_takes_another_users_findings() {
 }
 
 #[test]
+fn where_users_choose_the_ids_none_is_shown_what_an_earlier_job_with_theirs_may_have_left() {
+    let found = |kind| format!("7 finding ,'kind':'{kind}','evidence':''");
+    let run = runs(&["7 started", BOB, &found("leftover_memory"), &found("stuck")]).remove(0);
+    for (scheduler, shown) in [("cgsteward", 1), ("slurm", 2)] {
+        let mut run = JobHistory { scheduler: scheduler.to_owned(), ..run.clone() };
+        assert!(run.keep_to_user(Uid(1001), &crate::testing::schedulers()));
+        assert_eq!(run.findings.len(), shown);
+    }
+}
+
+#[test]
 fn an_array_task_is_found_by_each_of_its_ids() {
     let run = runs(&["7 described ,'array_id':'6_5'"]).remove(0);
     assert_eq!(

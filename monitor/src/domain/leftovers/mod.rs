@@ -77,7 +77,7 @@ pub enum Kept {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Maker {
     pub lineages: BTreeSet<Lineage>,
-    /// Those of the lineages that were adopted into the job, as `pam_slurm_adopt` does with a login.
+    /// Those of the lineages that were adopted into the job, as an ssh login is.
     pub logins: BTreeSet<Lineage>,
     pub user: Option<Uid>,
     /// [`Kept::Gap`] or [`Kept::Incomplete`], if the model knows that it has not seen all of the job.

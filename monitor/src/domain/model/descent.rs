@@ -43,7 +43,7 @@ struct Known {
     descent: Descent,
     /// When it was added, or last found on a process.
     used: Time,
-    /// Whether it came into its job from outside, as a login does through `pam_slurm_adopt`.
+    /// Whether it came into its job from outside, as an ssh login that the scheduler adopts does.
     is_login: bool,
 }
 
@@ -77,7 +77,7 @@ impl JobFacts {
         self.users.iter().copied()
     }
 
-    /// The array that it is a task of. PBS has that in the job's own id, as in `6[5].server`.
+    /// The array that it is a task of. Some schedulers put that in the job's own id, as in `6[5].server`.
     pub fn array(&self) -> Option<&str> {
         let (array, _) = self.array_id.as_deref().unwrap_or(&self.id).split_once(['_', '['])?;
         array.bytes().all(|byte| byte.is_ascii_digit()).then_some(array)
@@ -266,9 +266,10 @@ impl DescentTable {
             (descent, top)
         };
         // All of a job's own processes descend from a supervisor, where the scheduler has one.
+        let scheduler = descent.origin.job.scheduler;
         let is_login = match old.and_then(|old| self.lineages.get(&old)) {
-            Some(before) if before.descent.origin == descent.origin => before.is_login,
-            _ => matches!(descent.origin.job.scheduler.life, SignOfLife::Supervisor(_)),
+            Some(before) if before.descent.origin.job.scheduler == scheduler => before.is_login,
+            _ => matches!(scheduler.life, SignOfLife::Supervisor(_)),
         };
         let facts = self.add(lineage, Known { is_login, ..Known::new(descent, now) })?;
         if let Some(path) = top {

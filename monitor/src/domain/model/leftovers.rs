@@ -13,7 +13,7 @@ use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{Kept, ListedJob, Remains};
 use crate::domain::memory::MemcgReading;
-use crate::domain::report::{Finding, FindingKind, State};
+use crate::domain::report::{Excuse, Finding, FindingKind, State};
 use crate::domain::scheduler::ProofOfEnd;
 use crate::domain::text::{bytes, span};
 
@@ -182,10 +182,13 @@ fn finding(node: &NodeState, origin: &Origin, watched: &Watched, remains: &Remai
     } else {
         format!("ask the user to delete them, or {}", policy.how_to_enforce(Repair::Purge))
     };
+    // A drain would keep away the very job that the files wait for.
+    let is_awaited = may_be_wanted(watched).is_some();
     Finding {
         job: Some(node.descent.id(origin)),
+        excuse: is_awaited.then_some(Excuse::JobListed),
         user: remains.user_name.clone(),
-        provisional: node.owners.state_of(node, origin, watched) != State::Ended,
+        provisional: !is_awaited && node.owners.state_of(node, origin, watched) != State::Ended,
         ..scheduler.finding(FindingKind::LeftoverMemory, evidence(watched, remains), advice)
     }
 }

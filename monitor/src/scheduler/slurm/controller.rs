@@ -21,6 +21,8 @@ const MAX_SINGLE_QUERIES: usize = 8;
 /// A proof ages from the first question on, so a slow controller gets the one listing instead.
 const SINGLE_QUERIES_TIME: Duration = Duration::from_secs(2);
 const EVERY_JOB: [&str; 4] = ["--noheader", "--all", "--local", "--states=all"];
+/// With one of these reasons, a job can be pending for ever. `BeginTime` is that of `scrontab`'s jobs.
+const PUT_OFF: [&str; 4] = ["DependencyNeverSatisfied", "JobHeldUser", "JobHeldAdmin", "BeginTime"];
 
 /// Any other state, COMPLETING and those of later releases among them, may still own processes.
 pub const FINAL_STATES: [&str; 9] = [
@@ -115,12 +117,12 @@ fn users_waiting_for_node(cluster: &Cluster, query: &ControllerQuery) -> Result<
     Ok(waiting)
 }
 
-/// One hostlist of all that the user's pending jobs ask for, but for those that can never start.
+/// One hostlist of all that the user's pending jobs ask for, but for those that are not about to run.
 fn requested_nodes(listing: &str, user: Uid) -> String {
     let prefix = format!("{} ", user.0);
     let jobs =
         listing.lines().filter_map(|line| line.trim().strip_prefix(&prefix)?.split_once('|'));
-    let may_start = jobs.filter(|(_, reason)| *reason != "DependencyNeverSatisfied");
+    let may_start = jobs.filter(|(_, reason)| !PUT_OFF.contains(reason));
     let hostlists = BTreeSet::from_iter(may_start.map(|(hostlist, _)| hostlist.trim()));
     Vec::from_iter(hostlists.into_iter().filter(|hostlist| !hostlist.is_empty())).join(",")
 }
@@ -227,7 +229,7 @@ mod tests {
     #[test]
     fn only_a_users_own_pending_jobs_that_can_start_ask_for_nodes() {
         let listing = "1000 n[1-2]|Dependency\n1000 |Priority\n10000 n3|None\n\
-            1000 n4|DependencyNeverSatisfied\n1000 n5|ReqNodeNotAvail, May be reserved\n";
+            1000 n4|JobHeldUser\n1000 n5|ReqNodeNotAvail, May be reserved\n";
         assert_eq!(requested_nodes(listing, Uid(1000)), "n5,n[1-2]");
     }
 

@@ -96,7 +96,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     );
     let (daemon, _) = (steward.daemon("--enforce purge"), fake::program("task"));
     as_alice("cd /mnt; mkdir -p old exempt/alice; for n in 1 2 3 4 5; do echo a >old$n; done");
-    sh("install -o 1001 -m 666 /dev/null /mnt/lock");
+    sh("cd /mnt; echo >lock; chown 1001 lock; chmod 666 lock");
     let mut expected = BTreeMap::new();
     let mut run_job = |script: &str, reason: &str| {
         let job = 10 + expected.len();

@@ -3,6 +3,7 @@
 use super::Step::*;
 use super::*;
 use crate::domain::history::JobDetails;
+use crate::domain::report::Excuse;
 
 #[test]
 fn files_go_only_after_their_time_on_the_controllers_word_and_once_the_user_has_no_job() {
@@ -86,6 +87,8 @@ fn files_wait_for_a_pending_job_that_asks_for_the_node_and_for_an_allocation_wit
     world.pending.push(USERS[0]);
     world.run_normally(Duration::from_hours(1));
     assert_eq!(world.kept(), Some(Kept::PendingJob));
+    let finding = world.model.report(world.now).findings.remove(0);
+    assert_eq!((finding.provisional, finding.excuse), (false, Some(Excuse::JobListed)));
     world.pending = vec![USERS[1]];
     assert_kept_for_the_whole_time(world);
 
@@ -134,6 +137,13 @@ fn a_login_that_is_adopted_into_a_job_is_a_stranger_to_its_files() {
     let maker = world.model.makers(world.now).remove(0).maker;
     assert!(maker.lineages.contains(&login) && !maker.logins.contains(&task));
     assert!(maker.is_own_use(login, login) && !maker.is_own_use(task, login));
+}
+
+/// From Slurm 26.05 a job's cgroup has another name than its stepd's title gives.
+#[test]
+fn a_task_is_no_login_even_in_a_cgroup_that_has_another_name() {
+    let world = World::after([Launch(0), Launch(2), Join(0, 2), RunNormally(5)]);
+    assert!(world.model.makers(world.now).iter().all(|job| job.maker.logins.is_empty()));
 }
 
 #[test]

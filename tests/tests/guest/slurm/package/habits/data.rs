@@ -189,21 +189,21 @@ fn within_keep_for(site: &Site) -> Vec<(&'static str, String, &'static str)> {
     sleeps.into_iter().for_each(kill);
     site.slurm.wait_for_empty_queue();
 
-    // The next job of Bob's chain waits in the queue for longer than `keep_for`.
-    site.wait_for(site.submit("bob", "", "echo waited >handed"));
-    let queued = site.submit("bob", "--hold --nodelist=n1", "cp handed $HOME_FS/handed");
-
     let script = "if [ -z \"$SLURM_RESTART_COUNT\" ]; then echo 7 >checkpoint; pause; fi
         cp checkpoint $HOME_FS/checkpoint";
     let requeued = site.run_until_pause("alice", "--requeue", script);
     sh(&format!("scontrol requeuehold {}", requeued.job));
     wait_until("it to be pending", || requeued.job.state() == "PENDING");
 
+    // The next job of Bob's chain waits in the queue for longer than `keep_for`.
+    site.wait_for(site.submit("bob", "", "echo waited >handed"));
+    let waits = format!("--nodelist=n1 --dependency=afterok:{}", requeued.job);
+    let queued = site.submit("bob", &waits, "cp handed $HOME_FS/handed");
+
     // Once the daemon has purged this later job, it has had its chance at the others.
     site.run("echo >unwanted");
     site.set_keep_for("2s");
     wait_until("the daemon's purge", || !sh("ls /dev/shm").contains("unwanted"));
-    sh(&format!("scontrol release {queued}"));
     sh(&format!("scontrol release {0}; scontrol update job={0} starttime=now", requeued.job));
     site.finish(requeued);
     site.wait_for(queued);
