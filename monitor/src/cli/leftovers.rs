@@ -1,6 +1,6 @@
 //! `cgsteward leftovers`
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::output;
 use crate::daemon::config::Config;
@@ -16,8 +16,9 @@ const MAX_ROWS: usize = 50;
 pub fn run(config: Config, json: bool) -> Result<()> {
     let listing = control::leftovers(&config.socket).or_else(|error| {
         let roots = mounts::discover(&config.cgroup_roots)?;
-        let mut listing = Node::new(config).list_leftovers(&roots, &[])?;
         let error = printable(&format!("{error:#}"));
+        let alone = Node::new(config).list_leftovers(&roots, &[]);
+        let mut listing = alone.map_err(|own| anyhow!("{error}; without the daemon, {own:#}"))?;
         listing.notes.push(format!("running jobs' files are listed too, and none is traced to the job that made it, since {error}"));
         anyhow::Ok(listing)
     })?;

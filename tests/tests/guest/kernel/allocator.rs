@@ -311,8 +311,9 @@ fn callers_without_the_right_and_bad_requests_are_refused() {
     assert_eq!(Report(serde_json::from_slice(&own).unwrap()).states(), ["mine running"]);
     let own = String::from_utf8(own).unwrap();
     assert!(!own.contains("theirs") && !own.contains("slurm"), "{own}");
-    for command in ["leftovers", "ps"] {
-        assert_says(&mut by(ALICE, command), 0, "permission denied: only root and `reader_group`");
+    for (command, status) in [("leftovers", 1), ("ps", 0)] {
+        let refusal = "permission denied: only root and `reader_group`";
+        assert_says(&mut by(ALICE, command), status, refusal);
     }
     assert_says(&mut by(ALICE, "check --timeout 10m"), 3, "UNKNOWN");
     assert_says(&mut by(ALICE, "reload"), 1, "permission denied");

@@ -53,7 +53,9 @@ fn a_long_line_comes_only_with_the_evidence_flag_and_is_cut_between_words() {
         (SlurmTree::new(), [(); 5].map(|()| fake::impostor("long-named-task", "x", 1000)));
     tasks.iter().for_each(|task| drop(tree.plant_with(1, task.pid())));
     let steward = with_squeue("true", "");
-    assert_eq!(steward.check(), "WARNING: 1 stray; undecided: stray, stuck");
+    // This guest has no slurm.conf to check.
+    let line = "WARNING: 1 stray; not checked: Slurm; undecided: stray, stuck, controller_missing";
+    assert_eq!(steward.check(), line);
     let json = String::from_utf8(steward.run("check --timeout 10m --json").stdout).unwrap();
     assert!(json.contains("1 stray") && !json.contains("long-named"), "{json}");
     let line = steward.check_with("--evidence");
@@ -82,7 +84,8 @@ fn exempt_processes_drain_nothing_and_one_other_beside_them_does() {
     daemon.wait_for_finding("stray", 1, "does not count it as alive");
     daemon.wait_for_subjects("device_held", &["1", &"f".repeat(64)]);
     assert!(steward.check().starts_with("WARNING: "), "{}", steward.check());
-    wait_until("nothing to be undecided", || steward.check() == "WARNING: 1 stray, 2 device_held");
+    let line = "WARNING: 1 stray, 2 device_held; not checked: Slurm; undecided: controller_missing";
+    wait_until("neither kind to be undecided", || steward.check() == line);
 
     let other = fake::task();
     tree.plant_with(1, other.pid());
