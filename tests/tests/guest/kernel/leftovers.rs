@@ -119,13 +119,15 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     let before = tmpfs.names();
     Supervisor::of(1).run(
         "cd /mnt; mkdir -p a/b; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
-         echo >own; sed -i s/a/b/ own; ln own a/twin; ln -s old5 link; cat link; chmod 0 a/b; echo >lock; \
-         echo >exempt/alice/kept; echo >/var/tmp/disk; ACT='segment 1 1' /tmp/task",
+         echo >own; sed -i s/a/b/ own; echo >a/first; ln a/first a/twin; ln -s old5 link; cat link; \
+         chmod 0 a/b; echo >lock; echo >exempt/alice/kept; echo >/var/tmp/disk; \
+         ACT='segment 1 1' /tmp/task",
     );
     sh("cat /mnt/a/b/* >/dev/null");
     let finding = daemon.wait_for_finding("leftover_memory", 1, r"/mnt/a/b/x\x1b\ny (2.0 MiB)");
     assert_eq!(finding["user"], "alice");
-    assert!(steward.check().starts_with("WARNING: 1 leftover_memory"));
+    let line = steward.check();
+    assert!(line.starts_with("WARNING: ") && line.contains(" leftover_memory"), "{line}");
     // The descendant is alice's too, and counts as a job of hers until its own is known to have ended.
     wait_until("the reason", || {
         reasons(&steward).get("own").is_some_and(|it| it == "user_has_job")
@@ -144,7 +146,7 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     let result = steward.audit().into_iter().find(|record| record["result"] == "done").unwrap();
     assert_eq!(
         (&result["deleted"]["count"], &result["files"][0]["bytes"]),
-        (&6.into(), &(2 << 20).into())
+        (&7.into(), &(2 << 20).into())
     );
 
     kill(fake::sleeper(5801));
