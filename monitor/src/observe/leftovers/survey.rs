@@ -59,9 +59,17 @@ impl LeftoverReader<'_> {
             let Some(Found { id, object, locations }) = self.locate(&described) else { continue };
             is_incomplete |= is_too_deep(&described);
             let exempt = exempt_paths.entry(object.uid).or_insert_with(|| self.exempt(object.uid));
-            let is_exempt = exempt.as_ref().is_none_or(|tops| {
-                locations.iter().any(|at| tops.iter().any(|top| at.path().starts_with(top)))
-            });
+            let is_exempt = match exempt {
+                Some(tops) => {
+                    locations.iter().any(|at| tops.iter().any(|top| at.path().starts_with(top)))
+                }
+                // A file of some other user, such as a container's subordinate uid, is a part of
+                // what the job left. To pass over it would let the rest go without it.
+                None => {
+                    maker.user.is_none_or(|user| user == object.uid)
+                        || self.exemptions.is_system(object.uid)
+                }
+            };
             survey.objects.push(MadeObject {
                 id,
                 object,

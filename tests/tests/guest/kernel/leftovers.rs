@@ -136,10 +136,10 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
 
     write("/tmp/users", "");
     daemon.wait_for_metric(PURGED, 1);
+    let mut listed = reasons(&steward);
     sh("rm /mnt/exempt/alice/kept /var/tmp/disk");
     assert_eq!((tmpfs.names(), Vec::from_iter(segments().into_keys())), (before, vec![2, 3]));
-    let mut listed = reasons(&steward);
-    assert_eq!([&listed["old5"], &listed["exempt/alice/x"]], ["untraced", "exempt"]);
+    assert_eq!([&listed["old5"], &listed["exempt/alice/kept"]], ["untraced", "exempt"]);
     listed.retain(|name, _| expected.contains_key(name));
     assert_eq!(listed, expected);
     assert!(holders.iter().all(|holder| is_alive(holder.pid())));
