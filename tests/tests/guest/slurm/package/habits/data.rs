@@ -197,7 +197,7 @@ fn within_keep_for(site: &Site) -> Vec<(&'static str, String, &'static str)> {
 
     // The next job of Bob's chain waits in the queue for longer than `keep_for`.
     site.wait_for(site.submit("bob", "", "echo waited >handed"));
-    let waits = format!("--nodelist=n1 --dependency=afterok:{}", requeued.job);
+    let waits = format!("--nodelist=n1 --dependency=afterany:{}", requeued.job);
     let queued = site.submit("bob", &waits, "cp handed $HOME_FS/handed");
 
     // Once the daemon has purged this later job, it has had its chance at the others.
