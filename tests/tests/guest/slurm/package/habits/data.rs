@@ -92,7 +92,8 @@ const HABITS: [Habit; 13] = [
     },
     Habit {
         name: "make_goes_on_from_its_intermediates",
-        before: "mkdir flow; printf 'aligned: ; echo run >>log; touch $@\\ncalled: aligned ; touch $@' >flow/Makefile",
+        before: "mkdir flow; ln -s $HOME_FS/flow.log flow/log
+            printf 'aligned: ; echo run >>log; touch $@\\ncalled: aligned ; touch $@' >flow/Makefile",
         job: "make -C flow aligned",
         later: "make -sC flow called && cat flow/log",
         prints: "run",
