@@ -17,10 +17,10 @@ use rustix::process::Signal;
 use super::Stall;
 
 const CONFIG: &str = "grace = '1h'\nweb.listen_address = '127.0.0.1:0'\n";
-const EPILOG: &str = "epilog_slurmd";
+pub const EPILOG: &str = "epilog_slurmd";
 
 /// Has a program of this name run `cgsteward epilog`, with Slurm's variables for job 1.
-fn caller(steward: &Steward, parent: &str, context: &str, flags: &str) -> Command {
+pub fn caller(steward: &Steward, parent: &str, context: &str, flags: &str) -> Command {
     let (config, mut command) = (steward.file("config"), Command::new(fake::program(parent)));
     let part = format!("start cgsteward --config {} epilog {flags}", config.display());
     command.env("ACT", part).env("SLURM_SCRIPT_CONTEXT", context);
@@ -29,7 +29,7 @@ fn caller(steward: &Steward, parent: &str, context: &str, flags: &str) -> Comman
 }
 
 /// Whether it exited 0, and all that it printed.
-fn call(command: &mut Command) -> (bool, String) {
+pub fn call(command: &mut Command) -> (bool, String) {
     let output = command.output().unwrap();
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }

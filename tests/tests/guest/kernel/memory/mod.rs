@@ -13,6 +13,8 @@ use cgsteward_tests::steward::{Report, Steward, text};
 use cgsteward_tests::{read, sh, wait_for, wait_until, write};
 use serde_json::Value;
 
+use super::epilog::{EPILOG, call, caller};
+
 const FILE_BYTES: u64 = 64 << 10;
 
 /// A Slurm tree whose dying cgroups are all this test's own.
@@ -141,6 +143,21 @@ fn earlier_jobs_are_named_and_those_that_cache_pins_are_drained() {
     println!("reclaim on an idle parent left {left} of 100");
     assert!(left <= 10);
     assert_eq!(sh("cat /dev/shm/job.* /var/tmp/job.* | wc -c"), (110 * FILE_BYTES).to_string());
+}
+
+#[test]
+fn an_epilog_drains_a_clean_jobs_cache_and_prints_nothing() {
+    if lacks(&[Need::PagesThatPin, Need::KernelReclaim]) {
+        return;
+    }
+    let node = Node::new();
+    // The daemon never has enough dying cgroups to reclaim by itself.
+    let steward = Steward::new("memory.reclaim_above = 60000");
+    let _daemon = steward.daemon("--enforce reclaim");
+    node.end_jobs(1..2, "/var/tmp", 4 << 20);
+    let said = call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
+    assert_eq!(said, (true, String::new()));
+    assert!(steward.audited("action", "reclaim") > 0, "{:?}", steward.audit());
 }
 
 #[test]
