@@ -10,9 +10,9 @@ use std::sync::LazyLock;
 use cgsteward_ebpf::event::Header;
 use zerocopy::FromBytes;
 
-use crate::daemon::config::Config;
 use crate::domain::path::CgroupPath;
 use crate::kernel::ebpf::feed;
+use crate::node::config::Config;
 use crate::scheduler::slurm::allocation::NodeAllocation;
 use crate::scheduler::slurm::conf::Conf;
 use crate::scheduler::slurm::{controller, gres, keys};

@@ -10,6 +10,7 @@ mod execute;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod kernel;
+mod node;
 mod observe;
 mod scheduler;
 mod serve;

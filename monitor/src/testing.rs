@@ -2,12 +2,12 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::daemon::config::Config as OurConfig;
 use crate::domain::ids::HierarchyId;
 use crate::domain::model::Policy;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
 use crate::domain::scheduler::Schedulers;
+use crate::node::config::Config as OurConfig;
 use crate::scheduler::Registry;
 use crate::scheduler::toy::Toy;
 

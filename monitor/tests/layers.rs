@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LAYERS: [(&str, &str); 9] = [
+const LAYERS: [(&str, &str); 10] = [
     ("domain", ""),
     ("kernel", "domain"),
     ("scheduler", "domain kernel"),
@@ -13,8 +13,9 @@ const LAYERS: [(&str, &str); 9] = [
     ("execute", "domain kernel scheduler observe"),
     ("allocator", "domain kernel scheduler observe execute"),
     ("serve", "domain"),
-    ("daemon", "domain kernel scheduler observe execute allocator serve"),
-    ("cli", "domain kernel scheduler observe execute allocator serve daemon"),
+    ("node", "domain kernel scheduler observe execute allocator serve"),
+    ("daemon", "domain kernel scheduler observe execute allocator serve node"),
+    ("cli", "domain kernel scheduler observe execute allocator serve node daemon"),
 ];
 
 fn source() -> PathBuf {

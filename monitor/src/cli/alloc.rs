@@ -11,11 +11,11 @@ use clap::{Args, value_parser};
 use serde_json::json;
 
 use super::{fail, output, tell};
-use crate::daemon::config::Config;
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage, parse_mebibytes};
 use crate::domain::ids::Pid;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::bytes;
+use crate::node::config::Config;
 use crate::serve::control::{Request, Response, Unanswered, call};
 
 /// The statuses that `env` and `timeout` use for their own failures.

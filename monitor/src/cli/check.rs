@@ -9,14 +9,14 @@ use clap::Args;
 use serde_json::json;
 
 use super::{doctor, output, scan, service};
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::health::Verdict;
 use crate::domain::model::Input;
 use crate::domain::report::{Report, SCHEMA};
 use crate::domain::text::printable;
 use crate::domain::values::parse_duration;
 use crate::kernel;
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::scheduler::checks::check_all;
 use crate::serve::control;
 

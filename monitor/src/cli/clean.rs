@@ -8,14 +8,14 @@ use serde::Serialize;
 use signal_hook::low_level::emulate_default_handler;
 
 use super::{output, signals, tell};
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::action::Repair;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{ActionResult, Outcome};
 use crate::domain::report::{FindingKind, Report};
 use crate::domain::text::{count, span};
 use crate::kernel::{mounts, now};
+use crate::node::Node;
+use crate::node::config::Config;
 
 #[derive(Args)]
 pub struct Flags {

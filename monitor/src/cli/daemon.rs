@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{BadInput, Shared};
-use crate::daemon::config::Config;
 use crate::domain::action::Repair;
+use crate::node::config::Config;
 use crate::serve::config::{ListenAddress, TelemetryPath};
 use crate::serve::http::WebSettings;
 

@@ -7,8 +7,6 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{BadInput, output, scan, service};
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::checks::{Check, CheckResults, Status};
 use crate::domain::memory::ID_LIMIT;
 use crate::domain::report::{Finding, FindingKind, Report};
@@ -16,6 +14,8 @@ use crate::domain::roots::Roots;
 use crate::domain::text::{count, list};
 use crate::execute::left_raised;
 use crate::kernel::ebpf;
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::observe::features::{self, Feature};
 use crate::observe::self_check;
 use crate::scheduler::checks::{CheckOptions, check_all};

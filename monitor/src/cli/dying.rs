@@ -7,8 +7,6 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{output, tell};
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::ids::CgroupId;
 use crate::domain::leftovers::MemoryObject;
 use crate::domain::memory::{
@@ -19,6 +17,8 @@ use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
 use crate::kernel::accounts;
 use crate::kernel::ebpf::brief;
+use crate::node::Node;
+use crate::node::config::Config;
 
 /// Rows for each owner. `--json` has every cgroup.
 const MAX_ROWS: usize = 20;

@@ -9,7 +9,6 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{output, tell};
-use crate::daemon::config::Config;
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
 use crate::domain::report::{Finding, FindingKind};
@@ -17,6 +16,7 @@ use crate::domain::roots::Roots;
 use crate::domain::text::Printable;
 use crate::kernel::ebpf::{MapSizes, Programs};
 use crate::kernel::{mounts, now};
+use crate::node::config::Config;
 use crate::scheduler::Registry;
 use crate::serve::control;
 

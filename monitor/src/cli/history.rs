@@ -5,14 +5,14 @@ use clap::Args;
 use serde_json::json;
 
 use super::output;
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::history::{Gap, GapReason, History, JobHistory};
 use crate::domain::job::show_id;
 use crate::domain::report::SCHEMA;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel;
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::serve::control;
 
 /// The most stretches with no daemon that follow a list of jobs.

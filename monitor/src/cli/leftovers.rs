@@ -3,11 +3,11 @@
 use anyhow::{Result, anyhow};
 
 use super::output;
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::leftovers::{Item, Listing, Owner, OwnerTotal};
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel::mounts;
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::serve::control;
 
 /// `--json` has more.

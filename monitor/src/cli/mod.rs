@@ -31,10 +31,10 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::daemon::config::{Config, DEFAULT_SOCKET};
 use crate::domain::text::printable;
 use crate::domain::values::parse_duration;
 use crate::kernel::mounts;
+use crate::node::config::{Config, DEFAULT_SOCKET};
 use crate::serve::control::Unanswered;
 
 const FAILURE: u8 = 1;

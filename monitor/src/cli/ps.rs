@@ -9,8 +9,6 @@ use clap::Args;
 use serde::Serialize;
 
 use super::{BadInput, output};
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::descent::JobLabel;
 use crate::domain::ids::{Pid, ProcessId, Uid};
 use crate::domain::processes::{ProcessEntry, ProcessTable, Spared, inherit};
@@ -19,6 +17,8 @@ use crate::domain::text::{bytes, count, printable};
 use crate::kernel::accounts::{self, Account};
 use crate::kernel::mounts;
 use crate::kernel::visibility::hidden_processes;
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::observe::process_table::read_devices;
 use crate::scheduler::supervisors::SupervisorCache;
 use crate::serve::control;

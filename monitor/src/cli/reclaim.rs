@@ -10,8 +10,6 @@ use serde::Serialize;
 
 use super::dying::{advice_by_cause, pinning_files, print_pinning};
 use super::{output, signals, tell};
-use crate::daemon::config::{Config, Subtree};
-use crate::daemon::node::Node;
 use crate::domain::action::{Action, Repair};
 use crate::domain::leftovers::MemoryObject;
 use crate::domain::memory::Census;
@@ -21,6 +19,8 @@ use crate::domain::path::CgroupPath;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::{bytes, count};
 use crate::kernel::now;
+use crate::node::Node;
+use crate::node::config::{Config, Subtree};
 
 /// Pages that were dirty or recently used go in a later pass.
 const MAX_PASSES: usize = 5;

@@ -12,11 +12,11 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::alloc::{self, OUR_FAILURE, Resources};
 use super::{fail, signals, tell};
-use crate::daemon::config::Config;
 use crate::domain::allocation::JobId;
 use crate::domain::ids::Pid;
 use crate::domain::text::count;
 use crate::kernel::{process, spawn, task};
+use crate::node::config::Config;
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 

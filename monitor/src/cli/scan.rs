@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::output;
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::model::{Model, Task};
 use crate::domain::report::Report;
 use crate::kernel::now;
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::serve::control;
 
 pub fn run(config: Config, json: bool) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use crate::daemon::config::Config;
 use crate::domain::report::{Finding, FindingKind};
+use crate::node::config::Config;
 use crate::serve::control::Unanswered;
 
 const UNIT: &str = "cgsteward.service";

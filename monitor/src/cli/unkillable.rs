@@ -5,12 +5,12 @@ use clap::Args;
 use serde_json::json;
 
 use super::output;
-use crate::daemon::config::Config;
 use crate::domain::history::{Entry, Fact, StuckProcess, StuckProcesses, When};
 use crate::domain::job::JobName;
 use crate::domain::report::SCHEMA;
 use crate::kernel::visibility::hidden_processes;
 use crate::kernel::{mounts, now};
+use crate::node::config::Config;
 use crate::observe::processes::{Unkillable, find_unkillable};
 
 /// In one entry of the history.

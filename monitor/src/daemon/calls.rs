@@ -8,7 +8,6 @@ use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use super::epilog::{self, MainLoop};
-use super::node::Node;
 use super::settings::Reloader;
 use crate::allocator::{Allocator, Notice};
 use crate::domain::ids::Pid;
@@ -17,6 +16,7 @@ use crate::domain::model::Model;
 use crate::domain::outcome::Outcome;
 use crate::domain::text::printable;
 use crate::kernel::{mounts, now};
+use crate::node::Node;
 use crate::serve::control::{Call, Request, Response};
 use crate::serve::metrics::Metrics;
 
@@ -82,7 +82,7 @@ pub fn answer(
     let wants_report = matches!(request, Request::Status { .. }) && model.is_ready();
     let report = wants_report.then(|| model.report(now()));
     let lineages = matches!(request, Request::Descent).then(|| model.lineages());
-    let makers = matches!(request, Request::Leftovers).then(|| model.makers(now()));
+    let creators = matches!(request, Request::Leftovers).then(|| model.creators(now()));
     let roots = model.roots().clone();
     // The reason can name any user's job.
     let allocator = allocator.clone().map_err(|reason| match caller.reads_all {
@@ -138,7 +138,7 @@ pub fn answer(
             }
             Request::Leftovers => {
                 let _turn = LEFTOVERS_READER.lock().await;
-                let list = move || node.list_leftovers(&roots, &makers.unwrap_or_default());
+                let list = move || node.list_leftovers(&roots, &creators.unwrap_or_default());
                 Response::Leftovers(spawn_blocking(list).await??)
             }
             Request::Alloc { job, demand, owner, wait, resumed } => {

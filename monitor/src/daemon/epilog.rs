@@ -11,14 +11,13 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Daemon;
-use super::node::Node;
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::epilog::{Epilog, EpilogTargets, Reach};
 use crate::domain::evidence::{InspectTarget, Tree};
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::Maker;
+use crate::domain::leftovers::FileCreator;
 use crate::domain::model::{Input, Task};
 use crate::domain::outcome::{ActionResult, Outcome, Refusal};
 use crate::domain::path::CgroupPath;
@@ -30,6 +29,7 @@ use crate::execute::guard::Preconditions;
 use crate::kernel::dir::Dir;
 use crate::kernel::opener::Opener;
 use crate::kernel::{now, process};
+use crate::node::Node;
 use crate::observe::{Depth, JobCgroups};
 use crate::serve::control::EpilogReport;
 
@@ -142,11 +142,12 @@ impl Cleanup {
                 targets.cgroups.retain(|(target, _)| check(&target.job, None).is_ok());
                 targets
                     .descendants
-                    .retain(|(origin, ..)| check(&origin.job, origin.supervisor).is_ok());
+                    .retain(|(instance, ..)| check(&instance.job, instance.supervisor).is_ok());
                 return Ok(targets);
             };
             let jobs = targets.cgroups.iter().map(|(target, _)| &target.job);
-            let mut jobs = jobs.chain(targets.descendants.iter().map(|(origin, ..)| &origin.job));
+            let mut jobs =
+                jobs.chain(targets.descendants.iter().map(|(instance, ..)| &instance.job));
             let Some(reason) = jobs.find_map(|job| check(job, None).err()) else {
                 return Ok(targets);
             };
@@ -191,10 +192,10 @@ impl Cleanup {
         Ok(())
     }
 
-    fn kill_orphans(&mut self, jobs: &[(Origin, String, Maker)]) -> Result<()> {
+    fn kill_orphans(&mut self, jobs: &[(JobInstance, String, FileCreator)]) -> Result<()> {
         let descent = self.node.descent.get().filter(|_| !jobs.is_empty());
         let entries = descent.map(|descent| descent.map.entries()).unwrap_or_default();
-        for (origin, id, Maker { lineages, user, .. }) in jobs {
+        for (instance, id, FileCreator { lineages, user, .. }) in jobs {
             let has_orphans = |&user: &Uid| {
                 entries.iter().any(|(id, lineage)| lineages.contains(lineage) && runs_as(*id, user))
             };
@@ -206,7 +207,12 @@ impl Cleanup {
                     lineages: lineages.clone(),
                     user_unlisted: None,
                 };
-                self.act(self.action((&origin.job, id), Vec::new(), kind, "its processes ran on"))?;
+                self.act(self.action(
+                    (&instance.job, id),
+                    Vec::new(),
+                    kind,
+                    "its processes ran on",
+                ))?;
             }
         }
         Ok(())
@@ -223,36 +229,36 @@ impl Cleanup {
     }
 
     /// Returns whether anything has been deleted.
-    fn purge(&mut self, ended: &[(Origin, String, Maker)]) -> Result<bool> {
+    fn purge(&mut self, ended: &[(JobInstance, String, FileCreator)]) -> Result<bool> {
         let (node, mut purged) = (self.node.clone(), false);
         // The model may have learnt of further lineages while we waited for the job's end.
         let mut jobs = self.targets(true)?.descendants;
-        jobs.retain(|(job, _, maker)| {
-            ended.iter().any(|one| one.0 == *job) && self.has_files(maker)
+        jobs.retain(|(job, _, creator)| {
+            ended.iter().any(|one| one.0 == *job) && self.has_files(creator)
         });
         if jobs.is_empty() {
             return Ok(false);
         }
-        let makers =
-            Vec::from_iter(jobs.iter().map(|(job, _, maker)| (job.clone(), maker.clone())));
-        let found = node.read_leftovers(&makers)?.into_iter().map(|(_, remains)| remains);
-        for ((origin, id, maker), remains) in jobs.into_iter().zip(found) {
-            if let Some(reason) = remains.kept.filter(|_| remains.count > 0) {
-                let scheduler = origin.job.scheduler.name;
+        let creators =
+            Vec::from_iter(jobs.iter().map(|(job, _, creator)| (job.clone(), creator.clone())));
+        let found = node.read_leftovers(&creators)?.into_iter().map(|(_, summary)| summary);
+        for ((instance, id, creator), summary) in jobs.into_iter().zip(found) {
+            if let Some(reason) = summary.kept.filter(|_| summary.count > 0) {
+                let scheduler = instance.job.scheduler.name;
                 self.report
                     .actions
                     .push(format!("kept all that {scheduler} job {id} left, since {reason}"));
             }
-            let is_due = remains.deletable > 0 && now() < self.epilog.until;
+            let is_due = summary.deletable > 0 && now() < self.epilog.until;
             if is_due
-                && !self.waits_for_its_array(&origin)?
-                && maker.user.is_some_and(|user| !self.has_unseen_job(user, "files"))
+                && !self.waits_for_its_array(&instance)?
+                && creator.user.is_some_and(|user| !self.has_unseen_job(user, "files"))
             {
-                let (proof_expires, supervisor) = (self.epilog.until, origin.supervisor);
-                let (makers, user_unlisted) = (vec![maker], None);
-                let kind = ActionKind::Purge { proof_expires, makers, supervisor, user_unlisted };
+                let (proof_expires, supervisor) = (self.epilog.until, instance.supervisor);
+                let (creators, user_unlisted) = (vec![creator], None);
+                let kind = ActionKind::Purge { proof_expires, creators, supervisor, user_unlisted };
                 let action =
-                    self.action((&origin.job, &id), Vec::new(), kind, &remains.to_string());
+                    self.action((&instance.job, &id), Vec::new(), kind, &summary.to_string());
                 purged |= self.act(action)? == Some(Outcome::Done);
             }
         }
@@ -260,10 +266,10 @@ impl Cleanup {
     }
 
     /// An array's files go together, and an epilog proves the end of only one task.
-    fn waits_for_its_array(&mut self, task: &Origin) -> Result<bool> {
+    fn waits_for_its_array(&mut self, task: &JobInstance) -> Result<bool> {
         let task = task.clone();
         let others = self.main_loop.ask(move |daemon| daemon.model.other_tasks_of_array(&task))?;
-        let waits = others.iter().any(|maker| self.has_files(maker));
+        let waits = others.iter().any(|creator| self.has_files(creator));
         if waits {
             let line = "left its files to the daemon, which purges all of its array's together";
             self.report.actions.push(line.to_owned());
@@ -271,9 +277,9 @@ impl Cleanup {
         Ok(waits)
     }
 
-    fn has_files(&self, maker: &Maker) -> bool {
+    fn has_files(&self, creator: &FileCreator) -> bool {
         let Some(files) = self.node.file_map() else { return false };
-        maker.lineages.iter().any(|&lineage| files.of_lineage(lineage).made > 0)
+        creator.lineages.iter().any(|&lineage| files.of_lineage(lineage).made > 0)
     }
 
     /// Whether the user may have a job that the executor's reading of the processes would not show.

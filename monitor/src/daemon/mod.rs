@@ -1,13 +1,8 @@
 //! The daemon: one loop that owns the model. Everything that can block runs on another thread.
 
-mod accounts;
 mod calls;
-pub mod config;
-mod descent;
 mod epilog;
-mod leftovers;
 mod logger;
-pub mod node;
 mod settings;
 mod systemd;
 
@@ -21,11 +16,8 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tracing::{info, warn};
 
-use self::config::Config;
-use self::descent::Descent;
 use self::epilog::MainLoop;
 use self::logger::Logger;
-use self::node::Node;
 pub use self::settings::Loader;
 use self::settings::Settings;
 use self::systemd::Notifier;
@@ -37,6 +29,9 @@ use crate::kernel::ebpf::files::FILES_PROBE;
 use crate::kernel::ebpf::probes::PROBES;
 use crate::kernel::ebpf::{Batch, brief};
 use crate::kernel::{self, now};
+use crate::node::Node;
+use crate::node::config::Config;
+use crate::node::descent::{self, Descent};
 use crate::observe::history::start_watch;
 use crate::serve::control;
 use crate::serve::http::{self, WebSettings};
@@ -293,7 +288,7 @@ impl Daemon {
     /// Starts what is due, and returns how long nothing more will be.
     fn advance(&mut self) -> Duration {
         for (lineage, first) in self.model.take_lineage_changes() {
-            self.node.file_map().inspect(|files| files.set_first(lineage, first));
+            self.node.file_map().inspect(|files| files.set_job_lineage(lineage, first));
         }
         let now = now();
         for task in self.model.plan(now) {

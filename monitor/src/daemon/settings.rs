@@ -11,11 +11,11 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
-use super::config::Config;
-use super::node::Node;
 use crate::domain::action::Repair;
 use crate::domain::text::printable;
 use crate::kernel::{instance_lock, mounts};
+use crate::node::Node;
+use crate::node::config::Config;
 use crate::serve::http::WebSettings;
 
 /// Certificates are renewed without anyone telling us.

@@ -9,7 +9,7 @@ use super::descent::Lineage;
 use super::evidence::Tree;
 use super::ids::{CgroupId, ProcessId, Time, Uid};
 use super::job::JobKey;
-use super::leftovers::Maker;
+use super::leftovers::FileCreator;
 use super::outcome::Outcome;
 use super::placement::{Limits, Move};
 use super::roots::CgroupRef;
@@ -116,7 +116,7 @@ pub enum ActionKind {
     Purge {
         proof_expires: Time,
         /// The job, and any other tasks of its array. All of them have the same user.
-        makers: Vec<Maker>,
+        creators: Vec<FileCreator>,
         /// Only where jobs go by the name of their slot.
         supervisor: Option<ProcessId>,
         /// When the controllers were asked, if they then listed no job of the user.

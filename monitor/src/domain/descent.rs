@@ -28,13 +28,13 @@ pub enum DescentEvent {
 
 /// A job, told from the others that have used its slot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Origin {
+pub struct JobInstance {
     pub job: JobKey,
     /// Only where jobs go by the name of their slot.
     pub supervisor: Option<ProcessId>,
 }
 
-impl Origin {
+impl JobInstance {
     /// `None` for a slot whose supervisor is not known.
     pub fn new(job: JobKey, supervisor: Option<ProcessId>) -> Option<Self> {
         let supervisor = match job.scheduler.naming {
@@ -47,14 +47,14 @@ impl Origin {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Descent {
-    pub origin: Origin,
+    pub instance: JobInstance,
     /// Who last moved the process or its ancestor outside the job, and where to.
     pub moved: Option<Arc<str>>,
 }
 
-impl From<Origin> for Descent {
-    fn from(origin: Origin) -> Self {
-        Self { origin, moved: None }
+impl From<JobInstance> for Descent {
+    fn from(instance: JobInstance) -> Self {
+        Self { instance, moved: None }
     }
 }
 

@@ -1,10 +1,10 @@
 //! A call from a scheduler's epilog, which stands in for its controller's word that a job has ended.
 
 use super::controller::Nodes;
-use super::descent::Origin;
+use super::descent::JobInstance;
 use super::evidence::InspectTarget;
 use super::ids::{ProcessId, Time};
-use super::leftovers::Maker;
+use super::leftovers::FileCreator;
 use super::scheduler::Scheduler;
 
 /// It holds while the caller lives, and until the caller's timeout.
@@ -56,5 +56,5 @@ impl Epilog {
 #[derive(Default)]
 pub struct EpilogTargets {
     pub cgroups: Vec<(InspectTarget, String)>,
-    pub descendants: Vec<(Origin, String, Maker)>,
+    pub descendants: Vec<(JobInstance, String, FileCreator)>,
 }

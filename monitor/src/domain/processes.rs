@@ -154,7 +154,7 @@ impl ProcessEntry {
     }
 
     /// Whether it may be killed as an orphan of a job that ran as this user.
-    pub fn is_fair_orphan(&self, user: Uid) -> bool {
+    pub fn is_killable_orphan(&self, user: Uid) -> bool {
         self.is_loose()
             && self.process.uid == user
             && !self.spared.as_ref().is_some_and(Spared::covers_orphans)
@@ -167,7 +167,7 @@ impl ProcessEntry {
     }
 
     /// Whether it is a user's own work, if it is no job's.
-    pub fn is_fair_outside(&self) -> bool {
+    pub fn is_killable_outside(&self) -> bool {
         self.is_loose() && self.spared.is_none()
     }
 

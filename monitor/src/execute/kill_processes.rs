@@ -128,7 +128,9 @@ impl<'a, 'g> ProcessKiller<'a, 'g> {
                 let descends =
                     |entry: &ProcessEntry| entry.lineage.is_some_and(|it| lineages.contains(&it));
                 let loose = loose.map(|at| &entries[at]);
-                Ok(loose.filter(|entry| descends(entry) && entry.is_fair_orphan(*user)).collect())
+                Ok(loose
+                    .filter(|entry| descends(entry) && entry.is_killable_orphan(*user))
+                    .collect())
             }
             (
                 ActionKind::KillOutside { processes, user_unlisted, .. },
@@ -137,7 +139,9 @@ impl<'a, 'g> ProcessKiller<'a, 'g> {
                 self.guard.check_user_has_no_job(table, *uid, Some(*user_unlisted), None)?;
                 let named = inherit(entries, |entry| processes.get(&entry.process.id));
                 let named = loose.filter(|&at| named[at].is_some()).map(|at| &entries[at]);
-                Ok(named.filter(|one| one.process.uid == *uid && one.is_fair_outside()).collect())
+                Ok(named
+                    .filter(|one| one.process.uid == *uid && one.is_killable_outside())
+                    .collect())
             }
             _ => Err(Refusal::WrongKind),
         }

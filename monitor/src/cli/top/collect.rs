@@ -11,7 +11,6 @@ use anyhow::Result;
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
 use crate::cli::events::Line;
 use crate::cli::scan;
-use crate::daemon::node::Node;
 use crate::domain::ids::Time;
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::Input;
@@ -19,6 +18,7 @@ use crate::domain::report::{Finding, JobReport, Report};
 use crate::domain::text::{bytes, count, printable, span};
 use crate::domain::usage::{PRESSURES, ResourceUsage};
 use crate::kernel::{mounts, now};
+use crate::node::Node;
 
 pub const QUEUE: usize = 16;
 

@@ -15,9 +15,9 @@ use ratatui::crossterm::event;
 
 use self::view::View;
 use super::BadInput;
-use crate::daemon::config::Config;
-use crate::daemon::node::Node;
 use crate::domain::values::parse_duration;
+use crate::node::Node;
+use crate::node::config::Config;
 
 const FRAME: Duration = Duration::from_millis(100);
 

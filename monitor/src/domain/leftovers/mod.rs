@@ -75,7 +75,7 @@ pub enum Kept {
 
 /// What ties files to one job.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Maker {
+pub struct FileCreator {
     pub lineages: BTreeSet<Lineage>,
     /// Those of the lineages that were adopted into the job, as an ssh login is.
     pub logins: BTreeSet<Lineage>,
@@ -86,26 +86,26 @@ pub struct Maker {
     pub misses: u64,
 }
 
-impl Maker {
-    /// Whether a use by `user` of a file that `maker` made stays within the job. What a login makes
+impl FileCreator {
+    /// Whether a use by `user` of a file that `creator` made stays within the job. What a login makes
     /// there is the job's, but the login is a stranger to the rest of it.
-    pub fn is_own_use(&self, maker: Lineage, user: Lineage) -> bool {
-        let has_login = self.logins.contains(&maker) || self.logins.contains(&user);
-        self.lineages.contains(&user) && (maker == user || !has_login)
+    pub fn is_own_use(&self, creator: Lineage, user: Lineage) -> bool {
+        let has_login = self.logins.contains(&creator) || self.logins.contains(&user);
+        self.lineages.contains(&user) && (creator == user || !has_login)
     }
 }
 
 /// A job whose files `leftovers` may list.
 pub struct ListedJob {
     pub label: JobLabel,
-    pub maker: Maker,
+    pub creator: FileCreator,
     /// What a purge would wait for, if the files themselves allowed one.
     pub waits_for: Option<Kept>,
 }
 
 /// What one job has left, according to one reading.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Remains {
+pub struct LeftoverSummary {
     /// These two leave out directories, and what is exempt or in use.
     pub count: usize,
     pub bytes: u64,
@@ -154,7 +154,7 @@ pub struct OwnerTotal {
     pub bytes: u64,
 }
 
-impl fmt::Display for Remains {
+impl fmt::Display for LeftoverSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.count == 0 {
             let directories = count(self.deletable, "empty directory", "empty directories");

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
-use super::{Kept, MemoryObject, ObjectId, ObjectKind, Remains};
+use super::{Kept, LeftoverSummary, MemoryObject, ObjectId, ObjectKind};
 use crate::domain::ids::{FileId, Uid};
 
 /// How many of a job's files its finding names.
@@ -121,11 +121,11 @@ impl Survey {
         targets
     }
 
-    pub fn remains(&self) -> Remains {
+    pub fn summary(&self) -> LeftoverSummary {
         let (kept, mut idle) = (self.kept(), self.largest());
         let deletable = if kept.is_none() { idle.len() } else { 0 };
         idle.retain(|made| !made.is_directory() && !made.is_in_use());
-        Remains {
+        LeftoverSummary {
             count: idle.len(),
             bytes: idle.iter().map(|made| made.object.bytes).sum(),
             largest: idle.iter().take(MAX_NAMED).map(|made| made.object.clone()).collect(),
@@ -206,11 +206,11 @@ mod tests {
             (|it| it.objects[PART].references = 1, Kept::InUse),
             (|it| it.objects[DIRECTORY].references = 2, Kept::InUse),
         ];
-        assert_eq!((staged().kept(), staged().remains().deletable), (None, 3));
+        assert_eq!((staged().kept(), staged().summary().deletable), (None, 3));
         for (index, (change, reason)) in cases.into_iter().enumerate() {
             let mut survey = staged();
             change(&mut survey);
-            assert_eq!((survey.kept(), survey.remains().deletable), (Some(reason), 0), "{index}");
+            assert_eq!((survey.kept(), survey.summary().deletable), (Some(reason), 0), "{index}");
         }
     }
 
@@ -220,16 +220,16 @@ mod tests {
         survey.objects[PART].links = 2;
         add_entry(&mut survey, 11);
         (survey.objects[MARKER].is_exempt, survey.objects[MARKER].is_open) = (true, true);
-        assert_eq!((survey.remains().deletable, survey.tops().count()), (2, 1));
+        assert_eq!((survey.summary().deletable, survey.tops().count()), (2, 1));
     }
 
     #[test]
     fn the_finding_names_the_largest_and_the_reason_and_counts_nothing_that_is_in_use() {
         let mut survey = staged();
-        assert_eq!(survey.remains().to_string(), "it left 23 B in /12 (12 B), /11 (11 B)");
+        assert_eq!(survey.summary().to_string(), "it left 23 B in /12 (12 B), /11 (11 B)");
         survey.objects[MARKER].is_open = true;
         assert_eq!(
-            survey.remains().to_string(),
+            survey.summary().to_string(),
             "it left 11 B in /11 (11 B); all of it stays, since some of it is in use"
         );
     }

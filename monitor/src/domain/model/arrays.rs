@@ -4,33 +4,33 @@ use std::collections::BTreeMap;
 
 use super::Model;
 use super::node::NodeState;
-use super::owners::Watched;
-use crate::domain::descent::Origin;
+use super::owners::UnownedGroup;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::Uid;
-use crate::domain::leftovers::Maker;
+use crate::domain::leftovers::FileCreator;
 use crate::domain::scheduler::Scheduler;
 
 /// The ended jobs that one purge would cover, which is one job or the tasks of one array.
-pub type PurgeGroup<'a> = Vec<(&'a Origin, &'a Watched)>;
+pub type PurgeGroup<'a> = Vec<(&'a JobInstance, &'a UnownedGroup)>;
 
 impl NodeState {
     /// A user can forge an array's id, so that joins only their own jobs.
-    fn array_of(&self, origin: &Origin) -> Option<(Scheduler, Uid, &str)> {
-        let facts = self.descent.facts(origin)?;
-        Some((origin.job.scheduler, facts.user()?, facts.array()?))
+    fn array_of(&self, instance: &JobInstance) -> Option<(Scheduler, Uid, &str)> {
+        let facts = self.descent.facts(instance)?;
+        Some((instance.job.scheduler, facts.user()?, facts.array()?))
     }
 
     /// A task that is known to have left nothing holds no other back.
     pub(super) fn purge_groups(&self) -> Vec<PurgeGroup<'_>> {
         let (mut groups, mut arrays) = (Vec::new(), BTreeMap::<_, PurgeGroup>::new());
-        for (origin, watched) in &self.owners.makers {
-            let has_left_nothing = (self.leftovers.current(origin, watched))
-                .is_some_and(|(_, remains)| remains.deletable == 0 && remains.kept.is_none());
-            match self.array_of(origin) {
+        for (instance, group) in &self.owners.creators {
+            let has_left_nothing = (self.leftovers.current(instance, group))
+                .is_some_and(|(_, summary)| summary.deletable == 0 && summary.kept.is_none());
+            match self.array_of(instance) {
                 Some(array) if !has_left_nothing => {
-                    arrays.entry(array).or_default().push((origin, watched));
+                    arrays.entry(array).or_default().push((instance, group));
                 }
-                _ => groups.push(vec![(origin, watched)]),
+                _ => groups.push(vec![(instance, group)]),
             }
         }
         groups.extend(arrays.into_values());
@@ -39,9 +39,10 @@ impl NodeState {
 }
 
 impl Model {
-    pub fn other_tasks_of_array(&self, task: &Origin) -> Vec<Maker> {
+    pub fn other_tasks_of_array(&self, task: &JobInstance) -> Vec<FileCreator> {
         let Some(array) = self.node.array_of(task) else { return Vec::new() };
-        let is_other = |other: &Origin| other != task && self.node.array_of(other) == Some(array);
-        self.node.descent.makers(is_other).into_values().collect()
+        let is_other =
+            |other: &JobInstance| other != task && self.node.array_of(other) == Some(array);
+        self.node.descent.creators(is_other).into_values().collect()
     }
 }

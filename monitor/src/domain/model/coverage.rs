@@ -92,8 +92,8 @@ impl Model {
         if node.owners.followed.is_none() {
             unseen.extend([Orphan, LeftoverMemory]);
         }
-        let has_unread_files = (node.owners.makers.iter())
-            .any(|(origin, watched)| node.leftovers.current(origin, watched).is_none());
+        let has_unread_files = (node.owners.creators.iter())
+            .any(|(instance, group)| node.leftovers.current(instance, group).is_none());
         // The files of a job that ended before we started show only once its cgroups are dying.
         let has_untraced_job = (node.jobs_in(|state| state != JobState::Running))
             .any(|(key, _)| !node.descent.has_job(key));

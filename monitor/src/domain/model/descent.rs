@@ -9,12 +9,12 @@ use super::job::Job;
 use super::policy::Policy;
 use crate::domain::controller::Nodes;
 use crate::domain::descent::{
-    Descent, DescentRecord, Lineage, Origin, RestoredDescent, SavedDescent,
+    Descent, DescentRecord, JobInstance, Lineage, RestoredDescent, SavedDescent,
 };
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::{Kept, Maker};
+use crate::domain::leftovers::{FileCreator, Kept};
 use crate::domain::path::CgroupPath;
 use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
@@ -29,7 +29,7 @@ const MAX_MOVE_LENGTH: usize = 240;
 #[derive(Default)]
 pub struct DescentTable {
     lineages: HashMap<Lineage, Known>,
-    origins: BTreeMap<Origin, JobFacts>,
+    instances: BTreeMap<JobInstance, JobFacts>,
     /// What an earlier daemon knew of each process, with its cgroups then.
     restored: HashMap<ProcessId, (String, Descent)>,
     saved: Option<Vec<SavedDescent>>,
@@ -110,27 +110,30 @@ impl DescentTable {
         Some(&self.lineages.get(&lineage?)?.descent)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Lineage, &Origin)> {
-        self.lineages.iter().map(|(lineage, known)| (*lineage, &known.descent.origin))
+    pub fn iter(&self) -> impl Iterator<Item = (Lineage, &JobInstance)> {
+        self.lineages.iter().map(|(lineage, known)| (*lineage, &known.descent.instance))
     }
 
     /// The lineages and the user of each job that is wanted.
-    pub fn makers(&self, is_wanted: impl Fn(&Origin) -> bool) -> BTreeMap<&Origin, Maker> {
-        let mut makers = BTreeMap::<_, Maker>::new();
-        for (lineage, origin) in self.iter().filter(|(_, origin)| is_wanted(origin)) {
-            let maker = makers.entry(origin).or_default();
-            maker.lineages.insert(lineage);
+    pub fn creators(
+        &self,
+        is_wanted: impl Fn(&JobInstance) -> bool,
+    ) -> BTreeMap<&JobInstance, FileCreator> {
+        let mut creators = BTreeMap::<_, FileCreator>::new();
+        for (lineage, instance) in self.iter().filter(|(_, instance)| is_wanted(instance)) {
+            let creator = creators.entry(instance).or_default();
+            creator.lineages.insert(lineage);
             if self.lineages[&lineage].is_login {
-                maker.logins.insert(lineage);
+                creator.logins.insert(lineage);
             }
-            maker.user = self.facts(origin).and_then(JobFacts::user);
-            maker.unseen = match self.facts(origin) {
+            creator.user = self.facts(instance).and_then(JobFacts::user);
+            creator.unseen = match self.facts(instance) {
                 Some(facts) => facts.unseen.or(self.blind_spots.has_gap().then_some(Kept::Gap)),
                 None => Some(Kept::Incomplete),
             };
-            maker.misses = self.blind_spots.misses;
+            creator.misses = self.blind_spots.misses;
         }
-        makers
+        creators
     }
 
     /// An event has been lost, or could not be kept.
@@ -139,42 +142,42 @@ impl DescentTable {
     }
 
     pub fn has_job(&self, job: &JobKey) -> bool {
-        let from = Origin { job: job.clone(), supervisor: None };
-        self.origins.range(from..).next().is_some_and(|(origin, _)| origin.job == *job)
+        let from = JobInstance { job: job.clone(), supervisor: None };
+        self.instances.range(from..).next().is_some_and(|(instance, _)| instance.job == *job)
     }
 
     pub fn is_half_full(&self) -> bool {
         self.lineages.len() > MAX_LINEAGES / 2
     }
 
-    pub fn facts(&self, origin: &Origin) -> Option<&JobFacts> {
-        self.origins.get(origin)
+    pub fn facts(&self, instance: &JobInstance) -> Option<&JobFacts> {
+        self.instances.get(instance)
     }
 
     /// The id that its scheduler's own commands show, where we know it.
-    pub fn id(&self, origin: &Origin) -> String {
-        self.facts(origin).map_or_else(|| origin.job.name.to_string(), |facts| facts.id.clone())
+    pub fn id(&self, instance: &JobInstance) -> String {
+        self.facts(instance).map_or_else(|| instance.job.name.to_string(), |facts| facts.id.clone())
     }
 
     pub fn set_id(&mut self, job: &JobKey, supervisor: ProcessId, id: String) {
-        let origin = Origin::new(job.clone(), Some(supervisor));
-        if let Some(facts) = origin.and_then(|origin| self.origins.get_mut(&origin)) {
+        let instance = JobInstance::new(job.clone(), Some(supervisor));
+        if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
             facts.id = id;
         }
     }
 
     pub fn set_array_id(&mut self, job: &JobKey, array_id: String) {
-        let origin = Origin::new(job.clone(), None);
-        if let Some(facts) = origin.and_then(|origin| self.origins.get_mut(&origin)) {
+        let instance = JobInstance::new(job.clone(), None);
+        if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
             facts.array_id = Some(array_id);
         }
     }
 
-    fn facts_mut(&mut self, origin: &Origin) -> &mut JobFacts {
-        let is_older = self.blind_spots.earlier_jobs.contains(&origin.job)
-            || origin.supervisor.is_some_and(|own| self.blind_spots.predates_probes(own));
-        self.origins.entry(origin.clone()).or_insert_with(|| JobFacts {
-            id: origin.job.name.to_string(),
+    fn facts_mut(&mut self, instance: &JobInstance) -> &mut JobFacts {
+        let is_older = self.blind_spots.earlier_jobs.contains(&instance.job)
+            || instance.supervisor.is_some_and(|own| self.blind_spots.predates_probes(own));
+        self.instances.entry(instance.clone()).or_insert_with(|| JobFacts {
+            id: instance.job.name.to_string(),
             array_id: None,
             users: BTreeSet::new(),
             top: None,
@@ -190,25 +193,25 @@ impl DescentTable {
             self.note_gap(known.used);
             return None;
         }
-        let origin = known.descent.origin.clone();
-        let facts = self.facts_mut(&origin);
+        let instance = known.descent.instance.clone();
+        let facts = self.facts_mut(&instance);
         // A login stands for itself, so that the probes note its use of the job's files.
         let first = if known.is_login { lineage } else { *facts.first.get_or_insert(lineage) };
         self.lineages.insert(lineage, known);
         self.changes.push((lineage, Some(first)));
-        Some(self.facts_mut(&origin))
+        Some(self.facts_mut(&instance))
     }
 
     pub fn on_launch(
         &mut self,
         lineage: Lineage,
-        origin: &Origin,
+        instance: &JobInstance,
         supervisor: ProcessId,
         time: Time,
         now: Time,
     ) {
-        self.add(lineage, Known::new(origin.clone().into(), now));
-        if let Some(facts) = self.origins.get_mut(origin) {
+        self.add(lineage, Known::new(instance.clone().into(), now));
+        if let Some(facts) = self.instances.get_mut(instance) {
             facts.last_life = facts.last_life.max(Some(time));
             if self.blind_spots.predates_probes(supervisor) {
                 facts.mark(Kept::Incomplete);
@@ -217,8 +220,8 @@ impl DescentTable {
     }
 
     pub fn on_exec(&mut self, lineage: Lineage, user: Uid) {
-        if let Some(origin) = self.get(Some(lineage)).map(|descent| descent.origin.clone()) {
-            self.facts_mut(&origin).add_user(user);
+        if let Some(instance) = self.get(Some(lineage)).map(|descent| descent.instance.clone()) {
+            self.facts_mut(&instance).add_user(user);
         }
     }
 
@@ -232,7 +235,7 @@ impl DescentTable {
         // A user can give a directory of their own a job's name, and have systemd fill it.
         let is_jobs = |key: &JobKey, path| jobs.get(key).is_some_and(|job| job.contains_path(path));
         // A slot may have changed hands since it was inspected, so only a reading tells its job.
-        let origin_of = |key: JobKey| Origin::new(key, None).map(Descent::from);
+        let origin_of = |key: JobKey| JobInstance::new(key, None).map(Descent::from);
         let trusted = policy.trusted.contains(&event.actor.uid) && event.actor.pid != Pid(1);
         let from = match &event.change {
             Change::Attach { from: Some(from), .. } => {
@@ -242,12 +245,12 @@ impl DescentTable {
         };
         // A process that was cloned into another job's cgroup has joined it with no attach.
         let stayed =
-            |known: &Descent| from.as_ref().is_none_or(|(dir, _)| dir.key == known.origin.job);
+            |known: &Descent| from.as_ref().is_none_or(|(dir, _)| dir.key == known.instance.job);
         let known = self.get(old).cloned().filter(stayed);
 
         let (descent, top) = if let Some(dir) = policy.schedulers.job_of(&event.path) {
-            let descent = match known.filter(|known| known.origin.job == dir.key) {
-                Some(known) => known.origin.into(),
+            let descent = match known.filter(|known| known.instance.job == dir.key) {
+                Some(known) => known.instance.into(),
                 None if trusted || is_jobs(&dir.key, &event.path) => origin_of(dir.key)?,
                 None => return None,
             };
@@ -259,16 +262,16 @@ impl DescentTable {
                 Some((origin_of(dir.key)?, Some(dir.top)))
             };
             let (mut descent, top) = known.map(|known| (known, None)).or_else(left)?;
-            if !(trusted && descent.origin.job.scheduler.is_supervisor(&event.actor.comm)) {
+            if !(trusted && descent.instance.job.scheduler.is_supervisor(&event.actor.comm)) {
                 let moved = format!("{} moved it to {}", event.actor, event.path);
                 descent.moved = Some(shorten(&moved, MAX_MOVE_LENGTH).into());
             }
             (descent, top)
         };
         // All of a job's own processes descend from a supervisor, where the scheduler has one.
-        let scheduler = descent.origin.job.scheduler;
+        let scheduler = descent.instance.job.scheduler;
         let is_login = match old.and_then(|old| self.lineages.get(&old)) {
-            Some(before) if before.descent.origin.job.scheduler == scheduler => before.is_login,
+            Some(before) if before.descent.instance.job.scheduler == scheduler => before.is_login,
             _ => matches!(scheduler.life, SignOfLife::Supervisor(_)),
         };
         let facts = self.add(lineage, Known { is_login, ..Known::new(descent, now) })?;
@@ -296,8 +299,8 @@ impl DescentTable {
             // In a slot, what is older than the supervisor was left by an earlier job.
             let supervisor = table.running.get(job).and_then(|running| running.supervisor);
             let supervisor = supervisor.filter(|id| id.start_ticks <= entry.process.id.start_ticks);
-            (known.filter(|known| known.origin.job == *job))
-                .or_else(|| Origin::new(job.clone(), supervisor).map(Descent::from))
+            (known.filter(|known| known.instance.job == *job))
+                .or_else(|| JobInstance::new(job.clone(), supervisor).map(Descent::from))
         });
         // A child that has no lineage may be older than its parent's stay in the job.
         for (entry, descent) in table.entries.iter().zip(&mut descents) {
@@ -322,7 +325,7 @@ impl DescentTable {
             running.supervisor.inspect(|&id| self.set_id(job, id, running.id.clone()));
         }
         if self.blind_spots.on_reading(table) {
-            self.origins.values_mut().for_each(|facts| facts.mark(Kept::Gap));
+            self.instances.values_mut().for_each(|facts| facts.mark(Kept::Gap));
         }
         let saved = Some(self.to_save(&table.entries, &descents));
         if table.kernel.is_some() && saved != self.saved {
@@ -334,7 +337,7 @@ impl DescentTable {
     /// A task whose launch we did not see tells the job's user, if nothing better does.
     fn learn(&mut self, entry: &ProcessEntry, descent: &Descent, is_unseen_task: bool) {
         let is_older = self.blind_spots.predates_probes(entry.process.id);
-        let (facts, in_job) = (self.facts_mut(&descent.origin), entry.location.job.as_ref());
+        let (facts, in_job) = (self.facts_mut(&descent.instance), entry.location.job.as_ref());
         if is_older {
             facts.mark(Kept::Incomplete);
         }
@@ -362,7 +365,7 @@ impl DescentTable {
         table: &ProcessTable,
         before: Time,
         keep: &[Option<Descent>],
-        bytes: impl Fn(&Origin) -> u64,
+        bytes: impl Fn(&JobInstance) -> u64,
     ) {
         let (mut kept, mut of_files) = (HashSet::new(), Vec::new());
         for (&lineage, known) in &mut self.lineages {
@@ -374,7 +377,7 @@ impl DescentTable {
             } else if let Some(kernel) = &table.kernel {
                 let has_files = kernel.of_files.contains(&lineage);
                 if has_files || kernel.flagged.contains(&lineage) {
-                    of_files.push((has_files, bytes(&known.descent.origin), known.used, lineage));
+                    of_files.push((has_files, bytes(&known.descent.instance), known.used, lineage));
                 }
             }
         }
@@ -382,22 +385,26 @@ impl DescentTable {
         let (evicted, staying) = of_files.split_at(of_files.len().saturating_sub(MAX_OF_FILES));
         kept.extend(staying.iter().map(|(.., lineage)| lineage));
         for (.., lineage) in evicted {
-            let origin = &self.lineages[lineage].descent.origin;
-            self.origins.get_mut(origin).into_iter().for_each(|facts| facts.mark(Kept::Incomplete));
+            let instance = &self.lineages[lineage].descent.instance;
+            self.instances
+                .get_mut(instance)
+                .into_iter()
+                .for_each(|facts| facts.mark(Kept::Incomplete));
         }
-        let firsts = kept.iter().filter_map(|&one| self.facts(&self.get(Some(one))?.origin)?.first);
+        let firsts =
+            kept.iter().filter_map(|&one| self.facts(&self.get(Some(one))?.instance)?.first);
         let firsts = HashSet::<_>::from_iter(firsts);
         let unused = self
             .lineages
             .extract_if(|lineage, _| !kept.contains(lineage) && !firsts.contains(lineage));
         self.changes.extend(unused.map(|(lineage, _)| (lineage, None)));
-        for facts in self.origins.values_mut() {
+        for facts in self.instances.values_mut() {
             facts.first.take_if(|first| !firsts.contains(first));
         }
         let descents =
             self.lineages.values().map(|known| &known.descent).chain(keep.iter().flatten());
-        let used: BTreeSet<_> = descents.map(|descent| &descent.origin).collect();
-        self.origins.retain(|origin, _| used.contains(origin));
+        let used: BTreeSet<_> = descents.map(|descent| &descent.instance).collect();
+        self.instances.retain(|instance, _| used.contains(instance));
     }
 
     fn to_save(&self, entries: &[ProcessEntry], descents: &[Option<Descent>]) -> Vec<SavedDescent> {
@@ -411,8 +418,8 @@ impl DescentTable {
             }
         }
         let save = |((descent, cgroups), processes): ((&Descent, &String), Vec<ProcessId>)| {
-            let (Origin { job, supervisor }, facts) =
-                (&descent.origin, self.facts(&descent.origin)?);
+            let (JobInstance { job, supervisor }, facts) =
+                (&descent.instance, self.facts(&descent.instance)?);
             let path = |top: &CgroupRef| String::from_utf8_lossy(top.path.as_bytes()).into_owned();
             Some(SavedDescent {
                 scheduler: job.scheduler.name.to_owned(),
@@ -426,7 +433,7 @@ impl DescentTable {
                 processes,
             })
         };
-        let by_id = self.origins.keys().filter(|origin| origin.supervisor.is_none());
+        let by_id = self.instances.keys().filter(|instance| instance.supervisor.is_none());
         let (jobs, nowhere) = (Vec::from_iter(by_id.cloned().map(Descent::from)), String::new());
         let jobs = jobs.iter().map(|descent| ((descent, &nowhere), Vec::new()));
         groups.into_iter().chain(jobs).filter_map(save).collect()
@@ -437,21 +444,21 @@ impl DescentTable {
         for saved in restored.saved {
             let Some(scheduler) = schedulers.named(&saved.scheduler) else { continue };
             let job = JobKey { scheduler, name: saved.name };
-            let Some(origin) = Origin::new(job, saved.supervisor) else { continue };
-            if origin.supervisor.is_none() {
-                self.blind_spots.earlier_jobs.insert(origin.job.clone());
+            let Some(instance) = JobInstance::new(job, saved.supervisor) else { continue };
+            if instance.supervisor.is_none() {
+                self.blind_spots.earlier_jobs.insert(instance.job.clone());
             }
             if saved.processes.is_empty() {
                 continue;
             }
-            let facts = self.facts_mut(&origin);
+            let facts = self.facts_mut(&instance);
             facts.id = saved.id;
             saved.users.into_iter().for_each(|user| facts.add_user(user));
             facts.top = saved.top.map(|(hierarchy, path)| CgroupRef {
                 hierarchy: HierarchyId(hierarchy),
                 path: CgroupPath::new(path),
             });
-            let known = (saved.cgroups, Descent { origin, moved: saved.moved.map(Into::into) });
+            let known = (saved.cgroups, Descent { instance, moved: saved.moved.map(Into::into) });
             self.restored.extend(saved.processes.into_iter().map(|id| (id, known.clone())));
         }
     }

@@ -5,7 +5,7 @@ use super::job::Job;
 use super::planners::ReclaimPlanner;
 use crate::domain::action::{Action, Repair};
 use crate::domain::budget::Budget;
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::epilog::{Epilog, EpilogTargets};
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
@@ -14,26 +14,26 @@ use crate::domain::outcome::ActionResult;
 impl Model {
     pub fn epilog_targets(&self, epilog: &Epilog) -> EpilogTargets {
         let node = &self.node;
-        let is_covered = |origin: &Origin| match &epilog.id {
-            Some(_) => node.descent.facts(origin).is_some_and(|facts| {
+        let is_covered = |instance: &JobInstance| match &epilog.id {
+            Some(_) => node.descent.facts(instance).is_some_and(|facts| {
                 let nodes =
-                    facts.controller_nodes(&origin.job, &node.policy.schedulers, &node.roots);
+                    facts.controller_nodes(&instance.job, &node.policy.schedulers, &node.roots);
                 nodes.is_ok_and(|nodes| epilog.covers(&nodes))
             }),
-            None => origin.supervisor != epilog.proof.supervisor,
+            None => instance.supervisor != epilog.proof.supervisor,
         };
-        let makers = node
-            .descent
-            .makers(|origin| epilog.concerns(origin.job.scheduler, &node.descent.id(origin)));
-        let descendants = (makers.into_iter().filter(|(origin, _)| is_covered(origin)))
-            .map(|(origin, maker)| (origin.clone(), node.descent.id(origin), maker));
+        let creators = node.descent.creators(|instance| {
+            epilog.concerns(instance.job.scheduler, &node.descent.id(instance))
+        });
+        let descendants = (creators.into_iter().filter(|(instance, _)| is_covered(instance)))
+            .map(|(instance, creator)| (instance.clone(), node.descent.id(instance), creator));
         let descendants = Vec::from_iter(descendants);
         // A hook's own slot may already go by the id of the job that is starting.
         let id = |key: &JobKey, job: &Job| match job.supervisor() {
             own @ Some(_) if epilog.id.is_none() && own == epilog.proof.supervisor => {
-                let earlier = descendants.iter().filter(|(origin, ..)| origin.job == *key);
-                let last =
-                    earlier.max_by_key(|(origin, ..)| origin.supervisor.map(|one| one.start_ticks));
+                let earlier = descendants.iter().filter(|(instance, ..)| instance.job == *key);
+                let last = earlier
+                    .max_by_key(|(instance, ..)| instance.supervisor.map(|one| one.start_ticks));
                 last.map_or_else(|| key.name.to_string(), |(_, id, _)| id.clone())
             }
             _ => job.id(key),

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Model;
 use super::job::ControllerVerdict;
 use super::node::NodeState;
-use super::owners::Watched;
+use super::owners::UnownedGroup;
 use crate::domain::action::Repair;
 use crate::domain::controller::{AWAITED, REQUEUED};
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::{Kept, ListedJob, Remains};
+use crate::domain::leftovers::{Kept, LeftoverSummary, ListedJob};
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Excuse, Finding, FindingKind, State};
 use crate::domain::scheduler::ProofOfEnd;
@@ -20,7 +20,7 @@ use crate::domain::text::{bytes, span};
 #[derive(Default)]
 pub struct Leftovers {
     /// With when each reading began.
-    pub remains: BTreeMap<Origin, (Time, Remains)>,
+    pub summary: BTreeMap<JobInstance, (Time, LeftoverSummary)>,
     /// The tmpfs pages of the dying cgroups of each job whose files were not traced.
     pub charged: BTreeMap<JobKey, u64>,
     pub failure: Option<String>,
@@ -28,9 +28,13 @@ pub struct Leftovers {
 
 impl Leftovers {
     /// `None` until it has been read since the job's end, and since the last purge.
-    pub fn current(&self, origin: &Origin, watched: &Watched) -> Option<&(Time, Remains)> {
-        let changed = watched.last_attempt.as_ref().map_or(watched.since, |(then, _)| *then);
-        self.remains.get(origin).filter(|(began, _)| *began >= changed)
+    pub fn current(
+        &self,
+        instance: &JobInstance,
+        group: &UnownedGroup,
+    ) -> Option<&(Time, LeftoverSummary)> {
+        let changed = group.last_attempt.as_ref().map_or(group.since, |(then, _)| *then);
+        self.summary.get(instance).filter(|(began, _)| *began >= changed)
     }
 
     /// A page tells only who first touched it, so this is all that is known of a job that made its
@@ -57,21 +61,21 @@ impl Leftovers {
 
     pub fn findings(&self, node: &NodeState) -> Vec<Finding> {
         let held_back = held_back_by_array(node);
-        let traced = node.owners.makers.iter().filter_map(|(origin, watched)| {
-            let (_, remains) =
-                self.remains.get(origin).filter(|(began, _)| *began >= watched.since)?;
-            (remains.bytes > node.policy.leftovers.report_above && !runs_here(watched)).then(|| {
-                match held_back.contains(origin) {
+        let traced = node.owners.creators.iter().filter_map(|(instance, group)| {
+            let (_, summary) =
+                self.summary.get(instance).filter(|(began, _)| *began >= group.since)?;
+            (summary.bytes > node.policy.leftovers.report_above && !runs_here(group)).then(|| {
+                match held_back.contains(instance) {
                     true => {
-                        let kept = remains.kept.or(Some(Kept::Array));
+                        let kept = summary.kept.or(Some(Kept::Array));
                         finding(
                             node,
-                            origin,
-                            watched,
-                            &Remains { deletable: 0, kept, ..remains.clone() },
+                            instance,
+                            group,
+                            &LeftoverSummary { deletable: 0, kept, ..summary.clone() },
                         )
                     }
-                    false => finding(node, origin, watched, remains),
+                    false => finding(node, instance, group, summary),
                 }
             })
         });
@@ -91,87 +95,97 @@ impl Leftovers {
 impl Model {
     /// Each job that may have made a file. One that has shown life since the last reading is `Running`,
     /// unless that reading failed.
-    pub fn makers(&self, now: Time) -> Vec<ListedJob> {
+    pub fn creators(&self, now: Time) -> Vec<ListedJob> {
         let (node, held_back) = (&self.node, held_back_by_array(&self.node));
-        let listed = |(origin, maker)| {
-            let (state, waits_for) = match node.owners.makers.get(origin) {
-                Some(watched) if !runs_here(watched) => {
-                    let state = node.owners.state_of(node, origin, watched);
-                    let with_array = held_back.contains(origin).then_some(Kept::Array);
+        let listed = |(instance, creator)| {
+            let (state, waits_for) = match node.owners.creators.get(instance) {
+                Some(group) if !runs_here(group) => {
+                    let state = node.owners.state_of(node, instance, group);
+                    let with_array = held_back.contains(instance).then_some(Kept::Array);
                     (
                         state,
-                        own_wait(origin, watched)
+                        own_wait(instance, group)
                             .or(with_array)
-                            .or_else(|| common_wait(node, origin, watched, now)),
+                            .or_else(|| common_wait(node, instance, group, now)),
                     )
                 }
                 None if node.owners.followed.is_none() => (State::Unknown, Some(Kept::Unconfirmed)),
                 _ => (State::Running, None),
             };
-            ListedJob { label: self.label(origin, state), maker, waits_for }
+            ListedJob { label: self.label(instance, state), creator, waits_for }
         };
-        node.descent.makers(|_| true).into_iter().map(listed).collect()
+        node.descent.creators(|_| true).into_iter().map(listed).collect()
     }
 }
 
 /// Why a job that has left this node, by the controller's word, may still want its files.
-fn may_be_wanted(watched: &Watched) -> Option<Kept> {
-    match watched.verdict()? {
+fn may_be_wanted(group: &UnownedGroup) -> Option<Kept> {
+    match group.verdict()? {
         ControllerVerdict::Listed(state) if state == REQUEUED => Some(Kept::Requeued),
         ControllerVerdict::Listed(state) if state == AWAITED => Some(Kept::PendingJob),
         _ => None,
     }
 }
 
-fn runs_here(watched: &Watched) -> bool {
-    watched.is_listed() && may_be_wanted(watched).is_none()
+fn runs_here(group: &UnownedGroup) -> bool {
+    group.is_listed() && may_be_wanted(group).is_none()
 }
 
 /// The tasks of each array in which one task's files must stay.
-fn held_back_by_array(node: &NodeState) -> BTreeSet<&Origin> {
-    let stays = |&(origin, watched): &(&Origin, &Watched)| {
-        node.leftovers.remains.get(origin).is_some_and(|(_, remains)| remains.kept.is_some())
-            || matches!(own_wait(origin, watched), Some(Kept::Descendant | Kept::Requeued))
+fn held_back_by_array(node: &NodeState) -> BTreeSet<&JobInstance> {
+    let stays = |&(instance, group): &(&JobInstance, &UnownedGroup)| {
+        node.leftovers.summary.get(instance).is_some_and(|(_, summary)| summary.kept.is_some())
+            || matches!(own_wait(instance, group), Some(Kept::Descendant | Kept::Requeued))
     };
     let arrays = node.purge_groups().into_iter().filter(|group| group.len() > 1);
-    arrays.filter(|group| group.iter().any(stays)).flatten().map(|(origin, _)| origin).collect()
+    arrays.filter(|group| group.iter().any(stays)).flatten().map(|(instance, _)| instance).collect()
 }
 
 /// `keep_for` counts from the latest of three: the controller's word that the job has ended, the end
 /// of its last descendant, and the end of its user's last job here. A chain of jobs can hand a file
 /// from its first job to its last. `None` while a descendant or such a job is there.
-pub fn kept_until(node: &NodeState, watched: &Watched) -> Option<Time> {
-    let ended = watched.unlisted_since.unwrap_or(watched.since);
-    Some(watched.clear_since?.max(ended) + node.policy.leftovers.keep_for)
+pub fn kept_until(node: &NodeState, group: &UnownedGroup) -> Option<Time> {
+    let ended = group.unlisted_since.unwrap_or(group.since);
+    Some(group.clear_since?.max(ended) + node.policy.leftovers.keep_for)
 }
 
 /// What a purge waits for that concerns this job alone.
-fn own_wait(origin: &Origin, watched: &Watched) -> Option<Kept> {
-    if matches!(origin.job.scheduler.end, ProofOfEnd::SelfManaged | ProofOfEnd::Never) {
+fn own_wait(instance: &JobInstance, group: &UnownedGroup) -> Option<Kept> {
+    if matches!(instance.job.scheduler.end, ProofOfEnd::SelfManaged | ProofOfEnd::Never) {
         Some(Kept::NeverPurged)
-    } else if !watched.entries.is_empty() {
+    } else if !group.entries.is_empty() {
         Some(Kept::Descendant)
     } else {
-        may_be_wanted(watched)
+        may_be_wanted(group)
     }
 }
 
 /// What a purge waits for after every job.
-fn common_wait(node: &NodeState, origin: &Origin, watched: &Watched, now: Time) -> Option<Kept> {
-    if node.users_other_job(origin).is_some() {
+fn common_wait(
+    node: &NodeState,
+    instance: &JobInstance,
+    group: &UnownedGroup,
+    now: Time,
+) -> Option<Kept> {
+    if node.users_other_job(instance).is_some() {
         Some(Kept::UserHasJob)
-    } else if kept_until(node, watched).is_none_or(|until| now < until) {
+    } else if kept_until(node, group).is_none_or(|until| now < until) {
         Some(Kept::KeepFor)
-    } else if node.owners.state_of(node, origin, watched) != State::Ended {
+    } else if node.owners.state_of(node, instance, group) != State::Ended {
         Some(Kept::Unconfirmed)
     } else {
         None
     }
 }
 
-fn finding(node: &NodeState, origin: &Origin, watched: &Watched, remains: &Remains) -> Finding {
-    let (policy, scheduler) = (&node.policy, origin.job.scheduler);
-    let advice = if remains.deletable == 0 || !scheduler.may_be_repaired() {
+fn finding(
+    node: &NodeState,
+    instance: &JobInstance,
+    group: &UnownedGroup,
+    summary: &LeftoverSummary,
+) -> Finding {
+    let (policy, scheduler) = (&node.policy, instance.job.scheduler);
+    let advice = if summary.deletable == 0 || !scheduler.may_be_repaired() {
         "ask the user to delete them, since a purge would not; `cgsteward leftovers` lists them"
             .to_owned()
     } else if policy.daemon_enforces(Repair::Purge) {
@@ -183,21 +197,21 @@ fn finding(node: &NodeState, origin: &Origin, watched: &Watched, remains: &Remai
         format!("ask the user to delete them, or {}", policy.how_to_enforce(Repair::Purge))
     };
     // A drain would keep away the very job that the files wait for.
-    let is_awaited = may_be_wanted(watched).is_some();
+    let is_awaited = may_be_wanted(group).is_some();
     Finding {
-        job: Some(node.descent.id(origin)),
+        job: Some(node.descent.id(instance)),
         excuse: is_awaited.then_some(Excuse::JobListed),
-        user: remains.user_name.clone(),
-        provisional: !is_awaited && node.owners.state_of(node, origin, watched) != State::Ended,
-        ..scheduler.finding(FindingKind::LeftoverMemory, evidence(watched, remains), advice)
+        user: summary.user_name.clone(),
+        provisional: !is_awaited && node.owners.state_of(node, instance, group) != State::Ended,
+        ..scheduler.finding(FindingKind::LeftoverMemory, evidence(group, summary), advice)
     }
 }
 
-pub fn evidence(watched: &Watched, remains: &Remains) -> String {
+pub fn evidence(group: &UnownedGroup, summary: &LeftoverSummary) -> String {
     let facts = [
-        Some(remains.to_string()),
-        watched.verdict().map(ControllerVerdict::describe),
-        watched.describe_attempt(),
+        Some(summary.to_string()),
+        group.verdict().map(ControllerVerdict::describe),
+        group.describe_attempt(),
     ];
     Vec::from_iter(facts.into_iter().flatten()).join("; ")
 }

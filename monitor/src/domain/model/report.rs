@@ -10,7 +10,7 @@ use super::planners::{
 use super::{Model, Task};
 use crate::domain::action::Action;
 use crate::domain::checks::CheckInput;
-use crate::domain::descent::{JobLabel, Lineage, Origin};
+use crate::domain::descent::{JobInstance, JobLabel, Lineage};
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
@@ -102,7 +102,7 @@ impl Model {
     /// Whether the last reading found any, or could not see them all.
     pub fn has_unowned_processes(&self) -> bool {
         let owners = &self.node.owners;
-        owners.watched().chain(owners.makers.values()).next().is_some() || !owners.gaps.is_empty()
+        owners.group().chain(owners.creators.values()).next().is_some() || !owners.gaps.is_empty()
     }
 
     /// How many processes the kernel follows.
@@ -113,25 +113,25 @@ impl Model {
     /// The job of each lineage. One that is not known to have ended is `Unknown` here.
     pub fn lineages(&self) -> HashMap<Lineage, JobLabel> {
         let node = &self.node;
-        let state = |origin: &Origin| match node.owners.orphans.get(origin) {
-            Some(watched) => node.owners.state_of(node, origin, watched),
-            None => (node.jobs.get(&origin.job))
-                .map(|job| job.reported_state(&origin.job, &node.policy))
+        let state = |instance: &JobInstance| match node.owners.orphans.get(instance) {
+            Some(group) => node.owners.state_of(node, instance, group),
+            None => (node.jobs.get(&instance.job))
+                .map(|job| job.reported_state(&instance.job, &node.policy))
                 .filter(|&state| state == State::Ended)
                 .unwrap_or(State::Unknown),
         };
         node.descent
             .iter()
-            .map(|(lineage, origin)| (lineage, self.label(origin, state(origin))))
+            .map(|(lineage, instance)| (lineage, self.label(instance, state(instance))))
             .collect()
     }
 
-    pub(super) fn label(&self, origin: &Origin, state: State) -> JobLabel {
+    pub(super) fn label(&self, instance: &JobInstance, state: State) -> JobLabel {
         JobLabel {
-            scheduler: origin.job.scheduler.name.to_owned(),
-            name: origin.job.name.clone(),
-            supervisor: origin.supervisor,
-            id: self.node.descent.id(origin),
+            scheduler: instance.job.scheduler.name.to_owned(),
+            name: instance.job.name.clone(),
+            supervisor: instance.supervisor,
+            id: self.node.descent.id(instance),
             state,
         }
     }

@@ -3,13 +3,13 @@
 use crate::domain::action::{Action, Subject};
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::descent::{DescentEvent, DescentRecord, Origin, RestoredDescent};
+use crate::domain::descent::{DescentEvent, DescentRecord, JobInstance, RestoredDescent};
 use crate::domain::event::{Event, FailedMkdir, FinalUsage};
 use crate::domain::evidence::{Blocked, InspectTarget, Inspection, JobSnapshot, Process, Scan};
 use crate::domain::history::{Entry, JobDetails, When};
 use crate::domain::ids::ProcessId;
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::{Maker, Remains};
+use crate::domain::leftovers::{FileCreator, LeftoverSummary};
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::outcome::ActionResult;
 use crate::domain::placement::{PlacementQuery, PlacementReport};
@@ -52,7 +52,7 @@ pub enum Task {
     AskAboutUsers,
     /// Kill processes that are in no job's cgroups.
     KillProcesses(Action),
-    ReadLeftovers(Vec<(Origin, Maker)>),
+    ReadLeftovers(Vec<(JobInstance, FileCreator)>),
     AskAboutLeftovers(ControllerQuery),
     Purge(Action),
     ReadDetails(Vec<Subject>),
@@ -90,7 +90,7 @@ pub enum Input {
     OrphansAnswered(ControllerAnswer),
     UsersAnswered(UsersAnswer),
     /// A failure leaves each job that was asked about with nothing.
-    Leftovers(Result<Vec<(Origin, Remains)>, String>),
+    Leftovers(Result<Vec<(JobInstance, LeftoverSummary)>, String>),
     LeftoversAnswered(ControllerAnswer),
     FinalUsage(FinalUsage),
     /// With each job, whether one of its tasks was there to be read.

@@ -19,7 +19,7 @@ use super::guard::{Guard, Preconditions};
 use super::{Attempt, Executor, conclude};
 use crate::domain::action::{Action, ActionKind, Subject};
 use crate::domain::ids::Time;
-use crate::domain::leftovers::{Kept, Maker, MemoryObject, Survey};
+use crate::domain::leftovers::{FileCreator, Kept, MemoryObject, Survey};
 use crate::domain::outcome::{ActionResult, Outcome, Refusal};
 use crate::domain::processes::{ProcessEntry, inherit};
 use crate::domain::roots::Roots;
@@ -35,7 +35,7 @@ struct FreshEvidence<'a, 'g, 'f> {
     guard: &'a mut Guard<'g>,
     processes: ProcessReader<'a>,
     files: LeftoverReader<'f>,
-    makers: &'a [Maker],
+    creators: &'a [FileCreator],
     preconditions: Preconditions,
     proof_expires: Time,
     user_unlisted: Option<Time>,
@@ -49,7 +49,7 @@ impl Executor {
         action: Action,
     ) -> ActionResult {
         let (
-            &ActionKind::Purge { proof_expires, ref makers, supervisor, user_unlisted },
+            &ActionKind::Purge { proof_expires, ref creators, supervisor, user_unlisted },
             Subject::Job { key, id, .. },
         ) = (&action.kind, &action.subject)
         else {
@@ -60,7 +60,7 @@ impl Executor {
             guard: &mut guard,
             processes,
             files,
-            makers,
+            creators,
             preconditions: Preconditions::job_ended(key, supervisor),
             proof_expires,
             user_unlisted,
@@ -127,7 +127,7 @@ impl Evidence for FreshEvidence<'_, '_, '_> {
     fn survey(&mut self) -> Attempt<Survey> {
         self.guard.shutdown.check()?;
         let began = now();
-        let survey = self.files.survey_now(self.makers);
+        let survey = self.files.survey_now(self.creators);
         self.proof_expires = self.proof_expires + now().since(began);
         survey.map_err(|error| Outcome::failed("read", "its files", format!("{error:#}")))
     }
@@ -137,10 +137,11 @@ impl Evidence for FreshEvidence<'_, '_, '_> {
         let table = self.processes.table(|_| self.guard.cache.update());
         let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
         self.guard.check(&self.preconditions, &table.supervisors)?;
-        let user = self.makers.first().and_then(|maker| maker.user);
+        let user = self.creators.first().and_then(|creator| creator.user);
         let user = user.ok_or(Refusal::Kept(Kept::OtherOwner))?;
         self.guard.check_user_has_no_job(&table, user, self.user_unlisted, None)?;
-        let own = HashSet::<_>::from_iter(self.makers.iter().flat_map(|maker| &maker.lineages));
+        let own =
+            HashSet::<_>::from_iter(self.creators.iter().flat_map(|creator| &creator.lineages));
         let descends = |entry: &ProcessEntry| entry.lineage.filter(|lineage| own.contains(lineage));
         let lineages = inherit(&table.entries, descends);
         let mut descendants = table.entries.iter().zip(lineages).filter(|(_, it)| it.is_some());

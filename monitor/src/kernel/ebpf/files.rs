@@ -46,7 +46,7 @@ pub struct Traced {
     /// `None` if it has been deleted, or lies too deep to be described.
     pub described: Option<Described>,
     pub is_deleted: bool,
-    pub maker: Lineage,
+    pub creator: Lineage,
     /// The one other lineage that has used it, which may be the same job's.
     pub user: Option<Lineage>,
     pub has_more_users: bool,
@@ -108,7 +108,7 @@ impl FileMap {
 
     /// Tells the probes which lineages are one job's. Where the map is full, a job's use of its own
     /// file may count as another's. With no `first`, the lineage is forgotten.
-    pub fn set_first(&self, lineage: Lineage, first: Option<Lineage>) {
+    pub fn set_job_lineage(&self, lineage: Lineage, first: Option<Lineage>) {
         let mut written = self.written();
         let _ = match first {
             Some(first) => written.first.insert(lineage.0, first.0, 0),
@@ -181,7 +181,7 @@ impl FileMap {
         Ok(Some(Traced {
             described: if is_deleted { None } else { described },
             is_deleted,
-            maker: Lineage(record.maker),
+            creator: Lineage(record.maker),
             user: (record.uses > 0).then_some(Lineage(record.user)),
             has_more_users: record.uses > 1,
             is_in_overlay: record.is_stacked != 0,

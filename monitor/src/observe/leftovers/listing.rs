@@ -60,9 +60,11 @@ impl Tally {
 
 impl LeftoverReader<'_> {
     /// `charged` has, for files whose pages pin an ended job's cgroup, that job.
-    pub fn list(&self, makers: &[ListedJob], charged: &[(ObjectId, JobKey)]) -> Result<Listing> {
-        let mut jobs: Vec<JobId> =
-            makers.iter().map(|job| (job.label.scheduler.as_str(), job.label.id.clone())).collect();
+    pub fn list(&self, creators: &[ListedJob], charged: &[(ObjectId, JobKey)]) -> Result<Listing> {
+        let mut jobs: Vec<JobId> = creators
+            .iter()
+            .map(|job| (job.label.scheduler.as_str(), job.label.id.clone()))
+            .collect();
         let mut known = HashMap::new();
         for (id, job) in charged {
             let job = (job.scheduler.name, job.name.to_string());
@@ -70,8 +72,8 @@ impl LeftoverReader<'_> {
             jobs.extend((place == jobs.len()).then_some(job));
             known.insert(*id, Some(Known { job: Some(place), ..UNTRACED }));
         }
-        let surveyed = Vec::from_iter(makers.iter().map(|job| &job.maker));
-        for (place, (survey, job)) in self.surveys(&surveyed).zip(makers).enumerate() {
+        let surveyed = Vec::from_iter(creators.iter().map(|job| &job.creator));
+        for (place, (survey, job)) in self.surveys(&surveyed).zip(creators).enumerate() {
             let survey = survey?;
             let kept = match survey.kept() {
                 // What a descendant uses is in use, but the descendant says more.

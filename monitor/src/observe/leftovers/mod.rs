@@ -14,7 +14,7 @@ pub use self::exempt::ExemptPaths;
 use super::process_table::Exemptions;
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::leftovers::{
-    Maker, MemoryObject, ObjectId, ObjectKind, ObjectName, Remains, Survey,
+    FileCreator, LeftoverSummary, MemoryObject, ObjectId, ObjectKind, ObjectName, Survey,
 };
 use crate::domain::text::Printable;
 use crate::kernel::ebpf::LendPrograms;
@@ -55,10 +55,10 @@ impl<'a> LeftoverReader<'a> {
     }
 
     /// Reads the files of one user's jobs afresh and as one, through the mounts that the host has now.
-    pub fn survey_now(&mut self, makers: &[Maker]) -> Result<Survey> {
+    pub fn survey_now(&mut self, creators: &[FileCreator]) -> Result<Survey> {
         self.host = HostFiles::read()?;
-        let makers = Vec::from_iter(makers);
-        let surveys: Vec<_> = self.surveys(&makers).collect::<Result<_>>()?;
+        let creators = Vec::from_iter(creators);
+        let surveys: Vec<_> = self.surveys(&creators).collect::<Result<_>>()?;
         Ok(surveys.into_iter().reduce(Survey::join).unwrap_or_default())
     }
 
@@ -78,11 +78,14 @@ impl<'a> LeftoverReader<'a> {
         Some(Found { id, object, locations })
     }
 
-    pub fn remains(&self, makers: &[&Maker]) -> Result<Vec<Remains>> {
-        let remains = |(survey, maker): (Result<Survey>, &&Maker)| {
-            Ok(Remains { user_name: maker.user.map(accounts::user_name), ..survey?.remains() })
+    pub fn summary(&self, creators: &[&FileCreator]) -> Result<Vec<LeftoverSummary>> {
+        let summary = |(survey, creator): (Result<Survey>, &&FileCreator)| {
+            Ok(LeftoverSummary {
+                user_name: creator.user.map(accounts::user_name),
+                ..survey?.summary()
+            })
         };
-        self.surveys(makers).zip(makers).map(remains).collect()
+        self.surveys(creators).zip(creators).map(summary).collect()
     }
 
     /// For dying cgroups, the largest of the files and segments that have pages charged to each.

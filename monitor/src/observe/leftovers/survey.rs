@@ -9,7 +9,7 @@ use cgsteward_ebpf::cache::PATH_LEVELS;
 use super::{Found, LeftoverReader};
 use crate::domain::descent::Lineage;
 use crate::domain::ids::Uid;
-use crate::domain::leftovers::{Kept, MadeObject, Maker, ObjectId, Parent, Survey};
+use crate::domain::leftovers::{FileCreator, Kept, MadeObject, ObjectId, Parent, Survey};
 use crate::kernel::accounts;
 use crate::kernel::bins::is_bin_name;
 use crate::kernel::ebpf::files::{Address, FileMap, Traced};
@@ -21,35 +21,40 @@ impl LeftoverReader<'_> {
     /// Surveys each job in turn, after one walk over the records of all.
     pub fn surveys<'s>(
         &'s self,
-        makers: &'s [&Maker],
+        creators: &'s [&FileCreator],
     ) -> impl Iterator<Item = Result<Survey>> + 's {
         let mut places = HashMap::new();
-        for (place, maker) in makers.iter().enumerate() {
-            places.extend(maker.lineages.iter().map(|&lineage| (lineage, place)));
+        for (place, creator) in creators.iter().enumerate() {
+            places.extend(creator.lineages.iter().map(|&lineage| (lineage, place)));
         }
-        let mut addresses = vec![Vec::new(); makers.len()];
+        let mut addresses = vec![Vec::new(); creators.len()];
         let made = self.files.map(|files| files.made_by(|lineage| places.get(&lineage).copied()));
         for (address, place) in made.unwrap_or_default() {
             addresses[place].push(address);
         }
-        makers.iter().zip(addresses).map(|(maker, addresses)| match self.files {
-            Some(files) => self.survey(files, maker, &addresses),
+        creators.iter().zip(addresses).map(|(creator, addresses)| match self.files {
+            Some(files) => self.survey(files, creator, &addresses),
             None => Ok(Survey::default()),
         })
     }
 
-    fn survey(&self, files: &FileMap, maker: &Maker, addresses: &[Address]) -> Result<Survey> {
-        let is_stranger = |lineage: Lineage| !maker.lineages.contains(&lineage);
-        let mut survey = Survey { user: maker.user, ..Survey::default() };
+    fn survey(
+        &self,
+        files: &FileMap,
+        creator: &FileCreator,
+        addresses: &[Address],
+    ) -> Result<Survey> {
+        let is_stranger = |lineage: Lineage| !creator.lineages.contains(&lineage);
+        let mut survey = Survey { user: creator.user, ..Survey::default() };
         let (mut exempt_paths, mut is_incomplete) = (HashMap::new(), false);
         for &address in addresses {
             let Some(traced) = files.describe(&self.programs, address)? else { continue };
-            if is_stranger(traced.maker) {
+            if is_stranger(traced.creator) {
                 continue;
             }
             let Traced { described, is_deleted, user, has_more_users, is_in_overlay, .. } = traced;
-            let is_used_by_others =
-                has_more_users || user.is_some_and(|user| !maker.is_own_use(traced.maker, user));
+            let is_used_by_others = has_more_users
+                || user.is_some_and(|user| !creator.is_own_use(traced.creator, user));
             let Some(described) = described else {
                 is_incomplete |= !is_deleted;
                 survey.was_shared |= is_used_by_others;
@@ -66,7 +71,7 @@ impl LeftoverReader<'_> {
                 // A file of some other user, such as a container's subordinate uid, is a part of
                 // what the job left. To pass over it would let the rest go without it.
                 None => {
-                    maker.user.is_none_or(|user| user == object.uid)
+                    creator.user.is_none_or(|user| user == object.uid)
                         || self.exemptions.is_system(object.uid)
                 }
             };
@@ -88,19 +93,19 @@ impl LeftoverReader<'_> {
 
         // These are read last, so that they cover all that happened to the files above.
         let mut recorded = 0;
-        for of_lineage in maker.lineages.iter().map(|&lineage| files.of_lineage(lineage)) {
+        for of_lineage in creator.lineages.iter().map(|&lineage| files.of_lineage(lineage)) {
             recorded += of_lineage.made;
             is_incomplete |= of_lineage.has_missed_one;
             survey.was_shared |= of_lineage.was_shared;
             survey.has_changed_older |=
                 of_lineage.has_changed_older || of_lineage.changed_maker.is_some_and(is_stranger);
         }
-        survey.unseen = if files.misses()? != maker.misses {
+        survey.unseen = if files.misses()? != creator.misses {
             Some(Kept::Gap)
         } else if is_incomplete || addresses.len() < recorded {
             Some(Kept::Incomplete)
         } else {
-            maker.unseen
+            creator.unseen
         };
         Ok(survey)
     }

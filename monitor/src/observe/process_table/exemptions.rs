@@ -160,7 +160,7 @@ pub fn is_listed(program: &Path, names: &[PathBuf]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::config::Config;
+    use crate::node::config::Config;
 
     #[test]
     fn an_unresolved_name_spares_the_processes_that_it_may_cover() {

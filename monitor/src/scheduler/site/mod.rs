@@ -248,7 +248,7 @@ impl Driver for SiteLayout {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::config::Config;
+    use crate::node::config::Config;
 
     const FLUX: &str = include_str!("../../../layouts/flux.toml");
     const OAR: &str = include_str!("../../../layouts/oar.toml");

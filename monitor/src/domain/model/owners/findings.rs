@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Holder, Owners, Watched};
+use super::{Holder, Owners, UnownedGroup};
 use crate::domain::action::Repair;
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Uid;
 use crate::domain::layout::REPORT_ONLY;
@@ -20,11 +20,11 @@ const MAX_SHOWN: usize = 3;
 
 impl Owners {
     pub fn findings(&self, node: &NodeState) -> Vec<Finding> {
-        let orphans = self.orphans.iter().filter(|(_, watched)| !watched.is_listed());
-        let outside = self.outside.iter().filter(|(_, watched)| !watched.is_listed());
+        let orphans = self.orphans.iter().filter(|(_, group)| !group.is_listed());
+        let outside = self.outside.iter().filter(|(_, group)| !group.is_listed());
         let holders = self.holders.iter();
-        (orphans.map(|(origin, watched)| self.orphan_finding(node, origin, watched)))
-            .chain(outside.map(|(user, watched)| self.outside_finding(node, *user, watched)))
+        (orphans.map(|(instance, group)| self.orphan_finding(node, instance, group)))
+            .chain(outside.map(|(user, group)| self.outside_finding(node, *user, group)))
             .chain(holders.filter_map(|(holder, held)| self.device_finding(node, holder, held)))
             .collect()
     }
@@ -39,10 +39,10 @@ impl Owners {
             let reason = format!("{program} {pid} is alive, and the job has no cgroup");
             Some((key, job.id.clone(), State::Running, reason))
         });
-        let ended = self.orphans.iter().map(|(origin, watched)| {
-            let state = self.state_of(node, origin, watched);
-            let reason = self.orphan_evidence(origin, watched);
-            (&origin.job, node.descent.id(origin), state, reason)
+        let ended = self.orphans.iter().map(|(instance, group)| {
+            let state = self.state_of(node, instance, group);
+            let reason = self.orphan_evidence(instance, group);
+            (&instance.job, node.descent.id(instance), state, reason)
         });
         let seen: BTreeSet<_> = node.seen_jobs().map(|(key, _)| key).collect();
         let mut listed: BTreeSet<_> =
@@ -75,24 +75,34 @@ impl Owners {
         reports
     }
 
-    pub fn state_of(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> State {
-        let has_ended = match origin.job.scheduler.end {
-            ProofOfEnd::Controller(_) => watched.is_unlisted(),
+    pub fn state_of(
+        &self,
+        node: &NodeState,
+        instance: &JobInstance,
+        group: &UnownedGroup,
+    ) -> State {
+        let has_ended = match instance.job.scheduler.end {
+            ProofOfEnd::Controller(_) => group.is_unlisted(),
             ProofOfEnd::Inspection | ProofOfEnd::SelfManaged | ProofOfEnd::Never => {
-                watched.has_lasted(node.policy.grace)
+                group.has_lasted(node.policy.grace)
             }
         };
         if has_ended { State::Ended } else { State::Unknown }
     }
 
-    fn orphan_finding(&self, node: &NodeState, origin: &Origin, watched: &Watched) -> Finding {
-        let (policy, facts) = (&node.policy, node.descent.facts(origin));
+    fn orphan_finding(
+        &self,
+        node: &NodeState,
+        instance: &JobInstance,
+        group: &UnownedGroup,
+    ) -> Finding {
+        let (policy, facts) = (&node.policy, node.descent.facts(instance));
         let user = facts.and_then(|facts| facts.user());
-        let nodes =
-            facts.map(|facts| facts.controller_nodes(&origin.job, &policy.schedulers, &node.roots));
-        let is_fair = |user| watched.entries.iter().any(|entry| entry.is_fair_orphan(user));
+        let nodes = facts
+            .map(|facts| facts.controller_nodes(&instance.job, &policy.schedulers, &node.roots));
+        let is_fair = |user| group.entries.iter().any(|entry| entry.is_killable_orphan(user));
         let by_hand = |reason: &str| format!("end them by hand: {reason}");
-        let advice = match (origin.job.scheduler.end, &nodes, user) {
+        let advice = match (instance.job.scheduler.end, &nodes, user) {
             (ProofOfEnd::SelfManaged, ..) => by_hand("a release ends only what is in the job"),
             (ProofOfEnd::Never, ..) => by_hand(REPORT_ONLY),
             (ProofOfEnd::Controller(_), Some(Err(reason)), _) => by_hand(reason),
@@ -100,7 +110,7 @@ impl Owners {
             (.., Some(user)) if !is_fair(user) => {
                 by_hand("they are not the job's user's, or are never signalled")
             }
-            _ if let Some(reason) = node.users_other_job(origin) => format!(
+            _ if let Some(reason) = node.users_other_job(instance) => format!(
                 "they are not killed while their user may have a job here, which may be using them: {reason}"
             ),
             _ if policy.daemon_enforces(Repair::KillOrphans) => {
@@ -108,32 +118,32 @@ impl Owners {
             }
             _ => format!("end them by hand, or {}", policy.how_to_enforce(Repair::KillOrphans)),
         };
-        let awaits_answer = matches!(nodes, Some(Ok(_))) && !watched.is_unlisted();
-        let evidence = self.orphan_evidence(origin, watched);
+        let awaits_answer = matches!(nodes, Some(Ok(_))) && !group.is_unlisted();
+        let evidence = self.orphan_evidence(instance, group);
         Finding {
-            job: Some(node.descent.id(origin)),
+            job: Some(node.descent.id(instance)),
             user: user.map(|user| self.user_name(user)),
-            provisional: awaits_answer || !watched.has_lasted(policy.grace),
-            excuse: Excuse::of_processes(&watched.entries).or(orphans_excuse(origin, watched)),
-            ..origin.job.scheduler.finding(FindingKind::Orphan, evidence, advice)
+            provisional: awaits_answer || !group.has_lasted(policy.grace),
+            excuse: Excuse::of_processes(&group.entries).or(orphans_excuse(instance, group)),
+            ..instance.job.scheduler.finding(FindingKind::Orphan, evidence, advice)
         }
     }
 
-    pub fn orphan_evidence(&self, origin: &Origin, watched: &Watched) -> String {
+    pub fn orphan_evidence(&self, instance: &JobInstance, group: &UnownedGroup) -> String {
         let facts = [
-            Some(format!("outlived the job: {}", describe(&watched.entries))),
-            Some(match &watched.moved {
+            Some(format!("outlived the job: {}", describe(&group.entries))),
+            Some(match &group.moved {
                 Some(moved) => moved.to_string(),
                 None => "started outside any cgroup of the job".to_owned(),
             }),
-            Some(format!("no {} for {}", origin.job.scheduler.supervisor(), lasted(watched))),
-            watched.verdict().map(ControllerVerdict::describe),
-            watched.describe_attempt(),
+            Some(format!("no {} for {}", instance.job.scheduler.supervisor(), lasted(group))),
+            group.verdict().map(ControllerVerdict::describe),
+            group.describe_attempt(),
         ];
         Vec::from_iter(facts.into_iter().flatten()).join("; ")
     }
 
-    fn outside_finding(&self, node: &NodeState, user: Uid, watched: &Watched) -> Finding {
+    fn outside_finding(&self, node: &NodeState, user: Uid, group: &UnownedGroup) -> Finding {
         let (policy, name) = (&node.policy, self.user_name(user));
         let advice = match (&self.hidden_job, policy.outside_after) {
             _ if !policy.daemon_enforces(Repair::KillOutside) => {
@@ -148,35 +158,36 @@ impl Owners {
                 span(after.unwrap_or_default())
             ),
         };
-        let evidence = self.outside_evidence(watched);
+        let evidence = self.outside_evidence(group);
         Finding {
             user: Some(name),
-            provisional: !self.has_no_job(watched),
+            provisional: !self.has_no_job(group),
             ..Finding::of_node(FindingKind::OutsideJob, evidence, advice)
         }
     }
 
-    fn has_no_job(&self, user: &Watched) -> bool {
+    fn has_no_job(&self, user: &UnownedGroup) -> bool {
         user.is_unlisted() && self.hidden_job.is_none()
     }
 
-    pub fn outside_evidence(&self, watched: &Watched) -> String {
+    pub fn outside_evidence(&self, group: &UnownedGroup) -> String {
         let facts = [
-            Some(format!(
-                "no job here for {}, and {}",
-                lasted(watched),
-                describe(&watched.entries)
-            )),
-            watched.verdict().map(|verdict| match verdict {
+            Some(format!("no job here for {}, and {}", lasted(group), describe(&group.entries))),
+            group.verdict().map(|verdict| match verdict {
                 ControllerVerdict::Ended => "the controller lists none for the user".to_owned(),
                 other => other.describe(),
             }),
-            watched.describe_attempt(),
+            group.describe_attempt(),
         ];
         Vec::from_iter(facts.into_iter().flatten()).join("; ")
     }
 
-    fn device_finding(&self, node: &NodeState, holder: &Holder, held: &Watched) -> Option<Finding> {
+    fn device_finding(
+        &self,
+        node: &NodeState,
+        holder: &Holder,
+        held: &UnownedGroup,
+    ) -> Option<Finding> {
         let devices: BTreeSet<_> = held.entries.iter().flat_map(|entry| &entry.devices).collect();
         let evidence = format!(
             "{} held by {}",
@@ -185,7 +196,7 @@ impl Owners {
         );
         let holders_excuse = match holder {
             Holder::Stray(key) => node.jobs.get(key)?.excuse(key, &node.policy),
-            Holder::Orphans(origin) => orphans_excuse(origin, self.orphans.get(origin)?),
+            Holder::Orphans(instance) => orphans_excuse(instance, self.orphans.get(instance)?),
             Holder::User(_) | Holder::Container(_) => None,
         };
         let finding = |advice: &str| Finding {
@@ -203,10 +214,10 @@ impl Owners {
                 job: Some(node.jobs.get(key)?.id(key)),
                 ..finding("end the job's strays, which frees the device")
             },
-            Holder::Orphans(origin) => {
-                let watched = self.orphans.get(origin).filter(|watched| !watched.is_listed())?;
+            Holder::Orphans(instance) => {
+                let group = self.orphans.get(instance).filter(|group| !group.is_listed())?;
                 let Finding { scheduler, job, user, provisional, .. } =
-                    self.orphan_finding(node, origin, watched);
+                    self.orphan_finding(node, instance, group);
                 let advice = "end the job's orphans, which frees the device";
                 also_provisional(Finding { scheduler, job, user, ..finding(advice) }, provisional)
             }
@@ -225,9 +236,9 @@ impl Owners {
 }
 
 /// A controller that has not answered, or that cannot be asked, may still list the orphans' job.
-fn orphans_excuse(origin: &Origin, watched: &Watched) -> Option<Excuse> {
-    let has_controller = matches!(origin.job.scheduler.end, ProofOfEnd::Controller(_));
-    (has_controller && !watched.is_unlisted()).then_some(Excuse::AwaitsController)
+fn orphans_excuse(instance: &JobInstance, group: &UnownedGroup) -> Option<Excuse> {
+    let has_controller = matches!(instance.job.scheduler.end, ProofOfEnd::Controller(_));
+    (has_controller && !group.is_unlisted()).then_some(Excuse::AwaitsController)
 }
 
 pub(super) fn gaps(table: &ProcessTable) -> Vec<String> {
@@ -259,6 +270,6 @@ fn describe(entries: &[ProcessEntry]) -> String {
     )
 }
 
-fn lasted(watched: &Watched) -> String {
-    span(watched.seen.since(watched.since))
+fn lasted(group: &UnownedGroup) -> String {
+    span(group.seen.since(group.since))
 }

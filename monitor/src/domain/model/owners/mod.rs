@@ -6,12 +6,12 @@ mod watched;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use self::watched::Watched;
+pub use self::watched::UnownedGroup;
 use super::descent::{DescentTable, JobFacts};
 use super::job::{ControllerVerdict, JobState};
 use super::node::NodeState;
 use crate::domain::controller::UsersAnswer;
-use crate::domain::descent::{Descent, Origin};
+use crate::domain::descent::{Descent, JobInstance};
 use crate::domain::ids::{Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::processes::{ProcessEntry, ProcessTable, RunningJob, Spared};
@@ -22,14 +22,14 @@ use crate::domain::supervisors::{Doubt, Liveness};
 pub struct Owners {
     /// The running jobs that only their supervisor shows.
     pub without_cgroups: BTreeMap<JobKey, RunningJob>,
-    pub orphans: BTreeMap<Origin, Watched>,
+    pub orphans: BTreeMap<JobInstance, UnownedGroup>,
     /// The jobs with no sign of life that have made tmpfs files or segments, each with its descendants.
-    pub makers: BTreeMap<Origin, Watched>,
+    pub creators: BTreeMap<JobInstance, UnownedGroup>,
     /// The running or unknown jobs of each user who has one.
     pub job_users: BTreeMap<Uid, BTreeSet<JobKey>>,
     /// Each user who has processes here and no job.
-    pub outside: BTreeMap<Uid, Watched>,
-    pub holders: BTreeMap<Holder, Watched>,
+    pub outside: BTreeMap<Uid, UnownedGroup>,
+    pub holders: BTreeMap<Holder, UnownedGroup>,
     pub user_names: BTreeMap<Uid, String>,
     /// Why any user may have a job here that no controller would list.
     pub hidden_job: Option<String>,
@@ -43,7 +43,7 @@ pub struct Owners {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Holder {
     Stray(JobKey),
-    Orphans(Origin),
+    Orphans(JobInstance),
     User(Uid),
     Container(String),
 }
@@ -51,9 +51,9 @@ pub enum Holder {
 /// One reading's processes, sorted by whom they are held against.
 #[derive(Default)]
 struct Sorted<'a> {
-    orphans: BTreeMap<Origin, Vec<&'a ProcessEntry>>,
-    descendants: BTreeMap<&'a Origin, Vec<&'a ProcessEntry>>,
-    moves: BTreeMap<&'a Origin, &'a Arc<str>>,
+    orphans: BTreeMap<JobInstance, Vec<&'a ProcessEntry>>,
+    descendants: BTreeMap<&'a JobInstance, Vec<&'a ProcessEntry>>,
+    moves: BTreeMap<&'a JobInstance, &'a Arc<str>>,
     outside: BTreeMap<Uid, Vec<&'a ProcessEntry>>,
     holders: BTreeMap<Holder, Vec<&'a ProcessEntry>>,
     /// The users of each running or unknown job.
@@ -79,9 +79,9 @@ impl Owners {
         outside.retain(|user, _| node.policy.outside_after.is_some() && !has_job(user));
         holders.retain(|holder, _| !matches!(holder, Holder::User(user) if has_job(user)));
 
-        let mut orphans = Watched::follow(before.orphans, orphans, table, |_, _| true);
-        for (origin, watched) in &mut orphans {
-            watched.moved = moves.get(origin).copied().cloned();
+        let mut orphans = UnownedGroup::follow(before.orphans, orphans, table, |_, _| true);
+        for (instance, group) in &mut orphans {
+            group.moved = moves.get(instance).copied().cloned();
         }
         let tracked = node.jobs_in(|state| !matches!(state, JobState::Leaked { .. }));
         let anonymous_job = (tracked.map(|(key, _)| key).chain(jobs.keys().copied())).find(|key| {
@@ -94,17 +94,19 @@ impl Owners {
             Some((key.clone(), table.running.get(key)?.clone()))
         });
         let of_files = table.kernel.iter().flat_map(|kernel| &kernel.of_files);
-        let makers = (of_files.filter_map(|&lineage| node.descent.get(Some(lineage))))
-            .map(|descent| &descent.origin)
-            .filter(|origin| has_no_life(node, table, origin))
-            .map(|origin| (origin.clone(), descendants.get(origin).cloned().unwrap_or_default()));
+        let creators = (of_files.filter_map(|&lineage| node.descent.get(Some(lineage))))
+            .map(|descent| &descent.instance)
+            .filter(|instance| has_no_life(node, table, instance))
+            .map(|instance| {
+                (instance.clone(), descendants.get(instance).cloned().unwrap_or_default())
+            });
         let mut owners = Self {
-            makers: Watched::follow(before.makers, makers.collect(), table, |_, _| true),
+            creators: UnownedGroup::follow(before.creators, creators.collect(), table, |_, _| true),
             job_users,
             without_cgroups: without_cgroups.collect(),
             orphans,
-            outside: Watched::follow(before.outside, outside, table, Watched::has_any_of),
-            holders: Watched::follow(before.holders, holders, table, Watched::has_any_of),
+            outside: UnownedGroup::follow(before.outside, outside, table, UnownedGroup::has_any_of),
+            holders: UnownedGroup::follow(before.holders, holders, table, UnownedGroup::has_any_of),
             user_names: table.users.clone(),
             hidden_job: (anonymous_job.map(|job| format!("{job} may be any user's")))
                 .or_else(|| table.supervisors.any_doubt().map(Doubt::to_string)),
@@ -122,13 +124,13 @@ impl Owners {
         earlier: &BTreeMap<Uid, BTreeSet<JobKey>>,
         now: Time,
     ) {
-        let of_files = self.makers.iter_mut().map(|(job, it)| (!it.entries.is_empty(), job, it));
+        let of_files = self.creators.iter_mut().map(|(job, it)| (!it.entries.is_empty(), job, it));
         let of_orphans = self.orphans.iter_mut().map(|(job, it)| (false, job, it));
-        for (has_descendants, origin, watched) in of_files.chain(of_orphans) {
-            if has_descendants || other_job(node, &self.job_users, origin).is_some() {
-                watched.clear_since = None;
-            } else if watched.clear_since.is_none() || other_job(node, earlier, origin).is_some() {
-                watched.clear_since = Some(now);
+        for (has_descendants, instance, group) in of_files.chain(of_orphans) {
+            if has_descendants || other_job(node, &self.job_users, instance).is_some() {
+                group.clear_since = None;
+            } else if group.clear_since.is_none() || other_job(node, earlier, instance).is_some() {
+                group.clear_since = Some(now);
             }
         }
     }
@@ -137,32 +139,32 @@ impl Owners {
     /// answer that no longer lists it.
     pub fn on_users_answer(&mut self, descent: &DescentTable, answer: &UsersAnswer) {
         let Ok(users) = &answer.users else { return };
-        for (origin, watched) in &mut self.makers {
-            let user = descent.facts(origin).and_then(JobFacts::user);
+        for (instance, group) in &mut self.creators {
+            let user = descent.facts(instance).and_then(JobFacts::user);
             let is_listed = user.is_some_and(|user| users.contains(&user));
             // An earlier answer can list the user for this very job.
-            if watched.unlisted_since.is_none_or(|ended| answer.asked < ended) {
+            if group.unlisted_since.is_none_or(|ended| answer.asked < ended) {
                 continue;
             }
-            if watched.is_user_listed && !is_listed {
-                watched.clear_since = watched.clear_since.map(|since| since.max(answer.asked));
+            if group.is_user_listed && !is_listed {
+                group.clear_since = group.clear_since.map(|since| since.max(answer.asked));
             }
-            watched.is_user_listed = is_listed;
+            group.is_user_listed = is_listed;
         }
     }
 
     /// Why the user of this ended job has, or may have, another job here.
-    pub fn users_other_job(&self, node: &NodeState, origin: &Origin) -> Option<String> {
-        let job = other_job(node, &self.job_users, origin);
+    pub fn users_other_job(&self, node: &NodeState, instance: &JobInstance) -> Option<String> {
+        let job = other_job(node, &self.job_users, instance);
         job.map(|job| format!("{job} is the same user's")).or_else(|| self.hidden_job.clone())
     }
 
-    pub fn watched(&self) -> impl Iterator<Item = &Watched> {
+    pub fn group(&self) -> impl Iterator<Item = &UnownedGroup> {
         self.orphans.values().chain(self.outside.values()).chain(self.holders.values())
     }
 
     /// The users whose devices are held, and of whom the controller has to be asked.
-    pub fn device_users(&self) -> impl Iterator<Item = (&Uid, &Watched)> {
+    pub fn device_users(&self) -> impl Iterator<Item = (&Uid, &UnownedGroup)> {
         self.holders.iter().filter_map(|(holder, held)| match holder {
             Holder::User(user) => Some((user, held)),
             _ => None,
@@ -170,7 +172,7 @@ impl Owners {
     }
 
     /// All that an answer about users bears on.
-    pub fn users_mut(&mut self) -> impl Iterator<Item = (&Uid, &mut Watched)> {
+    pub fn users_mut(&mut self) -> impl Iterator<Item = (&Uid, &mut UnownedGroup)> {
         let holders = self.holders.iter_mut().filter_map(|(holder, held)| match holder {
             Holder::User(user) => Some((user, held)),
             _ => None,
@@ -193,7 +195,7 @@ impl<'a> Sorted<'a> {
         descent: Option<&'a Descent>,
     ) {
         if let Some(descent) = descent.filter(|_| entry.keeps_its_jobs_files()) {
-            self.descendants.entry(&descent.origin).or_default().push(entry);
+            self.descendants.entry(&descent.instance).or_default().push(entry);
         }
         let holder = match (entry.job(), descent) {
             (Some(job), _) => {
@@ -202,22 +204,22 @@ impl<'a> Sorted<'a> {
                 matches!(state, Some(JobState::Stray { .. })).then(|| Holder::Stray(job.clone()))
             }
             _ if entry.spared == Some(Spared::SchedulerDaemon) => None,
-            (None, Some(Descent { origin, moved })) => {
-                let has_ended = has_no_life(node, table, origin);
-                let verdict = before.orphans.get(origin).and_then(Watched::verdict);
+            (None, Some(Descent { instance, moved })) => {
+                let has_ended = has_no_life(node, table, instance);
+                let verdict = before.orphans.get(instance).and_then(UnownedGroup::verdict);
                 let is_proved = verdict == Some(&ControllerVerdict::Ended)
-                    || !matches!(origin.job.scheduler.end, ProofOfEnd::Controller(_));
+                    || !matches!(instance.job.scheduler.end, ProofOfEnd::Controller(_));
                 if !(has_ended && is_proved) {
-                    self.add_user(node, &origin.job, entry, descent);
+                    self.add_user(node, &instance.job, entry, descent);
                 }
                 let is_orphan = has_ended && entry.location.in_scope;
                 if is_orphan {
-                    self.orphans.entry(origin.clone()).or_default().push(entry);
-                    self.moves.extend(moved.as_ref().map(|moved| (origin, moved)));
+                    self.orphans.entry(instance.clone()).or_default().push(entry);
+                    self.moves.extend(moved.as_ref().map(|moved| (instance, moved)));
                 }
-                is_orphan.then(|| Holder::Orphans(origin.clone()))
+                is_orphan.then(|| Holder::Orphans(instance.clone()))
             }
-            (None, None) if entry.is_fair_outside() => {
+            (None, None) if entry.is_killable_outside() => {
                 self.outside.entry(entry.process.uid).or_default().push(entry);
                 Some(Holder::User(entry.process.uid))
             }
@@ -246,7 +248,7 @@ impl<'a> Sorted<'a> {
         };
         users.extend(Some(entry.process.uid).filter(is_user));
         users.extend(entry.location.job.as_ref().and_then(|job| job.user));
-        let facts = descent.and_then(|descent| node.descent.facts(&descent.origin));
+        let facts = descent.and_then(|descent| node.descent.facts(&descent.instance));
         users.extend(facts.iter().flat_map(|facts| facts.users()));
     }
 }
@@ -255,16 +257,16 @@ impl<'a> Sorted<'a> {
 fn other_job<'j>(
     node: &NodeState,
     job_users: &'j BTreeMap<Uid, BTreeSet<JobKey>>,
-    origin: &Origin,
+    instance: &JobInstance,
 ) -> Option<&'j JobKey> {
-    let jobs = job_users.get(&node.descent.facts(origin)?.user()?)?;
-    jobs.iter().find(|job| **job != origin.job || origin.supervisor.is_some())
+    let jobs = job_users.get(&node.descent.facts(instance)?.user()?)?;
+    jobs.iter().find(|job| **job != instance.job || instance.supervisor.is_some())
 }
 
 /// Whether the job is known to have shown no sign of life during or since the reading.
-fn has_no_life(node: &NodeState, table: &ProcessTable, origin: &Origin) -> bool {
-    let Origin { job, supervisor } = origin;
-    let last_life: Option<Time> = node.descent.facts(origin).and_then(|facts| facts.last_life);
+fn has_no_life(node: &NodeState, table: &ProcessTable, instance: &JobInstance) -> bool {
+    let JobInstance { job, supervisor } = instance;
+    let last_life: Option<Time> = node.descent.facts(instance).and_then(|facts| facts.last_life);
     let by_supervisors = match (table.supervisors.of(job), supervisor) {
         (Liveness::Absent, _) => true,
         // Another job has its slot.

@@ -12,7 +12,7 @@ use crate::domain::processes::{ProcessEntry, ProcessTable};
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(10);
 
-pub struct Watched {
+pub struct UnownedGroup {
     /// The oldest comes first.
     pub entries: Vec<ProcessEntry>,
     /// When the first reading that found them ended.
@@ -34,7 +34,7 @@ pub struct Watched {
     attempts: u32,
 }
 
-impl Watched {
+impl UnownedGroup {
     /// Groups that the reading no longer has are dropped, and so are those that `goes_on` denies.
     pub(super) fn follow<K: Ord>(
         mut before: BTreeMap<K, Self>,
@@ -132,7 +132,7 @@ mod tests {
     /// The seconds for which each of four such attempts in a row puts off the next.
     fn delays(outcome: &Outcome, changed: bool) -> [u64; 4] {
         let now = Time(Duration::ZERO);
-        let mut watched = Watched::new(now);
+        let mut group = UnownedGroup::new(now);
         let action = Action {
             subject: Subject::User { uid: Uid(1000), name: "alice".to_owned() },
             kind: ActionKind::KillOutside {
@@ -144,10 +144,10 @@ mod tests {
         };
         let effect = Effect { changed, ..Effect::default() };
         let result = ActionResult { action, outcome: outcome.clone(), effect };
-        watched.seen = now + MIN_RETRY_DELAY;
+        group.seen = now + MIN_RETRY_DELAY;
         [(); 4].map(|()| {
-            watched.record_attempt(&result, now);
-            watched.attempt_allowed_at().unwrap().since(now).as_secs()
+            group.record_attempt(&result, now);
+            group.attempt_allowed_at().unwrap().since(now).as_secs()
         })
     }
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::Planner;
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::Time;
-use crate::domain::leftovers::Remains;
+use crate::domain::leftovers::LeftoverSummary;
 use crate::domain::model::Task;
 use crate::domain::model::node::NodeState;
 
@@ -17,7 +17,7 @@ const MIN_COST_RATIO: u32 = 3;
 
 pub struct LeftoversPlanner {
     /// When the reading under way began, and its jobs.
-    reading: Option<(Time, Vec<Origin>)>,
+    reading: Option<(Time, Vec<JobInstance>)>,
     not_before: Time,
     /// When every job is next read. Until then, only those are that have changed.
     all_due: Time,
@@ -28,16 +28,16 @@ impl LeftoversPlanner {
         Self { reading: None, not_before: now, all_due: now }
     }
 
-    fn changed(node: &NodeState) -> impl Iterator<Item = &Origin> {
-        let jobs = node.owners.makers.iter();
-        jobs.filter(|(origin, job)| node.leftovers.current(origin, job).is_none())
-            .map(|(origin, _)| origin)
+    fn changed(node: &NodeState) -> impl Iterator<Item = &JobInstance> {
+        let jobs = node.owners.creators.iter();
+        jobs.filter(|(instance, job)| node.leftovers.current(instance, job).is_none())
+            .map(|(instance, _)| instance)
     }
 
     pub fn on_reading(
         &mut self,
         node: &mut NodeState,
-        found: Result<Vec<(Origin, Remains)>, String>,
+        found: Result<Vec<(JobInstance, LeftoverSummary)>, String>,
         now: Time,
     ) {
         let Some((began, asked)) = self.reading.take() else { return };
@@ -50,16 +50,16 @@ impl LeftoversPlanner {
         leftovers.failure = found.as_ref().err().map(|error| format!("leftovers: {error}"));
         let all = asked
             .into_iter()
-            .map(|origin| (origin, Remains::default()))
+            .map(|instance| (instance, LeftoverSummary::default()))
             .chain(found.unwrap_or_default());
-        leftovers.remains.extend(all.map(|(origin, remains)| (origin, (began, remains))));
-        leftovers.remains.retain(|origin, _| owners.makers.contains_key(origin));
+        leftovers.summary.extend(all.map(|(instance, summary)| (instance, (began, summary))));
+        leftovers.summary.retain(|instance, _| owners.creators.contains_key(instance));
     }
 }
 
 impl Planner for LeftoversPlanner {
     fn due(&self, node: &NodeState, _: Time) -> Option<Time> {
-        let is_wanted = node.policy.daemon.is_some() && !node.owners.makers.is_empty();
+        let is_wanted = node.policy.daemon.is_some() && !node.owners.creators.is_empty();
         (is_wanted && self.reading.is_none()).then(|| match Self::changed(node).next() {
             Some(_) => self.not_before,
             None => self.not_before.max(self.all_due),
@@ -68,17 +68,18 @@ impl Planner for LeftoversPlanner {
 
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         let due: Vec<_> = match self.all_due <= now {
-            true => node.owners.makers.keys().cloned().collect(),
+            true => node.owners.creators.keys().cloned().collect(),
             false => Self::changed(node).cloned().collect(),
         };
-        let makers = node.descent.makers(|origin| due.binary_search(origin).is_ok());
-        let makers = makers.into_iter().map(|(origin, maker)| (origin.clone(), maker)).collect();
+        let creators = node.descent.creators(|instance| due.binary_search(instance).is_ok());
+        let creators =
+            creators.into_iter().map(|(instance, creator)| (instance.clone(), creator)).collect();
         self.reading = Some((now, due));
-        Some(Task::ReadLeftovers(makers))
+        Some(Task::ReadLeftovers(creators))
     }
 
     /// The exemptions may have changed.
     fn reconfigure(&mut self, node: &mut NodeState, _: Time) {
-        node.leftovers.remains.clear();
+        node.leftovers.summary.clear();
     }
 }

@@ -4,14 +4,14 @@
 use super::pacing::Pacing;
 use super::queue::WorkQueue;
 use super::users::Step;
-use super::{Planner, origins};
+use super::{Planner, instances};
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
 use crate::domain::controller::ControllerAnswer;
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::Time;
 use crate::domain::model::job::PROOF_LIFETIME;
 use crate::domain::model::node::NodeState;
-use crate::domain::model::owners::Watched;
+use crate::domain::model::owners::UnownedGroup;
 use crate::domain::model::{Policy, Task};
 use crate::domain::outcome::ActionResult;
 use crate::domain::scheduler::ProofOfEnd;
@@ -20,7 +20,7 @@ pub struct OrphanPlanner {
     pub queue: WorkQueue,
     pacing: Pacing,
     /// The job whose orphans are being killed.
-    killing: Option<Origin>,
+    killing: Option<JobInstance>,
 }
 
 impl OrphanPlanner {
@@ -33,31 +33,31 @@ impl OrphanPlanner {
     fn step(
         &self,
         node: &NodeState,
-        (origin, watched): (&Origin, &Watched),
+        (instance, group): (&JobInstance, &UnownedGroup),
         now: Time,
     ) -> Option<(Time, Step)> {
-        let (policy, scheduler) = (&node.policy, origin.job.scheduler);
-        let facts = node.descent.facts(origin).filter(|_| watched.has_lasted(policy.grace))?;
+        let (policy, scheduler) = (&node.policy, instance.job.scheduler);
+        let facts = node.descent.facts(instance).filter(|_| group.has_lasted(policy.grace))?;
         match scheduler.end {
             ProofOfEnd::SelfManaged | ProofOfEnd::Never => return None,
-            ProofOfEnd::Controller(_) if !watched.is_unlisted() => {
-                origins::nodes(node, origin)?;
+            ProofOfEnd::Controller(_) if !group.is_unlisted() => {
+                instances::nodes(node, instance)?;
                 let interval = policy.ask_intervals.get(&scheduler).copied().unwrap_or_default();
-                let at = self.pacing.due(interval, watched.answer.is_none(), now)?;
+                let at = self.pacing.due(interval, group.answer.is_none(), now)?;
                 return Some((at, Step::AskAboutJob));
             }
             ProofOfEnd::Controller(_) | ProofOfEnd::Inspection => {}
         }
         let user = facts.user()?;
-        let has_victims = watched.entries.iter().any(|entry| entry.is_fair_orphan(user));
-        if !has_victims || node.owners.users_other_job(node, origin).is_some() {
+        let has_victims = group.entries.iter().any(|entry| entry.is_killable_orphan(user));
+        if !has_victims || node.owners.users_other_job(node, instance).is_some() {
             return None;
         }
         // An answer that lists no job of the user says again that this one has ended.
-        let ripe = watched.attempt_allowed_at()?.max(watched.clear_since?);
-        let ripe = ripe.max(watched.unlisted_since.unwrap_or(ripe));
+        let ripe = group.attempt_allowed_at()?.max(group.clear_since?);
+        let ripe = ripe.max(group.unlisted_since.unwrap_or(ripe));
         let at = ripe.max(self.queue.free_at(now)?).max(now);
-        if matches!(scheduler.end, ProofOfEnd::Inspection) && at >= watched.seen + PROOF_LIFETIME {
+        if matches!(scheduler.end, ProofOfEnd::Inspection) && at >= group.seen + PROOF_LIFETIME {
             return None;
         }
         node.step_for_user(scheduler, user, (ripe, at), now)
@@ -67,7 +67,7 @@ impl OrphanPlanner {
         &self,
         node: &'a NodeState,
         now: Time,
-    ) -> impl Iterator<Item = (&'a Origin, Time, Step)> {
+    ) -> impl Iterator<Item = (&'a JobInstance, Time, Step)> {
         node.owners.orphans.iter().filter_map(move |job| {
             let (at, step) = self.step(node, job, now)?;
             Some((job.0, at, step))
@@ -75,7 +75,7 @@ impl OrphanPlanner {
     }
 
     pub fn on_answer(&mut self, node: &mut NodeState, answer: &ControllerAnswer, now: Time) {
-        let fruitful = origins::record(node, |owners| &mut owners.orphans, answer, now);
+        let fruitful = instances::record(node, |owners| &mut owners.orphans, answer, now);
         self.pacing.on_answer(fruitful, now);
     }
 
@@ -84,9 +84,8 @@ impl OrphanPlanner {
         if result.effect.changed {
             node.users.end_back_off();
         }
-        if let Some(watched) = self.killing.take().and_then(|job| node.owners.orphans.get_mut(&job))
-        {
-            watched.record_attempt(result, now);
+        if let Some(group) = self.killing.take().and_then(|job| node.owners.orphans.get_mut(&job)) {
+            group.record_attempt(result, now);
         }
     }
 }
@@ -99,7 +98,7 @@ impl Planner for OrphanPlanner {
     fn plan(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
         let steps: Vec<_> = self.steps(node, now).collect();
         let due = steps.iter().filter(|(_, at, _)| *at <= now);
-        let &(origin, _, step) = due.min_by_key(|(.., step)| *step)?;
+        let &(instance, _, step) = due.min_by_key(|(.., step)| *step)?;
         let user_unlisted = match step {
             Step::Act { user_unlisted } => user_unlisted,
             Step::AskAboutUsers => return Some(node.users.ask()),
@@ -107,28 +106,28 @@ impl Planner for OrphanPlanner {
                 self.pacing.asking = true;
                 let waiting =
                     steps.iter().filter(|(.., other)| *other == step).map(|(job, ..)| *job);
-                let query = origins::query(node, origin.job.scheduler, waiting);
+                let query = instances::query(node, instance.job.scheduler, waiting);
                 return Some(Task::AskAboutOrphans(query));
             }
         };
-        let (watched, user) =
-            (node.owners.orphans.get(origin)?, node.descent.facts(origin)?.user()?);
-        let proof_expires = user_unlisted.unwrap_or(watched.seen) + PROOF_LIFETIME;
-        let lineages = watched.entries.iter().filter_map(|entry| entry.lineage).collect();
-        (self.queue.busy, self.killing) = (self.queue.spend(now), Some(origin.clone()));
+        let (group, user) =
+            (node.owners.orphans.get(instance)?, node.descent.facts(instance)?.user()?);
+        let proof_expires = user_unlisted.unwrap_or(group.seen) + PROOF_LIFETIME;
+        let lineages = group.entries.iter().filter_map(|entry| entry.lineage).collect();
+        (self.queue.busy, self.killing) = (self.queue.spend(now), Some(instance.clone()));
         Some(Task::KillProcesses(Action {
             subject: Subject::Job {
-                key: origin.job.clone(),
-                id: node.descent.id(origin),
+                key: instance.job.clone(),
+                id: node.descent.id(instance),
                 trees: Vec::new(),
             },
             kind: ActionKind::KillOrphans { proof_expires, user, lineages, user_unlisted },
-            evidence: node.owners.orphan_evidence(origin, watched),
+            evidence: node.owners.orphan_evidence(instance, group),
         }))
     }
 
     fn reconfigure(&mut self, node: &mut NodeState, _: Time) {
         self.queue.reconfigure(&node.policy);
-        node.owners.orphans.values_mut().for_each(|watched| watched.last_attempt = None);
+        node.owners.orphans.values_mut().for_each(|group| group.last_attempt = None);
     }
 }

@@ -8,7 +8,7 @@ use crate::domain::controller::UsersAnswer;
 use crate::domain::ids::{Time, Uid};
 use crate::domain::model::job::{ControllerVerdict, PROOF_LIFETIME};
 use crate::domain::model::node::NodeState;
-use crate::domain::model::owners::Watched;
+use crate::domain::model::owners::UnownedGroup;
 use crate::domain::model::{Policy, Task};
 use crate::domain::outcome::ActionResult;
 
@@ -36,24 +36,24 @@ impl OutsidePlanner {
     }
 
     /// What one user's processes need next, and when.
-    fn step(&self, node: &NodeState, watched: &Watched, now: Time) -> Option<(Time, Step)> {
+    fn step(&self, node: &NodeState, group: &UnownedGroup, now: Time) -> Option<(Time, Step)> {
         let policy = &node.policy;
         let after = policy.outside_after.filter(|_| policy.daemon.is_some())?;
-        watched.has_lasted(policy.grace.min(after)).then_some(())?;
+        group.has_lasted(policy.grace.min(after)).then_some(())?;
         let ask_at = |is_new| self.ask_at(policy, is_new, now);
-        let usual = ask_at(watched.answer.is_none());
+        let usual = ask_at(group.answer.is_none());
 
-        let kill_at = (watched.attempt_allowed_at().zip(self.queue.free_at(now)))
+        let kill_at = (group.attempt_allowed_at().zip(self.queue.free_at(now)))
             .map(|(allowed, free)| allowed.max(free).max(now))
             .filter(|_| node.owners.hidden_job.is_none());
         let (Some(kill_at), Some(since), Some((asked, _))) =
-            (kill_at, watched.unlisted_since, &watched.answer)
+            (kill_at, group.unlisted_since, &group.answer)
         else {
             return Some((usual?, Step::Ask));
         };
         let (ripe, proof_expires) = (since + after, *asked + PROOF_LIFETIME);
         match *asked >= ripe {
-            true if kill_at < proof_expires && watched.seen >= ripe => {
+            true if kill_at < proof_expires && group.seen >= ripe => {
                 Some((kill_at, Step::Kill { user_unlisted: *asked }))
             }
             true => Some((usual?, Step::Ask)),
@@ -62,8 +62,8 @@ impl OutsidePlanner {
     }
 
     fn first_step(&self, node: &NodeState, now: Time) -> Option<(Uid, Time, Step)> {
-        let steps = node.owners.outside.iter().filter_map(|(user, watched)| {
-            let (at, step) = self.step(node, watched, now)?;
+        let steps = node.owners.outside.iter().filter_map(|(user, group)| {
+            let (at, step) = self.step(node, group, now)?;
             Some((*user, at.max(now), step))
         });
         let holders = node.owners.device_users().filter_map(|(user, held)| {
@@ -77,14 +77,14 @@ impl OutsidePlanner {
         let UsersAnswer { asked, users } = answer;
         let asked_about = node.owners.users_mut().filter(|(_, one)| one.since <= *asked);
         let mut is_news = false;
-        for (user, watched) in asked_about {
+        for (user, group) in asked_about {
             let verdict = match users.as_ref().map(|users| users.contains(user)) {
                 Ok(false) => ControllerVerdict::Ended,
                 Ok(true) => ControllerVerdict::Listed("allocated".to_owned()),
                 Err(error) => ControllerVerdict::NoAnswer(error.clone()),
             };
-            is_news |= verdict == ControllerVerdict::Ended && watched.unlisted_since.is_none();
-            watched.record_answer(*asked, verdict);
+            is_news |= verdict == ControllerVerdict::Ended && group.unlisted_since.is_none();
+            group.record_answer(*asked, verdict);
         }
         if self.pacing.asking {
             self.pacing.on_answer(is_news, now);
@@ -94,9 +94,9 @@ impl OutsidePlanner {
     pub fn on_result(&mut self, node: &mut NodeState, result: &ActionResult, now: Time) {
         self.queue.finish(result);
         if let Subject::User { uid, .. } = &result.action.subject
-            && let Some(watched) = node.owners.outside.get_mut(uid)
+            && let Some(group) = node.owners.outside.get_mut(uid)
         {
-            watched.record_attempt(result, now);
+            group.record_attempt(result, now);
         }
     }
 }
@@ -112,16 +112,16 @@ impl Planner for OutsidePlanner {
             self.pacing.asking = true;
             return Some(Task::AskAboutUsers);
         };
-        let watched = node.owners.outside.get(&uid)?;
+        let group = node.owners.outside.get(&uid)?;
         self.queue.busy = self.queue.spend(now);
         Some(Task::KillProcesses(Action {
             subject: Subject::User { uid, name: node.owners.user_name(uid) },
             kind: ActionKind::KillOutside {
                 proof_expires: user_unlisted + PROOF_LIFETIME,
-                processes: watched.processes(),
+                processes: group.processes(),
                 user_unlisted,
             },
-            evidence: node.owners.outside_evidence(watched),
+            evidence: node.owners.outside_evidence(group),
         }))
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Planner;
-use crate::domain::descent::{DescentEvent, DescentRecord, Origin};
+use crate::domain::descent::{DescentEvent, DescentRecord, JobInstance};
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::model::node::NodeState;
@@ -55,10 +55,10 @@ impl ProcessPlanner {
                     node.jobs.contains_key(&job) || node.owners.without_cgroups.contains_key(&job);
                 self.requested |= !is_known;
                 node.runs.on_life(&job, Some(supervisor), time);
-                if let Some(origin) = Origin::new(job, Some(supervisor)) {
-                    node.descent.on_launch(lineage, &origin, supervisor, time, now);
-                    node.owners.orphans.remove(&origin);
-                    node.owners.makers.remove(&origin);
+                if let Some(instance) = JobInstance::new(job, Some(supervisor)) {
+                    node.descent.on_launch(lineage, &instance, supervisor, time, now);
+                    node.owners.orphans.remove(&instance);
+                    node.owners.creators.remove(&instance);
                 }
             }
             DescentEvent::Exec { lineage, user } => {
@@ -66,9 +66,9 @@ impl ProcessPlanner {
                 node.owners.outside.remove(&user);
                 if let Some(descent) = node.descent.get(Some(lineage)) {
                     let jobs = node.owners.job_users.entry(user).or_default();
-                    jobs.insert(descent.origin.job.clone());
+                    jobs.insert(descent.instance.job.clone());
                     let details = JobDetails { uid: Some(user), ..JobDetails::default() };
-                    node.runs.describe(&descent.origin.job, details, now);
+                    node.runs.describe(&descent.instance.job, details, now);
                 }
             }
             DescentEvent::Move { old, lineage, event } => {
@@ -79,13 +79,13 @@ impl ProcessPlanner {
     }
 
     pub fn on_supervisors(&mut self, node: &mut NodeState, supervisors: &Supervisors) {
-        let Owners { without_cgroups, orphans, makers, .. } = &mut node.owners;
+        let Owners { without_cgroups, orphans, creators, .. } = &mut node.owners;
         let before = without_cgroups.len();
         without_cgroups.retain(|key, _| !supervisors.all_of(key).is_empty());
         self.requested |= without_cgroups.len() < before;
-        for jobs in [orphans, makers] {
-            jobs.retain(|origin, _| {
-                origin.supervisor.is_some() || !supervisors.shows_life(&origin.job)
+        for jobs in [orphans, creators] {
+            jobs.retain(|instance, _| {
+                instance.supervisor.is_some() || !supervisors.shows_life(&instance.job)
             });
         }
     }
@@ -107,9 +107,9 @@ impl ProcessPlanner {
                     node.runs.on_running(key, job.supervisor, table.began);
                 }
                 let before = std::mem::replace(&mut self.last_reading, table.began);
-                let remains = &node.leftovers.remains;
+                let summary = &node.leftovers.summary;
                 let bytes =
-                    |job: &Origin| remains.get(job).map_or(u64::MAX, |(_, left)| left.bytes);
+                    |job: &JobInstance| summary.get(job).map_or(u64::MAX, |(_, left)| left.bytes);
                 node.descent.forget_unused(&table, before, &descents, bytes);
                 self.record =
                     Some(record).filter(|one| !one.seeds.is_empty() || one.saved.is_some());
@@ -121,9 +121,8 @@ impl ProcessPlanner {
             }
         }
         // Files can stay for ever, so they call for no more readings once their job's end is sure.
-        let makers = node.owners.makers.values().filter(|job| !job.has_lasted(grace));
-        let confirmations =
-            node.owners.watched().chain(makers).map(|watched| watched.since + grace);
+        let creators = node.owners.creators.values().filter(|job| !job.has_lasted(grace));
+        let confirmations = node.owners.group().chain(creators).map(|group| group.since + grace);
         let next = confirmations.map(|at| match at > self.last_reading {
             true => at.min(now + WATCHING.1),
             false => now + grace.clamp(WATCHING.0, WATCHING.1),

@@ -10,17 +10,17 @@ use std::time::Duration;
 use super::pacing::Pacing;
 use super::queue::WorkQueue;
 use super::users::Step;
-use super::{Planner, origins};
+use super::{Planner, instances};
 use crate::domain::action::{Action, ActionKind, Repair, Subject};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::Time;
 use crate::domain::model::arrays::PurgeGroup;
 use crate::domain::model::descent::JobFacts;
 use crate::domain::model::job::PROOF_LIFETIME;
 use crate::domain::model::leftovers::{evidence, kept_until};
 use crate::domain::model::node::NodeState;
-use crate::domain::model::owners::Watched;
+use crate::domain::model::owners::UnownedGroup;
 use crate::domain::model::{Policy, Task};
 use crate::domain::outcome::ActionResult;
 use crate::domain::scheduler::{ProofOfEnd, Scheduler};
@@ -32,7 +32,7 @@ const MAX_NAMED: usize = 20;
 pub struct PurgePlanner {
     pub queue: WorkQueue,
     pacing: Pacing,
-    purging: Vec<Origin>,
+    purging: Vec<JobInstance>,
 }
 
 /// What one job's leftovers need next.
@@ -59,34 +59,34 @@ impl PurgePlanner {
     fn need(
         &self,
         node: &NodeState,
-        origin: &Origin,
-        watched: &Watched,
+        instance: &JobInstance,
+        group: &UnownedGroup,
         now: Time,
     ) -> Option<Need> {
-        let (policy, scheduler) = (&node.policy, origin.job.scheduler);
-        let (_, remains) = node.leftovers.current(origin, watched)?;
-        let is_wanted = remains.bytes > policy.leftovers.report_above
-            || remains.deletable > 0 && policy.daemon_enforces(Repair::Purge);
-        if !is_wanted || !watched.has_lasted(policy.grace) {
+        let (policy, scheduler) = (&node.policy, instance.job.scheduler);
+        let (_, summary) = node.leftovers.current(instance, group)?;
+        let is_wanted = summary.bytes > policy.leftovers.report_above
+            || summary.deletable > 0 && policy.daemon_enforces(Repair::Purge);
+        if !is_wanted || !group.has_lasted(policy.grace) {
             return None;
         }
         let interval = policy.ask_intervals.get(&scheduler).copied().unwrap_or_default();
         match scheduler.end {
             ProofOfEnd::SelfManaged | ProofOfEnd::Never => return None,
-            ProofOfEnd::Controller(_) if !watched.is_unlisted() => {
-                origins::nodes(node, origin)?;
-                let due = self.pacing.due(interval, watched.answer.is_none(), now)?;
+            ProofOfEnd::Controller(_) if !group.is_unlisted() => {
+                instances::nodes(node, instance)?;
+                let due = self.pacing.due(interval, group.answer.is_none(), now)?;
                 return Some(Need::Answer { due });
             }
             ProofOfEnd::Controller(_) | ProofOfEnd::Inspection => {}
         }
-        if remains.deletable == 0 || node.owners.users_other_job(node, origin).is_some() {
+        if summary.deletable == 0 || node.owners.users_other_job(node, instance).is_some() {
             return None;
         }
-        let until = kept_until(node, watched)?;
-        let ripe = watched.attempt_allowed_at()?.max(until);
-        if watched.answer.as_ref().is_some_and(|(asked, _)| *asked < until) {
-            origins::nodes(node, origin)?;
+        let until = kept_until(node, group)?;
+        let ripe = group.attempt_allowed_at()?.max(until);
+        if group.answer.as_ref().is_some_and(|(asked, _)| *asked < until) {
+            instances::nodes(node, instance)?;
             return Some(Need::Answer { due: self.pacing.due(interval, true, now)?.max(ripe) });
         }
         Some(Need::Purge { ripe })
@@ -96,13 +96,13 @@ impl PurgePlanner {
         let mut steps = Vec::new();
         for group in node.purge_groups() {
             let mut all_ripe = Some(Time(Duration::ZERO));
-            for &(origin, watched) in &group {
-                match self.need(node, origin, watched, now) {
+            for &(instance, group) in &group {
+                match self.need(node, instance, group, now) {
                     Some(Need::Purge { ripe }) => {
                         all_ripe = all_ripe.map(|others| others.max(ripe))
                     }
                     Some(Need::Answer { due }) => {
-                        let jobs = vec![(origin, watched)];
+                        let jobs = vec![(instance, group)];
                         steps.push(Planned { jobs, at: due, step: Step::AskAboutJob });
                         all_ripe = None;
                     }
@@ -121,24 +121,25 @@ impl PurgePlanner {
         ripe: Time,
         now: Time,
     ) -> Option<Planned<'a>> {
-        let (origin, _) = jobs.first()?;
-        let user = node.descent.facts(origin)?.user()?;
+        let (instance, _) = jobs.first()?;
+        let user = node.descent.facts(instance)?.user()?;
         let at = ripe.max(self.queue.free_at(now)?).max(now);
-        let (at, step) = node.step_for_user(origin.job.scheduler, user, (ripe, at), now)?;
+        let (at, step) = node.step_for_user(instance.job.scheduler, user, (ripe, at), now)?;
         Some(Planned { jobs, at, step })
     }
 
     fn query(node: &NodeState, scheduler: Scheduler, jobs: &PurgeGroup) -> ControllerQuery {
-        let mut query = origins::query(node, scheduler, jobs.iter().map(|(origin, _)| *origin));
+        let mut query =
+            instances::query(node, scheduler, jobs.iter().map(|(instance, _)| *instance));
         // A requeued job may come back for its checkpoint.
         query.counts_requeued = true;
         // A listing of the pending jobs is dear, so it waits for the question that precedes a purge.
         // A site that keeps nothing for any time wants no files handed on.
         if !node.policy.leftovers.keep_for.is_zero() {
-            for (origin, _) in jobs.iter().filter(|(_, watched)| watched.answer.is_some()) {
-                let user = node.descent.facts(origin).and_then(JobFacts::user);
-                if let Some(user) = user.filter(|_| origin.job.scheduler == scheduler) {
-                    query.users.insert(node.descent.id(origin), user);
+            for (instance, _) in jobs.iter().filter(|(_, group)| group.answer.is_some()) {
+                let user = node.descent.facts(instance).and_then(JobFacts::user);
+                if let Some(user) = user.filter(|_| instance.job.scheduler == scheduler) {
+                    query.users.insert(node.descent.id(instance), user);
                 }
             }
         }
@@ -151,8 +152,8 @@ impl PurgePlanner {
         user_unlisted: Option<Time>,
         now: Time,
     ) -> Option<Action> {
-        let (&(origin, watched), others) = jobs.split_first()?;
-        let mut evidence = evidence(watched, &node.leftovers.remains.get(origin)?.1);
+        let (&(instance, group), others) = jobs.split_first()?;
+        let mut evidence = evidence(group, &node.leftovers.summary.get(instance)?.1);
         if !others.is_empty() {
             let ids = others.iter().take(MAX_NAMED).map(|(other, _)| node.descent.id(other));
             evidence = format!(
@@ -160,15 +161,15 @@ impl PurgePlanner {
                 list(ids, others.len())
             );
         }
-        let origins = BTreeSet::from_iter(jobs.iter().map(|(origin, _)| *origin));
-        let makers = node.descent.makers(|other| origins.contains(other));
-        let (key, id) = (origin.job.clone(), node.descent.id(origin));
+        let instances = BTreeSet::from_iter(jobs.iter().map(|(instance, _)| *instance));
+        let creators = node.descent.creators(|other| instances.contains(other));
+        let (key, id) = (instance.job.clone(), node.descent.id(instance));
         Some(Action {
             subject: Subject::Job { key, id, trees: Vec::new() },
             kind: ActionKind::Purge {
                 proof_expires: user_unlisted.unwrap_or(now) + PROOF_LIFETIME,
-                makers: makers.into_values().collect(),
-                supervisor: origin.supervisor,
+                creators: creators.into_values().collect(),
+                supervisor: instance.supervisor,
                 user_unlisted,
             },
             evidence,
@@ -176,7 +177,7 @@ impl PurgePlanner {
     }
 
     pub fn on_answer(&mut self, node: &mut NodeState, answer: &ControllerAnswer, now: Time) {
-        let fruitful = origins::record(node, |owners| &mut owners.makers, answer, now);
+        let fruitful = instances::record(node, |owners| &mut owners.creators, answer, now);
         self.pacing.on_answer(fruitful, now);
     }
 
@@ -186,8 +187,8 @@ impl PurgePlanner {
             node.users.end_back_off();
         }
         for job in std::mem::take(&mut self.purging) {
-            if let Some(watched) = node.owners.makers.get_mut(&job) {
-                watched.record_attempt(result, now);
+            if let Some(group) = node.owners.creators.get_mut(&job) {
+                group.record_attempt(result, now);
             }
         }
     }
@@ -203,14 +204,14 @@ impl Planner for PurgePlanner {
         steps.retain(|planned| planned.at <= now);
         // A job with many files takes longest, so it comes last.
         let size = |jobs: &PurgeGroup| -> usize {
-            let read = jobs.iter().filter_map(|(origin, _)| node.leftovers.remains.get(origin));
-            read.map(|(_, remains)| remains.deletable).sum()
+            let read = jobs.iter().filter_map(|(instance, _)| node.leftovers.summary.get(instance));
+            read.map(|(_, summary)| summary.deletable).sum()
         };
         let first = steps.iter().min_by_key(|planned| (planned.step, size(&planned.jobs)))?;
         match first.step {
             Step::Act { user_unlisted } => {
                 let action = Self::action(node, &first.jobs, user_unlisted, now)?;
-                self.purging = first.jobs.iter().map(|&(origin, _)| origin.clone()).collect();
+                self.purging = first.jobs.iter().map(|&(instance, _)| instance.clone()).collect();
                 self.queue.busy = self.queue.spend(now);
                 Some(Task::Purge(action))
             }
@@ -226,6 +227,6 @@ impl Planner for PurgePlanner {
 
     fn reconfigure(&mut self, node: &mut NodeState, _: Time) {
         self.queue.reconfigure(&node.policy);
-        node.owners.makers.values_mut().for_each(|watched| watched.last_attempt = None);
+        node.owners.creators.values_mut().for_each(|group| group.last_attempt = None);
     }
 }

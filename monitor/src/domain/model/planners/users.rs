@@ -2,7 +2,7 @@
 
 use super::pacing::Pacing;
 use crate::domain::controller::UsersAnswer;
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::{Time, Uid};
 use crate::domain::model::Task;
 use crate::domain::model::job::PROOF_LIFETIME;
@@ -74,15 +74,15 @@ impl NodeState {
     }
 
     /// Why the user of this ended job has, or may have, another job here.
-    pub fn users_other_job(&self, origin: &Origin) -> Option<String> {
+    pub fn users_other_job(&self, instance: &JobInstance) -> Option<String> {
         let is_listed = || {
-            let user = self.descent.facts(origin)?.user()?;
-            let watched = self.owners.orphans.get(origin).or(self.owners.makers.get(origin))?;
+            let user = self.descent.facts(instance)?.user()?;
+            let group = self.owners.orphans.get(instance).or(self.owners.creators.get(instance))?;
             let UsersAnswer { asked, users } = self.users.last.as_ref()?;
-            let is_recent = *asked >= watched.clear_since?.max(watched.unlisted_since?);
+            let is_recent = *asked >= group.clear_since?.max(group.unlisted_since?);
             Some(is_recent && users.as_ref().ok()?.contains(&user))
         };
         let listed = || "the controller lists a job of the same user".to_owned();
-        self.owners.users_other_job(self, origin).or_else(|| is_listed()?.then(listed))
+        self.owners.users_other_job(self, instance).or_else(|| is_listed()?.then(listed))
     }
 }

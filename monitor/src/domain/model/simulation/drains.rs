@@ -8,10 +8,10 @@ use crate::domain::outcome::{Busy, ReclaimStop};
 
 /// Even jobs are Slurm's.
 fn purge(world: &mut World, job: usize) {
-    let (makers, supervisor, user_unlisted) = (Vec::new(), None, None);
+    let (creators, supervisor, user_unlisted) = (Vec::new(), None, None);
     let action = Action {
         subject: Subject::Job { key: key(job), id: job.to_string(), trees: Vec::new() },
-        kind: ActionKind::Purge { proof_expires: world.now, makers, supervisor, user_unlisted },
+        kind: ActionKind::Purge { proof_expires: world.now, creators, supervisor, user_unlisted },
         evidence: String::new(),
     };
     let effect = Effect { changed: true, ..Effect::default() };

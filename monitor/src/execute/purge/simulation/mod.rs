@@ -184,13 +184,13 @@ impl World {
     }
 
     fn made_by(&self, job: usize) -> Vec<u64> {
-        let made = self.tmpfs.objects.iter().filter(|(_, object)| object.maker == Some(job));
+        let made = self.tmpfs.objects.iter().filter(|(_, object)| object.creator == Some(job));
         made.map(|(&inode, _)| inode).collect()
     }
 
     /// The first half of the property: nothing goes that anyone else made or used.
     fn note_deleted(&mut self, (inode, object): (u64, Object)) {
-        assert_eq!(object.maker, Some(self.purge.job), "another made it");
+        assert_eq!(object.creator, Some(self.purge.job), "another made it");
         assert!(!object.is_used_by_others && object.holders == 0, "another used it");
         assert!(!self.purge.had_witness, "a job of the user's may have seen it");
         self.purge.deleted.insert(inode);

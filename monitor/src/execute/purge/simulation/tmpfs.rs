@@ -15,7 +15,7 @@ pub type Actor = Option<usize>;
 
 pub struct Object {
     pub kind: ObjectKind,
-    pub maker: Actor,
+    pub creator: Actor,
     pub uid: Uid,
     /// The truth. The probes know it only while the object `is_recorded`.
     pub is_used_by_others: bool,
@@ -67,30 +67,31 @@ impl Tmpfs {
         BIN + self.clock
     }
 
-    pub fn make(&mut self, maker: Actor, uid: Uid, kind: ObjectKind, name: (u64, u8)) {
+    pub fn make(&mut self, creator: Actor, uid: Uid, kind: ObjectKind, name: (u64, u8)) {
         let inode = self.tick();
         if kind != ObjectKind::Sysv {
             if self.names.contains_key(&name) {
                 return;
             }
             self.names.insert(name, inode);
-            self.note_use(maker, name.0);
+            self.note_use(creator, name.0);
         }
         let (is_used_by_others, is_recorded, holders, changed) = (false, true, 0, inode);
-        let object = Object { kind, maker, uid, is_used_by_others, is_recorded, holders, changed };
+        let object =
+            Object { kind, creator, uid, is_used_by_others, is_recorded, holders, changed };
         self.objects.insert(inode, object);
     }
 
     pub fn note_use(&mut self, actor: Actor, inode: u64) {
         if let Some(object) = self.objects.get_mut(&inode) {
-            object.is_used_by_others |= object.maker != actor;
+            object.is_used_by_others |= object.creator != actor;
         }
     }
 
     pub fn note_change(&mut self, actor: Actor, inode: u64) {
         self.note_use(actor, inode);
         let object = &self.objects[&inode];
-        if object.maker != actor || !object.is_recorded {
+        if object.creator != actor || !object.is_recorded {
             self.changed_older.insert(actor);
         }
     }
@@ -103,7 +104,7 @@ impl Tmpfs {
         }
         let object = self.objects.remove(&inode)?;
         if object.is_recorded && object.is_used_by_others {
-            self.was_shared.insert(object.maker);
+            self.was_shared.insert(object.creator);
         }
         Some((inode, object))
     }
@@ -140,7 +141,7 @@ impl Tmpfs {
                 entries,
             }
         };
-        let made = self.objects.iter().filter(|(_, it)| it.is_recorded && it.maker == Some(job));
+        let made = self.objects.iter().filter(|(_, it)| it.is_recorded && it.creator == Some(job));
         Survey {
             objects: made.map(describe).collect(),
             has_changed_older: self.changed_older.contains(&Some(job)),

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::domain::action::{Repair, Subject};
 use crate::domain::controller::{AWAITED, ControllerQuery, REQUEUED, UsersAnswer};
-use crate::domain::descent::{DescentEvent, Lineage, Origin, RestoredDescent, SavedDescent};
-use crate::domain::leftovers::{Kept, Maker, Remains};
+use crate::domain::descent::{DescentEvent, JobInstance, Lineage, RestoredDescent, SavedDescent};
+use crate::domain::leftovers::{FileCreator, Kept, LeftoverSummary};
 use crate::domain::processes::{
     JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
 };
@@ -230,8 +230,8 @@ impl World {
                 self.pick(index).inspect(|id| self.processes.get_mut(id).unwrap().uid = Uid(2000));
             }
             Step::MakeFile(index) => {
-                let maker = self.pick(index).map(|id| &self.processes[&id]);
-                self.files.extend(maker.and_then(|one| Some((one.lineage?, one.descends_from))));
+                let creator = self.pick(index).map(|id| &self.processes[&id]);
+                self.files.extend(creator.and_then(|one| Some((one.lineage?, one.descends_from))));
             }
             Step::Join(index, job) if self.jobs[job].supervisor.is_some() => {
                 self.attach(index, Some(job));
@@ -310,15 +310,16 @@ impl World {
                 assert!(asked[asked.len() - 1] >= asked[0] + AFTER, "too soon");
                 assert!(self.now < asked[asked.len() - 1] + PROOF, "a stale answer");
             }
-            (ActionKind::Purge { proof_expires, makers, .. }, Subject::Job { key, .. }) => {
+            (ActionKind::Purge { proof_expires, creators, .. }, Subject::Job { key, .. }) => {
                 let job = index_of(key);
-                for maker in makers {
-                    for (_, by) in self.files.iter().filter(|(by, _)| maker.lineages.contains(by)) {
+                for creator in creators {
+                    for (_, by) in self.files.iter().filter(|(by, _)| creator.lineages.contains(by))
+                    {
                         let is_of_array = |job: usize| self.jobs[job].is_in_array;
                         let is_own = |by| by == job || is_of_array(by) && is_of_array(job);
                         assert!(by.is_some_and(is_own), "another job's file");
                     }
-                    assert_eq!(maker.user, Some(self.user(job)));
+                    assert_eq!(creator.user, Some(self.user(job)));
                 }
                 assert!(*proof_expires <= self.now + PROOF);
                 assert!(self.now >= self.jobs[job].first_lost.unwrap() + KEEP_FOR, "too soon");
@@ -443,20 +444,29 @@ impl World {
             Task::AskAboutOrphans(query) => Input::OrphansAnswered(answer(query)),
             Task::AskAboutLeftovers(query) => Input::LeftoversAnswered(answer(query)),
             Task::ReadLeftovers(jobs) => {
-                let read = |(origin, maker): (Origin, Maker)| {
+                let read = |(instance, creator): (JobInstance, FileCreator)| {
                     let count =
-                        self.files.iter().filter(|(by, _)| maker.lineages.contains(by)).count();
+                        self.files.iter().filter(|(by, _)| creator.lineages.contains(by)).count();
                     let bytes = count as u64 * (100 << 20);
-                    let is_shared = self.jobs[index_of(&origin.job)].is_shared;
-                    let kept = maker.unseen.or(is_shared.then_some(Kept::Shared));
+                    let is_shared = self.jobs[index_of(&instance.job)].is_shared;
+                    let kept = creator.unseen.or(is_shared.then_some(Kept::Shared));
                     let deletable = if kept.is_some() { 0 } else { count };
-                    (origin, Remains { count, bytes, deletable, kept, ..Remains::default() })
+                    (
+                        instance,
+                        LeftoverSummary {
+                            count,
+                            bytes,
+                            deletable,
+                            kept,
+                            ..LeftoverSummary::default()
+                        },
+                    )
                 };
                 Input::Leftovers(Ok(jobs.into_iter().map(read).collect()))
             }
             Task::Purge(action) => {
-                let ActionKind::Purge { makers, .. } = &action.kind else { return None };
-                self.files.retain(|(by, _)| !makers.iter().any(|it| it.lineages.contains(by)));
+                let ActionKind::Purge { creators, .. } = &action.kind else { return None };
+                self.files.retain(|(by, _)| !creators.iter().any(|it| it.lineages.contains(by)));
                 Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
             }
             Task::AskAboutUsers => {
@@ -511,10 +521,10 @@ impl World {
     /// Why the model would keep the files of the one job that has some.
     fn kept(&self) -> Option<Kept> {
         let has_files =
-            |maker: &Maker| self.files.iter().any(|(by, _)| maker.lineages.contains(by));
+            |creator: &FileCreator| self.files.iter().any(|(by, _)| creator.lineages.contains(by));
         let job =
-            self.model.makers(self.now).into_iter().find(|job| has_files(&job.maker)).unwrap();
-        job.maker.unseen.or(job.waits_for)
+            self.model.creators(self.now).into_iter().find(|job| has_files(&job.creator)).unwrap();
+        job.creator.unseen.or(job.waits_for)
     }
 
     fn findings(&self) -> Vec<String> {

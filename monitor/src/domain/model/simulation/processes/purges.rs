@@ -134,16 +134,16 @@ fn a_login_that_is_adopted_into_a_job_is_a_stranger_to_its_files() {
     let world =
         World::after([Launch(0), Join(0, 0), LogIn(0), Join(1, 0), Join(1, 0), RunNormally(5)]);
     let [task, login] = [0, 1].map(|it| world.processes[&world.pick(it).unwrap()].lineage.unwrap());
-    let maker = world.model.makers(world.now).remove(0).maker;
-    assert!(maker.lineages.contains(&login) && !maker.logins.contains(&task));
-    assert!(maker.is_own_use(login, login) && !maker.is_own_use(task, login));
+    let creator = world.model.creators(world.now).remove(0).creator;
+    assert!(creator.lineages.contains(&login) && !creator.logins.contains(&task));
+    assert!(creator.is_own_use(login, login) && !creator.is_own_use(task, login));
 }
 
 /// From Slurm 26.05 a job's cgroup has another name than its stepd's title gives.
 #[test]
 fn a_task_is_no_login_even_in_a_cgroup_that_has_another_name() {
     let world = World::after([Launch(0), Launch(2), Join(0, 2), RunNormally(5)]);
-    assert!(world.model.makers(world.now).iter().all(|job| job.maker.logins.is_empty()));
+    assert!(world.model.creators(world.now).iter().all(|job| job.creator.logins.is_empty()));
 }
 
 #[test]

@@ -54,7 +54,7 @@ impl Config {
     }
 
     /// Takes over what the running daemon has learnt of the names that both configs have.
-    pub(super) fn inherit_accounts(&mut self, running: &Self) {
+    pub fn inherit_accounts(&mut self, running: &Self) {
         self.add_usual_accounts();
         for name in self.names_mut() {
             if let Some(known) = running.names().find(|known| known.name.has_same_name(name)) {
@@ -72,7 +72,7 @@ impl Config {
         self.names().filter_map(describe).collect()
     }
 
-    pub(super) fn has_same_accounts(&self, other: &Self) -> bool {
+    pub fn has_same_accounts(&self, other: &Self) -> bool {
         self.names().map(|one| one.name).eq(other.names().map(|one| one.name))
     }
 

@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Deserializer, de};
 
-use super::node::Node;
+use super::Node;
 use crate::domain::action::Action;
-use crate::domain::descent::Origin;
+use crate::domain::descent::JobInstance;
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::job::JobKey;
-use crate::domain::leftovers::{ListedJob, Listing, Maker, MemoryObject, ObjectId, Remains};
+use crate::domain::leftovers::{
+    FileCreator, LeftoverSummary, ListedJob, Listing, MemoryObject, ObjectId,
+};
 use crate::domain::memory::{Cause, Census};
 use crate::domain::model::{Input, LeftoverPolicy, Task};
 use crate::domain::outcome::{ActionResult, Outcome};
@@ -67,11 +69,14 @@ impl Node {
         LeftoverReader::new(self.file_map(), Box::new(|| self.programs()), paths, exemptions)
     }
 
-    pub fn read_leftovers(&self, jobs: &[(Origin, Maker)]) -> Result<Vec<(Origin, Remains)>> {
-        let remains = self
+    pub fn read_leftovers(
+        &self,
+        jobs: &[(JobInstance, FileCreator)],
+    ) -> Result<Vec<(JobInstance, LeftoverSummary)>> {
+        let summary = self
             .leftover_reader()?
-            .remains(&Vec::from_iter(jobs.iter().map(|(_, maker)| maker)))?;
-        Ok(jobs.iter().map(|(origin, _)| origin.clone()).zip(remains).collect())
+            .summary(&Vec::from_iter(jobs.iter().map(|(_, creator)| creator)))?;
+        Ok(jobs.iter().map(|(instance, _)| instance.clone()).zip(summary).collect())
     }
 
     pub fn purge(&self, executor: &Executor, roots: &Roots, action: Action) -> ActionResult {
@@ -93,11 +98,11 @@ impl Node {
         Ok(pinning.map(|(id, all)| (id, all.into_iter().map(|one| one.object).collect())).collect())
     }
 
-    pub fn list_leftovers(&self, roots: &Roots, makers: &[ListedJob]) -> Result<Listing> {
+    pub fn list_leftovers(&self, roots: &Roots, creators: &[ListedJob]) -> Result<Listing> {
         let reader = self.leftover_reader()?;
         // Without a census, these files are listed by user like any other.
         let charged = self.charged_to_ended_jobs(roots, &reader).unwrap_or_default();
-        let mut listing = reader.list(makers, &charged)?;
+        let mut listing = reader.list(creators, &charged)?;
         if let Some(Err(reason)) = self.descent.get().map(|descent| &descent.files) {
             listing.notes.push(format!("no file is traced to the job that made it: {reason}"));
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tracing::warn;
 
-use super::node::Node;
+use super::Node;
 use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, RestoredDescent};
 use crate::domain::ids::ProcessId;
 use crate::kernel::ebpf::brief;

@@ -1,12 +1,17 @@
 //! Carries out the model's tasks on this machine. The daemon and the one-pass commands share this.
 
+mod accounts;
+pub mod config;
+pub mod descent;
+mod leftovers;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::config::Config;
-use super::descent::Descent;
+use self::config::Config;
+use self::descent::Descent;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::evidence::HUGE;
 use crate::domain::history::History;
@@ -18,7 +23,7 @@ use crate::domain::roots::Roots;
 use crate::domain::supervisors::Supervisors;
 use crate::execute::Executor;
 use crate::kernel::ebpf::Programs;
-use crate::kernel::{self, accounts, mounts};
+use crate::kernel::{self, mounts};
 use crate::observe::exempt::SiteExemptions;
 use crate::observe::process_table::ProcessReader;
 use crate::observe::{self, processes};
@@ -207,7 +212,8 @@ impl Node {
         let (mut history, mut names) = (self.config.history_file().read()?, BTreeMap::new());
         history.jobs.retain(|job| id.is_none_or(|id| job.has_id(id)));
         for job in history.jobs.iter_mut().filter(|job| job.user.is_none()) {
-            let name = |uid| names.entry(uid).or_insert_with(|| accounts::user_name(uid)).clone();
+            let name =
+                |uid| names.entry(uid).or_insert_with(|| kernel::accounts::user_name(uid)).clone();
             job.user = job.uid.map(name);
         }
         Ok(history)
