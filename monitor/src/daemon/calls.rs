@@ -79,7 +79,7 @@ pub fn answer(
     (node, model, main_loop): (Arc<Node>, &Model, MainLoop),
 ) {
     let Call { request, caller, hung_up, reply } = call;
-    let wants_report = matches!(request, Request::Status { .. }) && model.is_ready();
+    let wants_report = matches!(request, Request::Status) && model.is_ready();
     let report = wants_report.then(|| model.report(now()));
     let lineages = matches!(request, Request::Descent).then(|| model.lineages());
     let creators = matches!(request, Request::Leftovers).then(|| model.creators(now()));
@@ -91,7 +91,7 @@ pub fn answer(
     });
     let respond = async move {
         Ok(match request {
-            Request::Status { kinds } => {
+            Request::Status => {
                 let mut report =
                     report.ok_or_else(|| anyhow!("the first scan has not finished"))?;
                 if caller.reads_all {
@@ -99,7 +99,6 @@ pub fn answer(
                 } else {
                     report = allocator?.keep_to_allocations_of(caller.uid, report);
                 }
-                report.keep_to_kinds(&kinds);
                 Response::Status(report)
             }
             Request::Reload => match reloader.reload().await? {

@@ -22,7 +22,6 @@ pub struct Report {
     /// What could not be seen, and why.
     pub notes: Vec<String>,
     /// The checks of settings that could not run, and why.
-    #[serde(default)]
     pub unchecked: Vec<String>,
     /// The kinds of finding that may be missing, because some evidence has not been read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -128,23 +127,6 @@ impl Report {
         });
         self.jobs.extend(Vec::from_iter(ended.cloned()));
     }
-
-    /// For a client that would refuse the whole report over a kind of finding that it does not know.
-    /// It gets such a finding as the nearest of the first release's kinds.
-    pub fn keep_to_kinds(&mut self, known: &[String]) {
-        for finding in &mut self.findings {
-            let name = finding.kind.name();
-            if finding.kind.is_outside_cgroups() && !known.iter().any(|kind| kind == name) {
-                finding.evidence = format!("{name} of {}: {}", finding.subject(), finding.evidence);
-                // The client must not find it critical by the kind that it is given.
-                finding.provisional |= !finding.critical;
-                finding.kind = match finding.kind {
-                    FindingKind::Orphan => FindingKind::Escaped,
-                    _ => FindingKind::Config,
-                };
-            }
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -157,10 +139,8 @@ pub struct JobReport {
     pub cgroups: Vec<String>,
     pub cgroup_ids: Vec<u64>,
     pub oom_kills: u64,
-    #[serde(default)]
     pub user: Option<String>,
     /// Its id as an array task, such as `6_5`.
-    #[serde(default)]
     pub array_id: Option<String>,
 }
 

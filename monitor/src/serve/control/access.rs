@@ -58,7 +58,7 @@ impl Caller {
         let (may, who) = match request {
             Request::History { .. } | Request::EarlierJobs { .. } => return Ok(()),
             // A caller who only allocates is answered with their own allocations.
-            Request::Status { .. } => (
+            Request::Status => (
                 self.is_in_a_group(),
                 "root, `reader_group`, and the group that `group` under [allocator] names, may ask the daemon that",
             ),

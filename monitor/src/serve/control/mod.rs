@@ -22,7 +22,7 @@ use crate::domain::descent::JobLabel;
 use crate::domain::history::History;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::leftovers::Listing;
-use crate::domain::report::{FindingKind, Report};
+use crate::domain::report::Report;
 use crate::domain::text::count;
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
@@ -34,11 +34,7 @@ const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    Status {
-        /// The kinds of finding that the client knows. The first release names none.
-        #[serde(default)]
-        kinds: Vec<String>,
-    },
+    Status,
     /// The job of each process whose descent is known.
     Descent,
     /// Of the jobs that the caller may see.
@@ -148,8 +144,7 @@ pub fn status(path: &Path) -> Result<Report> {
 }
 
 pub fn status_within(path: &Path, timeout: Duration) -> Result<Report> {
-    let kinds = FindingKind::ALL.map(|kind| kind.name().to_owned()).into();
-    match exchange(path, &Request::Status { kinds }, timeout)? {
+    match exchange(path, &Request::Status, timeout)? {
         Response::Status(report) => Ok(report),
         _ => bail!("the daemon answered another question"),
     }
@@ -212,5 +207,16 @@ impl Peer {
 
     async fn next_frame(&mut self) -> Result<bytes::BytesMut> {
         Ok(self.0.next().await.context("the connection was closed")??)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_that_a_request_does_not_have_is_ignored() {
+        let request = serde_json::from_str(r#"{"request":"status","kinds":["leaked"]}"#);
+        assert!(matches!(request, Ok(Request::Status)));
     }
 }

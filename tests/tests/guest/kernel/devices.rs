@@ -1,28 +1,17 @@
 //! Whoever holds a device with no running job is named.
 
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make, mount};
 use cgsteward_tests::fake::{self, Running};
-use cgsteward_tests::steward::{Report, Steward, text};
+use cgsteward_tests::steward::text;
 use cgsteward_tests::{is_alive, sh};
 
 use super::with_squeue;
 
 fn holder(name: &str, uid: u32, part: &str) -> Running {
     Running::start(Command::new(fake::program(name)).env("ACT", part).uid(uid))
-}
-
-/// Asks as the first release does, which names no kinds of finding.
-fn status_for_an_old_client(steward: &Steward) -> Report {
-    let (mut socket, mut answer) =
-        (UnixStream::connect(steward.file("socket")).unwrap(), Vec::new());
-    socket.write_all(b"\0\0\0\x14{\"request\":\"status\"}").unwrap();
-    socket.read_to_end(&mut answer).unwrap();
-    Report(serde_json::from_slice::<serde_json::Value>(&answer[4..]).unwrap()["status"].take())
 }
 
 #[test]
@@ -56,10 +45,6 @@ fn strays_users_and_containers_are_named_and_running_jobs_and_vendors_are_not() 
     let status = daemon.status();
     let held = status.list("findings").iter().filter(|finding| finding["kind"] == "device_held");
     assert!(held.map(|finding| &finding["critical"]).eq([false, true, true]), "{status:?}");
-    assert_eq!(
-        status_for_an_old_client(&steward).findings(),
-        ["stray 2", "config 2?", "config", "config"]
-    );
 
     let listed = steward.json("ps --device /dev/its-other-node");
     let holders =
