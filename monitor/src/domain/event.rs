@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use bytes::Bytes;
+use strum::{IntoStaticStr, VariantNames};
 
 use super::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
@@ -34,7 +35,8 @@ impl Event {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Change {
     Mkdir,
     Rmdir,
@@ -71,18 +73,8 @@ pub struct FinalUsage {
 }
 
 impl Change {
-    /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 6] = ["mkdir", "rmdir", "attach", "populated", "emptied", "oom_kill"];
-
     pub fn name(&self) -> &'static str {
-        match self {
-            Self::Mkdir => "mkdir",
-            Self::Rmdir => "rmdir",
-            Self::Attach { .. } => "attach",
-            Self::Populated => "populated",
-            Self::Emptied => "emptied",
-            Self::OomKill { .. } => "oom_kill",
-        }
+        self.into()
     }
 }
 
@@ -108,26 +100,23 @@ pub struct FailedMkdir {
     pub actor: Actor,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantNames)]
 pub enum MkdirErrno {
     /// The node has no memory cgroup id left.
+    #[strum(serialize = "ENOSPC")]
     NoSpace,
     /// A new cgroup is charged to its parent, so any memory limit above it can cause this.
+    #[strum(serialize = "ENOMEM")]
     NoMemory,
     /// `cgroup.max.descendants` or `cgroup.max.depth`.
+    #[strum(serialize = "EAGAIN")]
     Again,
+    #[strum(serialize = "other")]
     Other,
 }
 
 impl MkdirErrno {
-    pub const ALL: [Self; 4] = [Self::NoSpace, Self::NoMemory, Self::Again, Self::Other];
-
     pub fn name(self) -> &'static str {
-        match self {
-            Self::NoSpace => "ENOSPC",
-            Self::NoMemory => "ENOMEM",
-            Self::Again => "EAGAIN",
-            Self::Other => "other",
-        }
+        self.into()
     }
 }

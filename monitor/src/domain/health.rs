@@ -4,6 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use strum::IntoEnumIterator;
+
 use super::report::{Excuse, Finding, FindingKind, Report, State};
 use super::text::shorten;
 
@@ -111,7 +113,7 @@ fn undecided_kinds(
         is_unseen && can_drain
             || report.findings.iter().any(|one| may_be(one.kind, kind) && may_come_to_drain(one))
     };
-    FindingKind::ALL.into_iter().filter(is_undecided).map(|kind| kind.name().to_owned()).collect()
+    FindingKind::iter().filter(is_undecided).map(|kind| kind.name().to_owned()).collect()
 }
 
 /// Whether the processes of a finding may be those that were once reported as the other kind. A
@@ -183,7 +185,7 @@ mod tests {
 
     #[test]
     fn an_excused_finding_drains_nothing_even_if_its_kind_is_listed() {
-        for kind in FindingKind::ALL {
+        for kind in FindingKind::iter() {
             for excuse in [Excuse::Exempt, Excuse::JobListed, Excuse::OwnLimit] {
                 for provisional in [false, true] {
                     let excused = Finding { excuse: Some(excuse), provisional, ..finding(kind) };
@@ -198,7 +200,7 @@ mod tests {
 
     #[test]
     fn a_critical_kind_is_undecided_until_it_is_confirmed_or_ruled_out() {
-        for kind in FindingKind::ALL {
+        for kind in FindingKind::iter() {
             let name = kind.name();
             let provisional = Finding { provisional: true, ..finding(kind) };
             let unanswered = Finding { excuse: Some(Excuse::AwaitsController), ..finding(kind) };
@@ -223,10 +225,10 @@ mod tests {
     fn a_config_that_is_not_in_force_and_a_missing_daemon_only_warn() {
         let unchecked = vec!["config: the last reload failed".to_owned()];
         assert_eq!(
-            judge(Report { unchecked, ..Report::default() }, &FindingKind::ALL),
+            judge(Report { unchecked, ..Report::default() }, &Vec::from_iter(FindingKind::iter())),
             "Warning: no findings, 0 running; not checked: config"
         );
-        let verdict = Verdict::of(&Report::default(), &FindingKind::ALL.into(), true);
+        let verdict = Verdict::of(&Report::default(), &FindingKind::iter().collect(), true);
         assert_eq!(verdict.health, Health::Warning);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, EnumString, IntoStaticStr, VariantNames};
 
 use super::processes::{ProcessEntry, Spared, short_id};
 
@@ -144,8 +145,11 @@ pub struct JobReport {
     pub array_id: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr, VariantNames,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Running,
     Ended,
@@ -153,14 +157,8 @@ pub enum State {
 }
 
 impl State {
-    pub const ALL: [Self; 3] = [Self::Running, Self::Ended, Self::Unknown];
-
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Ended => "ended",
-            Self::Unknown => "unknown",
-        }
+        self.into()
     }
 }
 
@@ -257,6 +255,8 @@ impl Finding {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[derive(EnumIter, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum FindingKind {
     Leaked,
     Stray,
@@ -275,40 +275,8 @@ pub enum FindingKind {
 }
 
 impl FindingKind {
-    pub const ALL: [Self; 14] = [
-        Self::Leaked,
-        Self::Stray,
-        Self::Stuck,
-        Self::PartialAttach,
-        Self::Escaped,
-        Self::Unlimited,
-        Self::ControllerMissing,
-        Self::PhantomAllocation,
-        Self::KmemPressure,
-        Self::Config,
-        Self::Orphan,
-        Self::OutsideJob,
-        Self::DeviceHeld,
-        Self::LeftoverMemory,
-    ];
-
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Leaked => "leaked",
-            Self::Stray => "stray",
-            Self::Stuck => "stuck",
-            Self::Unlimited => "unlimited",
-            Self::ControllerMissing => "controller_missing",
-            Self::PhantomAllocation => "phantom_allocation",
-            Self::Config => "config",
-            Self::PartialAttach => "partial_attach",
-            Self::Escaped => "escaped",
-            Self::KmemPressure => "kmem_pressure",
-            Self::Orphan => "orphan",
-            Self::OutsideJob => "outside_job",
-            Self::DeviceHeld => "device_held",
-            Self::LeftoverMemory => "leftover_memory",
-        }
+        self.into()
     }
 
     /// Whether it comes from following processes, and not of cgroups or settings.

@@ -4,28 +4,23 @@ use super::config::Config;
 use crate::kernel::accounts::{AccountName, UserName};
 
 /// A key of the config file that names accounts.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
 enum Key {
+    #[strum(serialize = "kill.exempt_users")]
     ExemptUsers,
+    #[strum(serialize = "outside.exempt_groups")]
     ExemptGroups,
+    #[strum(serialize = "reader_group")]
     ReaderGroup,
+    #[strum(serialize = "allocator.group")]
     AllocatorGroup,
+    #[strum(serialize = "scheduler_accounts")]
     SchedulerAccounts,
+    #[strum(serialize = "layout.account")]
     LayoutAccount,
 }
 
 impl Key {
-    fn name(self) -> &'static str {
-        match self {
-            Self::ExemptUsers => "kill.exempt_users",
-            Self::ExemptGroups => "outside.exempt_groups",
-            Self::ReaderGroup => "reader_group",
-            Self::AllocatorGroup => "allocator.group",
-            Self::SchedulerAccounts => "scheduler_accounts",
-            Self::LayoutAccount => "layout.account",
-        }
-    }
-
     /// What we do while this name of the key cannot be looked up.
     fn consequence(self, name: &AccountName) -> &'static str {
         match self {
@@ -67,7 +62,7 @@ impl Config {
     pub fn account_problems(&self) -> Vec<String> {
         let describe = |ConfiguredName { key, name }| {
             let (problem, consequence) = (name.problem()?, key.consequence(name));
-            Some(format!("config: {problem} for `{}`, so {consequence}", key.name()))
+            Some(format!("config: {problem} for `{key}`, so {consequence}"))
         };
         self.names().filter_map(describe).collect()
     }

@@ -5,6 +5,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{self, Block, Borders, Paragraph, TableState, Tabs, Wrap};
+use strum::VariantArray;
 
 use super::view::{Cell, Pane, Row, View};
 
@@ -34,7 +35,10 @@ pub fn draw(frame: &mut Frame, view: &View) {
             Pane::Dying | Pane::Events => title,
         }
     };
-    frame.render_widget(Tabs::new(Pane::ALL.map(title)).select(view.pane as usize), tabs);
+    frame.render_widget(
+        Tabs::new(Pane::VARIANTS.iter().copied().map(title)).select(view.pane as usize),
+        tabs,
+    );
 
     match &view.opened {
         Some((name, scroll)) => {
@@ -192,7 +196,7 @@ mod tests {
     #[test]
     fn every_column_fits_100_by_24_and_no_size_breaks_it() {
         let mut view = View::default();
-        for pane in Pane::ALL {
+        for &pane in Pane::VARIANTS {
             let cells = pane.columns().iter().map(|_| Cell::text("x".repeat(200))).collect();
             view.update(Update::Rows(
                 pane,

@@ -1,11 +1,12 @@
 //! What `top` holds, and what each key does to it.
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use strum::VariantArray;
 
 pub const KEPT_EVENTS: usize = 500;
 const PAGE: isize = 10;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, VariantArray)]
 pub enum Pane {
     #[default]
     Jobs,
@@ -15,8 +16,6 @@ pub enum Pane {
 }
 
 impl Pane {
-    pub const ALL: [Self; 4] = [Self::Jobs, Self::Findings, Self::Dying, Self::Events];
-
     /// Each column's title and width. One with no width shares what is left.
     pub fn columns(self) -> &'static [(&'static str, Option<u16>)] {
         match self {
@@ -165,7 +164,7 @@ impl View {
     }
 
     pub fn press(&mut self, key: KeyEvent) {
-        let (pane, panes) = (self.pane as usize, Pane::ALL.len());
+        let (pane, panes) = (self.pane as usize, Pane::VARIANTS.len());
         match key.code {
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => {
                 self.closed = true
@@ -197,7 +196,7 @@ impl View {
     }
 
     fn show(&mut self, pane: usize) {
-        (self.pane, self.opened) = (Pane::ALL[pane], None);
+        (self.pane, self.opened) = (Pane::VARIANTS[pane], None);
     }
 
     fn name_at(&self, offset: isize) -> Option<String> {

@@ -63,9 +63,7 @@ impl JobHistory {
         let gives_ids = schedulers.named(&self.scheduler).is_some_and(|scheduler| {
             matches!(scheduler.end, ProofOfEnd::Controller(_) | ProofOfEnd::Inspection)
         });
-        let may_be_anothers = |name: &str| {
-            FindingKind::ALL.iter().any(|kind| kind.name() == name && kind.can_outlast_its_job())
-        };
+        let may_be_anothers = |name: &str| name.parse().is_ok_and(FindingKind::can_outlast_its_job);
         self.findings.retain(|found| gives_ids || !may_be_anothers(&found.what.kind));
         for stuck in &mut self.unkillable {
             stuck.what.processes.retain(|process| process.uid == uid);

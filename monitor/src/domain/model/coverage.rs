@@ -3,6 +3,8 @@
 
 use std::collections::BTreeSet;
 
+use strum::IntoEnumIterator;
+
 use super::job::JobState;
 use super::planners::StuckPlanner;
 use super::{Input, Model};
@@ -49,7 +51,7 @@ impl Model {
         use FindingKind::*;
         let (node, seen, mut unseen) = (&self.node, &self.node.coverage, BTreeSet::new());
         if !node.scanned {
-            return FindingKind::ALL.into();
+            return FindingKind::iter().collect();
         }
 
         let unknown_jobs = || node.jobs_in(|state| state == JobState::Unknown).map(|(_, job)| job);

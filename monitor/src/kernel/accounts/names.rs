@@ -20,9 +20,11 @@ const MAX_OVERDUE_LOOKUPS: usize = 4;
 /// The threads of the lookups that took too long. NSS has no way to cancel a lookup.
 static OVERDUE_LOOKUPS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 enum Database {
+    #[strum(serialize = "user")]
     Users,
+    #[strum(serialize = "group")]
     Groups,
 }
 
@@ -154,11 +156,7 @@ impl AccountName {
 
     /// Says what went wrong in the latest lookup, if an administrator should know.
     pub fn problem(&self) -> Option<String> {
-        let name = &self.name;
-        let kind = match self.database {
-            Database::Users => "user",
-            Database::Groups => "group",
-        };
+        let (kind, name) = (self.database, &self.name);
         match self.failure.as_ref()? {
             _ if self.is_unused_default() => None,
             LookupFailure::NotAskedYet => Some(format!("the {kind} {name:?} was not looked up")),

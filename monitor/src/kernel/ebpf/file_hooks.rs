@@ -32,18 +32,17 @@ const CREDENTIALS: &[Field] = &[Field::TaskCredentials, Field::TaskRealCredentia
 /// If the kernel skips one of these, a job has a process whose files are not known to be the job's.
 const LINEAGE_PROBES: [&str; 2] = ["fork", "attach"];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::IntoStaticStr)]
 pub enum FileHooks {
+    #[strum(serialize = "the BPF LSM")]
     Lsm,
+    #[strum(serialize = "fentry")]
     Fentry,
 }
 
 impl FileHooks {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Lsm => "the BPF LSM",
-            Self::Fentry => "fentry",
-        }
+        self.into()
     }
 
     fn program(self, probe: &str) -> String {

@@ -12,6 +12,7 @@ use prometheus::core::Collector;
 use prometheus::{
     Counter, GaugeVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
 };
+use strum::{IntoEnumIterator, VariantNames};
 
 use self::jobs::JobSeries;
 use super::config::JobMetricsConfig;
@@ -193,12 +194,11 @@ impl Metrics {
         };
 
         let schedulers = Vec::from_iter(schedulers.iter().map(|scheduler| scheduler.name));
-        let errors = MkdirErrno::ALL.map(MkdirErrno::name);
         let known: [(_, &[&str]); 4] = [
             (&metrics.oom_kills, &schedulers),
-            (&metrics.events, &Change::NAMES),
+            (&metrics.events, Change::VARIANTS),
             (&metrics.scans, &["done", "failed"]),
-            (&metrics.failed_mkdirs, &errors),
+            (&metrics.failed_mkdirs, MkdirErrno::VARIANTS),
         ];
         for (counter, values) in known {
             values.iter().for_each(|value| counter.with_label_values(&[value]).reset());
@@ -354,7 +354,7 @@ impl Metrics {
             }
         }
         for scheduler in model.schedulers().iter().map(|scheduler| scheduler.name) {
-            for state in State::ALL.map(State::name) {
+            for &state in State::VARIANTS {
                 set(
                     &self.jobs,
                     &[scheduler, state],
@@ -362,7 +362,7 @@ impl Metrics {
                 );
             }
         }
-        for kind in FindingKind::ALL {
+        for kind in FindingKind::iter() {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
         set(&self.unchecked, &[], totals.unchecked);

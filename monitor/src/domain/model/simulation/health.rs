@@ -1,5 +1,7 @@
 //! When the model's report drains a node, and when it lets a drained one be resumed.
 
+use strum::IntoEnumIterator;
+
 use super::*;
 use crate::domain::action::Repair;
 use crate::domain::event::{FailedMkdir, MkdirErrno};
@@ -58,7 +60,7 @@ fn a_job_that_its_controller_lists_or_may_list_never_drains_the_node() {
     for (job, controller_down) in [(0, false), (0, true), (PBS_JOB, false), (PBS_JOB, true)] {
         let mut world = World::with_stray(job);
         world.controller_down = controller_down;
-        world.model.node.policy.critical = FindingKind::ALL.into();
+        world.model.node.policy.critical = FindingKind::iter().collect();
         world.assert_throughout(GRACE * 5, |world| world.verdict().health != Health::Critical);
         assert!(world.verdict().summary.starts_with("1 stray"));
         world.model.node.policy.critical.clear();
@@ -94,9 +96,9 @@ fn a_daemon_that_has_just_started_rules_out_no_kind_before_it_has_read_the_evide
     let mut world = World::with_stray(1);
     let story = [Step::Launch(0), Step::MakeCgroup(0, 0), Step::Attach(0)];
     story.into_iter().for_each(|step| world.apply(step));
-    world.model.node.policy.critical = FindingKind::ALL.into();
+    world.model.node.policy.critical = FindingKind::iter().collect();
     world.restart();
-    let all = FindingKind::ALL.map(FindingKind::name);
+    let all = Vec::from_iter(FindingKind::iter().map(FindingKind::name));
     assert_eq!(world.verdict().undecided, all);
 
     [Step::Pause(0), Step::Perform(0), Step::DeliverResult(0)]
