@@ -18,12 +18,17 @@ pub struct Amount {
     pub mebibytes: u64,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
+    #[error("there is already a job {0}")]
     Duplicate(JobId),
+    #[error("this node has only {node}; {free} are free")]
     TooLarge { node: Amount, free: Amount },
+    #[error("earlier requests are waiting; {free} are free")]
     Queued { free: Amount },
+    #[error("there are already {MAX_JOBS} jobs")]
     TooManyJobs,
+    #[error("it does not fit: {free} are free")]
     DoesNotFit { free: Amount },
 }
 
@@ -37,20 +42,6 @@ impl Refusal {
 impl fmt::Display for Amount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} CPUs and {} MiB", self.cpus, self.mebibytes)
-    }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Duplicate(job) => write!(f, "there is already a job {job}"),
-            Self::TooLarge { node, free } => {
-                write!(f, "this node has only {node}; {free} are free")
-            }
-            Self::Queued { free } => write!(f, "earlier requests are waiting; {free} are free"),
-            Self::TooManyJobs => write!(f, "there are already {MAX_JOBS} jobs"),
-            Self::DoesNotFit { free } => write!(f, "it does not fit: {free} are free"),
-        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! The processes on the node, according to one reading of /proc.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fmt;
 use std::sync::Arc;
 
 use super::descent::Lineage;
@@ -89,28 +88,42 @@ pub struct JobLocation {
 }
 
 /// Why a process outside the jobs' cgroups is never signalled.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Spared {
+    #[error("scheduler's daemon")]
     SchedulerDaemon,
+    #[error("device vendor's service")]
     VendorService,
     /// With its id.
+    #[error("container {}", short_id(.0))]
     Container(String),
+    #[error("container runtime")]
     ContainerRuntime,
+    #[error("system account")]
     SystemAccount,
     /// With its unit.
+    #[error("service {0}")]
     Service(String),
+    #[error("exempt user")]
     ExemptUser,
+    #[error("exempt group")]
     ExemptGroup,
+    #[error("exempt executable")]
     ExemptExecutable,
     /// With what could not be read, and might have exempted it.
+    #[error("cannot read its {0}")]
     Unreadable(&'static str),
     /// With the account of the config that cannot be looked up, and might have spared it.
+    #[error("{0} cannot be looked up")]
     Unresolved(&'static str),
     /// It is where a scheduler leaves the jobs that have no cgroup.
+    #[error("in the scheduler's unit")]
     InSchedulersUnit,
     /// Root or an exempt user logged in, and changed user.
+    #[error("administrator's login")]
     AdminLogin,
     /// Another user logged in, and may have a job.
+    #[error("another user's login")]
     OtherLogin,
 }
 
@@ -118,27 +131,6 @@ impl Spared {
     /// Any job's process may be in its scheduler's unit, or have the login of whoever started that.
     pub fn covers_orphans(&self) -> bool {
         !matches!(self, Self::InSchedulersUnit | Self::AdminLogin | Self::OtherLogin)
-    }
-}
-
-impl fmt::Display for Spared {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::SchedulerDaemon => write!(f, "scheduler's daemon"),
-            Self::VendorService => write!(f, "device vendor's service"),
-            Self::Container(id) => write!(f, "container {}", short_id(id)),
-            Self::ContainerRuntime => write!(f, "container runtime"),
-            Self::SystemAccount => write!(f, "system account"),
-            Self::Service(unit) => write!(f, "service {unit}"),
-            Self::ExemptUser => write!(f, "exempt user"),
-            Self::ExemptGroup => write!(f, "exempt group"),
-            Self::ExemptExecutable => write!(f, "exempt executable"),
-            Self::Unreadable(what) => write!(f, "cannot read its {what}"),
-            Self::Unresolved(account) => write!(f, "{account} cannot be looked up"),
-            Self::InSchedulersUnit => write!(f, "in the scheduler's unit"),
-            Self::AdminLogin => write!(f, "administrator's login"),
-            Self::OtherLogin => write!(f, "another user's login"),
-        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Which jobs have a supervisor or are listed by their daemon, according to one reading.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use super::epilog::Epilog;
 use super::ids::{Pid, ProcessId};
@@ -26,50 +25,23 @@ pub struct Supervisor {
 }
 
 /// Why a job can be called neither running nor ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Doubt {
+    #[error("{0}")]
     ProcessesHidden(String),
     /// A process has the title of the job's supervisor, and its executable does not bear that out.
-    Unproved {
-        pid: Pid,
-        program: &'static str,
-        flaw: String,
-    },
-    Unmatched {
-        pid: Pid,
-        program: &'static str,
-    },
+    #[error("process {pid} looks like its {program}, but {flaw}")]
+    Unproved { pid: Pid, program: &'static str, flaw: String },
+    #[error("{program} {pid} cannot be matched to a job, and may be this one's")]
+    Unmatched { pid: Pid, program: &'static str },
     /// A process of the job descends from a live supervisor, whichever job that one claims.
-    SupervisorAncestor {
-        pid: Pid,
-        ancestor: Pid,
-        comm: String,
-    },
-    Unreadable {
-        what: String,
-        error: String,
-    },
+    #[error("its process {pid} descends from {comm} {ancestor}")]
+    SupervisorAncestor { pid: Pid, ancestor: Pid, comm: String },
+    #[error("cannot read {what}: {error}")]
+    Unreadable { what: String, error: String },
     /// A reason that is particular to its scheduler.
+    #[error("{0}")]
     Other(&'static str),
-}
-
-impl fmt::Display for Doubt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::ProcessesHidden(reason) => f.write_str(reason),
-            Self::Unproved { pid, program, flaw } => {
-                write!(f, "process {pid} looks like its {program}, but {flaw}")
-            }
-            Self::Unmatched { pid, program } => {
-                write!(f, "{program} {pid} cannot be matched to a job, and may be this one's")
-            }
-            Self::SupervisorAncestor { pid, ancestor, comm } => {
-                write!(f, "its process {pid} descends from {comm} {ancestor}")
-            }
-            Self::Unreadable { what, error } => write!(f, "cannot read {what}: {error}"),
-            Self::Other(reason) => f.write_str(reason),
-        }
-    }
 }
 
 /// The jobs that a doubt applies to.

@@ -40,36 +40,57 @@ pub enum ObjectKind {
     Directory,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 pub enum ObjectName {
     /// On the host, escaped.
+    #[strum(to_string = "{0}")]
     Path(String),
+    #[strum(to_string = "System V segment {0}")]
     Shmid(i32),
 }
 
 /// Why a purge leaves a file. The first two reasons concern one file, and the others all that its job made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[serde(rename_all = "snake_case")]
 pub enum Kept {
+    #[error("no job was seen to make it")]
     Untraced,
+    #[error("it is exempt")]
     Exempt,
+    #[error("the probes missed something after the job began")]
     Gap,
+    #[error("not all that the job made was traced")]
     Incomplete,
+    #[error("the job changed an older file or directory")]
     ChangedOlder,
+    #[error("some of it is in an overlay's upper directory")]
     Overlay,
+    #[error("some of it is not known to be the job's user's")]
     OtherOwner,
+    #[error("some of it was used outside the job")]
     Shared,
+    #[error("one of the files has a name elsewhere")]
     Linked,
+    #[error("one of the job's directories holds something else")]
     HoldsOther,
+    #[error("some of it is in use")]
     InUse,
+    #[error("a descendant of the job is alive")]
     Descendant,
+    #[error("this scheduler's jobs are never purged")]
     NeverPurged,
+    #[error("what another task of its array left stays")]
     Array,
+    #[error("the job was requeued")]
     Requeued,
+    #[error("a pending job of the user asks for this node")]
     PendingJob,
+    #[error("the user may have another job here")]
     UserHasJob,
+    #[error("the job's end is not confirmed")]
     Unconfirmed,
+    #[error("`keep_for` has not passed")]
     KeepFor,
 }
 
@@ -168,40 +189,5 @@ impl fmt::Display for LeftoverSummary {
 impl fmt::Display for MemoryObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.name, bytes(self.bytes))
-    }
-}
-
-impl fmt::Display for ObjectName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Path(path) => f.write_str(path),
-            Self::Shmid(shmid) => write!(f, "System V segment {shmid}"),
-        }
-    }
-}
-
-impl fmt::Display for Kept {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Untraced => "no job was seen to make it",
-            Self::Exempt => "it is exempt",
-            Self::Gap => "the probes missed something after the job began",
-            Self::Incomplete => "not all that the job made was traced",
-            Self::ChangedOlder => "the job changed an older file or directory",
-            Self::Overlay => "some of it is in an overlay's upper directory",
-            Self::OtherOwner => "some of it is not known to be the job's user's",
-            Self::Shared => "some of it was used outside the job",
-            Self::Linked => "one of the files has a name elsewhere",
-            Self::HoldsOther => "one of the job's directories holds something else",
-            Self::InUse => "some of it is in use",
-            Self::Descendant => "a descendant of the job is alive",
-            Self::NeverPurged => "this scheduler's jobs are never purged",
-            Self::Array => "what another task of its array left stays",
-            Self::Requeued => "the job was requeued",
-            Self::PendingJob => "a pending job of the user asks for this node",
-            Self::UserHasJob => "the user may have another job here",
-            Self::Unconfirmed => "the job's end is not confirmed",
-            Self::KeepFor => "`keep_for` has not passed",
-        })
     }
 }

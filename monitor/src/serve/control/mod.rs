@@ -3,7 +3,6 @@
 mod access;
 mod server;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -116,21 +115,12 @@ impl EpilogReport {
 }
 
 /// A request had no answer, as opposed to a refusal.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Unanswered {
+    #[error("no daemon answers on {0:?}; start one with `sudo cgsteward daemon`")]
     NoDaemon(PathBuf),
+    #[error("the daemon gave no answer")]
     HungUp,
-}
-
-impl fmt::Display for Unanswered {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoDaemon(path) => {
-                write!(f, "no daemon answers on {path:?}; start one with `sudo cgsteward daemon`")
-            }
-            Self::HungUp => f.write_str("the daemon gave no answer"),
-        }
-    }
 }
 
 /// Sends one request, and waits as long as it takes. A refusal is an error.
