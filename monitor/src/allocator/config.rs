@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::limits::MemoryRules;
-use crate::domain::allocation::parse_mebibytes;
+use crate::domain::allocation::{InvalidSize, parse_mebibytes};
 use crate::kernel::accounts::GroupName;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -20,9 +20,9 @@ pub struct AllocatorConfig {
 pub struct Mebibytes(pub u64);
 
 impl TryFrom<String> for Mebibytes {
-    type Error = String;
+    type Error = InvalidSize;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidSize> {
         parse_mebibytes(&text).map(Self)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 use serde::Serialize;
 
@@ -106,23 +106,20 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
 }
 
 fn check_kernel(results: &mut CheckResults, node: &Node, roots: &Roots) -> Vec<Feature> {
-    let mut programs = node.programs().map_err(|error| format!("{error:#}"));
+    let mut programs = node.programs();
     let attached = match &mut programs {
-        Ok(programs) => programs.attach().map_err(|error| format!("{error:#}")),
-        Err(reason) => Err(reason.clone()),
+        Ok(programs) => programs.attach(),
+        Err(error) => Err(anyhow!("{error:#}")),
     };
-    let attached = attached.as_ref().map_err(String::as_str);
-    self_check::check(results, attached);
-    let no_ebpf = "it needs eBPF: see the probes check";
-    let descent = match (&mut programs, attached) {
+    self_check::check(results, &attached);
+    let descent = match (&mut programs, &attached) {
         (Ok(programs), Ok(attached)) => programs
             .follow_descent(attached, &node.registry, &node.registry.trusted)
             .map(|_| "tracepoint".to_owned())
             .map_err(|error| ebpf::brief(&error)),
-        _ => Err(no_ebpf.to_owned()),
+        _ => Err(anyhow!(features::NO_EBPF)),
     };
-    let programs = programs.as_deref_mut().or(Err(no_ebpf));
-    features::probe(roots, programs, attached.or(Err(no_ebpf)), descent)
+    features::probe(roots, programs.as_deref_mut().ok(), attached.as_ref().ok(), descent)
 }
 
 fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {

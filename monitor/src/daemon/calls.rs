@@ -103,7 +103,7 @@ pub fn answer(
             }
             Request::Reload => match reloader.reload().await? {
                 Ok(warnings) => Response::Reloaded { warnings },
-                Err(reason) => Response::ConfigRefused(reason),
+                Err(reason) => Response::ConfigRefused(reason.to_string()),
             },
             Request::Descent => {
                 let jobs = spawn_blocking(move || Some(node.descent.get()?.processes(lineages?)));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokio::signal::unix::Signal;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::spawn_blocking;
@@ -27,7 +27,7 @@ const ACCOUNT_RETRY_INTERVAL: Duration = Duration::from_secs(15);
 pub type Loader = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
 
 /// The warnings of a reload that worked, or the reason why it did not.
-pub type ReloadResult = Result<Vec<String>, String>;
+pub type ReloadResult = Result<Vec<String>>;
 
 /// What could not be put in force, and why.
 #[derive(Default)]
@@ -185,14 +185,14 @@ impl Settings {
         let log_failure = |error: anyhow::Error| {
             let reason = printable(&format!("{error:#}"));
             warn!("keeping the old config: {reason}");
-            reason
+            anyhow!(reason)
         };
         match work {
             Work::Reload(reply) => {
                 let result = self.reload().map_err(log_failure);
                 self.failures.send_modify(|failures| match &result {
                     Ok(_) => *failures = Failures::default(),
-                    Err(reason) => failures.reload = Some(reason.clone()),
+                    Err(reason) => failures.reload = Some(reason.to_string()),
                 });
                 reloaded(&self.node.borrow().config, result.is_ok());
                 if result.is_ok() {
@@ -205,7 +205,9 @@ impl Settings {
             }
             Work::RefreshWeb => {
                 let failure = self.refresh_web().err().map(log_failure);
-                self.failures.send_modify(|failures| failures.web = failure);
+                self.failures.send_modify(|failures| {
+                    failures.web = failure.map(|reason| reason.to_string())
+                });
             }
             Work::RefreshAccounts => self.refresh_accounts(),
         }

@@ -21,23 +21,28 @@ impl JobId {
     }
 }
 
-impl FromStr for JobId {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a job id is 1 to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit"
+)]
+pub struct InvalidJobId;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for JobId {
+    type Err = InvalidJobId;
+
+    fn from_str(text: &str) -> Result<Self, InvalidJobId> {
         let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         let valid = plain
             && text.len() <= MAX_ID_BYTES
             && text.starts_with(|c: char| c.is_ascii_alphanumeric());
-        let rule = "a job id is 1 to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit";
-        valid.then(|| Self(text.to_owned())).ok_or_else(|| rule.to_owned())
+        if valid { Ok(Self(text.to_owned())) } else { Err(InvalidJobId) }
     }
 }
 
 impl TryFrom<String> for JobId {
-    type Error = String;
+    type Error = InvalidJobId;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidJobId> {
         text.parse()
     }
 }
@@ -71,8 +76,12 @@ pub struct Usage {
     pub oom_kills: u64,
 }
 
-/// `8G`, `1.5GiB` or `512`. Units are binary and the default is MiB. Rounds up.
-pub fn parse_mebibytes(text: &str) -> Result<u64, String> {
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a size such as 512M or 8G")]
+pub struct InvalidSize(String);
+
+/// Reads a size such as `8G`, `1.5GiB` or `512`, and rounds it up. Units are binary and the default is MiB.
+pub fn parse_mebibytes(text: &str) -> Result<u64, InvalidSize> {
     let parse = || {
         let text = text.trim().to_ascii_uppercase();
         let (number, unit) =
@@ -84,7 +93,7 @@ pub fn parse_mebibytes(text: &str) -> Result<u64, String> {
         let divisor = 10_u128.checked_pow(fraction.len().try_into().ok()?)?.checked_mul(1024)?;
         u32::try_from((digits << shift).div_ceil(divisor)).ok().filter(|&mebibytes| mebibytes > 0)
     };
-    parse().map(u64::from).ok_or_else(|| format!("{text:?} is not a size such as 512M or 8G"))
+    parse().map(u64::from).ok_or_else(|| InvalidSize(text.to_owned()))
 }
 
 #[cfg(test)]

@@ -9,15 +9,25 @@ use super::allocation::parse_mebibytes;
 /// A leap year. humantime reads "1y" as 365.25 days, and "12months" as a little more.
 const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    // humantime reads it as months, where people often mean minutes.
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidDuration {
+    #[error("{0:?} is ambiguous; write \"m\" for minutes")]
+    Ambiguous(String),
+    #[error("{0:?} is longer than a year")]
+    TooLong(String),
+    #[error("{0}; write a duration such as \"90s\" or \"5m\"")]
+    Malformed(humantime::DurationError),
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, InvalidDuration> {
+    // humantime reads "M" as months, where people often mean minutes.
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        return Err(format!("{text:?} is ambiguous; write \"m\" for minutes"));
+        return Err(InvalidDuration::Ambiguous(text.to_owned()));
     }
     match humantime::parse_duration(text) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
-        Ok(_) => Err(format!("{text:?} is longer than a year")),
-        Err(error) => Err(format!("{error}; write a duration such as \"90s\" or \"5m\"")),
+        Ok(_) => Err(InvalidDuration::TooLong(text.to_owned())),
+        Err(error) => Err(InvalidDuration::Malformed(error)),
     }
 }
 
@@ -47,8 +57,11 @@ mod tests {
     #[test]
     fn a_year_is_accepted_however_it_is_written() {
         for text in ["1y", "1year", "12months", "52w", "365d", "366d"] {
-            assert_eq!(parse_duration(text).err(), None);
+            assert!(parse_duration(text).is_ok(), "{text}");
         }
-        assert_eq!(parse_duration("367d"), Err(r#""367d" is longer than a year"#.to_owned()));
+        assert_eq!(
+            parse_duration("367d").unwrap_err().to_string(),
+            r#""367d" is longer than a year"#
+        );
     }
 }

@@ -295,7 +295,8 @@ impl Config {
         let config: Self = toml::from_str(&text)
             .map_err(|error| mistake(error.span().unwrap_or_default().start, error.message()))?;
         let known = config.built_in_drivers().iter().map(|driver| driver.rules()).collect();
-        site::check(&config.layouts, &known).map_err(|(at, message)| mistake(at, &message))?;
+        site::check(&config.layouts, &known)
+            .map_err(|error| mistake(error.span().start, &error.get_ref().to_string()))?;
         Ok(config)
     }
 

@@ -21,7 +21,7 @@ use crate::scheduler::Registry;
 pub struct Descent {
     pub map: DescentMap,
     /// Or why files are not traced.
-    pub files: Result<FileMap, String>,
+    pub files: Result<FileMap>,
     /// `None` where another daemon has the socket, and so the file beside it.
     file: Option<PathBuf>,
     traced_since: u64,

@@ -36,7 +36,7 @@ pub struct Node {
     pub registry: Arc<Registry>,
     pub executor: Arc<Executor>,
     /// Loaded when first needed.
-    programs: Arc<OnceLock<Result<Mutex<Programs>, String>>>,
+    programs: Arc<OnceLock<Result<Mutex<Programs>>>>,
     /// Only in a daemon, and only if the kernel takes its probes.
     pub descent: Arc<OnceLock<Descent>>,
     cache: Mutex<SupervisorCache>,
@@ -104,13 +104,9 @@ impl Node {
 
     pub fn programs(&self) -> Result<MutexGuard<'_, Programs>> {
         ensure!(self.config.ebpf.enabled, "eBPF is switched off");
-        let load = || {
-            Programs::load(self.config.map_sizes())
-                .map(Mutex::new)
-                .map_err(|error| format!("{error:#}"))
-        };
+        let load = || Programs::load(self.config.map_sizes()).map(Mutex::new);
         let programs =
-            self.programs.get_or_init(load).as_ref().map_err(|error| anyhow!("{error}"))?;
+            self.programs.get_or_init(load).as_ref().map_err(|error| anyhow!("{error:#}"))?;
         Ok(programs.lock().unwrap_or_else(PoisonError::into_inner))
     }
 

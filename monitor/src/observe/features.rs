@@ -1,5 +1,6 @@
 //! Tries each feature that depends on the kernel. A version says little, since vendors backport.
 
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 
 use super::memory::memory_root;
@@ -19,18 +20,20 @@ pub struct Feature {
     pub consequence: Option<&'static str>,
 }
 
-/// How a feature works, or what it lacks.
-type Support = Result<String, String>;
+/// How a feature works here. The error says what it lacks.
+type Support = Result<String>;
+
+pub const NO_EBPF: &str = "it needs eBPF: see the probes check";
 
 pub fn probe(
     roots: &Roots,
-    mut programs: Result<&mut Programs, &str>,
-    attached: Result<&Attached, &str>,
+    mut programs: Option<&mut Programs>,
+    attached: Option<&Attached>,
     descent: Support,
 ) -> Vec<Feature> {
-    let reparents = programs.as_ref().is_ok_and(|programs| programs.reparents_pages());
-    let mut check = |check: fn(&mut Programs) -> anyhow::Result<()>, how: &str| -> Support {
-        let programs = programs.as_mut().map_err(|reason| reason.to_string())?;
+    let reparents = programs.as_ref().is_some_and(|programs| programs.reparents_pages());
+    let mut check = |check: fn(&mut Programs) -> Result<()>, how: &str| -> Support {
+        let programs = programs.as_mut().context(NO_EBPF)?;
         check(programs).map(|()| how.to_owned()).map_err(|error| ebpf::brief(&error))
     };
     let census = check(Programs::check_census, "a program run on demand");
@@ -40,20 +43,23 @@ pub fn probe(
     };
     let page_counts = check(Programs::check_page_counts, lists);
     let by_file = check(Programs::check_cached_files, "file by file");
-    let memory = memory_root(roots).map_err(|error| error.to_string());
+    let memory = memory_root(roots);
     // The census says where to reclaim.
     let (reclaim, beside_jobs) = match (&memory, &census) {
         (Ok(root), Ok(_)) => reclaim(root, by_file),
-        (Err(lack), _) | (_, Err(lack)) => (Err(lack.clone()), Err(lack.clone())),
+        (Err(lack), _) | (_, Err(lack)) => (Err(anyhow!("{lack}")), Err(anyhow!("{lack}"))),
     };
-    let traced = attached.map_err(str::to_owned).and_then(|attached| attached.files.clone());
-    let files = descent.clone().and(traced).map(|hooks| hooks.name().to_owned());
-    let hooks = |names: &[&str]| hooks(attached?, names);
+    let files = match (&descent, attached.map(|attached| &attached.files)) {
+        (Err(lack), _) | (_, Some(Err(lack))) => Err(anyhow!("{lack}")),
+        (Ok(_), Some(Ok(hooks))) => Ok(hooks.name().to_owned()),
+        (Ok(_), None) => Err(anyhow!(NO_EBPF)),
+    };
+    let hooks = |names: &[&str]| hooks(attached.context(NO_EBPF)?, names);
     let feature = |name, support: Support, consequence| Feature {
         name,
         available: support.is_ok(),
         consequence: support.is_err().then_some(consequence),
-        detail: support.unwrap_or_else(|lack| lack),
+        detail: support.unwrap_or_else(|lack| lack.to_string()),
     };
     vec![
         feature(
@@ -103,7 +109,7 @@ pub fn probe(
 fn hooks(attached: &Attached, names: &[&str]) -> Support {
     let mut kind = "";
     for (probe, hook) in attached.probes.iter().filter(|(probe, _)| names.contains(&probe.name)) {
-        kind = hook.clone().map_err(|reason| format!("{}: {reason}", probe.name))?;
+        kind = hook.as_ref().map_err(|reason| anyhow!("{}: {reason}", probe.name))?;
     }
     Ok(kind.to_owned())
 }
@@ -114,35 +120,35 @@ fn reclaim(root: &Root, by_file: Support) -> (Support, Support) {
         return (Ok("memory.force_empty".to_owned()), by_file);
     }
     if !has_file(root, "memory.reclaim") {
-        return (Err("there is no memory.reclaim".to_owned()), by_file);
+        return (Err(anyhow!("there is no memory.reclaim")), by_file);
     }
     let beside_jobs = match (root.recursive_protection, by_file) {
         (true, _) => Ok("memory.min".to_owned()),
         (false, Ok(how)) => Ok(format!("{how}, since the mount lacks memory_recursiveprot")),
-        (false, Err(lack)) => Err(format!("the mount lacks memory_recursiveprot, and {lack}")),
+        (false, Err(lack)) => Err(anyhow!("the mount lacks memory_recursiveprot, and {lack}")),
     };
     (Ok("memory.reclaim".to_owned()), beside_jobs)
 }
 
 fn kill(roots: &Roots) -> Support {
-    if !task::can_signal() {
-        return Err("there is no pidfd_send_signal".to_owned());
-    }
+    ensure!(task::can_signal(), "there is no pidfd_send_signal");
     let at_once = memory_root(roots).is_ok_and(|root| has_file(root, "cgroup.kill"));
     Ok(if at_once { "cgroup.kill" } else { task::handle_kind() }.to_owned())
 }
 
 fn peak_memory(root: &Root) -> Support {
     let file = if root.is_unified() { "memory.peak" } else { "memory.max_usage_in_bytes" };
-    has_file(root, file).then(|| file.to_owned()).ok_or_else(|| format!("no cgroup has {file}"))
+    ensure!(has_file(root, file), "no cgroup has {file}");
+    Ok(file.to_owned())
 }
 
 fn pressure(roots: &Roots) -> Support {
     let root = memory_root(roots).ok().filter(|root| root.is_unified());
-    let readable =
-        any_cgroup(root.ok_or("it needs cgroup v2")?, |dir| dir.read("cpu.pressure").is_ok());
-    let lack = "no cgroup's cpu.pressure can be read; RHEL needs psi=1 at boot";
-    readable.then(|| "pressure stall information".to_owned()).ok_or_else(|| lack.to_owned())
+    ensure!(
+        any_cgroup(root.context("it needs cgroup v2")?, |dir| dir.read("cpu.pressure").is_ok()),
+        "no cgroup's cpu.pressure can be read; RHEL needs psi=1 at boot"
+    );
+    Ok("pressure stall information".to_owned())
 }
 
 fn has_file(root: &Root, file: &str) -> bool {

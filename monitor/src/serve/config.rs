@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use crate::domain::values::interval;
@@ -65,23 +66,23 @@ pub enum MetricNames {
 pub struct ListenAddress(pub SocketAddr);
 
 impl FromStr for ListenAddress {
-    type Err = String;
+    type Err = anyhow::Error;
 
     /// `:PORT` is every interface, as it is for other exporters.
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
         let address =
             format!("{host}{text}").to_socket_addrs().ok().and_then(|mut found| found.next());
         address
             .map(Self)
-            .ok_or_else(|| format!("{text:?} is not an address such as 127.0.0.1:10906"))
+            .with_context(|| format!("{text:?} is not an address such as 127.0.0.1:10906"))
     }
 }
 
 impl TryFrom<String> for ListenAddress {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self> {
         text.parse()
     }
 }
@@ -92,23 +93,23 @@ impl TryFrom<String> for ListenAddress {
 pub struct TelemetryPath(pub String);
 
 impl FromStr for TelemetryPath {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let plain =
             text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._~-".contains(&byte));
         match text {
-            "/healthz" | "/readyz" => Err(format!("{text} is taken")),
+            "/healthz" | "/readyz" => bail!("{text} is taken"),
             _ if plain && text.starts_with('/') => Ok(Self(text.to_owned())),
-            _ => Err(format!("{text:?} is not a path such as /metrics")),
+            _ => bail!("{text:?} is not a path such as /metrics"),
         }
     }
 }
 
 impl TryFrom<String> for TelemetryPath {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self> {
         text.parse()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
 use crate::cli::events::Line;
@@ -30,14 +30,14 @@ pub fn start(node: Node, interval: Duration) -> Receiver<Update> {
     let watched = node.clone();
     thread::spawn(move || {
         follow(&watched, &events)
-            .or_else(|error| events.send(Update::Rows(Pane::Events, Err(words(&error)))))
+            .or_else(|error| events.send(Update::Rows(Pane::Events, Err(error))))
     });
     thread::spawn(move || {
         let mut last = (now(), Usage::new());
         loop {
             let began = now();
             let updates = inspect(&node, &mut last)
-                .unwrap_or_else(|error| vec![Update::Summary(words(&error))]);
+                .unwrap_or_else(|error| vec![Update::Summary(printable(&format!("{error:#}")))]);
             if updates.into_iter().any(|update| sender.send(update).is_err()) {
                 return;
             }
@@ -46,10 +46,6 @@ pub fn start(node: Node, interval: Duration) -> Receiver<Update> {
         }
     });
     updates
-}
-
-fn words(error: &anyhow::Error) -> String {
-    printable(&format!("{error:#}"))
 }
 
 fn follow(node: &Node, updates: &SyncSender<Update>) -> Result<()> {
@@ -103,10 +99,7 @@ fn inspect(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
         Update::Summary(summary(&report, memory.as_ref().ok())),
         Update::Rows(Pane::Jobs, Ok(report.jobs.iter().map(job).collect())),
         Update::Rows(Pane::Findings, Ok(report.findings.iter().map(finding_row).collect())),
-        Update::Rows(
-            Pane::Dying,
-            memory.map_err(|error| words(&error)).and_then(|memory| dying_rows(&memory)),
-        ),
+        Update::Rows(Pane::Dying, memory.and_then(|memory| dying_rows(&memory))),
     ])
 }
 
@@ -208,7 +201,7 @@ fn finding_row(finding: &Finding) -> Row {
     }
 }
 
-fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>, String> {
+fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>> {
     let row = |(owner, (dying, pinned)): (String, (usize, u64))| Row {
         cells: vec![
             Cell::text(&owner),
@@ -227,14 +220,8 @@ fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>, String> {
         name: owner,
         alarming: false,
     };
-    Ok(memory
-        .census
-        .as_ref()
-        .map_err(|error| printable(error))?
-        .owners()
-        .into_iter()
-        .map(row)
-        .collect())
+    let census = memory.census.as_ref().map_err(|error| anyhow!("{error}"))?;
+    Ok(census.owners().into_iter().map(row).collect())
 }
 
 #[cfg(test)]

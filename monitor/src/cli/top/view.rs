@@ -3,6 +3,8 @@
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use strum::VariantArray;
 
+use crate::domain::text::printable;
+
 pub const KEPT_EVENTS: usize = 500;
 const PAGE: isize = 10;
 
@@ -90,7 +92,7 @@ pub struct Row {
 pub enum Update {
     Summary(String),
     /// All of a pane's rows, or why it has none.
-    Rows(Pane, Result<Vec<Row>, String>),
+    Rows(Pane, anyhow::Result<Vec<Row>>),
     /// New ones, the newest first.
     Events(Vec<Row>),
 }
@@ -126,7 +128,7 @@ impl View {
             Update::Summary(summary) => self.summary = summary,
             Update::Rows(pane, rows) => {
                 let table = &mut self.tables[pane as usize];
-                table.trouble = rows.as_ref().err().cloned();
+                table.trouble = rows.as_ref().err().map(|error| printable(&format!("{error:#}")));
                 table.rows = rows.unwrap_or_default();
             }
             Update::Events(newer) => {

@@ -72,7 +72,7 @@ impl<'a> Reclaimer<'a> {
         let live = LiveCgroups::of(&top, (roots, registry), &mut cache, ended).map_err(cannot)?;
         let file_by_file = || {
             let checked = programs().and_then(|mut lent| lent.check_cached_files());
-            checked.map(|()| Method::FileByFile).map_err(|error| ebpf::brief(&error))
+            checked.map(|()| Method::FileByFile).map_err(|error| ebpf::brief(&error).to_string())
         };
         let method = match &live.living {
             _ if !drain::is_supported(&top) => file_by_file().map_err(|lack| {

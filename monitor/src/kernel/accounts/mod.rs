@@ -6,6 +6,7 @@ use std::ffi::CString;
 use std::fs;
 use std::str::FromStr;
 
+use anyhow::{Context, Result};
 use nix::unistd::{self, User};
 
 pub use self::names::{AccountName, GroupName, Membership, UserName, UserSet};
@@ -53,11 +54,11 @@ impl Account {
 
 /// Takes a name or a number.
 impl FromStr for Account {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(name: &str) -> Result<Self, String> {
+    fn from_str(name: &str) -> Result<Self> {
         let numbered = name.parse().ok().map(|uid| Self(Uid(uid)));
-        numbered.or_else(|| Self::named(name)).ok_or_else(|| format!("there is no user {name:?}"))
+        numbered.or_else(|| Self::named(name)).with_context(|| format!("there is no user {name:?}"))
     }
 }
 

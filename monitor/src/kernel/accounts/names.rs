@@ -8,6 +8,7 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use nix::errno::Errno;
 use nix::unistd::{Group, User};
 use serde::Deserialize;
@@ -58,17 +59,17 @@ pub struct UserName(pub AccountName);
 pub struct GroupName(pub AccountName);
 
 impl TryFrom<toml::Value> for UserName {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(value: toml::Value) -> Result<Self, String> {
+    fn try_from(value: toml::Value) -> Result<Self> {
         AccountName::parse(Database::Users, value).map(Self)
     }
 }
 
 impl TryFrom<toml::Value> for GroupName {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(value: toml::Value) -> Result<Self, String> {
+    fn try_from(value: toml::Value) -> Result<Self> {
         AccountName::parse(Database::Groups, value).map(Self)
     }
 }
@@ -103,11 +104,11 @@ impl AccountName {
         Self { database, name, id, failure, is_optional: false }
     }
 
-    fn parse(database: Database, value: toml::Value) -> Result<Self, String> {
+    fn parse(database: Database, value: toml::Value) -> Result<Self> {
         let name = match value {
             toml::Value::String(name) if !name.is_empty() && !name.contains('\0') => name,
             toml::Value::Integer(id) if u32::try_from(id).is_ok() => id.to_string(),
-            other => return Err(format!("{other} is neither an account's name nor its number")),
+            other => bail!("{other} is neither an account's name nor its number"),
         };
         Ok(Self::new(database, name))
     }

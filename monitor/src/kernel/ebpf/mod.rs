@@ -135,9 +135,9 @@ fn file_id(device: u32, inode: u64) -> FileId {
 }
 
 /// What failed and the kernel's answer, without the verifier's log.
-pub fn brief(error: &anyhow::Error) -> String {
+pub fn brief(error: &anyhow::Error) -> anyhow::Error {
     match error.chain().len() {
-        1 => error.to_string(),
-        _ => format!("{error}: {}", error.root_cause()),
+        1 => anyhow!("{error}"),
+        _ => anyhow!("{error}: {}", error.root_cause()),
     }
 }

@@ -62,15 +62,15 @@ impl Probe {
 pub struct Attached {
     pub feed: Feed,
     /// Each probe, with the kind of hook that it is on or the reason why it is on none.
-    pub probes: Vec<(&'static Probe, Result<&'static str, String>)>,
+    pub probes: Vec<(&'static Probe, Result<&'static str>)>,
     /// How the probes on files are attached, or why not all are.
-    pub files: Result<FileHooks, String>,
+    pub files: Result<FileHooks>,
 }
 
 impl Attached {
-    pub fn missing(&self) -> impl Iterator<Item = (&'static Probe, &str)> {
+    pub fn missing(&self) -> impl Iterator<Item = (&'static Probe, &anyhow::Error)> {
         let probes = self.probes.iter();
-        probes.filter_map(|(probe, result)| Some((*probe, result.as_ref().err()?.as_str())))
+        probes.filter_map(|(probe, result)| Some((*probe, result.as_ref().err()?)))
     }
 
     pub fn sees_every_change(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use anyhow::{Result, bail};
 use serde::Deserialize;
 
 use crate::domain::ids::Uid;
@@ -29,14 +30,14 @@ impl ExemptPaths {
 
 /// A path that matched nothing would leave a user's data to be deleted, so what cannot match is refused.
 impl TryFrom<Vec<String>> for ExemptPaths {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(texts: Vec<String>) -> Result<Self, String> {
+    fn try_from(texts: Vec<String>) -> Result<Self> {
         let mut paths = Vec::new();
         for text in texts {
             let pattern = with_braces(text.trim());
             if let Some(flaw) = flaw(&pattern) {
-                return Err(format!("{text:?} {flaw}"));
+                bail!("{text:?} {flaw}");
             }
             // A file's own path has no link in it, and the last names need not exist yet.
             let path = Path::new(&pattern);
@@ -82,7 +83,7 @@ fn flaw(pattern: &str) -> Option<&'static str> {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<ExemptPaths, String> {
+    fn parse(text: &str) -> Result<ExemptPaths> {
         vec![text.to_owned()].try_into()
     }
 
@@ -101,7 +102,7 @@ mod tests {
     fn a_placeholder_that_would_never_match_is_refused() {
         let names = ["$USER_cache", "$HOME", "$(whoami)", "`id -un`", "%u", "{user}", "<user>"];
         for name in names.into_iter().chain(["${USER", "$user", "$"]) {
-            let refusal = parse(&format!("/dev/shm/{name}")).unwrap_err();
+            let refusal = parse(&format!("/dev/shm/{name}")).unwrap_err().to_string();
             assert!(refusal.contains("only $USER"), "{refusal}");
         }
         assert!(parse("/dev/shm/100%").is_ok());

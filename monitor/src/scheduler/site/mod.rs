@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 use toml::Spanned;
 
@@ -69,28 +69,31 @@ fn alive_file<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::
     file.map(Some).ok_or_else(|| de::Error::custom("this must start with / and have `{job}` in it"))
 }
 
-/// Fails with a mistake's offset in the config file, and what it is.
-pub fn check(layouts: &[SiteLayout], known: &Schedulers) -> Result<(), (usize, String)> {
+/// Fails with the first mistake, and its place in the config file.
+pub fn check(layouts: &[SiteLayout], known: &Schedulers) -> Result<(), Spanned<anyhow::Error>> {
     for (index, layout) in layouts.iter().enumerate() {
-        let (name, earlier) = (layout.name.get_ref(), &layouts[..index]);
-        let is_label = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-');
-        let is_taken = known.named(name).is_some()
-            || ["other", "unknown"].contains(&name.as_str())
-            || earlier.iter().any(|other| other.name == layout.name);
-        let fault = match name.len() {
-            _ if index == MAX_LAYOUTS => {
-                Some(format!("there may be {MAX_LAYOUTS} layouts at most"))
-            }
-            _ if is_taken => Some(format!("the name {name:?} is taken")),
-            1..=32 if name.bytes().all(is_label) => None,
-            _ => Some("a name has 1 to 32 lower-case letters, digits, `_` or `-`".to_owned()),
-        };
-        fault.map_or(Ok(()), |fault| Err((layout.name.span().start, fault)))?;
+        let earlier = &layouts[..index];
+        check_name(layout.name.get_ref(), known, earlier)
+            .map_err(|error| Spanned::new(layout.name.span(), error))?;
         if let Some(other) = layout.overlapped(known, earlier) {
-            let fault = format!("this path overlaps the cgroups of {other}");
-            return Err((layout.path.span().start, fault));
+            let error = anyhow!("this path overlaps the cgroups of {other}");
+            return Err(Spanned::new(layout.path.span(), error));
         }
     }
+    Ok(())
+}
+
+fn check_name(name: &str, known: &Schedulers, earlier: &[SiteLayout]) -> Result<()> {
+    ensure!(earlier.len() < MAX_LAYOUTS, "there may be {MAX_LAYOUTS} layouts at most");
+    let is_taken = known.named(name).is_some()
+        || ["other", "unknown"].contains(&name)
+        || earlier.iter().any(|other| other.name.get_ref() == name);
+    ensure!(!is_taken, "the name {name:?} is taken");
+    let is_label = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-');
+    ensure!(
+        (1..=32).contains(&name.len()) && name.bytes().all(is_label),
+        "a name has 1 to 32 lower-case letters, digits, `_` or `-`"
+    );
     Ok(())
 }
 

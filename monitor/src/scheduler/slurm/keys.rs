@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use anyhow::{Context, Result};
+
 use super::conf::{Entry, boolean};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
@@ -14,21 +16,21 @@ pub struct Version {
 }
 
 impl FromStr for Version {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let mut numbers = text.trim().split(['.', '-']).map(|number| number.parse().ok());
         let release = numbers.next().flatten().zip(numbers.next().flatten());
         let release =
-            release.ok_or_else(|| format!("{text:?} is not a Slurm version such as 23.11"))?;
+            release.with_context(|| format!("{text:?} is not a Slurm version such as 23.11"))?;
         Ok(Self { release, patch: numbers.next().flatten() })
     }
 }
 
 impl TryFrom<String> for Version {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self> {
         text.parse()
     }
 }
