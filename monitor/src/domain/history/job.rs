@@ -48,7 +48,6 @@ pub struct JobHistory {
     pub findings: Vec<Dated<FindingNote>>,
     pub actions: Vec<Dated<ActionNote>>,
     /// The stretches in which an OOM kill would have been missed.
-    #[serde(default)]
     pub unwatched: Vec<Gap>,
 }
 
