@@ -55,8 +55,6 @@ pub fn binary(arch: Arch, profile: Profile) -> Result<PathBuf> {
     let mut build =
         arch.cargo_build("rustc --locked --package cgsteward --bin cgsteward", profile)?;
     build.arg("--").args(arch.old_glibc()?.iter().map(|flag| format!("-Clink-arg={flag}")));
-    let script = std::path::absolute(Path::new(SOURCES).join("cold-code.ld"))?;
-    build.arg(format!("-Clink-arg=-T{}", script.display()));
     Ok(executables(&mut build)?.pop().context("cargo built no binary")?.1)
 }
 

@@ -18,18 +18,26 @@ const SETTLE: Duration = Duration::from_secs(5);
 const EVERY_FEATURE: &str =
     "job_metrics = { enabled = true, steps = true }\noutside.enabled = true";
 
-fn node_exporter(scratch: &Scratch) -> Result<Server> {
+/// The peer for a scrape does the least that node_exporter usefully can.
+const TWO_COLLECTORS: &[&str] =
+    &["--collector.disable-defaults", "--collector.cgroups", "--collector.meminfo"];
+/// The peer for memory is node_exporter as sites run it. Debian's build adds the systemd collector
+/// to upstream's defaults, and that one would query this machine's systemd.
+const DEFAULT_COLLECTORS: &[&str] = &["--no-collector.systemd"];
+
+fn node_exporter(scratch: &Scratch, collectors: &[&str]) -> Result<Server> {
     let program = setup::unpacked("prometheus-node-exporter")?.join("prometheus-node-exporter");
-    let flags = ["--collector.disable-defaults", "--collector.cgroups", "--collector.meminfo"];
-    Server::start(Command::new(program).args(flags), scratch, "node_cgroups")
+    Server::start(Command::new(program).args(collectors), scratch, "node_memory_MemTotal_bytes")
 }
 
 impl Bench {
     pub(super) fn exporter(&self, scratch: &Scratch) -> Result<()> {
         for (name, from, cgroups) in [("1,000", 0, 1000), ("100,000", 1000, 100_000)] {
             scratch.leak(from..cgroups)?;
-            let (ours, theirs) =
-                (self.daemon(scratch, &["--grace", "5s"])?, node_exporter(scratch)?);
+            let (ours, theirs) = (
+                self.daemon(scratch, &["--grace", "5s"])?,
+                node_exporter(scratch, TWO_COLLECTORS)?,
+            );
             let jobs = cgroups as f64 / 5.0;
             wait_until(|| Ok(ours.metric("findings{kind='leaked'}")? == jobs))?;
             let what = format!("ms for a scrape at {name} cgroups, beside node_exporter");
@@ -59,7 +67,8 @@ impl Bench {
         let _tasks =
             scratch.crowd(|index| scratch.job(1 + index % JOBS).join("step_0/user/task_0"))?;
         let round = |_| {
-            let (ours, theirs) = (self.daemon(scratch, &[])?, node_exporter(scratch)?);
+            let (ours, theirs) =
+                (self.daemon(scratch, &[])?, node_exporter(scratch, DEFAULT_COLLECTORS)?);
             wait_until(|| Ok(ours.metric("descent_processes").is_ok()))?;
             ours.scrape_time().and(theirs.scrape_time())?;
             sleep(SETTLE);
@@ -67,7 +76,7 @@ impl Bench {
         };
         let pairs: Vec<_> = (0..self.rounds).map(round).collect::<Result<_>>()?;
         print_ratio(
-            "MiB with 1,000 cgroups and 5,000 processes, beside node_exporter",
+            "MiB with 1,000 cgroups and 5,000 processes, beside node_exporter with its defaults",
             1.0,
             &pairs,
         );
