@@ -1,6 +1,7 @@
 //! What `clean` and `scan` cost.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,9 +15,9 @@ use super::{Bench, Sample, milliseconds, print_ratio};
 /// Not zero, so that `clean` looks twice.
 const CLEAN: [&str; 3] = ["clean", "--grace", "1s"];
 
-/// In milliseconds, for 10,000 directories.
-fn find_cpu(scratch: &Scratch) -> Result<f64> {
-    scratch.leak(0..10_000)?;
+/// In milliseconds, for these cgroups.
+fn find_cpu(scratch: &Scratch, cgroups: &[PathBuf]) -> Result<f64> {
+    cgroups.iter().try_for_each(fs::create_dir)?;
     let mut find = scratch.metered("find");
     find.arg(&scratch.scope).args("-mindepth 1 -depth -type d -exec rmdir {} +".split(' '));
     Ok(milliseconds(scratch.cpu_of(&mut find)?))
@@ -39,29 +40,29 @@ impl Bench {
         Ok((cpu, fs::read_to_string(scratch.file("peak"))?.trim().parse()?))
     }
 
-    /// In milliseconds, for 10,000 directories.
-    fn clean_cpu(&self, scratch: &Scratch) -> Result<f64> {
-        scratch.leak(0..10_000)?;
+    /// In milliseconds, for these cgroups.
+    fn clean_cpu(&self, scratch: &Scratch, cgroups: &[PathBuf]) -> Result<f64> {
+        cgroups.iter().try_for_each(fs::create_dir)?;
         Self::cpu(scratch, &mut scratch.metered(&self.binary), &CLEAN)
     }
 
     /// The machine's speed drifts, so each round has them all.
     pub(super) fn clean(&self, scratch: &Scratch) -> Result<()> {
-        let [mut alone, mut unlike, mut floor, mut crowded] = [const { Vec::new() }; 4];
+        let cgroups = scratch.unlike_jobs(10_000);
+        let [mut alone, mut floor, mut crowded] = [const { Vec::new() }; 3];
         for _ in 0..self.rounds {
             let crowd = scratch.crowd(|_| scratch.root.join("crowd"))?;
-            let beside_crowd = self.clean_cpu(scratch)?;
+            let beside_crowd = self.clean_cpu(scratch, &cgroups)?;
             drop(crowd);
-            let (ours, find) = (self.clean_cpu(scratch)?, find_cpu(scratch)?);
-            scratch.leak_unlike(0..10_000)?;
-            unlike.push((Self::cpu(scratch, &mut scratch.metered(&self.binary), &CLEAN)?, find));
-            scratch.leak(0..10_000)?;
-            floor.push((own_cpu(|| scratch.remove(0..10_000))?, find));
+            let (ours, find) = (self.clean_cpu(scratch, &cgroups)?, find_cpu(scratch, &cgroups)?);
+            // The least that a cleaner can do is to remove them by name, and read nothing.
+            cgroups.iter().try_for_each(fs::create_dir)?;
+            floor.push((own_cpu(|| cgroups.iter().rev().try_for_each(fs::remove_dir))?, find));
             alone.push((ours, find));
             crowded.push((beside_crowd, ours));
         }
-        print_ratio("CPU ms of clean on 10,000 directories, beside find", 1.0, &alone);
-        print_ratio("  of clean where no two jobs have the same steps", 1.0, &unlike);
+        let what = "CPU ms of clean on 10,000 directories of unlike jobs, beside find";
+        print_ratio(what, 1.5, &alone);
         print_ratio("  of the rmdirs alone", 1.0, &floor);
         print_ratio("  of clean with 5,000 processes, beside clean with none", 1.2, &crowded);
         Ok(())

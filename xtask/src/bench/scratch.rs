@@ -2,7 +2,6 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io;
 use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -50,12 +49,7 @@ impl Scratch {
     }
 
     pub fn plant(&self, id: usize) -> Result<()> {
-        self.plant_with_step(id, 0)
-    }
-
-    fn plant_with_step(&self, id: usize, step: usize) -> Result<()> {
-        let mut paths = JOB.iter().map(|below| below.replace("step_0", &format!("step_{step}")));
-        Ok(paths.try_for_each(|below| fs::create_dir(self.job(id).join(below)))?)
+        Ok(JOB.iter().try_for_each(|below| fs::create_dir(self.job(id).join(below)))?)
     }
 
     /// Leaked jobs, for each five of these cgroups.
@@ -63,16 +57,10 @@ impl Scratch {
         cgroups.step_by(JOB.len()).try_for_each(|id| self.plant(id))
     }
 
-    /// The same, but no two jobs have a step of the same number.
-    pub fn leak_unlike(&self, cgroups: Range<usize>) -> Result<()> {
-        cgroups.step_by(JOB.len()).try_for_each(|id| self.plant_with_step(id, id))
-    }
-
-    /// Removes what [`Self::leak`] made by name, and reads nothing: the least that a cleaner can do.
-    pub fn remove(&self, cgroups: Range<usize>) -> io::Result<()> {
-        let remove =
-            |id| JOB.iter().rev().try_for_each(|below| fs::remove_dir(self.job(id).join(below)));
-        cgroups.step_by(JOB.len()).try_for_each(remove)
+    /// This many cgroups of jobs that differ in their steps and tasks, parents first. Every call
+    /// gives the same paths.
+    pub fn unlike_jobs(&self, cgroups: usize) -> Vec<PathBuf> {
+        (0..).flat_map(|id| job_shape(id, self.job(id))).take(cgroups).collect()
     }
 
     /// Starts 5,000 idle processes of a user, each in the cgroup that its index gives.
@@ -119,6 +107,32 @@ impl Scratch {
         run(command)?;
         Ok(self.cpu()? - before)
     }
+}
+
+/// The cgroups of a job with one to five steps, parents first. Two jobs in three have a batch step,
+/// and every other one an extern step. A numbered step has one to four tasks.
+fn job_shape(id: usize, top: PathBuf) -> Vec<PathBuf> {
+    let mut steps = Vec::new();
+    let has_batch_step = !id.is_multiple_of(3);
+    if has_batch_step {
+        steps.push(("batch".to_owned(), vec!["0".to_owned()]));
+    }
+    if id.is_multiple_of(2) {
+        steps.push(("extern".to_owned(), vec!["special".to_owned()]));
+    }
+    // Steps that ended cleanly have left gaps in the numbers.
+    let numbered = [0, 1, 0, 2, 0, 1, 3][id % 7].max(usize::from(!has_batch_step));
+    for step in (id % 11..).take(numbered) {
+        let tasks = (0..=(id / 2 + step) % 4).map(|task| task.to_string());
+        steps.push((step.to_string(), tasks.collect()));
+    }
+    let mut paths = vec![top.clone()];
+    for (step, tasks) in steps {
+        let step = top.join(format!("step_{step}"));
+        paths.extend([step.clone(), step.join("slurm"), step.join("user")]);
+        paths.extend(tasks.iter().map(|task| step.join(format!("user/task_{task}"))));
+    }
+    paths
 }
 
 impl Drop for Scratch {
