@@ -1,6 +1,7 @@
 //! What the guest tests share. `cargo xtask guest` runs them, one at a time, as root in QEMU.
 
 pub mod cgroup;
+pub mod epilog_storm;
 pub mod fake;
 pub mod fault;
 pub mod health;

@@ -8,10 +8,11 @@ mod stepd;
 use std::env;
 use std::ffi::OsString;
 use std::io::Write;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -161,6 +162,9 @@ fn main() -> Result<()> {
             let status = Command::new(program).args(arguments).env_remove("ACT").status()?;
             std::process::exit(status.code().unwrap_or(1))
         }
+        ["epilogs", first_job, end, program, ref arguments @ ..] => {
+            epilogs(first_job.parse()?..end.parse()?, program, arguments)
+        }
         ["reuse", pid] => reuse(pid.parse()?),
         ["wedge", file] => wedge(file),
         // It runs a command without CAP_SYS_ADMIN.
@@ -171,6 +175,20 @@ fn main() -> Result<()> {
         }
         _ => bail!("no such part: {part}"),
     }
+}
+
+/// Starts a command as the Epilog of each job, as slurmd does. Prints how many of them failed.
+fn epilogs(jobs: Range<u32>, program: &str, arguments: &[&str]) -> Result<()> {
+    let mut epilog = Command::new(program);
+    epilog.args(arguments).env_remove("ACT").stdout(Stdio::null());
+    epilog.envs([("SLURM_SCRIPT_CONTEXT", "epilog_slurmd"), ("SLURMD_NODENAME", "n1")]);
+    let start = |job: u32| epilog.env("SLURM_JOB_ID", job.to_string()).spawn();
+    let mut failed = 0;
+    for mut child in jobs.map(start).collect::<Result<Vec<_>, _>>()? {
+        failed += u32::from(!child.wait()?.success());
+    }
+    println!("{failed}");
+    Ok(())
 }
 
 /// Runs an idle task under this pid.

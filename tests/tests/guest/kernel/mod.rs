@@ -9,6 +9,7 @@ mod descent;
 mod devices;
 mod doctor;
 mod epilog;
+mod epilog_storm;
 mod events;
 mod fallback;
 mod history;
