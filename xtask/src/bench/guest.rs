@@ -1,17 +1,30 @@
 //! What can be measured only in a guest. Emulation stretches all of it, so only ratios count.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Bench, Sample, print_ratio};
+use super::{Bench, Sample, print_ratio, verdict};
 use crate::guest::{self, Clock, Guest, Payload};
+use crate::shell::{cargo_build, executables};
 
 impl Bench {
-    /// The numbers on each line that starts with `=`.
     fn in_guest(&self, guest: &Guest, clock: Clock, script: &str) -> Result<Vec<Vec<f64>>> {
+        self.in_guest_with(Vec::new(), guest, clock, script)
+    }
+
+    /// The numbers on each line that starts with `=`. The guest has `programs` beside cgsteward.
+    fn in_guest_with(
+        &self,
+        mut programs: Vec<(String, PathBuf)>,
+        guest: &Guest,
+        clock: Clock,
+        script: &str,
+    ) -> Result<Vec<Vec<f64>>> {
+        programs.push(("cgsteward".to_owned(), self.binary.clone()));
         let payload = Payload {
-            programs: &[("cgsteward".to_owned(), self.binary.clone())],
+            programs: &programs,
             files: &[],
             script: format!("ROUNDS={}\n{script}", self.rounds),
             memory_mib: 6144,
@@ -41,6 +54,29 @@ impl Bench {
         let rounds = self.in_guest(&guest::SLURM_V2, Clock::Host, &script)?;
         let pairs: Vec<_> = rounds.iter().map(|round| (round[0], round[1])).collect();
         print_ratio("ms for `epilog` after a clean job, beside squeue and pkill", 0.5, &pairs);
+        Ok(())
+    }
+
+    pub(super) fn epilogs(&self) -> Result<()> {
+        let build = "build --locked --package cgsteward-tests --bins";
+        let programs = executables(&mut cargo_build(build))?;
+        let script = include_str!("../../guest/bench-epilogs.sh");
+        let lines = self.in_guest_with(programs, &guest::BARE, Clock::Instructions, script)?;
+        let (rounds, _) = lines.as_chunks::<2>();
+        for (case, how) in ["at once", "16 at a time"].into_iter().enumerate() {
+            let [failed, left] = [0, 1].map(|column| {
+                Sample::new(rounds.iter().map(|round| round[case][column])).percentile(100)
+            });
+            println!(
+                "256 epilogs {how}: at worst {failed} calls failed and {left} job trees remain, \
+                 target 0 and 0: {}",
+                verdict(failed == 0.0 && left == 0.0),
+            );
+        }
+        // A microsecond on this clock is a thousand instructions.
+        let pairs = Vec::from_iter(rounds.iter().map(|[many, few]| (many[2] / 1e3, few[2] / 1e3)));
+        let what = "million instructions of the daemon per epilog among 256, beside among 16";
+        print_ratio(what, 1.5, &pairs);
         Ok(())
     }
 

@@ -33,7 +33,7 @@ pub enum Row {
     Latency,
     /// The same, beside a huge job that its user churns
     Hoard,
-    /// CPU of `clean`
+    /// CPU of `clean` on jobs of unlike shapes
     Clean,
     /// Slurm's lock, and `clean` beside 5,000 processes
     Lock,
@@ -47,6 +47,8 @@ pub enum Row {
     Run,
     /// `epilog` after a clean job, in a guest with Slurm
     Epilog,
+    /// 256 epilogs of leaked jobs at once, in a guest
+    Epilogs,
     /// What tracing adds to making a tmpfs file, in a guest
     Files,
     /// The census at three sizes, in a guest
@@ -80,6 +82,7 @@ pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
             Row::Scale => bench.scale(&Scratch::new()?),
             Row::Run => bench.launch(),
             Row::Epilog => bench.epilog(),
+            Row::Epilogs => bench.epilogs(),
             Row::Files => bench.files(),
             Row::Census => bench.census(),
         }?;
