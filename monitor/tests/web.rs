@@ -1,13 +1,15 @@
-//! The web server and reloading, with a daemon whose only root is a plain directory.
+//! The web server, the socket and reloading, with a daemon whose only root is a plain directory.
 #![cfg(test)]
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cgsteward_tests::steward::{Report, text};
 use cgsteward_tests::{read, tls, wait_for, wait_until, write};
 use rustix::process::{Pid, Signal, kill_process};
 use rustls::pki_types::pem::PemObject;
@@ -41,6 +43,8 @@ impl Daemon {
         command
             .args(flags.split(' '))
             .current_dir(&dir)
+            // The daemon must find no slurmd of this machine's.
+            .env("PATH", dir.path())
             .stderr(File::create(dir.path().join("log")).unwrap());
         Self { process: command.spawn().unwrap(), dir }
     }
@@ -64,6 +68,33 @@ impl Daemon {
         assert!(status.contains(" finding"), "{status}");
         let problems = status.lines().filter_map(|line| line.strip_prefix("not checked: config: "));
         problems.map(str::to_owned).collect()
+    }
+
+    fn status(&self) -> Report {
+        wait_for("a status", || {
+            serde_json::from_str(&self.client("status --json").1).ok().map(Report)
+        })
+    }
+
+    /// Waits for a finding about the node's settings that has these words in its evidence.
+    fn wait_for_config_finding(&self, words: &str) {
+        wait_until(words, || {
+            self.status().finding("config", "").is_some_and(|finding| {
+                finding["provisional"] == false && text(&finding["evidence"]).contains(words)
+            })
+        });
+    }
+
+    /// Waits until the series that start like this add up to the value.
+    fn wait_for_metric(&self, start: &str, sum: f64) {
+        let start = format!("cgsteward_{start}");
+        wait_until(&format!("{start} to be {sum}"), || {
+            let page = self.get("/metrics");
+            let series = page.lines().filter(|line| line.starts_with(&start));
+            let values =
+                series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
+            values.reduce(|a, b| a + b) == Some(sum)
+        });
     }
 
     fn wait_until_ready(&self) {
@@ -278,4 +309,67 @@ fn a_thousand_idle_or_slow_clients_and_a_huge_header_do_not_keep_a_scrape_out() 
     assert!(!huge.unwrap_or_default().contains("200 OK"));
     assert!(daemon.get("/metrics").starts_with("HTTP/1.0 200"));
     assert!(fs::read_dir(format!("/proc/{}/fd", daemon.process.id())).unwrap().count() < 200);
+}
+
+#[test]
+fn beside_idle_clients_it_is_healthy_and_an_unknown_path_is_not_found() {
+    let daemon = Daemon::start("");
+    daemon.wait_until_ready();
+    let _idlers: Vec<_> = (0..300).map(|_| daemon.connect()).collect();
+    assert!(daemon.get("/healthz").starts_with("HTTP/1.0 200"));
+    assert!(daemon.get("/nothing").starts_with("HTTP/1.0 404"));
+}
+
+#[test]
+fn a_bad_job_id_and_malformed_requests_are_refused() {
+    let daemon = Daemon::start("");
+    daemon.wait_until_ready();
+    let (status, said) = daemon.client("alloc --job ../x");
+    assert!(status == 2 && said.contains("a job id is"), "{said}");
+
+    let socket = daemon.dir.path().join("socket");
+    let _silent = UnixStream::connect(&socket).unwrap();
+    for frame in [
+        &b"\0\0\0\x01{"[..],
+        b"\xff\xff\xff\xff",
+        b"\0\0\0\x22{\"request\":\"release\",\"job\":\"../x\"}",
+    ] {
+        let (mut stream, mut answer) = (UnixStream::connect(&socket).unwrap(), Vec::new());
+        stream.write_all(frame).unwrap();
+        stream.read_to_end(&mut answer).unwrap();
+        assert!(String::from_utf8_lossy(&answer).contains("malformed request"));
+    }
+}
+
+#[test]
+fn a_check_that_cannot_run_says_so_and_keeps_what_it_found() {
+    let etc = TempDir::new().unwrap();
+    let (conf, away) = (etc.path().join("conf"), etc.path().join("away"));
+    let slurm_conf = conf.join("slurm.conf");
+    fs::create_dir(&conf).unwrap();
+    write(&slurm_conf, "ProctrackType=proctrack/pgid\n");
+    write(conf.join("cgroup.conf"), "ConstrainCores=on\n");
+    let config = format!("{CONFIG}scan_interval = '200ms'\nslurm.conf = {slurm_conf:?}");
+    let daemon = Daemon::start_with(&config, "");
+    daemon.wait_for_config_finding("ConstrainCores cannot be");
+    // The log lags behind `status`, and the reload ends the cause of this line.
+    wait_until("the log to name the version", || {
+        daemon.log().contains("not checked: Slurm version: slurmd cannot be started")
+    });
+    daemon.reload("config", &format!("{config}\nslurm.version = '24.11'"));
+    daemon.wait_for_config_finding("Slurm 24.11 will not start");
+    let found = daemon.status().findings();
+
+    fs::rename(&conf, &away).unwrap();
+    wait_until("the log to say so", || {
+        daemon.log().contains(&format!("cannot read {slurm_conf:?}"))
+    });
+    assert_eq!(daemon.status().findings(), found);
+    daemon.wait_for_metric("checks_not_run", 1.0);
+    assert!(daemon.client("status").1.contains("not checked: Slurm: cannot read"));
+
+    fs::create_dir(&conf).unwrap();
+    write(&slurm_conf, "");
+    daemon.wait_for_metric("findings", 0.0);
+    daemon.wait_for_metric("checks_not_run", 0.0);
 }

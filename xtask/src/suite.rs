@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 37] = [
+const ON_ANY_VERSION: [&str; 36] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -32,7 +32,6 @@ const ON_ANY_VERSION: [&str; 37] = [
     "kernel::allocator::a_caller_waits_on",
     "kernel::allocator::callers_without_the_right",
     "kernel::allocator::twenty_callers",
-    "kernel::check::a_check_that_cannot_run",
     "kernel::check::a_long_line",
     "kernel::check::the_config_can_make",
     "kernel::cluster::",

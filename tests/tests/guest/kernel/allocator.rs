@@ -1,7 +1,5 @@
 //! Our own jobs keep to their limits, and leave nothing behind whatever goes wrong.
 
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Output, Stdio};
 
@@ -290,7 +288,7 @@ fn a_job_that_will_not_die_is_stuck_and_keeps_its_resources() {
 }
 
 #[test]
-fn callers_without_the_right_and_bad_requests_are_refused() {
+fn callers_without_the_right_are_refused() {
     let (steward, tree) = (Steward::new("allocator.group = 'alice'"), SlurmTree::new());
     sh(&format!("chmod 755 {:?}", steward.file("")));
     let daemon = steward.daemon("--no-ebpf");
@@ -303,7 +301,6 @@ fn callers_without_the_right_and_bad_requests_are_refused() {
     tree.plant_with(1, slurms.pid());
     assert_says(&mut by(1001, "run -- true"), 125, "permission denied");
     assert_says(&mut by(ALICE, "run --mem 64M -- id -u"), 0, "1000");
-    assert_says(&mut by(0, "alloc --job ../x"), 2, "a job id is");
     assert_says(&mut by(0, "alloc --job theirs"), 0, "allocated");
     assert_says(&mut by(ALICE, "alloc --job mine"), 0, "allocated");
     wait_until("all three jobs", || daemon.status().list("jobs").len() == 3);
@@ -328,19 +325,6 @@ fn callers_without_the_right_and_bad_requests_are_refused() {
         1,
         "belongs to slurm job 1",
     );
-
-    let _silent = UnixStream::connect(steward.file("socket")).unwrap();
-    for frame in [
-        &b"\0\0\0\x01{"[..],
-        b"\xff\xff\xff\xff",
-        b"\0\0\0\x22{\"request\":\"release\",\"job\":\"../x\"}",
-    ] {
-        let (mut stream, mut answer) =
-            (UnixStream::connect(steward.file("socket")).unwrap(), Vec::new());
-        stream.write_all(frame).unwrap();
-        stream.read_to_end(&mut answer).unwrap();
-        assert!(String::from_utf8_lossy(&answer).contains("malformed request"));
-    }
     ["mine", "theirs"].iter().for_each(|job| drop(steward.text(&format!("release --job {job}"))));
     assert_nothing_is_left(&daemon);
 }

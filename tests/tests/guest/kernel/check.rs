@@ -1,4 +1,4 @@
-//! `check` is critical only for a confirmed fault of the node, and says what it could not check.
+//! `check` is critical only for a confirmed fault of the node.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -93,30 +93,4 @@ fn exempt_processes_drain_nothing_and_one_other_beside_them_does() {
     daemon.wait_for_advice("stray", 1, "end the others by hand");
     destroy(&containers);
     sh("rm /dev/nvidia0");
-}
-
-#[test]
-fn a_check_that_cannot_run_says_so_and_keeps_what_it_found() {
-    sh("mkdir -p /tmp/conf && echo ProctrackType=proctrack/pgid >/tmp/conf/slurm.conf");
-    sh("echo ConstrainCores=on >/tmp/conf/cgroup.conf");
-    let config = "scan_interval = '200ms'\nslurm.conf = '/tmp/conf/slurm.conf'";
-    let steward = Steward::new(config);
-    let daemon = steward.daemon("--no-ebpf");
-    daemon.wait_for_finding("config", "", "ConstrainCores cannot be");
-    daemon.reload(&format!("{config}\nslurm.version = '24.11'"));
-    daemon.wait_for_finding("config", "", "Slurm 24.11 will not start");
-    let found = daemon.status().findings();
-
-    sh("mv /tmp/conf /tmp/away");
-    wait_until("the log to say so", || {
-        steward.log().contains("cannot read \"/tmp/conf/slurm.conf")
-    });
-    assert_eq!(daemon.status().findings(), found);
-    daemon.wait_for_metric("checks_not_run", 1);
-    assert!(steward.log().contains("not checked: Slurm version: slurmd cannot be started"));
-    assert!(steward.text("status").contains("not checked: Slurm: cannot read"));
-
-    sh("rm -r /tmp/away; mkdir /tmp/conf; : >/tmp/conf/slurm.conf");
-    daemon.wait_for_metric("findings", 0);
-    daemon.wait_for_metric("checks_not_run", 0);
 }

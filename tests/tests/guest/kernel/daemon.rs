@@ -1,7 +1,6 @@
 //! The daemon's life, and the truth of its model.
 
 use std::fs;
-use std::net::TcpStream;
 
 use cgsteward_tests::cgroup::{SlurmTree, destroy, make, mount};
 use cgsteward_tests::steward::{Daemon, Report, Steward};
@@ -69,10 +68,6 @@ fn it_loads_every_probe_keeps_to_its_roots_and_stops_cleanly() {
     daemon.wait_for_metric("cgroups", 2);
     assert_eq!(daemon.metric("events_total{event='mkdir'}"), 3.0);
     assert!(spared.exists());
-
-    let _idlers: Vec<_> = (0..300).map(|_| TcpStream::connect(&daemon.address).unwrap()).collect();
-    assert!(daemon.get("/healthz").starts_with("HTTP/1.0 200"));
-    assert!(daemon.get("/nothing").starts_with("HTTP/1.0 404"));
 
     let second = Steward::new("");
     for overlapping in [root.join("slurm"), root.clone(), mount("freezer")] {
