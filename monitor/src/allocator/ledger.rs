@@ -1,6 +1,6 @@
 //! Who holds which CPUs and how much memory.
 //!
-//! It keeps no running totals. What is free is worked out from the grants each time, so it cannot
+//! The ledger keeps no running totals. What is free is worked out from the grants each time, so it cannot
 //! drift from them.
 
 use std::cmp::Reverse;
@@ -101,7 +101,7 @@ impl Ledger {
         if self.grants.len() >= MAX_JOBS {
             return Err(Refusal::TooManyJobs);
         }
-        let cpus = self.choose(demand.cpus).filter(|_| demand.mebibytes <= free.mebibytes);
+        let cpus = if demand.mebibytes <= free.mebibytes { self.choose(demand.cpus) } else { None };
         let cpus = cpus.ok_or(Refusal::DoesNotFit { free })?;
         let grant = Grant { cpus, mebibytes: demand.mebibytes, pids: demand.pids };
         self.release(job);

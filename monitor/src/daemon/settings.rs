@@ -32,9 +32,9 @@ pub type ReloadResult = Result<Vec<String>>;
 /// What could not be put in force, and why.
 #[derive(Default)]
 struct Failures {
-    /// Of the last reload.
+    /// Why the last reload failed.
     reload: Option<String>,
-    /// Of the last periodic reading of the web config file.
+    /// Why the last periodic reading of the web config file failed.
     web: Option<String>,
 }
 
@@ -68,7 +68,7 @@ impl Reloader {
 }
 
 enum Work {
-    /// With the way to answer the client, unless a signal asked for it.
+    /// Holds the channel that answers the client, unless a signal asked for the reload.
     Reload(Option<oneshot::Sender<ReloadResult>>),
     RefreshWeb,
     RefreshAccounts,
@@ -79,7 +79,7 @@ pub struct Settings {
     failures: watch::Sender<Failures>,
     pub node: watch::Sender<Arc<Node>>,
     pub web: watch::Sender<Arc<WebSettings>>,
-    /// Held while anything is enforced.
+    /// The instance locks, which are held while anything is enforced.
     locks: Option<Vec<File>>,
 }
 
@@ -118,7 +118,7 @@ impl Settings {
         Ok(())
     }
 
-    /// Returns its warnings. It blocks, since looking up an account can wait on the network.
+    /// Returns the new config's warnings. This blocks, since looking up an account can wait on the network.
     fn reload(&mut self) -> Result<Vec<String>> {
         let (mut config, running) = ((self.load)()?, self.node.borrow().clone());
         let web = WebSettings::load(&config.web)?;

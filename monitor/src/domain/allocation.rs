@@ -53,7 +53,7 @@ impl fmt::Display for JobId {
     }
 }
 
-/// Zero is no limit, and books nothing.
+/// An amount of zero sets no limit, and books nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceRequest {
     pub cpus: usize,
@@ -87,7 +87,10 @@ pub fn parse_mebibytes(text: &str) -> Result<u64, InvalidSize> {
         let (number, unit) =
             text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
         let (unit, suffix) = if unit.is_empty() { ("M", "") } else { unit.split_at_checked(1)? };
-        let shift = 10 * "KMGT".find(unit).filter(|_| ["", "B", "IB"].contains(&suffix))?;
+        if !["", "B", "IB"].contains(&suffix) {
+            return None;
+        }
+        let shift = 10 * "KMGT".find(unit)?;
         let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
         let digits = u128::from(format!("{whole}{fraction}").parse::<u64>().ok()?);
         let divisor = 10_u128.checked_pow(fraction.len().try_into().ok()?)?.checked_mul(1024)?;

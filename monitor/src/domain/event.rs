@@ -24,7 +24,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// The job that this takes a task out of, unless that is its own supervisor's doing.
+    /// The job that this event takes a task out of, unless the job's own supervisor moved the task.
     pub fn job_left(&self, schedulers: &Schedulers, trusted: &BTreeSet<Uid>) -> Option<JobKey> {
         let Change::Attach { from: Some(from), .. } = &self.change else { return None };
         let job = schedulers.job_of(from)?.key;
@@ -57,7 +57,7 @@ pub enum Change {
         comm: Bytes,
         /// The limit that was reached. `None` if the whole node ran out of memory.
         limit_bytes: Option<u64>,
-        /// How deep the cgroup lies that has that limit: this one, or one above it.
+        /// The depth of the cgroup that has the limit, which is this cgroup or an ancestor.
         limit_depth: usize,
     },
 }

@@ -31,9 +31,10 @@ pub struct KernelLineages {
     pub in_use: HashSet<Lineage>,
     pub processes: usize,
     pub capacity: usize,
-    /// Those that have made or used a tmpfs file or a segment that is still there.
+    /// The lineages that have made or used a tmpfs file or a segment that is still there.
     pub of_files: HashSet<Lineage>,
-    /// Those that have no such file, but whose dealings with files would keep their job's.
+    /// The lineages that have no such file, but did something to a file that would stop a purge of
+    /// their job's files.
     pub flagged: HashSet<Lineage>,
     pub files_are_full: bool,
     /// How often the probes have missed something since they were attached.
@@ -49,20 +50,20 @@ pub struct RunningJob {
 #[derive(Clone, Debug)]
 pub struct ProcessEntry {
     pub process: Process,
-    /// One of its threads that is not exiting.
+    /// A thread of the process that is not exiting.
     pub thread: Pid,
     pub resident_bytes: u64,
-    /// Its parent's place in the table, if it descends from that one and is in the same cgroups.
+    /// The parent's index in the table, if the process descends from it and is in the same cgroups.
     pub parent: Option<usize>,
     pub location: Arc<Location>,
     pub lineage: Option<Lineage>,
     /// The job that it is a proved supervisor of, unless it runs in a container.
     pub supervises: Option<JobKey>,
-    /// Not worked out for a member of a job's cgroups.
+    /// Why the process is never signalled. This is not worked out for a member of a job's cgroups.
     pub spared: Option<Spared>,
     /// Whether `[kill]` exempts it, which `spared` does not say of a container's or a job's process.
     pub is_exempt: bool,
-    /// Read only where that was asked for.
+    /// The devices that the process holds. They are read only on request.
     pub devices: Vec<String>,
 }
 
@@ -71,10 +72,10 @@ pub struct ProcessEntry {
 pub struct Location {
     /// That file, escaped.
     pub cgroups: String,
-    /// Some of its cgroups lie within the roots.
+    /// Whether some of the process's cgroups lie within the roots.
     pub in_scope: bool,
     pub job: Option<JobLocation>,
-    /// It is a container's or a service's.
+    /// Set if the cgroups are a container's or a service's.
     pub spared: Option<Spared>,
 }
 
@@ -94,14 +95,14 @@ pub enum Spared {
     SchedulerDaemon,
     #[error("device vendor's service")]
     VendorService,
-    /// With its id.
+    /// Holds the container's id.
     #[error("container {}", short_id(.0))]
     Container(String),
     #[error("container runtime")]
     ContainerRuntime,
     #[error("system account")]
     SystemAccount,
-    /// With its unit.
+    /// Holds the service's unit.
     #[error("service {0}")]
     Service(String),
     #[error("exempt user")]
@@ -110,13 +111,13 @@ pub enum Spared {
     ExemptGroup,
     #[error("exempt executable")]
     ExemptExecutable,
-    /// With what could not be read, and might have exempted it.
+    /// Names what could not be read, and might have exempted the process.
     #[error("cannot read its {0}")]
     Unreadable(&'static str),
-    /// With the account of the config that cannot be looked up, and might have spared it.
+    /// Names the configured account that cannot be looked up, and might have spared the process.
     #[error("{0} cannot be looked up")]
     Unresolved(&'static str),
-    /// It is where a scheduler leaves the jobs that have no cgroup.
+    /// The process is where a scheduler leaves the jobs that have no cgroup.
     #[error("in the scheduler's unit")]
     InSchedulersUnit,
     /// Root or an exempt user logged in, and changed user.
@@ -134,9 +135,9 @@ impl Spared {
     }
 }
 
-/// As container runtimes print it.
+/// Shortens a container's id, as container runtimes do.
 pub fn short_id(container: &str) -> &str {
-    container.get(..12).filter(|_| container.len() == 64).unwrap_or(container)
+    if container.len() == 64 { container.get(..12).unwrap_or(container) } else { container }
 }
 
 impl ProcessEntry {
@@ -163,7 +164,7 @@ impl ProcessEntry {
         self.is_loose() && self.spared.is_none()
     }
 
-    /// Within the roots, and neither in a job's cgroup nor a supervisor.
+    /// Whether the process is within the roots, and neither in a job's cgroup nor a supervisor.
     pub fn is_loose(&self) -> bool {
         self.location.in_scope && self.job().is_none()
     }

@@ -97,8 +97,8 @@ impl Report {
             finding.kind == FindingKind::Escaped
                 && !running.contains(&(finding.scheduler.as_ref(), finding.job.as_ref()))
         });
-        self.findings.extend(outlived.filter(|_| watched.roots == self.roots).cloned());
         if watched.roots == self.roots {
+            self.findings.extend(outlived.cloned());
             self.merge_process_findings(watched);
         }
         let mut told = BTreeSet::new();
@@ -136,12 +136,12 @@ pub struct JobReport {
     pub id: String,
     pub state: State,
     pub reason: String,
-    /// Its top directory in each hierarchy.
+    /// The job's top directory in each hierarchy.
     pub cgroups: Vec<String>,
     pub cgroup_ids: Vec<u64>,
     pub oom_kills: u64,
     pub user: Option<String>,
-    /// Its id as an array task, such as `6_5`.
+    /// The job's id as an array task, such as `6_5`.
     pub array_id: Option<String>,
 }
 
@@ -167,7 +167,7 @@ pub struct Finding {
     pub kind: FindingKind,
     pub scheduler: Option<String>,
     pub job: Option<String>,
-    /// For processes outside the jobs' cgroups, whose they are.
+    /// The owner of the processes, if they are outside the jobs' cgroups.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     /// The id of a container that is outside every job.
@@ -175,7 +175,7 @@ pub struct Finding {
     pub container: Option<String>,
     pub evidence: String,
     pub advice: String,
-    /// It has not yet lasted a grace period, and may be a job that is starting or ending.
+    /// The fault has not yet lasted a grace period, so its job may only be starting or ending.
     pub provisional: bool,
     /// New jobs should keep off the node.
     pub critical: bool,
@@ -236,7 +236,7 @@ impl Finding {
         }
     }
 
-    /// Whether it takes the node out of service, once its report has been escalated.
+    /// Whether the finding takes the node out of service, once its report has been escalated.
     pub fn drains(&self) -> bool {
         self.critical && !self.provisional
     }
@@ -279,12 +279,12 @@ impl FindingKind {
         self.into()
     }
 
-    /// Whether it comes from following processes, and not of cgroups or settings.
+    /// Whether this kind comes from following processes, and not from cgroups or settings.
     pub fn is_outside_cgroups(self) -> bool {
         matches!(self, Self::Orphan | Self::OutsideJob | Self::DeviceHeld | Self::LeftoverMemory)
     }
 
-    /// Such a finding may be about an earlier job with the same id.
+    /// Whether a finding of this kind may be about an earlier job with the same id.
     pub fn can_outlast_its_job(self) -> bool {
         self.is_outside_cgroups() || self == Self::Escaped
     }

@@ -10,7 +10,7 @@ use super::scheduler::{ProofOfEnd, Scheduler, SignOfLife};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Liveness {
     Supervised(Supervisor),
-    /// It runs with no supervisor of its own. The text is its driver's evidence for that.
+    /// The job runs with no supervisor of its own. The text is its driver's evidence for that.
     Active(String),
     Absent,
     Unknown(Doubt),
@@ -48,7 +48,7 @@ pub enum Doubt {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DoubtScope {
     Job(JobKey),
-    /// Those whose name is [`JobName::Text`].
+    /// The jobs whose name is [`JobName::Text`].
     Unnumbered(Scheduler),
     Scheduler(Scheduler),
     All,
@@ -58,9 +58,9 @@ pub enum DoubtScope {
 #[derive(Clone, Debug)]
 pub enum JobListing {
     Current(BTreeSet<JobName>),
-    /// No daemon vouches for it, and it names no job.
+    /// No daemon vouches for the listing, and it names no job.
     Idle(Doubt),
-    /// No daemon vouches for it, and it may name a job.
+    /// No daemon vouches for the listing, and it may name a job.
     Doubtful(Doubt),
 }
 

@@ -46,8 +46,11 @@ pub fn mebibytes<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
 }
 
 pub fn interval<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let long_enough = Some(duration(input)?).filter(|&span| span >= Duration::from_millis(100));
-    long_enough.ok_or_else(|| de::Error::custom("this must be at least 100ms"))
+    let span = duration(input)?;
+    if span < Duration::from_millis(100) {
+        return Err(de::Error::custom("this must be at least 100ms"));
+    }
+    Ok(span)
 }
 
 #[cfg(test)]

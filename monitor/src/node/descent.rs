@@ -20,7 +20,7 @@ use crate::scheduler::Registry;
 
 pub struct Descent {
     pub map: DescentMap,
-    /// Or why files are not traced.
+    /// The map of traced files, or the reason why files are not traced.
     pub files: Result<FileMap>,
     /// `None` where another daemon has the socket, and so the file beside it.
     file: Option<PathBuf>,

@@ -35,9 +35,9 @@ pub struct Node {
     pub config: Config,
     pub registry: Arc<Registry>,
     pub executor: Arc<Executor>,
-    /// Loaded when first needed.
+    /// The eBPF programs, which are loaded when first needed.
     programs: Arc<OnceLock<Result<Mutex<Programs>>>>,
-    /// Only in a daemon, and only if the kernel takes its probes.
+    /// Descent is followed only in a daemon, and only if the kernel takes its probes.
     pub descent: Arc<OnceLock<Descent>>,
     cache: Mutex<SupervisorCache>,
 }
@@ -203,7 +203,7 @@ impl Node {
         }
     }
 
-    /// Of every job, or of those with this id.
+    /// Reads the history of every job, or of the jobs with this id.
     pub fn history(&self, id: Option<&str>) -> Result<History> {
         let (mut history, mut names) = (self.config.history_file().read()?, BTreeMap::new());
         history.jobs.retain(|job| id.is_none_or(|id| job.has_id(id)));

@@ -14,7 +14,7 @@ use crate::kernel::task;
 pub struct Feature {
     pub name: &'static str,
     pub available: bool,
-    /// How it works here, or what it lacks.
+    /// How the feature works here, or what it lacks.
     pub detail: String,
     /// What follows from that lack.
     pub consequence: Option<&'static str>,
@@ -114,7 +114,7 @@ fn hooks(attached: &Attached, names: &[&str]) -> Support {
     Ok(kind.to_owned())
 }
 
-/// On an idle node, and beside running jobs.
+/// How memory is reclaimed on an idle node, and how beside running jobs.
 fn reclaim(root: &Root, by_file: Support) -> (Support, Support) {
     if !root.is_unified() {
         return (Ok("memory.force_empty".to_owned()), by_file);

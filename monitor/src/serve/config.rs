@@ -34,7 +34,7 @@ impl Default for WebConfig {
 pub struct JobMetricsConfig {
     pub enabled: bool,
     pub names: BTreeSet<MetricNames>,
-    /// Also a series for each step and task.
+    /// Whether each step and task gets a series too.
     pub steps: bool,
     pub max_jobs: usize,
     #[serde(deserialize_with = "interval")]
@@ -57,7 +57,7 @@ impl Default for JobMetricsConfig {
 #[serde(rename_all = "lowercase")]
 pub enum MetricNames {
     Cgsteward,
-    /// Those that Princeton's jobstats queries.
+    /// The names that Princeton's jobstats queries.
     Jobstats,
 }
 
@@ -87,7 +87,7 @@ impl TryFrom<String> for ListenAddress {
     }
 }
 
-/// It needs no escaping, in a URL or on the landing page.
+/// A path that needs no escaping, in a URL or on the landing page.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TelemetryPath(pub String);

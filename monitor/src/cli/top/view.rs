@@ -18,7 +18,7 @@ pub enum Pane {
 }
 
 impl Pane {
-    /// Each column's title and width. One with no width shares what is left.
+    /// Each column's title and width. A column with no width shares what is left.
     pub fn columns(self) -> &'static [(&'static str, Option<u16>)] {
         match self {
             Self::Jobs => &[
@@ -63,7 +63,7 @@ pub struct Cell {
     pub text: String,
     /// What it sorts by, before its text.
     pub number: Option<u64>,
-    /// Its end says most, and is what a narrow column keeps.
+    /// Whether the text's end matters most, so that a narrow column keeps the end.
     pub ends_right: bool,
 }
 
@@ -93,7 +93,7 @@ pub enum Update {
     Summary(String),
     /// All of a pane's rows, or why it has none.
     Rows(Pane, anyhow::Result<Vec<Row>>),
-    /// New ones, the newest first.
+    /// New events, the newest first.
     Events(Vec<Row>),
 }
 
@@ -139,7 +139,7 @@ impl View {
         }
     }
 
-    /// Filtered and sorted. Amounts start with the largest.
+    /// The pane's rows, filtered and sorted. Amounts start with the largest.
     pub fn rows(&self, pane: Pane) -> Vec<&Row> {
         let (table, wanted) = (self.table(pane), self.filter.to_lowercase());
         let matches = |row: &&Row| {

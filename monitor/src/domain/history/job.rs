@@ -70,7 +70,7 @@ impl JobHistory {
         self.uid == Some(uid)
     }
 
-    /// All that befell it between its start and its end, and after, in order.
+    /// Everything that happened to the job after its start, in order.
     pub fn events(&self) -> Vec<(&str, String)> {
         fn tell<T>(all: &[Dated<T>], words: fn(&T) -> String) -> Vec<(&str, String)> {
             all.iter().map(|one| (one.time.as_str(), words(&one.what))).collect()

@@ -15,7 +15,7 @@ use super::text::{bytes, count, list};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ObjectId {
     File(FileId),
-    /// With its shmid.
+    /// Holds the segment's shmid.
     Segment(i32),
 }
 
@@ -25,7 +25,7 @@ pub struct MemoryObject {
     pub kind: ObjectKind,
     #[serde(flatten)]
     pub name: ObjectName,
-    /// Resident or swapped out. A hole takes none.
+    /// The memory that is resident or swapped out. Holes do not count.
     pub bytes: u64,
     pub uid: Uid,
 }
@@ -43,7 +43,7 @@ pub enum ObjectKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 pub enum ObjectName {
-    /// On the host, escaped.
+    /// The path on the host, escaped.
     #[strum(to_string = "{0}")]
     Path(String),
     #[strum(to_string = "System V segment {0}")]
@@ -98,7 +98,7 @@ pub enum Kept {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FileCreator {
     pub lineages: BTreeSet<Lineage>,
-    /// Those of the lineages that were adopted into the job, as an ssh login is.
+    /// The lineages that were adopted into the job, as an ssh login is.
     pub logins: BTreeSet<Lineage>,
     pub user: Option<Uid>,
     /// [`Kept::Gap`] or [`Kept::Incomplete`], if the model knows that it has not seen all of the job.
@@ -127,11 +127,11 @@ pub struct ListedJob {
 /// What one job has left, according to one reading.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LeftoverSummary {
-    /// These two leave out directories, and what is exempt or in use.
+    /// `count` and `bytes` leave out directories, and what is exempt or in use.
     pub count: usize,
     pub bytes: u64,
     pub largest: Vec<MemoryObject>,
-    /// How many a purge would delete, directories included.
+    /// How many objects a purge would delete, directories included.
     pub deletable: usize,
     /// Why a purge would delete none.
     pub kept: Option<Kept>,
@@ -142,7 +142,7 @@ pub struct LeftoverSummary {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Listing {
     pub schema: u32,
-    /// The largest come first. Their number is bounded, and `owners` counts all.
+    /// The largest items come first. Their number is bounded, and `owners` counts all.
     pub items: Vec<Item>,
     pub owners: Vec<OwnerTotal>,
     /// What could not be known, and why.

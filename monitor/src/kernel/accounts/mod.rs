@@ -16,7 +16,7 @@ use crate::domain::text::printable;
 const USUAL_FIRST_USER: u32 = 1000;
 pub const NOBODY: Uid = Uid(65534);
 
-/// Its number, if it has no name.
+/// The user's name, or the uid if it has no name.
 pub fn user_name(uid: Uid) -> String {
     let user = User::from_uid(uid.0.into()).ok().flatten();
     user.map_or_else(|| uid.0.to_string(), |user| printable(&user.name))
@@ -29,7 +29,7 @@ pub fn groups_of(uid: Uid) -> Option<Vec<u32>> {
     Some(groups.into_iter().map(u32::from).collect())
 }
 
-/// The uids below this are system accounts.
+/// The lowest uid of an ordinary user. The uids below it are system accounts.
 pub fn first_user() -> Uid {
     uid_min(&String::from_utf8_lossy(&fs::read("/etc/login.defs").unwrap_or_default()))
 }

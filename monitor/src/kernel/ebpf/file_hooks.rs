@@ -13,8 +13,8 @@ use super::probes::TASK;
 use super::tmpfs::DESCRIBE;
 use crate::kernel::system;
 
-/// Each program, with its function and its LSM hook. Those that make records come last, so that no
-/// use of one is missed.
+/// Each program, with its function and its LSM hook. The programs that make records come last, so
+/// that no use of a recorded file is missed.
 const PROBES: [(&str, &str, &str); 10] = [
     ("file_free", "shmem_evict_inode", "inode_free_security"),
     ("segment_free", "security_shm_free", "shm_free_security"),

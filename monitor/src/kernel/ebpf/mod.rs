@@ -134,7 +134,7 @@ fn file_id(device: u32, inode: u64) -> FileId {
     FileId { device: rustix::fs::makedev(device >> 20, device % (1 << 20)), inode }
 }
 
-/// What failed and the kernel's answer, without the verifier's log.
+/// Shortens an error to what failed and the kernel's answer, without the verifier's log.
 pub fn brief(error: &anyhow::Error) -> anyhow::Error {
     match error.chain().len() {
         1 => anyhow!("{error}"),

@@ -53,7 +53,7 @@ const fn probe(name: &'static str, hook: Hook, fields: &'static [&'static [Field
 }
 
 impl Probe {
-    /// Without it, only a scan finds some changes to the cgroup tree.
+    /// Whether some changes to the cgroup tree are found only by a scan if this probe is missing.
     pub fn follows_the_tree(&self) -> bool {
         matches!(self.hook, Hook::Tracepoint(_))
     }

@@ -64,9 +64,11 @@ impl PartialEq for SiteLayout {
 }
 
 fn alive_file<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    let file = Some(String::deserialize(input)?);
-    let file = file.filter(|file| file.starts_with('/') && file.contains("{job}"));
-    file.map(Some).ok_or_else(|| de::Error::custom("this must start with / and have `{job}` in it"))
+    let file = String::deserialize(input)?;
+    if !file.starts_with('/') || !file.contains("{job}") {
+        return Err(de::Error::custom("this must start with / and have `{job}` in it"));
+    }
+    Ok(Some(file))
 }
 
 /// Fails with the first mistake, and its place in the config file.
@@ -178,7 +180,7 @@ fn members(trees: &[Tree], roots: &Roots) -> io::Result<BTreeSet<Pid>> {
     Ok(members)
 }
 
-/// It may run as the job's user, so this proves nothing. No repair rests on it.
+/// A site's supervisor may run as the job's user, so finding one proves nothing. No repair rests on it.
 fn find_supervisor(program: &Path, members: BTreeSet<Pid>) -> io::Result<Liveness> {
     for pid in members {
         if process::executable(pid).or_gone()?.is_some_and(|found| found.ends_with(program)) {

@@ -54,7 +54,7 @@ type Release = (u8, u8);
 const ALWAYS: Release = (0, 0);
 const NEVER: Release = (99, 0);
 
-/// Its name and type, and the releases from which it is known, is ignored, and is fatal.
+/// Each key's name and type, and the releases from which it is known, is ignored, and is fatal.
 const KEYS: [(&str, Type, Release, Release, Release); 32] = [
     ("AllowedDevicesFile", Type::Text, ALWAYS, (22, 5), NEVER),
     ("AllowedKmemSpace", Type::Float, (17, 2), (23, 2), (23, 11)),
@@ -96,11 +96,11 @@ pub enum Verdict {
     Ignored,
     /// No release, or not this one, starts with the key.
     FatalKey,
-    /// With what it should be instead.
+    /// Says what the value should be instead.
     FatalValue(&'static str),
 }
 
-/// With no version, only what every release would say.
+/// Judges an entry as that version would. With no version, gives only what every release would say.
 pub fn judge(entry: &Entry, version: Option<Version>) -> Verdict {
     let Some(&(name, kind, known, ignored, fatal)) =
         KEYS.iter().find(|key| key.0.eq_ignore_ascii_case(&entry.key))
@@ -132,7 +132,7 @@ pub fn judge(entry: &Entry, version: Option<Version>) -> Verdict {
     }
 }
 
-/// As `strtoull` with base 0 reads it, and then perhaps a `k`.
+/// Whether `strtoull` with base 0 reads the text, apart from an optional `k` at its end.
 fn is_integer(text: &str) -> bool {
     let text = text.to_lowercase();
     let text = text.strip_suffix('k').unwrap_or(&text);

@@ -21,14 +21,14 @@ pub struct Caller {
     pub uid: Uid,
     /// `None` if it is in a PID namespace that we cannot see into.
     pub pid: Option<Pid>,
-    /// It is root, or the daemon's own user.
+    /// Whether the caller is root, or the daemon's own user.
     pub is_privileged: bool,
     allocates: bool,
     pub reads_all: bool,
 }
 
 impl Caller {
-    /// With no more rights than its uid gives it.
+    /// Makes a caller with no more rights than its uid gives it.
     pub(super) fn new(credentials: UCred) -> Self {
         let uid = Uid(credentials.uid());
         let is_privileged = uid == Uid::ROOT || uid.0 == geteuid().as_raw();
@@ -37,7 +37,7 @@ impl Caller {
         Self { uid, pid: pid.map(Pid), is_privileged, allocates, reads_all }
     }
 
-    /// It blocks: looking up an account can wait on the network.
+    /// Adds the rights that the caller's groups give. This blocks, since looking up an account can wait on the network.
     pub(super) fn with_groups(self, gid: u32, groups: Groups) -> Self {
         let others = || {
             let user = User::from_uid(self.uid.0.into()).ok()??;

@@ -34,9 +34,9 @@ const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
     Status,
-    /// The job of each process whose descent is known.
+    /// Asks for the job of each process whose descent is known.
     Descent,
-    /// Of the jobs that the caller may see.
+    /// Asks for the history of the jobs that the caller may see.
     History {
         job: Option<String>,
     },
@@ -45,7 +45,8 @@ pub enum Request {
         job: String,
         timeout: Duration,
     },
-    /// The same, from a hook before a slot's next job, for every job whose supervisor has gone.
+    /// Does what `Epilog` does, for every job whose supervisor has gone. A hook sends this before a
+    /// slot's next job.
     EarlierJobs {
         timeout: Duration,
     },
@@ -89,7 +90,7 @@ pub enum Response {
     ConfigRefused(String),
     Granted(Grant),
     Attached,
-    /// With nothing, there was no such job.
+    /// Holds `None` if there was no such job.
     Released(Option<Usage>),
     Error(String),
 }
@@ -98,12 +99,12 @@ pub enum Response {
 pub struct EpilogReport {
     /// A line for each action that was carried out, or that is not enforced.
     pub actions: Vec<String>,
-    /// A line for each that is enforced and was not.
+    /// A line for each action that is enforced and was not.
     pub undone: Vec<String>,
 }
 
 impl EpilogReport {
-    /// For a caller who may not learn of other users' jobs.
+    /// Keeps only a count, for a caller who may not learn of other users' jobs.
     pub fn without_names(self) -> Self {
         let undone =
             format!("{} not carried out", count(self.undone.len(), "repair was", "repairs were"));

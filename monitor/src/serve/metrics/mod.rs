@@ -29,7 +29,7 @@ use crate::domain::usage::OwnUsage;
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
 const VARIABLE_SERIES: usize = 60;
-/// With more, there is no room for a zero in each hierarchy for a scheduler that is not in use.
+/// With more hierarchies than this, there is no room for a zero in each hierarchy for a scheduler that is not in use.
 const FEW_HIERARCHIES: usize = 8;
 
 fn hierarchies(model: &Model) -> usize {
