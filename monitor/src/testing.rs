@@ -1,9 +1,13 @@
 //! What the unit tests share.
 
-use proptest::test_runner::{Config, RngSeed};
+use std::time::Duration;
 
+use proptest::test_runner::{Config, RngSeed};
+use strum::VariantArray;
+
+use crate::domain::action::Repair;
 use crate::domain::ids::HierarchyId;
-use crate::domain::model::Policy;
+use crate::domain::model::{DaemonPolicy, Policy};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
 use crate::domain::scheduler::Schedulers;
@@ -35,7 +39,19 @@ pub fn schedulers() -> Schedulers {
     Schedulers::clone(&registry())
 }
 
-/// That of `clean --kill`.
+/// A daemon's policy, with this budget for each repair.
+pub fn daemon_policy(budget: usize) -> Policy {
+    let budgets = Repair::VARIANTS.iter().map(|&repair| (repair, budget)).collect();
+    let daemon = DaemonPolicy {
+        scan_interval: Duration::from_mins(10),
+        has_events: true,
+        budgets,
+        epilog_budget: 1000,
+    };
+    Policy { daemon: Some(daemon), ..policy() }
+}
+
+/// The policy of `clean --kill`.
 pub fn policy() -> Policy {
     OurConfig::default().policy(&registry(), None, true)
 }

@@ -99,3 +99,38 @@ fn domain_names_no_scheduler_and_does_no_io() {
         }
     }
 }
+
+/// The parts of the model, each of which may use only those before it.
+const MODEL: [&str; 12] = [
+    "policy",
+    "task",
+    "agenda",
+    "budgets",
+    "controllers",
+    "jobs",
+    "history",
+    "processes",
+    "memory",
+    "leftovers",
+    "epilogs",
+    "coverage",
+];
+
+#[test]
+fn each_subject_of_the_model_uses_only_those_before_it() {
+    let model = source().join("domain/model");
+    for (path, text) in files("domain/model") {
+        let below = path.strip_prefix(&model).unwrap();
+        let part = Path::new(below.iter().next().unwrap()).file_stem().unwrap().to_str().unwrap();
+        // These two put the subjects together.
+        if ["mod", "report"].contains(&part) {
+            continue;
+        }
+        let earlier = &MODEL[..=MODEL.iter().position(|name| *name == part).expect(part)];
+        let depth = below.iter().count() - usize::from(path.ends_with("mod.rs"));
+        let up_to_model = format!("use {}", "super::".repeat(depth));
+        for used in names_after(&text, "domain::model::").chain(names_after(&text, &up_to_model)) {
+            assert!(earlier.contains(&used), "{path:?} uses {used:?}");
+        }
+    }
+}

@@ -208,10 +208,19 @@ pub fn script(path: &str, text: &str) {
     fs::rename(new, path).expect("a file of ours");
 }
 
-/// Makes `squeue` run this script, and returns the config that points to it.
+/// Makes `squeue` run this script, and returns the config that points to it. Where users are asked for
+/// too, a line such as `8 RUNNING` stands for both job 8 and a job of uid 8.
 pub fn squeue(text: &str) -> String {
     require_guest();
-    script("/tmp/slurm/squeue", text);
+    script("/tmp/slurm/answer", text);
+    let with_users = r"sed -E 's/^([0-9]+) [A-Z_]+$/& \1/'";
+    script(
+        "/tmp/slurm/squeue",
+        &format!(
+            "case $* in *'%T %U'*) ;; *) exec /tmp/slurm/answer \"$@\" ;; esac
+        listing=$(/tmp/slurm/answer \"$@\") && echo \"$listing\" | {with_users}"
+        ),
+    );
     "slurm = { bin_dir = '/tmp/slurm', node_name = 'n1', ask_interval = '200ms', timeout = '5m' }\n"
         .to_owned()
 }

@@ -4,13 +4,13 @@ use std::io;
 use std::time::Duration;
 
 use super::tree::JobTree;
-use crate::domain::action::{Action, ActionKind, Subject};
+use crate::domain::action::{Action, Operation};
 use crate::domain::allocation::{JobId, Usage};
-use crate::domain::evidence::Tree;
+use crate::domain::evidence::{JobTarget, Tree};
 use crate::domain::outcome::{Busy, Outcome};
 use crate::execute::audit::AuditRecord;
 use crate::execute::guard::Preconditions;
-use crate::execute::kill::{KillProof, Killer};
+use crate::execute::kill::Killer;
 use crate::execute::remove::remove;
 use crate::execute::{Attempt, Executor, KillConfig};
 use crate::kernel::dir::Dir;
@@ -32,56 +32,60 @@ impl Release<'_> {
     /// Kills what remains, reads the final usage, reclaims and removes.
     pub fn run(&self, reason: &str) -> (Action, Attempt<Usage>) {
         let found = self.inspect();
-        let subject = found.clone().unwrap_or_else(|_| self.subject(Vec::new()));
-        let action = Action { subject, kind: ActionKind::Release, evidence: reason.to_owned() };
-        let attempt = found.and_then(|_| self.audited(&action));
+        let job = found.clone().unwrap_or_else(|_| self.target(Vec::new()));
+        let action = Action::new(Operation::Release(job), reason);
+        let attempt = found.and_then(|job| self.audited(&action, &job));
         (action, attempt)
     }
 
-    fn audited(&self, action: &Action) -> Attempt<Usage> {
+    fn audited(&self, action: &Action, job: &JobTarget) -> Attempt<Usage> {
         let Self { executor, tree, .. } = self;
         let (mut guard, no_exemptions) = (executor.guard(&tree.roots), KillConfig::default());
-        let killer = is_populated(&action.subject)
+        let killer = is_populated(job)
             .then(|| {
-                Killer::prepare(&mut guard, &no_exemptions, &action.subject, KillProof::Released)
+                Killer::prepare(&mut guard, &no_exemptions, job, Preconditions::released(), None)
             })
             .transpose()?;
         let mut intent = AuditRecord::intent(action, &tree.roots);
         intent.processes = killer.iter().flat_map(Killer::victims).collect();
         let mut usage = Usage::default();
         executor.audited(action, intent, |result| {
-            if let Some(mut killer) = killer {
-                let attempt = killer.kill();
-                result.processes = killer.signalled();
-                attempt?;
-            }
-            let empty = self.wait_until_empty(action.subject.clone())?;
+            let mut killers = Vec::from_iter(killer);
+            let attempts = Killer::kill_all(&mut guard, &mut killers);
+            result.processes = killers.iter().flat_map(Killer::signalled).collect();
+            attempts.into_iter().collect::<Attempt>()?;
+            let empty = self.wait_until_empty(job.clone())?;
             usage = self.usage();
             (self.on_empty)(&usage);
-            remove(&mut executor.guard(&tree.roots), &Preconditions::released(), &empty, true)
+            remove(
+                &mut executor.guard(&tree.roots),
+                &Preconditions::released(),
+                (&empty).into(),
+                true,
+            )
         })?;
         Ok(usage)
     }
 
-    fn wait_until_empty(&self, mut subject: Subject) -> Attempt<Subject> {
+    fn wait_until_empty(&self, mut job: JobTarget) -> Attempt<JobTarget> {
         let killed = now();
-        while is_populated(&subject) {
+        while is_populated(&job) {
             if now() > killed + self.executor.kill.stuck_after {
                 return Err(Busy::OutlivedKill.into());
             }
             self.executor.shutdown.check()?;
             std::thread::sleep(POLL.max(now().since(killed) / 4));
-            subject = self.inspect()?;
+            job = self.inspect()?;
         }
-        Ok(subject)
+        Ok(job)
     }
 
-    fn subject(&self, trees: Vec<Tree>) -> Subject {
-        Subject::Job { key: self.tree.key(self.job), id: self.job.to_string(), trees }
+    fn target(&self, trees: Vec<Tree>) -> JobTarget {
+        JobTarget { key: self.tree.key(self.job), id: self.job.to_string(), trees }
     }
 
     /// The tree with the record comes last, so that it outlasts the others.
-    fn inspect(&self) -> Attempt<Subject> {
+    fn inspect(&self) -> Attempt<JobTarget> {
         let read = |(root, path)| {
             let top = Dir::open(root, &path)?;
             let (id, scan) = (top.id, TreeScan::new(top, &self.executor.registry.trusted)?);
@@ -90,7 +94,7 @@ impl Release<'_> {
         let cgroups = self.tree.cgroups(self.job).rev();
         let trees: io::Result<_> =
             cgroups.filter_map(|cgroup| io::Result::or_gone(read(cgroup)).transpose()).collect();
-        Ok(self.subject(trees.map_err(|error| Outcome::failed("read job", self.job, error))?))
+        Ok(self.target(trees.map_err(|error| Outcome::failed("read job", self.job, error))?))
     }
 
     fn usage(&self) -> Usage {
@@ -104,7 +108,7 @@ impl Release<'_> {
     }
 }
 
-fn is_populated(subject: &Subject) -> bool {
+fn is_populated(job: &JobTarget) -> bool {
     let has_process = |tree: &Tree| tree.contents.is_some_and(|contents| contents.populated);
-    matches!(subject, Subject::Job { trees, .. } if trees.iter().any(has_process))
+    job.trees.iter().any(has_process)
 }

@@ -8,9 +8,9 @@ use serde::Serialize;
 use signal_hook::low_level::emulate_default_handler;
 
 use super::{output, signals, tell};
-use crate::domain::action::Repair;
+use crate::domain::action::{ActionResult, Repair};
 use crate::domain::model::{Input, Model};
-use crate::domain::outcome::{ActionResult, Outcome};
+use crate::domain::outcome::Outcome;
 use crate::domain::report::{FindingKind, Report};
 use crate::domain::text::{count, span};
 use crate::kernel::{mounts, now};
@@ -76,15 +76,15 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
         Outcome::Failed(_) | Outcome::Busy(_) => true,
         Outcome::Signalled(_) => report.findings.iter().any(|finding| {
             finding.kind != FindingKind::Leaked
-                && finding.subject() == result.action.subject.to_string()
+                && finding.subject() == result.action.subject().to_string()
         }),
         Outcome::Done | Outcome::DryRun | Outcome::Refused(_) => false,
     };
     let undone = results.iter().filter(is_undone).count();
     let done = |result @ ActionResult { action, outcome, .. }: &ActionResult| ActionReport {
         action: action.name(),
-        scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
-        job: action.subject.id().map(str::to_owned),
+        scheduler: action.subject().scheduler().map(|scheduler| scheduler.name),
+        job: action.subject().id().map(str::to_owned),
         cgroups: action.cgroups().iter().map(|(cgroup, _)| model.roots().show(cgroup)).collect(),
         result: outcome.name(),
         message: result.describe(),
@@ -99,13 +99,13 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
 /// Runs the model until it has nothing left to do. Returns the last attempt at each action.
 fn work(node: &Node, model: &mut Model) -> Vec<ActionResult> {
     let (mut results, mut positions) = (Vec::new(), BTreeMap::new());
-    while let Some(wake) = model.wake_at(now()) {
+    while let Some(wake) = model.wake_at() {
         std::thread::sleep(wake.since(now()));
         for task in model.plan(now()) {
             let input = node.perform(task, model.roots());
             if let Input::Acted(attempts) = &input {
                 for attempt @ ActionResult { action, .. } in attempts {
-                    let name = (action.name(), action.subject.to_string());
+                    let name = (action.name(), action.subject().to_string());
                     match *positions.entry(name).or_insert(results.len()) {
                         position if position < results.len() => results[position] = attempt.clone(),
                         _ => results.push(attempt.clone()),

@@ -27,7 +27,7 @@ const MAX_ROWS: usize = 20;
 pub type Pinning = BTreeMap<CgroupId, Vec<MemoryObject>>;
 
 #[derive(Serialize)]
-struct DyingReport<'a> {
+struct DyingReport {
     schema: u32,
     count: usize,
     kernel_count: usize,
@@ -35,7 +35,7 @@ struct DyingReport<'a> {
     limit: usize,
     partial: bool,
     /// Why there are no names.
-    note: Option<&'a String>,
+    note: Option<String>,
     cgroups: Vec<Entry>,
 }
 
@@ -84,7 +84,7 @@ pub fn run(config: Config, json: bool) -> Result<()> {
         live: reading.live,
         limit: ID_LIMIT,
         partial: reading.census.as_ref().is_ok_and(|census| census.partial),
-        note: reading.census.as_ref().err(),
+        note: reading.census.as_ref().err().map(ToString::to_string),
         cgroups: dying.iter().map(entry).collect(),
     })
 }

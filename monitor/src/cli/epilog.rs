@@ -9,10 +9,11 @@ use clap::Args;
 use serde_json::json;
 
 use super::{Shared, output, tell};
+use crate::domain::epilog::EpilogReport;
 use crate::domain::report::SCHEMA;
 use crate::domain::text::printable;
 use crate::domain::values::parse_duration;
-use crate::serve::control::{self, EpilogReport, Request, Response};
+use crate::serve::control::{self, Request, Response};
 
 #[derive(Args)]
 pub struct Flags {

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::dying::{advice_by_cause, pinning_files, print_pinning};
 use super::{output, signals, tell};
-use crate::domain::action::{Action, Repair};
+use crate::domain::action::{Action, Reclaim, Repair};
 use crate::domain::leftovers::MemoryObject;
 use crate::domain::memory::Census;
 use crate::domain::model::Model;
@@ -73,10 +73,10 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     let (before, mut results) = (DyingTotals::of(&census), BTreeMap::new());
     for pass in 0..MAX_PASSES {
         let mut done = false;
-        for action in model.reclaim_actions() {
-            let outcome = reclaim(&node, &model, &action);
+        for (action, target) in model.reclaim_actions() {
+            let outcome = reclaim(&node, &model, &action, &target);
             done |= outcome == Outcome::Done;
-            results.insert(action.subject.to_string(), (action.describe(&outcome), outcome));
+            results.insert(action.subject().to_string(), (action.describe(&outcome), outcome));
         }
         if !done {
             break;
@@ -133,14 +133,16 @@ fn take_census(node: &Node, model: &mut Model) -> Result<Census> {
     }
 }
 
-fn reclaim(node: &Node, model: &Model, action: &Action) -> Outcome {
+fn reclaim(node: &Node, model: &Model, action: &Action, target: &Reclaim) -> Outcome {
     let told = Cell::new(now());
-    node.executor.reclaim(model.roots(), action, &|| node.programs(), &|charged| {
-        if now().since(told.get()) > PROGRESS_INTERVAL {
-            told.set(now());
-            tell(&format!("reclaiming in {}: {} charged", action.subject, bytes(charged)));
-        }
-    })
+    let attempt =
+        node.executor.reclaim(model.roots(), action, target, &|| node.programs(), &|charged| {
+            if now().since(told.get()) > PROGRESS_INTERVAL {
+                told.set(now());
+                tell(&format!("reclaiming in {}: {} charged", action.subject(), bytes(charged)));
+            }
+        });
+    attempt.err().unwrap_or(Outcome::Done)
 }
 
 fn print(summary: &Summary) -> Result<()> {

@@ -1,36 +1,38 @@
 //! Answers the control socket's requests, and passes the allocator's notices on to the metrics.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use tokio::sync::{Mutex, mpsc, watch};
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::sync::{Mutex, Semaphore, mpsc, watch};
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
-use super::epilog::{self, MainLoop};
 use super::settings::Reloader;
 use crate::allocator::{Allocator, Notice};
-use crate::domain::ids::Pid;
-use crate::domain::job::JobKey;
-use crate::domain::model::Model;
+use crate::domain::epilog::{Epilog, EpilogAnswer};
+use crate::domain::error::TaskError;
+use crate::domain::model::{Input, Model};
 use crate::domain::outcome::Outcome;
 use crate::domain::text::printable;
 use crate::kernel::{mounts, now};
 use crate::node::Node;
-use crate::serve::control::{Call, Request, Response};
+use crate::serve::control::{Call, Caller, Request, Response};
 use crate::serve::metrics::Metrics;
 
 /// Any user can have the history read, so that is done for one at a time.
 static HISTORY_READER: Mutex<()> = Mutex::const_new(());
-/// The same for a listing of all tmpfs files, and for the hooks of jobs that start together.
+/// The same for a listing of all tmpfs files.
 static LEFTOVERS_READER: Mutex<()> = Mutex::const_new(());
-static HOOK: Mutex<()> = Mutex::const_new(());
+/// Proving a call reads `/proc`, on a thread. Any user can call as a hook, so hooks have their own turns.
+static EPILOG_PROOFS: Semaphore = Semaphore::const_new(4);
+static HOOK_PROOFS: Semaphore = Semaphore::const_new(1);
 
-/// `unreleased` gets each job that could not be released, which no cgroup event shows.
+/// The model is told of each job that could not be released, which no cgroup event shows.
 pub fn start_allocator(
     nodes: &watch::Receiver<Arc<Node>>,
     metrics: Arc<Metrics>,
-    unreleased: mpsc::UnboundedSender<JobKey>,
+    inputs: mpsc::UnboundedSender<Input>,
 ) -> Result<Arc<Allocator>> {
     let (node, current, audited) = (nodes.borrow().clone(), nodes.clone(), nodes.clone());
     let settings = move || {
@@ -46,9 +48,11 @@ pub fn start_allocator(
         }
         Notice::Release(action, outcome) => {
             metrics.count_action(action, outcome);
-            if let Some(job) = action.subject.job().filter(|_| *outcome != Outcome::Done) {
+            if *outcome != Outcome::Done
+                && let Some(job) = action.subject().job()
+            {
                 // The loop has ended if the daemon is stopping.
-                unreleased.send(job.clone()).ok();
+                inputs.send(Input::JobChanged(job.clone())).ok();
             }
         }
     };
@@ -61,23 +65,44 @@ pub fn start_allocator(
     )
 }
 
-/// A hook's failure can name any user's job, so its cause goes to the log. A caller who is not a
-/// hook is told so, and cannot fill the log.
-fn hide_from_hook(node: &Node, caller: Pid, error: &anyhow::Error) -> anyhow::Error {
-    if let Err(not_a_hook) = node.registry.find_hook(caller, &node.supervisors()) {
-        return not_a_hook;
-    }
-    warn!("cannot clean up for a hook: {}", printable(&format!("{error:#}")));
-    anyhow!("the daemon cannot clean up after the earlier jobs, and its log says why")
+/// What the daemon has for answering calls, besides the node and the model.
+#[derive(Clone)]
+pub struct Services {
+    pub allocator: Result<Arc<Allocator>, TaskError>,
+    pub reloader: Reloader,
+    /// The way into the model.
+    pub inputs: mpsc::UnboundedSender<Input>,
+}
+
+/// Proves that the caller is the epilog of the job with this id, or with no id a hook. It then gives the
+/// call to the model, and waits for the answer.
+async fn call_as_epilog(
+    node: Arc<Node>,
+    inputs: &mpsc::UnboundedSender<Input>,
+    caller: &Caller,
+    job_id: Option<String>,
+    timeout: Duration,
+) -> Result<EpilogAnswer> {
+    const STOPPING: &str = "the daemon is stopping";
+    let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
+    let turn = if job_id.is_some() { &EPILOG_PROOFS } else { &HOOK_PROOFS }.acquire().await?;
+    let prove = move || {
+        let (scheduler, caller) = match &job_id {
+            Some(id) => node.registry.prove_epilog(id, pid)?,
+            None => node.registry.find_hook(pid, &node.supervisors())?,
+        };
+        let (call, answer) = node.callers.add();
+        anyhow::Ok((Epilog { call, scheduler, job_id, caller, until }, answer))
+    };
+    let (epilog, answer) = spawn_blocking(prove).await??;
+    drop(turn);
+    inputs.send(Input::EpilogCalled(epilog)).ok().context(STOPPING)?;
+    answer.await.context(STOPPING)
 }
 
 /// Any waiting is left to a new task.
-pub fn answer(
-    call: Call,
-    allocator: &Result<Arc<Allocator>, String>,
-    reloader: Reloader,
-    (node, model, main_loop): (Arc<Node>, &Model, MainLoop),
-) {
+pub fn answer(call: Call, services: Services, node: Arc<Node>, model: &Model) {
+    let Services { allocator, reloader, inputs } = services;
     let Call { request, caller, hung_up, reply } = call;
     let wants_report = matches!(request, Request::Status) && model.is_ready();
     let report = wants_report.then(|| model.report(now()));
@@ -85,7 +110,7 @@ pub fn answer(
     let creators = matches!(request, Request::Leftovers).then(|| model.creators(now()));
     let roots = model.roots().clone();
     // The reason can name any user's job.
-    let allocator = allocator.clone().map_err(|reason| match caller.reads_all {
+    let allocator = allocator.map_err(|reason| match caller.reads_all {
         true => anyhow!("this daemon cannot allocate: {reason}"),
         false => anyhow!("this daemon cannot allocate, and its log says why"),
     });
@@ -121,19 +146,20 @@ pub fn answer(
                 Response::History(history)
             }
             Request::Epilog { job, timeout } => {
-                let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
-                let run = move || epilog::run(&node, main_loop, Some(job), pid, until);
-                Response::Epilog(spawn_blocking(run).await??)
+                Response::Epilog(call_as_epilog(node, &inputs, &caller, Some(job), timeout).await??)
             }
             Request::EarlierJobs { timeout } => {
-                let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
-                let _turn = HOOK.lock().await;
-                let run = move || match epilog::run(&node, main_loop, None, pid, until) {
-                    Err(error) if !caller.reads_all => Err(hide_from_hook(&node, pid, &error)),
-                    result => result,
-                };
-                let report = spawn_blocking(run).await??;
-                Response::Epilog(if caller.reads_all { report } else { report.without_names() })
+                match call_as_epilog(node, &inputs, &caller, None, timeout).await? {
+                    answer if caller.reads_all => Response::Epilog(answer?),
+                    Ok(report) => Response::Epilog(report.without_names()),
+                    // The cause can name any user's job.
+                    Err(error) => {
+                        warn!("cannot clean up for a hook: {}", printable(&error.to_string()));
+                        bail!(
+                            "the daemon cannot clean up after the earlier jobs, and its log says why"
+                        )
+                    }
+                }
             }
             Request::Leftovers => {
                 let _turn = LEFTOVERS_READER.lock().await;

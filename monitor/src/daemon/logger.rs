@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
+use crate::domain::action::ActionResult;
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::Time;
 use crate::domain::layout::LockId;
 use crate::domain::model::{Input, Model};
-use crate::domain::outcome::{ActionResult, Busy, Outcome};
+use crate::domain::outcome::{Busy, Outcome};
 use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::{Printable, bytes};
 
@@ -51,6 +52,10 @@ impl Logger {
             | Input::Found(_)
             | Input::Memory(_)
             | Input::MemoryCounted(_)
+            | Input::EpilogCalled(_)
+            | Input::ReadForEpilogs(_)
+            | Input::SurveyedForEpilogs(_)
+            | Input::EpilogsAnswered
             | Input::MkdirFailed(_) => false,
             Input::Blocked(found) => {
                 std::mem::replace(&mut self.blocked, !found.is_empty()) || self.blocked

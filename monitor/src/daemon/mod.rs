@@ -1,7 +1,7 @@
 //! The daemon: one loop that owns the model. Everything that can block runs on another thread.
 
 mod calls;
-mod epilog;
+
 mod logger;
 mod settings;
 mod systemd;
@@ -16,11 +16,12 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tracing::{info, warn};
 
-use self::epilog::MainLoop;
+use self::calls::Services;
 use self::logger::Logger;
 pub use self::settings::Loader;
 use self::settings::Settings;
 use self::systemd::Notifier;
+use crate::domain::error::TaskError;
 use crate::domain::ids::Time;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
 use crate::execute::has_reclaim_records;
@@ -60,8 +61,6 @@ struct Daemon {
     trim_due: Option<Time>,
     notifier: Notifier,
     recovery: Option<JoinHandle<()>>,
-    /// The events tell of every change to the cgroup tree.
-    has_events: bool,
 }
 
 pub fn run(config: Config, web: WebSettings, load: Loader) -> Result<()> {
@@ -100,7 +99,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         published.publish_config(&config.enforce, current)
     });
     let (call_sender, mut calls) = mpsc::channel(16);
-    let (unreleased_sender, mut unreleased) = mpsc::unbounded_channel();
+    let (input_sender, mut inputs) = mpsc::unbounded_channel();
     let mut remounts = watch_mounts(config);
     let current = nodes.clone();
     let groups = move || {
@@ -113,10 +112,10 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         .inspect_err(|error| warn!("no control socket: {error:#}"));
     // A daemon that cannot have the socket leaves the jobs to the one that has it.
     let allocator = match &socket {
-        Ok(_) => calls::start_allocator(&nodes, metrics.clone(), unreleased_sender)
-            .map_err(|error| format!("{error:#}"))
+        Ok(_) => calls::start_allocator(&nodes, metrics.clone(), input_sender.clone())
+            .map_err(TaskError::new)
             .inspect_err(|reason| info!("not allocating: {reason}")),
-        Err(error) => Err(error.to_string()),
+        Err(error) => Err(TaskError::new(error)),
     };
 
     if kernel::is_root()
@@ -137,21 +136,18 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     if socket.is_ok() {
         model.record_history(watch);
     }
-    let ((logger, tasks, publish_due, trim_due, recovery), notifier) =
-        (Default::default(), Notifier::new(now()));
     let mut daemon = Daemon {
         node,
         model,
         metrics,
-        logger,
-        tasks,
-        publish_due,
-        trim_due,
-        notifier,
-        recovery,
-        has_events,
+        logger: Logger::default(),
+        tasks: JoinSet::new(),
+        publish_due: None,
+        trim_due: None,
+        notifier: Notifier::new(now()),
+        recovery: None,
     };
-    let (main_loop, mut work) = mpsc::unbounded_channel();
+    let services = Services { allocator, reloader, inputs: input_sender };
     let mut reclaims = watch_reclaims();
 
     let ending = loop {
@@ -165,12 +161,14 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
                 Ok(input) => daemon.apply(input),
                 Err(panic) => break Err(panic.into()),
             },
-            Some(call) = calls.recv() => {
-                let node = (daemon.node.clone(), &daemon.model, MainLoop(main_loop.clone()));
-                calls::answer(call, &allocator, reloader.clone(), node);
+            Some(call) = calls.recv() => calls::answer(call, services.clone(), daemon.node.clone(), &daemon.model),
+            Some(input) = inputs.recv() => {
+                daemon.apply(input);
+                // The epilogs that have called meanwhile are planned for together.
+                while let Ok(input) = inputs.try_recv() {
+                    daemon.apply(input);
+                }
             }
-            Some(work) = work.recv() => work(&mut daemon),
-            Some(job) = unreleased.recv() => daemon.apply(Input::JobChanged(job)),
             Some(()) = remounts.recv() => daemon.apply(Input::Remounted),
             Some(()) = reclaims.recv() => daemon.recover(),
             Ok(()) = nodes.changed() => {
@@ -195,9 +193,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     while let Ok(Ok(batch)) = batches.try_recv() {
         daemon.on_batch(batch);
     }
-    while let Ok(work) = work.try_recv() {
-        work(&mut daemon);
-    }
+
     let history = daemon.model.flush_history(stopped);
     tokio::time::timeout(SAVE_TIMEOUT, daemon.perform(history)).await.ok();
     tokio::time::timeout(SAVE_TIMEOUT, daemon.save_descent()).await.ok();
@@ -209,13 +205,9 @@ fn policy(node: &Node, has_events: bool) -> Policy {
     let longest = if has_events { Duration::MAX } else { SCAN_INTERVAL_WITHOUT_EVENTS };
     let daemon = DaemonPolicy {
         scan_interval: config.scan_interval.min(longest),
-        removals_per_minute: config.budget.remove,
-        kills_per_minute: config.budget.kill,
-        orphan_kills_per_minute: config.budget.kill_orphans,
-        outside_kills_per_minute: config.budget.kill_outside,
-        purges_per_minute: config.budget.purge,
-        reattachments_per_minute: config.budget.reattach,
-        reclaims_per_minute: config.budget.reclaim,
+        has_events,
+        budgets: config.budget.0.clone(),
+        epilog_budget: config.epilog.budget,
     };
     node.policy(Some(daemon), true)
 }
@@ -306,7 +298,7 @@ impl Daemon {
         }
         self.metrics.publish_audit_failures(self.node.executor.audit_failures());
         let sign_of_life = self.notifier.report(self.metrics.is_ready(), now);
-        let wakes = [self.model.wake_at(now), self.publish_due, self.trim_due, sign_of_life];
+        let wakes = [self.model.wake_at(), self.publish_due, self.trim_due, sign_of_life];
         wakes.into_iter().flatten().min().map_or(Duration::MAX, |wake| wake.since(now))
     }
 
@@ -351,7 +343,7 @@ impl Daemon {
         self.metrics.count(&input, &self.model);
         self.logger.record(&self.model, &input, now);
         // A reading of the supervisors changes nothing by itself: it asks for other readings.
-        if !matches!(input, Input::Supervisors(_)) {
+        if !matches!(input, Input::Supervisors(_) | Input::EpilogsAnswered) {
             self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
         }
         self.model.apply(input, now);

@@ -109,9 +109,8 @@ impl Settings {
         if self.locks.is_none() {
             self.locks = Some(instance_lock::for_enforcing(&roots)?);
         }
-        let enforced =
-            Repair::NAMED.iter().filter(|(repair, _)| node.config.enforce.contains(repair));
-        info!("enforcing {}", Vec::from_iter(enforced.map(|(_, name)| *name)).join(", "));
+        let enforced = node.config.enforce.iter().map(Repair::to_string);
+        info!("enforcing {}", Vec::from_iter(enforced).join(", "));
         if node.config.enforce.contains(&Repair::KillOutside) && !node.config.outside.enabled {
             warn!("kill_outside does nothing without `enabled = true` under [outside]");
         }

@@ -2,24 +2,40 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::descent::Lineage;
-use super::evidence::Tree;
+use super::descent::{JobInstance, Lineage};
+use super::epilog::Epilog;
+use super::evidence::{JobTarget, Tree};
 use super::ids::{CgroupId, ProcessId, Time, Uid};
 use super::job::JobKey;
 use super::leftovers::FileCreator;
-use super::outcome::Outcome;
+use super::outcome::{Effect, Outcome, Refusal};
 use super::placement::{Limits, Move};
+use super::proof::job_end::EndProof;
 use super::roots::CgroupRef;
 use super::scheduler::Scheduler;
 
-/// What the administrator can allow, one by one.
+/// A power that the administrator can grant in `enforce`. Each has a budget of its own.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
 )]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[value(rename_all = "snake_case")]
 pub enum Repair {
     /// Remove the cgroups of ended jobs
@@ -36,172 +52,225 @@ pub enum Repair {
     KillOutside,
     /// Delete the tmpfs files and shared memory that ended jobs left
     Purge,
+    #[cfg(test)]
+    Toy,
 }
 
 impl Repair {
-    pub const NAMED: [(Self, &str); 7] = [
-        (Self::Remove, "remove"),
-        (Self::Kill, "kill"),
-        (Self::Reattach, "reattach"),
-        (Self::Reclaim, "reclaim"),
-        (Self::KillOrphans, "kill_orphans"),
-        (Self::KillOutside, "kill_outside"),
-        (Self::Purge, "purge"),
-    ];
+    /// How many of its actions the daemon may carry out in a minute, unless the config says otherwise.
+    pub fn default_budget(self) -> usize {
+        match self {
+            Self::Remove => 6000,
+            Self::Reclaim => 6,
+            _ => 10,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Action {
-    pub subject: Subject,
-    pub kind: ActionKind,
+    pub operation: Operation,
     pub evidence: String,
+    /// The call that asked for the action. The action stops when that call does.
+    pub epilog: Option<Arc<Epilog>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Subject {
-    Job {
-        key: JobKey,
-        id: String,
-        trees: Vec<Tree>,
+/// The names are those of the audit log and the metrics.
+#[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Operation {
+    Remove {
+        job: JobTarget,
+        /// A kill includes the removal of the cgroups that it has emptied.
+        allowed_by: Repair,
     },
-    /// A directory above jobs that no longer holds any.
-    Parent {
+    /// Removes only those cgroups of an ended job that a reattachment made.
+    #[strum(serialize = "remove")]
+    RemoveRecreated {
+        job: JobTarget,
+        /// Parents come first.
+        cgroups: Vec<(CgroupRef, CgroupId)>,
+    },
+    /// Removes a directory above jobs that no longer holds any.
+    RemoveParent {
         scheduler: Scheduler,
         cgroup: CgroupRef,
         id: CgroupId,
     },
-    /// The nearest living ancestor of some dying memory cgroups.
-    ReclaimTarget {
-        cgroup: CgroupRef,
-        id: CgroupId,
+    Kill {
+        job: JobTarget,
+        proof: EndProof,
     },
-    User {
-        uid: Uid,
-        name: String,
-    },
+    KillOrphans(OrphanKill),
+    KillOutside(OutsideKill),
+    Purge(Purge),
+    Reattach(Reattachment),
+    Reclaim(Reclaim),
+    /// Our allocator ends one of its jobs.
+    Release(JobTarget),
+    #[cfg(test)]
+    Toy(JobTarget),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ActionKind {
-    /// The repair that it falls under: a kill includes removing the cgroups that it emptied.
-    Remove {
-        allowed_by: Repair,
-    },
-    /// Removes only these cgroups of an ended job, which a reattachment made. Parents come first.
-    RemoveRecreated(Vec<(CgroupRef, CgroupId)>),
+/// An ended job, with the evidence that its user has no other job here.
+#[derive(Clone, Debug)]
+pub struct EndedJob {
+    pub instance: JobInstance,
+    pub id: String,
+    pub user: Uid,
+    pub proof: EndProof,
+    /// When the controllers were asked, if they then listed no job of the user.
+    pub user_unlisted: Option<Time>,
+}
 
-    Reattach {
-        supervisor: ProcessId,
-        moves: Vec<Move>,
-        limits: BTreeMap<CgroupRef, Limits>,
-    },
-    Kill {
-        proof_expires: Time,
-    },
-    /// Kills the processes that the kernel has in these lineages, and that run as the job's user.
-    KillOrphans {
-        proof_expires: Time,
-        user: Uid,
-        lineages: BTreeSet<Lineage>,
-        /// When the controllers were asked, if they then listed no job of the user.
-        user_unlisted: Option<Time>,
-    },
-    /// Kills these processes, and what they have started since.
-    KillOutside {
-        proof_expires: Time,
-        processes: BTreeSet<ProcessId>,
-        user_unlisted: Time,
-    },
-    /// Deletes all of the tmpfs files and segments that these lineages have made, or none.
-    Purge {
-        proof_expires: Time,
-        /// The job, and any other tasks of its array. All of them have the same user.
-        creators: Vec<FileCreator>,
-        /// Only where jobs go by the name of their slot.
-        supervisor: Option<ProcessId>,
-        /// When the controllers were asked, if they then listed no job of the user.
-        user_unlisted: Option<Time>,
-    },
-    /// Our allocator ends one of its jobs.
-    Release,
-    Reclaim {
-        /// The jobs below the target that have ended, and need no protection.
-        ended: BTreeSet<JobKey>,
-        /// The repair that it falls under: a purge includes draining what its files pinned. With
-        /// none, it finishes the allocator's releases of jobs whose pages were still dirty.
-        allowed_by: Option<Repair>,
-    },
+/// Kills the processes that the kernel has in these lineages, and that run as the job's user.
+#[derive(Clone, Debug)]
+pub struct OrphanKill {
+    pub job: EndedJob,
+    pub lineages: BTreeSet<Lineage>,
+}
+
+/// Kills these processes of a user who has no job here, and what they have started since.
+#[derive(Clone, Debug)]
+pub struct OutsideKill {
+    pub user: Uid,
+    pub user_name: String,
+    pub processes: BTreeSet<ProcessId>,
+    /// When the controllers were asked, and listed no job of the user.
+    pub user_unlisted: Time,
+}
+
+/// Deletes all of the tmpfs files and segments that a job has made, or none.
+#[derive(Clone, Debug)]
+pub struct Purge {
+    pub job: EndedJob,
+    /// The job, and any other tasks of its array. All of them have the same user.
+    pub creators: BTreeMap<JobInstance, FileCreator>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Reattachment {
+    pub job: JobTarget,
+    pub supervisor: ProcessId,
+    pub moves: Vec<Move>,
+    /// The limits that were recorded while the cgroups stood.
+    pub limits: BTreeMap<CgroupRef, Limits>,
+}
+
+/// Reclaims memory in the nearest living ancestor of some dying memory cgroups.
+#[derive(Clone, Debug)]
+pub struct Reclaim {
+    pub cgroup: CgroupRef,
+    pub id: CgroupId,
+    /// The jobs below the ancestor that have ended, and need no protection.
+    pub ended: BTreeSet<JobKey>,
+    /// A purge includes draining what its files pinned. With no repair, this finishes the
+    /// allocator's releases of jobs whose pages were still dirty.
+    pub allowed_by: Option<Repair>,
+}
+
+/// What an action is done to.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject<'a> {
+    Job { key: &'a JobKey, id: &'a str, trees: &'a [Tree] },
+    Parent { scheduler: Scheduler, cgroup: &'a CgroupRef, id: CgroupId },
+    ReclaimTarget { cgroup: &'a CgroupRef, id: CgroupId },
+    User { name: &'a str },
 }
 
 impl Action {
-    /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 9] = [
-        "remove",
-        "remove_parent",
-        "kill",
-        "kill_orphans",
-        "kill_outside",
-        "purge",
-        "reattach",
-        "reclaim",
-        "release",
-    ];
+    pub fn new(operation: Operation, evidence: impl Into<String>) -> Self {
+        Self { operation, evidence: evidence.into(), epilog: None }
+    }
 
     pub fn name(&self) -> &'static str {
-        match (&self.kind, &self.subject) {
-            (ActionKind::Remove { .. }, Subject::Job { .. })
-            | (ActionKind::RemoveRecreated(_), _) => "remove",
-            (ActionKind::Remove { .. }, _) => "remove_parent",
-            (ActionKind::Kill { .. }, _) => "kill",
-            (ActionKind::KillOrphans { .. }, _) => "kill_orphans",
-            (ActionKind::KillOutside { .. }, _) => "kill_outside",
-            (ActionKind::Purge { .. }, _) => "purge",
-            (ActionKind::Release, _) => "release",
-            (ActionKind::Reattach { .. }, _) => "reattach",
-            (ActionKind::Reclaim { .. }, _) => "reclaim",
+        (&self.operation).into()
+    }
+
+    pub fn subject(&self) -> Subject<'_> {
+        match &self.operation {
+            Operation::Remove { job, .. }
+            | Operation::RemoveRecreated { job, .. }
+            | Operation::Kill { job, .. }
+            | Operation::Reattach(Reattachment { job, .. })
+            | Operation::Release(job) => job.into(),
+            #[cfg(test)]
+            Operation::Toy(job) => job.into(),
+            Operation::KillOrphans(OrphanKill { job, .. })
+            | Operation::Purge(Purge { job, .. }) => {
+                Subject::Job { key: &job.instance.job, id: &job.id, trees: &[] }
+            }
+            Operation::RemoveParent { scheduler, cgroup, id } => {
+                Subject::Parent { scheduler: *scheduler, cgroup, id: *id }
+            }
+            Operation::Reclaim(Reclaim { cgroup, id, .. }) => {
+                Subject::ReclaimTarget { cgroup, id: *id }
+            }
+            Operation::KillOutside(kill) => Subject::User { name: &kill.user_name },
         }
     }
 
-    /// The repair whose budget it spends.
+    /// The repair whose budget the action spends.
     pub fn repair(&self) -> Option<Repair> {
-        Some(match self.kind {
-            ActionKind::Remove { .. } | ActionKind::RemoveRecreated(_) => Repair::Remove,
-            ActionKind::Kill { .. } => Repair::Kill,
-            ActionKind::KillOrphans { .. } => Repair::KillOrphans,
-            ActionKind::KillOutside { .. } => Repair::KillOutside,
-            ActionKind::Reattach { .. } => Repair::Reattach,
-            ActionKind::Reclaim { .. } => Repair::Reclaim,
-            ActionKind::Purge { .. } => Repair::Purge,
-            ActionKind::Release => return None,
+        Some(match self.operation {
+            Operation::Remove { .. }
+            | Operation::RemoveRecreated { .. }
+            | Operation::RemoveParent { .. } => Repair::Remove,
+            Operation::Kill { .. } => Repair::Kill,
+            Operation::KillOrphans(_) => Repair::KillOrphans,
+            Operation::KillOutside(_) => Repair::KillOutside,
+            Operation::Purge(_) => Repair::Purge,
+            Operation::Reattach(_) => Repair::Reattach,
+            Operation::Reclaim(_) => Repair::Reclaim,
+            Operation::Release(_) => return None,
+            #[cfg(test)]
+            Operation::Toy(_) => Repair::Toy,
         })
     }
 
-    /// The cgroups that it acts on.
-    pub fn cgroups(&self) -> Vec<(&CgroupRef, CgroupId)> {
-        match &self.kind {
-            ActionKind::RemoveRecreated(made) => {
-                made.iter().map(|(cgroup, id)| (cgroup, *id)).collect()
+    /// An action that is not enforced is a dry run.
+    pub fn is_enforced(&self, enforce: &BTreeSet<Repair>) -> bool {
+        let is_own_repair_enforced = self.repair().is_some_and(|repair| enforce.contains(&repair));
+        match &self.operation {
+            // The allocator's callers asked for its cleanup.
+            Operation::Release(_) | Operation::Reclaim(Reclaim { allowed_by: None, .. }) => true,
+            Operation::RemoveRecreated { .. } => enforce.contains(&Repair::Reattach),
+            Operation::Remove { allowed_by, .. }
+            | Operation::Reclaim(Reclaim { allowed_by: Some(allowed_by), .. }) => {
+                is_own_repair_enforced || enforce.contains(allowed_by)
             }
-            _ => self.subject.cgroups(),
+            _ => is_own_repair_enforced,
         }
     }
 
-    /// One line that says what came of it.
+    /// The cgroups that the action works on.
+    pub fn cgroups(&self) -> Vec<(&CgroupRef, CgroupId)> {
+        match &self.operation {
+            Operation::RemoveRecreated { cgroups, .. } => {
+                cgroups.iter().map(|(cgroup, id)| (cgroup, *id)).collect()
+            }
+            _ => self.subject().cgroups(),
+        }
+    }
+
+    /// Says in one line what came of the action.
     pub fn describe(&self, outcome: &Outcome) -> String {
-        let (verb, past) = match self.kind {
-            ActionKind::Remove { .. } => ("remove", "removed"),
-            ActionKind::RemoveRecreated(_) => {
+        let (verb, past) = match self.operation {
+            Operation::Remove { .. } | Operation::RemoveParent { .. } => ("remove", "removed"),
+            Operation::RemoveRecreated { .. } => {
                 ("remove the recreated cgroups of", "removed the recreated cgroups of")
             }
-            ActionKind::Kill { .. } => ("kill", "killed"),
-            ActionKind::KillOrphans { .. } => ("kill the orphans of", "killed the orphans of"),
-            ActionKind::KillOutside { .. } => ("kill the processes of", "killed the processes of"),
-            ActionKind::Purge { .. } => ("purge the memory of", "purged the memory of"),
-            ActionKind::Release => ("release", "released"),
-            ActionKind::Reattach { .. } => ("reattach", "reattached"),
-            ActionKind::Reclaim { .. } => ("reclaim in", "reclaimed in"),
+            Operation::Kill { .. } => ("kill", "killed"),
+            Operation::KillOrphans(_) => ("kill the orphans of", "killed the orphans of"),
+            Operation::KillOutside(_) => ("kill the processes of", "killed the processes of"),
+            Operation::Purge(_) => ("purge the memory of", "purged the memory of"),
+            Operation::Release(_) => ("release", "released"),
+            Operation::Reattach(_) => ("reattach", "reattached"),
+            Operation::Reclaim(_) => ("reclaim in", "reclaimed in"),
+            #[cfg(test)]
+            Operation::Toy(_) => ("play with", "played with"),
         };
-        let Self { subject, evidence, .. } = self;
+        let (subject, evidence) = (self.subject(), &self.evidence);
         match outcome.reason() {
             Some(reason) if matches!(outcome, Outcome::Signalled(_)) => {
                 format!("signalled {subject}, but {reason}")
@@ -211,72 +280,86 @@ impl Action {
             None => format!("{past} {subject}: {evidence}"),
         }
     }
+}
 
-    /// If not, it is a dry run.
-    pub fn is_enforced(&self, enforce: &BTreeSet<Repair>) -> bool {
-        match &self.kind {
-            ActionKind::Remove { allowed_by } => {
-                enforce.contains(allowed_by) || enforce.contains(&Repair::Remove)
-            }
-            ActionKind::Kill { .. } => enforce.contains(&Repair::Kill),
-            ActionKind::KillOrphans { .. } => enforce.contains(&Repair::KillOrphans),
-            ActionKind::KillOutside { .. } => enforce.contains(&Repair::KillOutside),
-            ActionKind::Reattach { .. } | ActionKind::RemoveRecreated(_) => {
-                enforce.contains(&Repair::Reattach)
-            }
-            // The allocator's callers asked for its cleanup.
-            ActionKind::Release | ActionKind::Reclaim { allowed_by: None, .. } => true,
-            ActionKind::Reclaim { allowed_by: Some(repair), .. } => {
-                enforce.contains(repair) || enforce.contains(&Repair::Reclaim)
-            }
-            ActionKind::Purge { .. } => enforce.contains(&Repair::Purge),
-        }
+impl<'a> From<&'a JobTarget> for Subject<'a> {
+    fn from(JobTarget { key, id, trees }: &'a JobTarget) -> Self {
+        Self::Job { key, id, trees }
     }
 }
 
-impl Subject {
-    pub fn job(&self) -> Option<&JobKey> {
-        match self {
-            Self::Job { key, .. } => Some(key),
-            Self::Parent { .. } | Self::ReclaimTarget { .. } | Self::User { .. } => None,
-        }
+impl<'a> Subject<'a> {
+    pub fn job(self) -> Option<&'a JobKey> {
+        if let Self::Job { key, .. } = self { Some(key) } else { None }
     }
 
-    pub fn scheduler(&self) -> Option<Scheduler> {
+    pub fn id(self) -> Option<&'a str> {
+        if let Self::Job { id, .. } = self { Some(id) } else { None }
+    }
+
+    pub fn scheduler(self) -> Option<Scheduler> {
         match self {
             Self::Job { key, .. } => Some(key.scheduler),
-            Self::Parent { scheduler, .. } => Some(*scheduler),
+            Self::Parent { scheduler, .. } => Some(scheduler),
             Self::ReclaimTarget { .. } | Self::User { .. } => None,
         }
     }
 
-    pub fn id(&self) -> Option<&str> {
-        match self {
-            Self::Job { id, .. } => Some(id),
-            Self::Parent { .. } | Self::ReclaimTarget { .. } | Self::User { .. } => None,
-        }
-    }
-
-    pub fn cgroups(&self) -> Vec<(&CgroupRef, CgroupId)> {
+    pub fn cgroups(self) -> Vec<(&'a CgroupRef, CgroupId)> {
         match self {
             Self::Job { trees, .. } => trees.iter().map(|tree| (&tree.cgroup, tree.id)).collect(),
             Self::Parent { cgroup, id, .. } | Self::ReclaimTarget { cgroup, id } => {
-                vec![(cgroup, *id)]
+                vec![(cgroup, id)]
             }
             Self::User { .. } => Vec::new(),
         }
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for Subject<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Job { key, id, .. } => write!(f, "{} job {id}", key.scheduler.name),
             Self::ReclaimTarget { cgroup, .. } => cgroup.path.fmt(f),
-            Self::User { name, .. } => write!(f, "user {name}"),
+            Self::User { name } => write!(f, "user {name}"),
             Self::Parent { cgroup, .. } => {
                 write!(f, "{} in hierarchy {}", cgroup.path, cgroup.hierarchy.0)
             }
         }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ActionResult {
+    pub action: Action,
+    pub outcome: Outcome,
+    pub effect: Effect,
+}
+
+impl ActionResult {
+    pub fn unchanged(action: Action, outcome: Outcome) -> Self {
+        Self { action, outcome, effect: Effect::default() }
+    }
+
+    /// Whether the action counts against its budget. A failure does, so that it cannot repeat without
+    /// end. A reclaim always does, since it is costly even when it frees nothing.
+    pub fn uses_budget(&self) -> bool {
+        self.effect.changed
+            || matches!(self.outcome, Outcome::Done | Outcome::Failed(_))
+            || matches!(self.action.operation, Operation::Reclaim(_))
+    }
+
+    /// Whether the action was making progress, and had more to do than fits into the life of one proof.
+    pub fn outlasted_proof(&self) -> bool {
+        self.effect.changed && self.outcome == Refusal::ProofExpired.into()
+    }
+
+    pub fn describe(&self) -> String {
+        let rest = if self.outlasted_proof() {
+            "; part is done, and the rest needs a new proof"
+        } else {
+            ""
+        };
+        self.action.describe(&self.outcome) + rest
     }
 }

@@ -2,49 +2,110 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::error::TaskError;
 use super::ids::{Time, Uid};
-use super::scheduler::Scheduler;
+use super::job::JobKey;
+use super::scheduler::{Nodes, Scheduler};
 
-/// `None` stands for this host, whatever the scheduler calls it.
-pub type Nodes = BTreeSet<Option<String>>;
-
-/// Asks whether these jobs are alive on these nodes.
+/// All that the planners want to know of one controller at one time.
 #[derive(Clone, Debug)]
 pub struct ControllerQuery {
     pub scheduler: Scheduler,
+    pub jobs: BTreeMap<JobKey, JobQuestion>,
+    /// Whether to list the users who have a job on this node.
+    pub asks_for_users: bool,
+    /// An epilog waits for the answer, so the query is not delayed at random.
+    pub is_urgent: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobQuestion {
+    pub id: String,
     pub nodes: Nodes,
-    pub jobs: BTreeSet<String>,
-    /// Whether a job that has left these nodes and may come back counts too, as [`REQUEUED`].
-    pub counts_requeued: bool,
-    /// The users of some of the jobs. Such a job counts as [`AWAITED`] while a pending job of its user
-    /// asks for one of these nodes by name.
-    pub users: BTreeMap<String, Uid>,
+    pub scope: Scope,
 }
 
-pub const REQUEUED: &str = "requeued";
-pub const AWAITED: &str = "ended, but a pending job of its user asks for this node";
-
-impl ControllerQuery {
-    /// A query that has no job yet.
-    pub fn new(scheduler: Scheduler) -> Self {
-        let (nodes, jobs, users) = Default::default();
-        Self { scheduler, nodes, jobs, counts_requeued: false, users }
-    }
+/// How much a question asks about a job. Each scope includes those before it, and costs more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// Is the job alive on its nodes?
+    Here,
+    /// Is it requeued, so that it may come back?
+    Requeue,
+    /// Does a pending job of this user ask for one of the nodes by name?
+    PendingJobsOf(Uid),
 }
 
-/// It says nothing of a job or a node that the query left out.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Verdict {
+    #[error("the controller does not count it as alive on this node")]
+    Ended,
+    #[error("the controller lists it as requeued")]
+    Requeued,
+    #[error("the controller lists it as ended, but a pending job of its user asks for this node")]
+    Awaited,
+    /// The job is on the node in this state, which is not final.
+    #[error("the controller lists it as {0}")]
+    Listed(String),
+    #[error("the controller gave no listing: {0}")]
+    NoAnswer(TaskError),
+}
+
+/// A controller's word on one job.
+#[derive(Clone, Debug)]
+pub struct JobAnswer {
+    pub asked: Time,
+    pub verdict: Verdict,
+}
+
 #[derive(Clone, Debug)]
 pub struct ControllerAnswer {
     pub asked: Time,
     pub query: ControllerQuery,
-    /// The state of each job there that is not in a final one, or why there is no answer.
-    pub unfinished: Result<BTreeMap<String, String>, String>,
+    /// The verdicts by the jobs' ids. A job is missing if there was no time to ask about it.
+    pub verdicts: BTreeMap<String, Verdict>,
+    /// `None` if the query did not ask for the users, or the scheduler is not installed here.
+    pub users: Option<Result<ListedUsers, TaskError>>,
 }
 
-/// What the controllers of this node's schedulers say of its users.
+/// The users who have a job on this node that is not in a final state.
+#[derive(Clone, Debug, Default)]
+pub struct ListedUsers {
+    pub all: BTreeSet<Uid>,
+    /// The users of the jobs that can still start a step, which a completing job cannot.
+    pub active: BTreeSet<Uid>,
+}
+
+/// What all the controllers of this node's schedulers together say of its users.
 #[derive(Clone, Debug)]
 pub struct UsersAnswer {
     pub asked: Time,
-    /// Each user with a job here that is not in a final state, or why there is no answer.
-    pub users: Result<BTreeSet<Uid>, String>,
+    pub users: Result<ListedUsers, TaskError>,
+}
+
+impl ControllerQuery {
+    /// All the nodes that any of the jobs is asked about on.
+    pub fn nodes(&self) -> Nodes {
+        self.jobs.values().flat_map(|question| question.nodes.iter().cloned()).collect()
+    }
+
+    /// The widest scope in which each id is asked about. Two of our keys can have the same id.
+    pub fn scopes(&self) -> BTreeMap<&str, Scope> {
+        let mut scopes = BTreeMap::new();
+        for JobQuestion { id, scope, .. } in self.jobs.values() {
+            let widest = scopes.entry(id.as_str()).or_insert(*scope);
+            *widest = (*scope).max(*widest);
+        }
+        scopes
+    }
+}
+
+impl JobAnswer {
+    pub fn has_ended(&self) -> bool {
+        self.verdict == Verdict::Ended
+    }
+
+    pub fn is_listed(&self) -> bool {
+        matches!(self.verdict, Verdict::Listed(_))
+    }
 }

@@ -43,6 +43,11 @@ impl JobInstance {
         };
         Some(Self { job, supervisor })
     }
+
+    /// The job's key, unless that is a slot's, and so may be a later job's by now.
+    pub fn unshared_key(&self) -> Option<&JobKey> {
+        self.supervisor.is_none().then_some(&self.job)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -14,7 +14,7 @@ use super::roots::{CgroupRef, Roots};
 use super::scheduler::Scheduler;
 use super::supervisors::Liveness;
 
-/// In directories. From here on, a job would account for much of any task that it is in.
+/// A job with more directories than this would account for much of any task that it is in.
 pub const HUGE: usize = 1000;
 
 /// A job's directory in one hierarchy, with everything below it.
@@ -24,23 +24,26 @@ pub struct Tree {
     pub id: CgroupId,
     /// `None` if only the top was read, which is enough for a running job.
     pub contents: Option<TreeContents>,
-    /// All that is below the top, if the tree is small, empty, on v2, and about to be removed.
-    /// Checking that these are still all is cheaper than a walk.
-    pub descendants: Option<Arc<[Descendant]>>,
 }
 
 impl Tree {
     pub fn new(cgroup: CgroupRef, id: CgroupId, contents: Option<TreeContents>) -> Self {
-        Self { cgroup, id, contents, descendants: None }
+        Self { cgroup, id, contents }
+    }
+
+    /// Whether the tree was read whole, and had no process.
+    pub fn is_empty(&self) -> bool {
+        self.contents.is_some_and(|contents| !contents.populated)
     }
 }
 
-/// A cgroup below a tree's top. In a list, each comes after all that is below it.
+/// A job that a task is to work on, with its trees as they were last read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Descendant {
-    /// From the top, with no leading slash.
-    pub path: Arc<[u8]>,
-    pub id: CgroupId,
+pub struct JobTarget {
+    pub key: JobKey,
+    /// The id that the scheduler's own commands show.
+    pub id: String,
+    pub trees: Vec<Tree>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,15 +110,13 @@ pub struct Blocked {
 pub struct InspectTarget {
     pub job: JobKey,
     pub paths: Vec<CgroupPath>,
-    /// Its trees whose descendants are known. They are walked again only if they have changed.
-    pub known: Vec<Tree>,
 }
 
 /// What came of inspecting several jobs.
 #[derive(Clone, Debug, Default)]
 pub struct Inspection {
     pub snapshots: Vec<JobSnapshot>,
-    /// These were given up on, so as not to delay the others.
+    /// The inspection gave up on these jobs, so as not to delay the others.
     pub huge: Vec<JobKey>,
 }
 
@@ -150,7 +151,15 @@ pub struct Scan {
 
 impl Scan {
     pub fn new(began: Time, roots: Arc<Roots>) -> Self {
-        let (cgroups, bases, empty_parents, snapshots, notes) = Default::default();
-        Self { began, took: Duration::ZERO, roots, cgroups, bases, empty_parents, snapshots, notes }
+        Self {
+            began,
+            took: Duration::ZERO,
+            roots,
+            cgroups: BTreeMap::new(),
+            bases: BTreeMap::new(),
+            empty_parents: BTreeMap::new(),
+            snapshots: Vec::new(),
+            notes: Vec::new(),
+        }
     }
 }

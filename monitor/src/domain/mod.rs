@@ -2,11 +2,12 @@
 
 pub mod action;
 pub mod allocation;
-pub mod budget;
+
 pub mod checks;
 pub mod controller;
 pub mod descent;
 pub mod epilog;
+pub mod error;
 pub mod event;
 pub mod evidence;
 pub mod health;
@@ -22,11 +23,12 @@ pub mod outcome;
 pub mod path;
 pub mod placement;
 pub mod processes;
+pub mod proof;
 pub mod report;
 pub mod roots;
 pub mod scheduler;
 pub mod supervisors;
 pub mod text;
 pub mod usage;
-pub mod user_jobs;
+
 pub mod values;

@@ -146,24 +146,6 @@ impl ProcessEntry {
         self.location.job.as_ref().map(|job| &job.key).or(self.supervises.as_ref())
     }
 
-    /// Whether it may be killed as an orphan of a job that ran as this user.
-    pub fn is_killable_orphan(&self, user: Uid) -> bool {
-        self.is_loose()
-            && self.process.uid == user
-            && !self.spared.as_ref().is_some_and(Spared::covers_orphans)
-    }
-
-    /// Whether a job's files wait for this descendant of it. A scheduler's daemon that was restarted
-    /// from inside the job is no part of the job's work.
-    pub fn keeps_its_jobs_files(&self) -> bool {
-        self.spared != Some(Spared::SchedulerDaemon)
-    }
-
-    /// Whether it is a user's own work, if it is no job's.
-    pub fn is_killable_outside(&self) -> bool {
-        self.is_loose() && self.spared.is_none()
-    }
-
     /// Whether the process is within the roots, and neither in a job's cgroup nor a supervisor.
     pub fn is_loose(&self) -> bool {
         self.location.in_scope && self.job().is_none()

@@ -2,11 +2,11 @@
 //! an end. The part that does I/O is its `Driver`.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
-use super::controller::Nodes;
 use super::ids::Uid;
 use super::job::JobKey;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
@@ -71,8 +71,16 @@ pub enum ProofOfEnd {
     Never,
 }
 
+/// A scheduler's names for nodes. `None` stands for this host, whatever the scheduler calls it.
+pub type Nodes = BTreeSet<Option<String>>;
+
+/// Why no controller can be asked about a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unaskable(pub &'static str);
+
 /// Takes a job's id and its directories. Gives the nodes to ask about, or why it cannot ask.
-type NodesToAsk = fn(&str, &[(JobDir, &Root)]) -> Result<Nodes, &'static str>;
+type NodesToAsk = fn(&str, &[(JobDir, &Root)]) -> Result<Nodes, Unaskable>;
 
 #[derive(Clone, Copy)]
 pub struct ControllerRules {
@@ -101,6 +109,10 @@ impl Rules {
 
     pub fn releases_its_jobs(&self) -> bool {
         matches!(self.end, ProofOfEnd::SelfManaged)
+    }
+
+    pub fn has_controller(&self) -> bool {
+        matches!(self.end, ProofOfEnd::Controller(_))
     }
 
     pub fn may_be_repaired(&self) -> bool {
@@ -212,13 +224,13 @@ impl Schedulers {
         id: &str,
         tops: impl Iterator<Item = &'a CgroupRef>,
         roots: &Roots,
-    ) -> Result<Nodes, &'static str> {
+    ) -> Result<Nodes, Unaskable> {
         let ProofOfEnd::Controller(rules) = scheduler.end else {
-            return Err("its scheduler has no controller");
+            return Err(Unaskable("its scheduler has no controller"));
         };
         let dirs: Option<Vec<_>> =
             tops.map(|top| self.job_of(&top.path).zip(roots.of(top))).collect();
-        (rules.nodes)(id, &dirs.ok_or("some of its cgroups are not within the roots")?)
+        (rules.nodes)(id, &dirs.ok_or(Unaskable("some of its cgroups are not within the roots"))?)
     }
 
     /// The job that a cgroup belongs to.

@@ -1,11 +1,11 @@
 //! Which jobs have a supervisor or are listed by their daemon, according to one reading.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::epilog::Epilog;
 use super::ids::{Pid, ProcessId};
 use super::job::{JobKey, JobName};
-use super::scheduler::{ProofOfEnd, Scheduler, SignOfLife};
+use super::scheduler::{Scheduler, SignOfLife};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Liveness {
@@ -121,7 +121,7 @@ impl Supervisors {
 
     /// Whether an answer about this node's users covers that scheduler's jobs.
     pub fn has_controller_for(&self, scheduler: Scheduler) -> bool {
-        matches!(scheduler.end, ProofOfEnd::Controller(_))
+        scheduler.has_controller()
             && !matches!(self.listings.get(&scheduler), Some(JobListing::Idle(_)))
     }
 
@@ -129,14 +129,25 @@ impl Supervisors {
         matches!(self.of(job), Liveness::Supervised(_) | Liveness::Active(_))
     }
 
-    /// Leaves out the supervisor that runs an epilog, and the entry that lasts until it is over.
-    pub fn without(&self, epilog: &Epilog) -> Self {
-        let (mut others, own) = (self.clone(), epilog.proof.supervisor);
-        others.present.values_mut().for_each(|all| all.retain(|one| Some(one.process) != own));
-        if let Some(JobListing::Current(jobs)) = others.listings.get_mut(&epilog.scheduler) {
-            jobs.retain(|job| Some(job.to_string()) != epilog.id);
+    /// Leaves out the signs of life that an epilog itself causes: the supervisor that runs it, and
+    /// its job's entry in a listing, which lasts until it is over.
+    pub fn without(
+        &self,
+        supervisor: Option<ProcessId>,
+        scheduler: Scheduler,
+        id: Option<&str>,
+    ) -> Cow<'_, Self> {
+        if supervisor.is_none() && !self.listings.contains_key(&scheduler) {
+            return Cow::Borrowed(self);
         }
-        others
+        let mut others = self.clone();
+        for all in others.present.values_mut() {
+            all.retain(|one| Some(one.process) != supervisor);
+        }
+        if let Some(JobListing::Current(jobs)) = others.listings.get_mut(&scheduler) {
+            jobs.retain(|job| Some(job.to_string().as_str()) != id);
+        }
+        Cow::Owned(others)
     }
 
     pub fn all_of(&self, job: &JobKey) -> &[Supervisor] {

@@ -65,10 +65,10 @@ impl AuditRecord {
     pub fn intent(action: &Action, roots: &Roots) -> Self {
         let cgroups = action.cgroups().into_iter();
         Self {
-            scheduler: action.subject.scheduler().map(|scheduler| scheduler.name),
-            job: action.subject.id().map(str::to_owned),
-            user: match &action.subject {
-                Subject::User { name, .. } => Some(name.clone()),
+            scheduler: action.subject().scheduler().map(|scheduler| scheduler.name),
+            job: action.subject().id().map(str::to_owned),
+            user: match action.subject() {
+                Subject::User { name } => Some(name.to_owned()),
                 _ => None,
             },
             cgroups: cgroups.map(|(cgroup, id)| Cgroup { path: roots.show(cgroup), id }).collect(),

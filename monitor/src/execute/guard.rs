@@ -7,103 +7,99 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::sleep;
+use std::time::Duration;
 
-use super::hold::{GAP, Hold, wait_for_gap};
+use super::hold::{GAP, Hold, Locks, wait_for_gap};
 use super::shutdown::Shutdown;
 use super::{Attempt, writable};
-use crate::domain::action::Subject;
+use crate::domain::action::{Action, Operation, OrphanKill, Purge, Subject};
 use crate::domain::epilog::Epilog;
-use crate::domain::evidence::Tree;
-use crate::domain::ids::{CgroupId, Pid, ProcessId, Time, Uid};
+
+use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::JobKey;
 use crate::domain::layout::{LockId, Locking, Role};
 use crate::domain::outcome::{Busy, Effect, LockHolder, Outcome, Refusal};
-use crate::domain::processes::ProcessTable;
+use crate::domain::proof::job_end::check_epilog;
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::Schedulers;
-use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
+use crate::domain::supervisors::{Doubt, Supervisors};
 use crate::domain::text::Printable;
-use crate::domain::user_jobs::UserCheck;
+
 use crate::kernel::dir::Dir;
 use crate::kernel::file_lock::{self, Flock};
 use crate::kernel::opener::Opener;
 use crate::kernel::visibility::hidden_processes;
 use crate::kernel::{now, process};
-use crate::scheduler::Registry;
 use crate::scheduler::supervisors::SupervisorCache;
+use crate::scheduler::{LifeCheck, Registry};
 
 const TRIES: u32 = 25;
+/// One of our own holds lasts this long only if it is blocked in the kernel.
+const MAX_WAIT_FOR_OURSELVES: Duration = Duration::from_secs(5);
 
 /// What must be locked, and what must be true of a job, for an action to go on.
-pub struct Preconditions {
+pub struct Preconditions<'a> {
     locks: BTreeSet<LockId>,
-    job: Expected,
-    /// The number of the last hold in which they were met.
+    job: Expected<'a>,
+    /// The call that the action stops with.
+    epilog: Option<&'a Epilog>,
+    /// The number of the last hold in which the preconditions were met.
     met_in: Cell<Option<u64>>,
 }
 
-enum Expected {
+enum Expected<'a> {
     /// The action concerns no job.
     Nothing,
-    /// It shows no sign of life.
-    Ended(JobKey, Vec<Tree>),
-    /// This supervisor of a slot has gone, though the slot may have another.
-    Replaced(JobKey, ProcessId),
-    Supervised(JobKey, ProcessId),
-    /// Our own allocator has ended it, and lets nothing bring it back.
+    NoLife(LifeCheck<'a>),
+    Supervised(&'a JobKey, ProcessId),
+    /// Our own allocator has ended the job, and lets nothing bring it back.
     Released,
 }
 
-impl Preconditions {
-    fn new(locks: BTreeSet<LockId>, job: Expected) -> Self {
-        Self { locks, job, met_in: Cell::default() }
+impl<'a> Preconditions<'a> {
+    fn new(locks: BTreeSet<LockId>, job: Expected<'a>) -> Self {
+        Self { locks, job, epilog: None, met_in: Cell::default() }
     }
 
-    pub fn ended(schedulers: &Schedulers, subject: &Subject) -> Self {
-        let cgroups = subject.cgroups().into_iter();
+    /// For an action on what an ended job has left. It locks each cgroup that the action names.
+    pub fn ended(schedulers: &Schedulers, action: &'a Action) -> Self {
+        let (subject, epilog) = (action.subject(), action.epilog.as_deref());
+        let own_supervisor = match &action.operation {
+            Operation::KillOrphans(OrphanKill { job, .. })
+            | Operation::Purge(Purge { job, .. }) => job.instance.supervisor,
+            _ => None,
+        };
         let job = match subject {
-            Subject::Job { key, trees, .. } => Expected::Ended(key.clone(), trees.clone()),
+            Subject::Job { key, trees, .. } => {
+                Expected::NoLife(LifeCheck { job: key, own_supervisor, trees, epilog })
+            }
             Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => {
                 Expected::Nothing
             }
         };
-        Self::new(cgroups.filter_map(|(cgroup, _)| lock_of(schedulers, cgroup)).collect(), job)
+        let mut cgroups = subject.cgroups();
+        if let Operation::RemoveRecreated { .. } = action.operation {
+            cgroups.extend(action.cgroups());
+        }
+        let locks =
+            cgroups.into_iter().filter_map(|(cgroup, _)| lock_of(schedulers, cgroup)).collect();
+        Self { epilog, ..Self::new(locks, job) }
     }
 
     pub fn supervised(
         schedulers: &Schedulers,
-        job: &JobKey,
+        job: &'a JobKey,
         cgroup: &CgroupRef,
         supervisor: ProcessId,
     ) -> Self {
-        let locks = lock_of(schedulers, cgroup).into_iter().collect();
-        Self::new(locks, Expected::Supervised(job.clone(), supervisor))
-    }
-
-    /// For an action on no cgroup. In a slot, `supervisor` is the one that the job had.
-    pub fn job_ended(job: &JobKey, supervisor: Option<ProcessId>) -> Self {
-        let job = match supervisor {
-            Some(own) => Expected::Replaced(job.clone(), own),
-            None => Expected::Ended(job.clone(), Vec::new()),
-        };
-        Self::new(BTreeSet::new(), job)
+        Self::new(
+            lock_of(schedulers, cgroup).into_iter().collect(),
+            Expected::Supervised(job, supervisor),
+        )
     }
 
     pub fn released() -> Self {
         Self::new(BTreeSet::new(), Expected::Released)
-    }
-
-    pub fn and_locks_of(
-        mut self,
-        schedulers: &Schedulers,
-        cgroups: &[(CgroupRef, CgroupId)],
-    ) -> Self {
-        self.locks.extend(cgroups.iter().filter_map(|(cgroup, _)| lock_of(schedulers, cgroup)));
-        self
-    }
-
-    pub fn locks(&self) -> &BTreeSet<LockId> {
-        &self.locks
     }
 }
 
@@ -123,21 +119,20 @@ pub struct Guard<'a> {
     pub shutdown: &'a Shutdown,
     pub cache: SupervisorCache,
     pub opener: Opener<'a>,
-    /// Set if the action rests on this, in place of a grace period and a controller's word.
-    pub epilog: Option<&'a Epilog>,
     /// What the present action has changed so far.
     pub effect: Effect,
     /// Exiting processes that have been found in a `cgroup.procs`.
     pub located_exiting: BTreeSet<Pid>,
     supervisors: Supervisors,
     hold: Option<Hold>,
-    /// Locks that we have already waited for in vain.
+    /// The locks that a probe has found free.
+    free: BTreeSet<LockId>,
+    /// The locks that we have already waited for in vain.
     contended: BTreeMap<LockId, Outcome>,
 }
 
 impl<'a> Guard<'a> {
     pub fn new(roots: &'a Roots, registry: &'a Arc<Registry>, shutdown: &'a Shutdown) -> Self {
-        let (effect, located_exiting, supervisors, hold, contended) = Default::default();
         let mut cache = SupervisorCache::new(registry);
         cache.notes_exits = !roots.iter().all(Root::is_unified);
         Self {
@@ -146,19 +141,25 @@ impl<'a> Guard<'a> {
             shutdown,
             cache,
             opener: Opener::new(roots),
-            epilog: None,
-            effect,
-            located_exiting,
-            supervisors,
-            hold,
-            contended,
+            effect: Effect::default(),
+            located_exiting: BTreeSet::new(),
+            supervisors: Supervisors::default(),
+            hold: None,
+            free: BTreeSet::new(),
+            contended: BTreeMap::new(),
         }
     }
 
-    /// Finds out whether the locks can be had, so that no intent is recorded in vain.
+    /// Finds out whether the locks can be had, so that no intent is recorded in vain. It tries each lock
+    /// once for all the actions of a batch.
     pub fn probe(&mut self, preconditions: &Preconditions) -> Attempt {
-        self.leave();
-        self.lock(&preconditions.locks).map(drop)
+        let locks = &preconditions.locks;
+        if !locks.is_subset(&self.free) {
+            self.leave();
+            self.lock(locks)?;
+            self.free.extend(locks.iter().cloned());
+        }
+        Ok(())
     }
 
     /// Call this before each step. On success the locks are held, and the preconditions were met at a
@@ -177,7 +178,8 @@ impl<'a> Guard<'a> {
         // A hold has one reading of the supervisors, so it has one verdict on each job.
         let hold = self.hold.as_ref().map(|hold| hold.number);
         if hold.is_some() && preconditions.met_in.get() == hold {
-            return Ok(self.check_epilog()?);
+            let epilog = preconditions.epilog;
+            return Ok(epilog.map_or(Ok(()), |it| check_epilog(it, process::has_ended, now()))?);
         }
         self.check(preconditions, &self.supervisors)?;
         preconditions.met_in.set(hold);
@@ -198,59 +200,14 @@ impl<'a> Guard<'a> {
         preconditions: &Preconditions,
         supervisors: &Supervisors,
     ) -> Result<(), Refusal> {
-        self.check_epilog()?;
-        match &preconditions.job {
-            Expected::Replaced(job, own) => match process::has_ended(*own) {
-                true => Ok(()),
-                false => Err(Refusal::SupervisorAlive {
-                    program: job.scheduler.supervisor(),
-                    pid: own.pid,
-                }),
-            },
+        match preconditions.job {
             Expected::Nothing | Expected::Released => Ok(()),
+            Expected::NoLife(check) => self.registry.check_no_life(check, self.roots, supervisors),
             Expected::Supervised(job, wanted) => {
-                let alive = supervisors.all_of(job).iter().any(|found| found.process == *wanted);
-                alive.then_some(()).ok_or(Refusal::SupervisorGone)
-            }
-            Expected::Ended(job, trees) => {
-                let others = self.epilog.map(|epilog| supervisors.without(epilog));
-                let supervisors = others.as_ref().unwrap_or(supervisors);
-                let driver = self.registry.driver(job.scheduler);
-                match driver.liveness(job, trees, (self.roots, supervisors)).liveness {
-                    Liveness::Absent => Ok(()),
-                    Liveness::Supervised(found) => Err(Refusal::SupervisorAlive {
-                        program: job.scheduler.supervisor(),
-                        pid: found.process.pid,
-                    }),
-                    Liveness::Active(evidence) => Err(Refusal::JobActive(evidence)),
-                    Liveness::Unknown(doubt) => Err(Refusal::Unknown(doubt)),
-                }
+                let is_alive = supervisors.all_of(job).iter().any(|found| found.process == wanted);
+                if is_alive { Ok(()) } else { Err(Refusal::SupervisorGone) }
             }
         }
-    }
-
-    /// `unlisted` is when the controllers were asked, if they then listed no job of the user.
-    pub fn check_user_has_no_job(
-        &self,
-        table: &ProcessTable,
-        user: Uid,
-        unlisted: Option<Time>,
-        except: Option<&JobKey>,
-    ) -> Result<(), Refusal> {
-        let check = UserCheck {
-            user,
-            except,
-            is_schedulers: &|scheduler, uid| self.registry.cgroup_owners(scheduler).contains(&uid),
-            predates_answer: &|id| unlisted.is_some_and(|at| process::age(id) > now().since(at)),
-        };
-        check.run(table)
-    }
-
-    fn check_epilog(&self) -> Result<(), Refusal> {
-        let is_over = |Epilog { until, proof, .. }: &Epilog| {
-            now() > *until || proof.runner.into_iter().chain([proof.caller]).any(process::has_ended)
-        };
-        if self.epilog.is_some_and(is_over) { Err(Refusal::EpilogOver) } else { Ok(()) }
     }
 
     /// With no lock to keep a new supervisor out, the preconditions hold only for what was read before.
@@ -267,11 +224,6 @@ impl<'a> Guard<'a> {
         self.hold.as_ref().is_none_or(|hold| now() >= hold.until)
     }
 
-    /// The number of the present hold, if that has a lock.
-    pub fn locked_hold(&self) -> Option<u64> {
-        self.hold.as_ref().filter(|hold| !hold.ids.is_empty()).map(|hold| hold.number)
-    }
-
     pub fn leave(&mut self) {
         self.hold = None;
     }
@@ -282,17 +234,6 @@ impl<'a> Guard<'a> {
             self.supervisors = self.cache.read_all();
         }
         &self.supervisors
-    }
-
-    /// Starts from another task's full reading, unless it has to know which tasks have begun to exit.
-    pub fn reuse_reading(&mut self) {
-        if self.cache.notes_exits {
-            return;
-        }
-        self.cache.adopt_latest();
-        if self.cache.is_recent() {
-            self.supervisors = self.cache.update();
-        }
     }
 
     fn take(&mut self, preconditions: &Preconditions) -> Attempt {
@@ -321,37 +262,45 @@ impl<'a> Guard<'a> {
         Err(Busy::SlowProc.into())
     }
 
-    fn lock(&mut self, ids: &BTreeSet<LockId>) -> Attempt<Vec<Flock>> {
+    /// Waits a short time for another process, and longer for our own other tasks, which take turns.
+    fn lock(&mut self, ids: &BTreeSet<LockId>) -> Attempt<Locks> {
         if let Some(outcome) = ids.iter().find_map(|id| self.contended.get(id)) {
             return Err(outcome.clone());
         }
-        let mut tries = 1;
+        let (began, mut tries) = (now(), 0);
         loop {
-            match self.try_all(ids)? {
+            let taken = match self.try_all(ids)? {
                 Ok(locks) => return Ok(locks),
-                Err(taken) if tries == TRIES => {
-                    let (file, path) = self.open(taken)?;
-                    let (lock, holder) = (taken.clone(), holder(&file));
-                    let outcome = Outcome::Busy(Busy::Locked { lock, path, holder });
-                    self.contended.insert(taken.clone(), outcome.clone());
-                    return Err(outcome);
-                }
-                Err(_) => tries += 1,
+                Err(taken) => taken,
+            };
+            if !Locks::may_be_ours() || now().since(began) > MAX_WAIT_FOR_OURSELVES {
+                tries += 1;
+            }
+            if tries == TRIES {
+                let (file, path) = self.open(taken)?;
+                let outcome = Outcome::Busy(Busy::Locked {
+                    lock: taken.clone(),
+                    path,
+                    holder: holder(&file),
+                });
+                self.free.remove(taken);
+                self.contended.insert(taken.clone(), outcome.clone());
+                return Err(outcome);
             }
             sleep(GAP);
         }
     }
 
-    /// All of the locks, or none and the one that was taken.
-    fn try_all<'p>(&self, ids: &'p BTreeSet<LockId>) -> Attempt<Result<Vec<Flock>, &'p LockId>> {
-        let mut locks = Vec::new();
+    /// Gives all of the locks, or none and the one that was taken.
+    fn try_all<'p>(&self, ids: &'p BTreeSet<LockId>) -> Attempt<Result<Locks, &'p LockId>> {
+        let mut locks = Locks::default();
         if !ids.is_empty() {
             wait_for_gap();
         }
         for id in ids {
             let (file, path) = self.open(id)?;
             match Flock::try_take(file).map_err(|error| Outcome::failed("lock", path, error))? {
-                Some(lock) => locks.push(lock),
+                Some(lock) => locks.add(lock),
                 None => return Ok(Err(id)),
             }
         }
@@ -416,16 +365,6 @@ mod tests {
         test(guards, Preconditions::new([lock].into(), Expected::Nothing));
     }
 
-    #[test]
-    fn a_hold_with_no_lock_vouches_for_no_cgroup() {
-        with_guards(|[mut guard, _], locked| {
-            guard.enter(&locked).unwrap();
-            assert!(guard.locked_hold().is_some());
-            guard.enter(&Preconditions::new(BTreeSet::new(), Expected::Nothing)).unwrap();
-            assert_eq!(guard.locked_hold(), None);
-        });
-    }
-
     /// A guest is so slow that the next hold would come later than that anyway.
     #[test]
     fn no_task_takes_the_lock_within_the_gap_after_a_hold() {
@@ -434,9 +373,23 @@ mod tests {
                 first.enter(&wanted).unwrap();
                 let held = now();
                 first.leave();
-                second.probe(&wanted).unwrap();
+                second.lock(&wanted.locks).unwrap();
                 assert!(now().since(held) >= GAP);
             }
+        });
+    }
+
+    #[test]
+    fn a_task_waits_out_a_long_hold_of_ours() {
+        with_guards(|[mut first, mut second], wanted| {
+            let held = first.lock(&wanted.locks).unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    sleep(GAP * TRIES * 10);
+                    drop(held);
+                });
+                assert!(second.probe(&wanted).is_ok());
+            });
         });
     }
 }

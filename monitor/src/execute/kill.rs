@@ -6,51 +6,98 @@ use std::time::Duration;
 
 use libc::{SIGCONT, SIGKILL, SIGSTOP};
 
-use super::KillConfig;
+use super::audit::AuditRecord;
+use super::exits::SentKill;
 use super::guard::{Guard, Preconditions};
-use super::{Attempt, OpenCgroup, Shutdown, failure};
-use crate::domain::action::Subject;
-use crate::domain::evidence::Process;
+use super::{Attempt, Executor, KillConfig, OpenCgroup, failure};
+use crate::domain::action::{Action, ActionResult, Subject};
+use crate::domain::evidence::{JobTarget, Process};
 use crate::domain::ids::{Pid, Time};
-use crate::domain::outcome::{Busy, Exemption, Outcome, Refusal};
-use crate::domain::text::Printable;
+use crate::domain::outcome::{Busy, Outcome, Refusal};
+use crate::domain::proof::job_end::EndProof;
+use crate::domain::proof::victims::{Member, check_member};
+use crate::domain::roots::Roots;
 use crate::kernel::accounts::{Membership, UserSet};
 use crate::kernel::dir::Dir;
 use crate::kernel::task::{self, Handle};
 use crate::kernel::walk::Walk;
 use crate::kernel::{OrGone, now, process};
-use crate::observe::process_table::is_listed;
+use crate::observe::exempt::site_exemption;
 use crate::observe::supervisor_ancestor;
 
-/// Bounds on the files that are open at once.
+/// These bound the files that are open at once for one job.
 const CGROUPS_PER_ROUND: usize = 256;
 const HANDLES: usize = 64;
+/// A kill starts no further round once it has gone on for this long.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
-/// How long processes that are all asleep get to act on their SIGKILL.
-const EXIT_TIME: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(5);
 
-/// What allows a kill.
-#[derive(Clone, Copy)]
-pub enum KillProof {
-    /// The model has proof that a scheduler's job has ended. The job could come back.
-    Ended { expires: Time },
-    /// Our own allocator has released the job, for good.
-    Released,
+pub(super) struct StrayKill<'a> {
+    pub action: &'a Action,
+    pub job: &'a JobTarget,
+    pub proof: EndProof,
 }
 
-pub struct Killer<'a, 'g> {
-    guard: &'a mut Guard<'g>,
+impl Executor {
+    pub(super) fn kill_strays(&self, guard: &mut Guard, kills: &[StrayKill]) -> Vec<ActionResult> {
+        let (mut results, mut announced, mut killers) = (Vec::new(), Vec::new(), Vec::new());
+        for &StrayKill { action, job, proof } in kills {
+            let mut prepare = || {
+                let preconditions = Preconditions::ended(&self.registry, action);
+                if action.is_enforced(&self.enforce) {
+                    guard.probe(&preconditions)?;
+                }
+                let killer = Killer::prepare(guard, &self.kill, job, preconditions, Some(proof))?;
+                let mut intent = AuditRecord::intent(action, guard.roots);
+                intent.processes = killer.victims();
+                Ok((self.announce(action, intent)?, killer))
+            };
+            match prepare() {
+                Ok((intent, killer)) => {
+                    announced.push((action, intent));
+                    killers.push(killer);
+                }
+                Err(outcome) => results.push(ActionResult::unchanged(action.clone(), outcome)),
+            }
+        }
+        let attempts = Killer::kill_all(guard, &mut killers);
+        let mut sent = Vec::new();
+        for (((action, mut announced), killer), mut attempt) in
+            announced.into_iter().zip(killers).zip(attempts)
+        {
+            announced.record.processes = killer.signalled();
+            if !killer.has_killed() {
+                attempt = attempt.and(Err(Refusal::NoProcessLeft.into()));
+            }
+            sent.push(SentKill { action, announced, attempt, has_changed: killer.has_changed() });
+        }
+        results.extend(self.await_exits(sent));
+        results
+    }
+}
+
+/// Kills the processes in one job's cgroups, in rounds that each fit into a hold of the lock.
+pub struct Killer<'a> {
     config: &'a KillConfig,
     exempt_users: UserSet,
-    subject: &'a Subject,
-    proof: KillProof,
+    job: &'a JobTarget,
+    preconditions: Preconditions<'a>,
+    /// `None` if our own allocator has released the job, which then cannot come back.
+    proof: Option<EndProof>,
     /// Each process that has been found fit to kill.
     victims_by_pid: BTreeMap<Pid, Process>,
+    /// Whether a process has appeared since the victims were first listed.
+    is_forking: bool,
     stopped: BTreeSet<Pid>,
     killed: BTreeSet<Pid>,
     /// `cgroup.kill` also reaches a process that forks and exits too fast for us to learn a pid.
     killed_tree: bool,
+    has_thawed: bool,
+}
+
+struct Round<'a> {
+    tops: Vec<OpenCgroup<'a>>,
+    targets: Targets,
+    signal: i32,
 }
 
 /// Looking up an account can wait on the network, so it is never done inside a scheduler's lock.
@@ -69,33 +116,34 @@ struct Targets {
     frozen: Vec<Dir>,
 }
 
-impl<'a, 'g> Killer<'a, 'g> {
+impl<'a> Killer<'a> {
     /// Finds the victims, and changes nothing.
     pub fn prepare(
-        guard: &'a mut Guard<'g>,
+        guard: &mut Guard,
         config: &'a KillConfig,
-        subject: &'a Subject,
-        proof: KillProof,
+        job: &'a JobTarget,
+        preconditions: Preconditions<'a>,
+        proof: Option<EndProof>,
     ) -> Attempt<Self> {
         if !task::can_signal() {
             return Err(Refusal::CannotSignal.into());
         }
-        let (victims_by_pid, stopped, killed, killed_tree) = Default::default();
-        let exempt_users = UserSet::new(&config.exempt_users);
         let mut killer = Self {
-            guard,
             config,
-            exempt_users,
-            subject,
+            exempt_users: UserSet::new(&config.exempt_users),
+            job,
+            preconditions,
             proof,
-            victims_by_pid,
-            stopped,
-            killed,
-            killed_tree,
+            victims_by_pid: BTreeMap::new(),
+            is_forking: false,
+            stopped: BTreeSet::new(),
+            killed: BTreeSet::new(),
+            killed_tree: false,
+            has_thawed: false,
         };
-        let tops = OpenCgroup::open_all(killer.guard.roots, killer.subject)?;
-        for pid in killer.gather(&tops, |_| false)?.processes {
-            killer.check_victim(pid, Lookups::Allowed)?;
+        let tops = OpenCgroup::open_all(guard.roots, job.into())?;
+        for pid in gather(guard.roots, &tops, |_| false)?.processes {
+            killer.check_victim(guard, pid, Lookups::Allowed)?;
         }
         Ok(killer)
     }
@@ -109,12 +157,32 @@ impl<'a, 'g> Killer<'a, 'g> {
         signalled.filter_map(|pid| self.victims_by_pid.get(pid)).cloned().collect()
     }
 
-    /// Sends the signals, and does not wait for them to work.
-    pub fn kill(&mut self) -> Attempt {
-        let attempt = self.signal_all();
-        self.guard.leave();
-        self.guard.effect.changed |= self.has_killed() || !self.stopped.is_empty();
-        attempt.inspect_err(|_| self.resume_survivors())
+    /// Sends each job its signals, and does not wait for them to work. The next round of every job is
+    /// planned without the lock, and those rounds then share its holds.
+    pub fn kill_all(guard: &mut Guard, killers: &mut [Self]) -> Vec<Attempt> {
+        let deadline = now() + TIME_LIMIT;
+        let mut attempts = vec![Ok(()); killers.len()];
+        let mut unfinished = Vec::from_iter(killers.iter_mut().zip(&mut attempts));
+        while !unfinished.is_empty() {
+            let mut rounds = Vec::new();
+            for (killer, attempt) in unfinished.drain(..) {
+                match killer.plan_round(guard, deadline) {
+                    Ok(Some(round)) => rounds.push((killer, attempt, round)),
+                    over => *attempt = over.map(drop),
+                }
+            }
+            for (killer, attempt, round) in rounds {
+                *attempt = killer.run_round(guard, &round);
+                if attempt.is_ok() {
+                    unfinished.push((killer, attempt));
+                }
+            }
+            guard.leave();
+        }
+        for (killer, _) in killers.iter().zip(&attempts).filter(|(_, attempt)| attempt.is_err()) {
+            killer.resume_survivors();
+        }
+        attempts
     }
 
     /// A kill that ends early may never be taken up again, so it leaves nothing stopped.
@@ -131,49 +199,43 @@ impl<'a, 'g> Killer<'a, 'g> {
         }
     }
 
-    pub fn confirm(&self) -> Attempt {
-        if !self.has_killed() {
-            return Err(Refusal::NoProcessLeft.into());
-        }
-        wait_for_exit(self.signalled(), self.config, self.guard.shutdown)
+    fn has_changed(&self) -> bool {
+        self.has_killed() || !self.stopped.is_empty() || self.has_thawed
     }
 
     fn has_killed(&self) -> bool {
         self.killed_tree || !self.killed.is_empty()
     }
 
-    fn signal_all(&mut self) -> Attempt {
-        let preconditions = match self.proof {
-            KillProof::Ended { .. } => Preconditions::ended(self.guard.registry, self.subject),
-            KillProof::Released => Preconditions::released(),
-        };
-        let (deadline, mut forking) = (now() + TIME_LIMIT, false);
-        loop {
-            self.guard.leave();
-            let tops = OpenCgroup::open_all(self.guard.roots, self.subject)?;
-            let mut targets = self.gather(&tops, |pid| self.killed.contains(pid))?;
-            if targets.processes.is_empty() && targets.frozen.is_empty() {
-                return Ok(());
-            }
-            if now() > deadline {
-                return Err(Busy::TooManyProcesses.into());
-            }
-            // Processes that fork refill the room that each kill makes, so all are stopped first.
-            forking |= targets.processes.iter().any(|pid| !self.victims_by_pid.contains_key(pid));
-            let stop = forking && !targets.processes.is_subset(&self.stopped);
-            if stop {
-                targets = self.gather(&tops, |pid| self.has_sent(SIGSTOP, pid))?;
-            }
-            for &pid in &targets.processes {
-                self.check_victim(pid, Lookups::Allowed)?;
-            }
-
-            self.guard.enter(&preconditions)?;
-            if matches!(self.proof, KillProof::Ended { expires } if now() > expires) {
-                return Err(Refusal::ProofExpired.into());
-            }
-            self.round(&preconditions, &tops, &targets, if stop { SIGSTOP } else { SIGKILL })?;
+    /// Gives `None` once every process has had its SIGKILL. Call it without the lock.
+    fn plan_round<'r, 'g: 'r>(
+        &mut self,
+        guard: &mut Guard<'g>,
+        deadline: Time,
+    ) -> Attempt<Option<Round<'r>>>
+    where
+        'a: 'r,
+    {
+        let tops = OpenCgroup::open_all(guard.roots, self.job.into())?;
+        let mut targets = gather(guard.roots, &tops, |pid| self.killed.contains(pid))?;
+        if targets.processes.is_empty() && targets.frozen.is_empty() {
+            return Ok(None);
         }
+        if now() > deadline {
+            return Err(Busy::TooManyProcesses.into());
+        }
+        // Processes that fork refill the room that each kill makes, so all are stopped first.
+        self.is_forking |=
+            targets.processes.iter().any(|pid| !self.victims_by_pid.contains_key(pid));
+        let mut signal = SIGKILL;
+        if self.is_forking && !targets.processes.is_subset(&self.stopped) {
+            signal = SIGSTOP;
+            targets = gather(guard.roots, &tops, |pid| self.has_sent(SIGSTOP, pid))?;
+        }
+        for &pid in &targets.processes {
+            self.check_victim(guard, pid, Lookups::Allowed)?;
+        }
+        Ok(Some(Round { tops, targets, signal }))
     }
 
     fn has_sent(&self, signal: i32, pid: &Pid) -> bool {
@@ -181,16 +243,13 @@ impl<'a, 'g> Killer<'a, 'g> {
     }
 
     /// Does as much as fits into one hold of the lock.
-    fn round(
-        &mut self,
-        preconditions: &Preconditions,
-        tops: &[OpenCgroup],
-        targets: &Targets,
-        signal: i32,
-    ) -> Attempt {
-        let subject = self.subject;
+    fn run_round(&mut self, guard: &mut Guard, round: &Round) -> Attempt {
+        let &Round { ref tops, ref targets, signal } = round;
+        guard.enter(&self.preconditions)?;
+        self.proof.map_or(Ok(()), |proof| proof.check(now()))?;
+        let subject = Subject::from(self.job);
         let cannot = |error: io::Error| Outcome::failed("kill", subject, error);
-        if let [top] = tops
+        if let [top] = &tops[..]
             && top.root.is_unified()
             && top.dir.write("cgroup.kill", "1").or_gone().map_err(cannot)?.is_some()
         {
@@ -208,8 +267,8 @@ impl<'a, 'g> Killer<'a, 'g> {
             let mut pids = dir.processes().map_err(cannot)?;
             pids.retain(|pid| !self.has_sent(signal, pid));
             for pids in pids.chunks(HANDLES) {
-                self.signal(preconditions, dir, pids, signal)?;
-                if self.guard.hold_expired() {
+                self.signal(guard, dir, pids, signal)?;
+                if guard.hold_expired() {
                     return Ok(());
                 }
             }
@@ -217,7 +276,7 @@ impl<'a, 'g> Killer<'a, 'g> {
         if targets.processes.is_empty() && signal == SIGKILL {
             for dir in &targets.frozen {
                 dir.write("freezer.state", "THAWED").or_gone().map_err(cannot)?;
-                self.guard.effect.changed = true;
+                self.has_thawed = true;
             }
         }
         Ok(())
@@ -225,56 +284,23 @@ impl<'a, 'g> Killer<'a, 'g> {
 
     /// A pid that is still listed after its handle was opened is the process behind that handle,
     /// unless that one has died, and then the signal goes nowhere.
-    fn signal(
-        &mut self,
-        preconditions: &Preconditions,
-        dir: &Dir,
-        pids: &[Pid],
-        signal: i32,
-    ) -> Attempt {
+    fn signal(&mut self, guard: &mut Guard, dir: &Dir, pids: &[Pid], signal: i32) -> Attempt {
         let cannot = |error: io::Error| Outcome::failed("signal", "its processes", error);
         let open = |&pid| Handle::open(pid).map(|handle| (pid, handle)).or_gone().transpose();
         let handles =
             pids.iter().filter_map(open).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
         let listed = BTreeSet::from_iter(dir.processes().map_err(cannot)?);
-        self.guard.check_again_if_unlocked(preconditions)?;
+        guard.check_again_if_unlocked(&self.preconditions)?;
         for (pid, handle) in handles.into_iter().filter(|(pid, _)| listed.contains(pid)) {
-            self.check_victim(pid, Lookups::Forbidden)?;
+            self.check_victim(guard, pid, Lookups::Forbidden)?;
             handle.send(signal).or_gone().map_err(cannot)?;
             if signal == SIGSTOP { &mut self.stopped } else { &mut self.killed }.insert(pid);
         }
         Ok(())
     }
 
-    fn gather(&self, tops: &[OpenCgroup], is_done: impl Fn(&Pid) -> bool) -> Attempt<Targets> {
-        let mut targets = Targets::default();
-        for top in tops {
-            let mut gather = || -> io::Result<()> {
-                let mut walk = Walk::new(top.dir.refreshed()?);
-                while let Some(dir) = walk.enter_next()? {
-                    let mut pids = dir.processes()?;
-                    pids.retain(|pid| !is_done(pid));
-                    if !pids.is_empty() && targets.occupied.len() < CGROUPS_PER_ROUND {
-                        targets.occupied.push(dir.refreshed()?);
-                    }
-                    targets.processes.extend(pids);
-                    let freezer = top.root.has_v1("freezer");
-                    if freezer
-                        && targets.frozen.len() < CGROUPS_PER_ROUND
-                        && is_set(dir, "freezer.self_freezing")?
-                    {
-                        targets.frozen.push(dir.refreshed()?);
-                    }
-                }
-                Ok(())
-            };
-            gather().map_err(|error| failure("read", self.guard.roots, top.cgroup, &error))?;
-        }
-        Ok(targets)
-    }
-
     /// If any process is exempt, nothing in the job is killed.
-    fn check_victim(&mut self, pid: Pid, lookups: Lookups) -> Attempt {
+    fn check_victim(&mut self, guard: &mut Guard, pid: Pid, lookups: Lookups) -> Attempt {
         if self.victims_by_pid.contains_key(&pid) {
             return Ok(());
         }
@@ -288,57 +314,55 @@ impl<'a, 'g> Killer<'a, 'g> {
         };
         let program = process::executable(pid).or_gone().map_err(cannot)?.unwrap_or_default();
         let (registry, cgroups) =
-            (self.guard.registry, process::cgroups(pid).or_gone().map_err(cannot)?);
+            (guard.registry, process::cgroups(pid).or_gone().map_err(cannot)?);
         let mut jobs =
             cgroups.iter().flatten().filter_map(|line| registry.job_of(&line.cgroup.path));
 
-        let exemption = if pid == Pid(1) || pid == Pid(std::process::id()) {
-            Exemption::InitOrOurselves
-        } else if registry.trusted.contains(&found.uid)
-            && program.file_name().is_some_and(|name| registry.is_daemon(name.as_encoded_bytes()))
-        {
-            Exemption::SchedulerDaemon
-        } else if membership == Membership::Member {
-            Exemption::User
-        } else if membership == Membership::Possible {
-            Exemption::UnresolvedUser
-        } else if is_listed(&program, &self.config.exempt_executables) {
-            Exemption::Executable(Printable(program.as_os_str().as_encoded_bytes()).to_string())
-        } else if let Some(other) = jobs.find(|dir| Some(&dir.key) != self.subject.job()) {
-            Exemption::AlsoIn(other.top)
-        } else if let Some(doubt) = supervisor_ancestor(pid, self.guard.supervisors()) {
-            return Err(Refusal::Unknown(doubt).into());
-        } else {
-            self.victims_by_pid.insert(pid, found);
-            return Ok(());
+        let runs_a_daemon =
+            program.file_name().is_some_and(|name| registry.is_daemon(name.as_encoded_bytes()));
+        let member = Member {
+            is_init_or_ourselves: pid == Pid(1) || pid == Pid(std::process::id()),
+            is_scheduler_daemon: runs_a_daemon && registry.trusted.contains(&found.uid),
+            site_exemption: site_exemption(membership, &program, &self.config.exempt_executables),
+            other_job: jobs.find(|dir| dir.key != self.job.key).map(|dir| dir.top),
         };
-        Err(Refusal::Spared(found.into(), exemption).into())
+        if let Err(exemption) = check_member(member) {
+            return Err(Refusal::Spared(found.into(), exemption).into());
+        }
+        if let Some(doubt) = supervisor_ancestor(pid, guard.supervisors()) {
+            return Err(Refusal::Unknown(doubt).into());
+        }
+        self.victims_by_pid.insert(pid, found);
+        Ok(())
     }
 }
 
-/// Succeeds once all that were killed have gone. One that runs is freeing its memory.
-pub(super) fn wait_for_exit(
-    mut left: Vec<Process>,
-    config: &KillConfig,
-    shutdown: &Shutdown,
-) -> Attempt {
-    let began = now();
-    loop {
-        left.retain(|victim| !process::has_ended(victim.id));
-        if left.is_empty() {
-            return Ok(());
-        }
-        let runs = |victim: &Process| {
-            let threads = process::stat(victim.id.pid).map(|stat| process::dying_threads(&stat));
-            threads.is_ok_and(|threads| threads.iter().any(|thread| thread.state == 'R'))
+/// Lists what is left to do in a job's trees, leaving out the processes that are done with.
+fn gather(roots: &Roots, tops: &[OpenCgroup], is_done: impl Fn(&Pid) -> bool) -> Attempt<Targets> {
+    let mut targets = Targets::default();
+    for top in tops {
+        let mut gather = || -> io::Result<()> {
+            let mut walk = Walk::new(top.dir.refreshed()?);
+            while let Some(dir) = walk.enter_next()? {
+                let mut pids = dir.processes()?;
+                pids.retain(|pid| !is_done(pid));
+                if !pids.is_empty() && targets.occupied.len() < CGROUPS_PER_ROUND {
+                    targets.occupied.push(dir.refreshed()?);
+                }
+                targets.processes.extend(pids);
+                let freezer = top.root.has_v1("freezer");
+                if freezer
+                    && targets.frozen.len() < CGROUPS_PER_ROUND
+                    && is_set(dir, "freezer.self_freezing")?
+                {
+                    targets.frozen.push(dir.refreshed()?);
+                }
+            }
+            Ok(())
         };
-        let waited = now().since(began);
-        let may_exit = waited < EXIT_TIME || waited < config.stuck_after && left.iter().any(runs);
-        if !may_exit || shutdown.check().is_err() {
-            return Err(Outcome::Signalled(left));
-        }
-        std::thread::sleep(POLL.max(waited / 4));
+        gather().map_err(|error| failure("read", roots, top.cgroup, &error))?;
     }
+    Ok(targets)
 }
 
 fn is_set(dir: &Dir, file: &str) -> io::Result<bool> {

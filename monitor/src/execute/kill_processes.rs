@@ -6,15 +6,18 @@ use std::io;
 
 use libc::SIGKILL;
 
+use super::audit::AuditRecord;
+use super::exits::SentKill;
 use super::guard::{Guard, Preconditions};
-use super::kill::wait_for_exit;
-use super::{Attempt, KillConfig};
-use crate::domain::action::{Action, ActionKind, Subject};
+use super::{Announced, Attempt, Executor, Readers};
+use crate::domain::action::{Action, ActionResult, OrphanKill, OutsideKill};
 use crate::domain::evidence::Process;
-use crate::domain::ids::{ProcessId, Time};
+use crate::domain::ids::ProcessId;
 use crate::domain::outcome::{Busy, Outcome, Refusal};
-use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
-use crate::domain::scheduler::Naming;
+use crate::domain::processes::{ProcessEntry, ProcessTable};
+use crate::domain::proof::job_end::check_is_fresh;
+use crate::domain::proof::user_jobs::{ControllersWord, PresentJobs};
+use crate::domain::proof::victims;
 use crate::kernel::task::{self, Handle};
 use crate::kernel::{OrGone, now};
 use crate::observe::process_table::ProcessReader;
@@ -22,128 +25,173 @@ use crate::observe::process_table::ProcessReader;
 /// Each round kills what was forked during the one before it.
 const MAX_ROUNDS: usize = 16;
 
-pub struct ProcessKiller<'a, 'g> {
-    guard: &'a mut Guard<'g>,
-    reader: ProcessReader<'a>,
+#[derive(Clone, Copy)]
+pub enum Victims<'a> {
+    Orphans(&'a OrphanKill),
+    Outside(&'a OutsideKill),
+}
+
+/// One fresh reading of every process, which serves all the kills of a batch.
+pub struct FreshReading {
+    pub table: ProcessTable,
+    pub jobs: PresentJobs,
+}
+
+impl FreshReading {
+    pub fn take(guard: &mut Guard, reader: &mut ProcessReader) -> Attempt<Self> {
+        let table = reader.table(|_| guard.cache.update());
+        let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
+        // A job's life is checked after the processes were read, and never by an earlier check.
+        guard.leave();
+        Ok(Self { jobs: PresentJobs::in_table(&table, &guard.registry.trusted), table })
+    }
+}
+
+struct Killing<'a> {
     action: &'a Action,
-    proof_expires: Time,
-    victims: Vec<ProcessEntry>,
+    victims: Victims<'a>,
+    announced: Announced<'a>,
     killed: BTreeMap<ProcessId, Process>,
 }
 
-impl<'a, 'g> ProcessKiller<'a, 'g> {
-    /// Finds the victims, and changes nothing.
-    pub fn prepare(
-        guard: &'a mut Guard<'g>,
-        reader: ProcessReader<'a>,
-        action: &'a Action,
-    ) -> Attempt<Self> {
-        let (ActionKind::KillOrphans { proof_expires, .. }
-        | ActionKind::KillOutside { proof_expires, .. }) = action.kind
-        else {
-            return Err(Refusal::WrongKind.into());
-        };
+impl Executor {
+    pub(super) fn kill_processes(
+        &self,
+        guard: &mut Guard,
+        readers: &Readers,
+        kills: &[(&Action, Victims)],
+    ) -> Vec<ActionResult> {
+        if kills.is_empty() {
+            return Vec::new();
+        }
+        let (mut reader, mut results, mut unfinished) =
+            ((readers.processes)(), Vec::new(), Vec::new());
+        let reading = FreshReading::take(guard, &mut reader);
+        for &(action, victims) in kills {
+            match self.announce_kill(guard, action, victims, &reading) {
+                Ok(announced) => {
+                    unfinished.push(Killing { action, victims, announced, killed: BTreeMap::new() })
+                }
+                Err(outcome) => results.push(ActionResult::unchanged(action.clone(), outcome)),
+            }
+        }
+
+        let mut sent = Vec::new();
+        for round in 1..=MAX_ROUNDS {
+            if unfinished.is_empty() {
+                break;
+            }
+            // Writing the intents may have taken any time, so the first round reads again too.
+            let reading = FreshReading::take(guard, &mut reader);
+            for mut killing in std::mem::take(&mut unfinished) {
+                match killing.signal_new_victims(guard, &mut reader, &reading) {
+                    Ok(0) if killing.killed.is_empty() => {
+                        sent.push(killing.finish(Err(Refusal::NoProcessLeft.into())))
+                    }
+                    Ok(0) => sent.push(killing.finish(Ok(()))),
+                    Ok(_) if round < MAX_ROUNDS => unfinished.push(killing),
+                    Ok(_) => sent.push(killing.finish(Err(Busy::TooManyProcesses.into()))),
+                    Err(outcome) => sent.push(killing.finish(Err(outcome))),
+                }
+            }
+        }
+        results.extend(self.await_exits(sent));
+        results
+    }
+
+    fn announce_kill(
+        &self,
+        guard: &mut Guard,
+        action: &Action,
+        victims: Victims,
+        reading: &Attempt<FreshReading>,
+    ) -> Attempt<Announced<'_>> {
         if !task::can_signal() {
             return Err(Refusal::CannotSignal.into());
         }
-        let (victims, killed) = Default::default();
-        let mut killer = Self { guard, reader, action, proof_expires, victims, killed };
-        killer.find_victims()?;
-        if killer.victims.is_empty() { Err(Refusal::NoProcessLeft.into()) } else { Ok(killer) }
-    }
-
-    pub fn victims(&self) -> Vec<Process> {
-        self.victims.iter().map(|entry| entry.process.clone()).collect()
-    }
-
-    pub fn killed(&self) -> Vec<Process> {
-        self.killed.values().cloned().collect()
-    }
-
-    /// Sends the signals, and does not wait for them to work.
-    pub fn kill(&mut self) -> Attempt {
-        for _ in 0..MAX_ROUNDS {
-            // Writing the intent may have taken any time, so the first round reads again too.
-            self.find_victims()?;
-            if self.victims.is_empty() {
-                return Ok(());
-            }
-            for victim in std::mem::take(&mut self.victims) {
-                self.signal(victim)?;
-            }
-        }
-        Err(Busy::TooManyProcesses.into())
-    }
-
-    pub fn confirm(&self, config: &KillConfig) -> Attempt {
-        if self.killed.is_empty() {
+        let found = victims.find(guard, action, reading)?;
+        if found.is_empty() {
             return Err(Refusal::NoProcessLeft.into());
         }
-        wait_for_exit(self.killed(), config, self.guard.shutdown)
+        let mut intent = AuditRecord::intent(action, guard.roots);
+        intent.processes = found.into_iter().map(|entry| entry.process.clone()).collect();
+        self.announce(action, intent)
     }
+}
 
-    /// A process that is as it was read after its handle was opened is the one behind that handle.
-    fn signal(&mut self, victim: ProcessEntry) -> Attempt {
-        self.guard.shutdown.check()?;
-        if now() > self.proof_expires {
-            return Err(Refusal::ProofExpired.into());
-        }
-        let pid = victim.process.id.pid;
-        let mut signal = || -> io::Result<bool> {
-            let handle = Handle::open(pid)?;
-            Ok(self.reader.is_unchanged(&victim)? && handle.send(SIGKILL).map(|()| true)?)
-        };
-        if signal().or_gone().map_err(|error| Outcome::failed("signal", pid, error))? == Some(true)
-        {
-            self.guard.effect.changed = true;
-            self.killed.insert(victim.process.id, victim.process);
-        }
-        Ok(())
-    }
-
-    /// Reads every process afresh, and fails if the job is back or the user may have one.
-    fn find_victims(&mut self) -> Attempt {
-        let table = self.reader.table(|_| self.guard.cache.update());
-        let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
-        self.guard.enter(&Preconditions::ended(self.guard.registry, &self.action.subject))?;
-        self.guard.leave();
-        let victims = self.select(&table)?;
-        let is_new = |entry: &&ProcessEntry| !self.killed.contains_key(&entry.process.id);
-        self.victims = victims.into_iter().filter(is_new).cloned().collect();
-        Ok(())
-    }
-
-    fn select<'t>(&self, table: &'t ProcessTable) -> Result<Vec<&'t ProcessEntry>, Refusal> {
-        let entries = &table.entries;
-        let in_job = inherit(entries, |entry| entry.job().map(drop));
-        let loose = (0..entries.len()).filter(|&at| in_job[at].is_none());
-        match (&self.action.kind, &self.action.subject) {
-            (
-                ActionKind::KillOrphans { user, lineages, user_unlisted, .. },
-                Subject::Job { key, .. },
-            ) => {
-                // A slot's cgroups may be the next job's by now.
-                let own = (key.scheduler.naming == Naming::Job).then_some(key);
-                self.guard.check_user_has_no_job(table, *user, *user_unlisted, own)?;
-                let descends =
-                    |entry: &ProcessEntry| entry.lineage.is_some_and(|it| lineages.contains(&it));
-                let loose = loose.map(|at| &entries[at]);
-                Ok(loose
-                    .filter(|entry| descends(entry) && entry.is_killable_orphan(*user))
-                    .collect())
+impl Victims<'_> {
+    /// Makes the last check. It fails if the job is back, or if the user may have one.
+    fn find<'r>(
+        self,
+        guard: &mut Guard,
+        action: &Action,
+        reading: &'r Attempt<FreshReading>,
+    ) -> Attempt<Vec<&'r ProcessEntry>> {
+        let FreshReading { table, jobs } = reading.as_ref().map_err(Outcome::clone)?;
+        guard.enter(&Preconditions::ended(guard.registry, action))?;
+        Ok(match self {
+            Self::Orphans(OrphanKill { job, lineages }) => {
+                let checked = jobs.check_user_has_none(
+                    job.user,
+                    job.instance.unshared_key(),
+                    job.user_unlisted.into(),
+                );
+                checked.map_err(Refusal::from)?;
+                victims::orphans(table, job.user, lineages)
             }
-            (
-                ActionKind::KillOutside { processes, user_unlisted, .. },
-                Subject::User { uid, .. },
-            ) => {
-                self.guard.check_user_has_no_job(table, *uid, Some(*user_unlisted), None)?;
-                let named = inherit(entries, |entry| processes.get(&entry.process.id));
-                let named = loose.filter(|&at| named[at].is_some()).map(|at| &entries[at]);
-                Ok(named
-                    .filter(|one| one.process.uid == *uid && one.is_killable_outside())
-                    .collect())
+            Self::Outside(kill) => {
+                let word = ControllersWord::NoJob(kill.user_unlisted);
+                jobs.check_user_has_none(kill.user, None, word).map_err(Refusal::from)?;
+                victims::outsiders(table, kill.user, &kill.processes)
             }
-            _ => Err(Refusal::WrongKind),
+        })
+    }
+
+    fn check_proof(self) -> Result<(), Refusal> {
+        match self {
+            Self::Orphans(kill) => kill.job.proof.check(now()),
+            Self::Outside(kill) => check_is_fresh(kill.user_unlisted, now()),
         }
     }
+}
+
+impl<'a> Killing<'a> {
+    /// Returns how many victims the reading has that have not been killed yet.
+    fn signal_new_victims(
+        &mut self,
+        guard: &mut Guard,
+        reader: &mut ProcessReader,
+        reading: &Attempt<FreshReading>,
+    ) -> Attempt<usize> {
+        let mut victims = self.victims.find(guard, self.action, reading)?;
+        victims.retain(|victim| !self.killed.contains_key(&victim.process.id));
+        for victim in &victims {
+            guard.shutdown.check()?;
+            self.victims.check_proof()?;
+            let has_killed = kill(reader, victim).or_gone();
+            if has_killed
+                .map_err(|error| Outcome::failed("signal", victim.process.id.pid, error))?
+                == Some(true)
+            {
+                self.killed.insert(victim.process.id, victim.process.clone());
+            }
+        }
+        Ok(victims.len())
+    }
+
+    fn finish(mut self, attempt: Attempt) -> SentKill<'a> {
+        let has_changed = !self.killed.is_empty();
+        self.announced.record.processes = self.killed.into_values().collect();
+        SentKill { action: self.action, announced: self.announced, attempt, has_changed }
+    }
+}
+
+/// Returns false if the process is no longer as it was read. One that still is, after its handle has
+/// been opened, is the process behind that handle.
+fn kill(reader: &mut ProcessReader, victim: &ProcessEntry) -> io::Result<bool> {
+    let handle = Handle::open(victim.process.id.pid)?;
+    if !reader.is_unchanged(victim)? {
+        return Ok(false);
+    }
+    handle.send(SIGKILL).map(|()| true)
 }

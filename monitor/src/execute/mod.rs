@@ -2,6 +2,7 @@
 
 pub mod audit;
 mod config;
+mod exits;
 pub mod guard;
 mod hold;
 pub mod kill;
@@ -12,44 +13,44 @@ mod reattach;
 mod reclaim;
 pub mod remove;
 mod shutdown;
+#[cfg(test)]
+mod toy;
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::audit::{Audit, AuditRecord};
 pub use self::config::KillConfig;
-use self::guard::{Guard, Preconditions};
-use self::kill::{KillProof, Killer};
-use self::kill_processes::ProcessKiller;
-use self::reattach::Reattacher;
-use self::reclaim::Reclaimer;
+use self::guard::Guard;
+use self::kill::StrayKill;
+use self::kill_processes::Victims;
 pub use self::reclaim::{has_records as has_reclaim_records, left_raised};
 use self::shutdown::InFlight;
 pub use self::shutdown::Shutdown;
-use crate::domain::action::{Action, ActionKind, Repair, Subject};
-use crate::domain::epilog::Epilog;
+use crate::domain::action::{Action, ActionResult, Operation, Repair, Subject};
 use crate::domain::ids::CgroupId;
-use crate::domain::outcome::{ActionResult, Busy, Failure, Outcome, Refusal};
+use crate::domain::outcome::{Busy, Effect, Failure, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::kernel::dir::Dir;
 use crate::kernel::ebpf::LendPrograms;
 use crate::kernel::opener::{Opener, Parent};
-use crate::kernel::{OrGone, is_busy, now};
+use crate::kernel::{OrGone, is_busy};
+use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
 use crate::scheduler::Registry;
-
-/// Removals whose intents go to the audit log in one write.
-const BATCH: usize = 32;
-/// Their results are written after the last of them, or sooner once they have waited this long.
-const RESULT_DELAY: Duration = Duration::from_millis(100);
 
 /// `Err` holds the reason to stop, which is never [`Outcome::Done`].
 pub type Attempt<T = ()> = Result<T, Outcome>;
 
-#[derive(Clone)]
+/// Gives each repair the readers that its last check needs.
+pub struct Readers<'a> {
+    pub processes: &'a dyn Fn() -> ProcessReader<'a>,
+    pub leftovers: &'a dyn Fn() -> anyhow::Result<LeftoverReader<'a>>,
+    pub programs: &'a LendPrograms<'a>,
+}
+
 pub struct Executor {
     /// The dry-run switch: whatever is not in here is only reported.
     enforce: BTreeSet<Repair>,
@@ -57,7 +58,6 @@ pub struct Executor {
     pub registry: Arc<Registry>,
     audit: Audit,
     pub shutdown: Arc<Shutdown>,
-    epilog: Option<Epilog>,
 }
 
 impl Executor {
@@ -68,12 +68,7 @@ impl Executor {
         audit_log: &Path,
     ) -> Self {
         let (audit, shutdown) = (Audit::new(audit_log), Arc::default());
-        Self { enforce, kill, registry, audit, shutdown, epilog: None }
-    }
-
-    /// One whose actions stop when the epilog does.
-    pub fn for_epilog(&self, epilog: &Epilog) -> Self {
-        Self { epilog: Some(epilog.clone()), ..self.clone() }
+        Self { enforce, kill, registry, audit, shutdown }
     }
 
     /// Takes over the counts and the actions under way, after a reload.
@@ -105,192 +100,82 @@ impl Executor {
         Ok(())
     }
 
-    /// One hold of a lock serves as many jobs as fit into it.
-    pub fn remove(&self, roots: &Roots, actions: Vec<Action>) -> Vec<ActionResult> {
+    /// Carries out the actions, and gives a result for each. Removals and kills are done in batches, which
+    /// share their readings of `/proc` and their holds of a lock.
+    pub fn act(&self, roots: &Roots, readers: &Readers, actions: &[Action]) -> Vec<ActionResult> {
         let (mut guard, mut results) = (self.guard(roots), Vec::new());
-        guard.reuse_reading();
-        let mut actions = actions.into_iter().peekable();
-        while actions.peek().is_some() {
-            let (mut batch, mut free) = (Vec::new(), BTreeSet::new());
-            for action in actions.by_ref().take(BATCH) {
-                let preconditions = Preconditions::ended(&self.registry, &action.subject);
-                let admitted = self.check_enforced(&action).and_then(|()| {
-                    if !preconditions.locks().is_subset(&free) {
-                        guard.probe(&preconditions)?;
-                        free.extend(preconditions.locks().iter().cloned());
-                    }
-                    Ok(())
-                });
-                match admitted {
-                    Ok(()) => batch.push((action, preconditions)),
-                    Err(outcome) => results.push(ActionResult::unchanged(action, outcome)),
+        let (mut removals, mut kills, mut process_kills) = (Vec::new(), Vec::new(), Vec::new());
+        for action in actions {
+            let attempt = match &action.operation {
+                Operation::Remove { .. }
+                | Operation::RemoveRecreated { .. }
+                | Operation::RemoveParent { .. } => {
+                    removals.push(action);
+                    continue;
                 }
-            }
-            if !batch.is_empty() {
-                results.extend(self.remove_batch(&mut guard, batch));
-            }
-        }
-        results
-    }
-
-    fn remove_batch(
-        &self,
-        guard: &mut Guard,
-        actions: Vec<(Action, Preconditions)>,
-    ) -> Vec<ActionResult> {
-        let intent = |(action, _): &(Action, _)| {
-            let mut intent = AuditRecord::intent(action, guard.roots);
-            intent.reclaim = matches!(action.kind, ActionKind::Remove { .. })
-                && self.enforce.contains(&Repair::Reclaim);
-            intent
-        };
-        let records: Vec<_> = actions.iter().map(intent).collect();
-        let _in_flight = match self.announce(&records) {
-            Ok(in_flight) => in_flight,
-            Err(outcome) => {
-                let untried = |(action, _)| ActionResult::unchanged(action, outcome.clone());
-                return actions.into_iter().map(untried).collect();
-            }
-        };
-        let (mut results, mut unwritten, mut written) = (Vec::new(), Vec::new(), now());
-        let last = actions.len() - 1;
-        for (index, ((action, preconditions), mut record)) in
-            actions.into_iter().zip(records).enumerate()
-        {
-            let attempt = match &action.kind {
-                ActionKind::RemoveRecreated(made) => {
-                    remove::remove_recreated(guard, &action.subject, made)
+                Operation::Kill { job, proof } => {
+                    kills.push(StrayKill { action, job, proof: *proof });
+                    continue;
                 }
-                _ => remove::remove(guard, &preconditions, &action.subject, record.reclaim),
+                Operation::KillOrphans(kill) => {
+                    process_kills.push((action, Victims::Orphans(kill)));
+                    continue;
+                }
+                Operation::KillOutside(kill) => {
+                    process_kills.push((action, Victims::Outside(kill)));
+                    continue;
+                }
+                Operation::Purge(purge) => self.purge(&mut guard, readers, action, purge),
+                Operation::Reattach(reattachment) => {
+                    self.reattach(&mut guard, action, reattachment)
+                }
+                Operation::Reclaim(reclaim) => {
+                    self.reclaim(roots, action, reclaim, readers.programs, &|_| ())
+                }
+                #[cfg(test)]
+                Operation::Toy(_) => self.toy(&mut guard, action),
+                Operation::Release(job) => {
+                    Err(Outcome::failed("release", &job.key, "only the allocator can"))
+                }
             };
-            let result = conclude(action, attempt, guard);
-            record.conclude(&result.outcome);
-            unwritten.push(record);
-            results.push(result);
-            if index == last || now() >= written + RESULT_DELAY {
-                guard.leave();
-                self.record_results(&std::mem::take(&mut unwritten));
-                written = now();
-            }
+            guard.leave();
+            results.push(conclude(action, attempt, std::mem::take(&mut guard.effect)));
         }
+        results.extend(self.remove_all(&mut guard, &removals));
+        results.extend(self.kill_strays(&mut guard, &kills));
+        results.extend(self.kill_processes(&mut guard, readers, &process_kills));
         results
-    }
-
-    pub fn kill(&self, roots: &Roots, action: Action) -> ActionResult {
-        let mut guard = self.guard(roots);
-        let mut attempt = || {
-            let ActionKind::Kill { proof_expires } = action.kind else {
-                return Err(Refusal::WrongKind.into());
-            };
-            if action.is_enforced(&self.enforce) {
-                guard.probe(&Preconditions::ended(&self.registry, &action.subject))?;
-            }
-            let proof = KillProof::Ended { expires: proof_expires };
-            let mut killer = Killer::prepare(&mut guard, &self.kill, &action.subject, proof)?;
-            let mut intent = AuditRecord::intent(&action, roots);
-            intent.processes = killer.victims();
-            self.audited(&action, intent, |result| {
-                let attempt = killer.kill().and_then(|()| killer.confirm());
-                result.processes = killer.signalled();
-                attempt
-            })
-        };
-        let attempt = attempt();
-        conclude(action, attempt, &mut guard)
-    }
-
-    pub fn kill_processes(
-        &self,
-        roots: &Roots,
-        reader: ProcessReader,
-        action: Action,
-    ) -> ActionResult {
-        let mut guard = self.guard(roots);
-        let attempt = ProcessKiller::prepare(&mut guard, reader, &action).and_then(|mut killer| {
-            let mut intent = AuditRecord::intent(&action, roots);
-            intent.processes = killer.victims();
-            self.audited(&action, intent, |result| {
-                let attempt = killer.kill();
-                result.processes = killer.killed();
-                attempt.and_then(|()| killer.confirm(&self.kill))
-            })
-        });
-        conclude(action, attempt, &mut guard)
-    }
-
-    pub fn reattach(&self, roots: &Roots, action: Action) -> ActionResult {
-        let ActionKind::Reattach { supervisor, moves, limits } = &action.kind else {
-            return ActionResult::unchanged(action, Refusal::WrongKind.into());
-        };
-        let mut guard = self.guard(roots);
-        let mut reattacher = Reattacher {
-            guard: &mut guard,
-
-            subject: &action.subject,
-            supervisor: *supervisor,
-            recorded: limits,
-            reported: None,
-            moved: BTreeSet::new(),
-        };
-        let mut intent = AuditRecord::intent(&action, roots);
-        intent.processes = moves.iter().map(|task| task.process.clone()).collect();
-        intent.processes.dedup();
-        let attempt = self.audited(&action, intent, |result| {
-            let attempt = reattacher.run(moves);
-            result.processes.retain(|task| reattacher.moved.contains(&task.id));
-            attempt
-        });
-        conclude(action, attempt, &mut guard)
-    }
-
-    pub fn reclaim(
-        &self,
-        roots: &Roots,
-        action: &Action,
-        programs: &LendPrograms,
-        progress: &dyn Fn(u64),
-    ) -> Outcome {
-        let attempt = || {
-            let (ActionKind::Reclaim { ended, .. }, Some(top)) =
-                (&action.kind, OpenCgroup::open_all(roots, &action.subject)?.pop())
-            else {
-                return Err(Refusal::Gone.into());
-            };
-            let reclaimer = Reclaimer::prepare(top, roots, &self.registry, ended, programs)?;
-            let mut intent = AuditRecord::intent(action, roots);
-            intent.method = Some(reclaimer.method());
-            self.audited(action, intent, |_| reclaimer.run(&self.shutdown, programs, progress))
-        };
-        attempt().err().unwrap_or(Outcome::Done)
     }
 
     pub fn guard<'a>(&'a self, roots: &'a Roots) -> Guard<'a> {
-        let mut guard = Guard::new(roots, &self.registry, &self.shutdown);
-        guard.epilog = self.epilog.as_ref();
-        guard
+        Guard::new(roots, &self.registry, &self.shutdown)
     }
 
     fn check_enforced(&self, action: &Action) -> Attempt {
-        action.is_enforced(&self.enforce).then_some(()).ok_or(Outcome::DryRun)
+        if action.is_enforced(&self.enforce) { Ok(()) } else { Err(Outcome::DryRun) }
     }
 
-    /// Does the work if it is enforced and its intent can be recorded, and records its result.
+    /// Does the work if the action is enforced and its intent can be recorded, and records its result.
     pub fn audited(
         &self,
         action: &Action,
-        record: AuditRecord,
+        intent: AuditRecord,
         work: impl FnOnce(&mut AuditRecord) -> Attempt,
     ) -> Attempt {
-        self.check_enforced(action)?;
-        let mut records = [record];
-        let _in_flight = self.announce(&records)?;
-        let attempt = work(&mut records[0]);
-        records[0].conclude(attempt.as_ref().err().unwrap_or(&Outcome::Done));
-        self.record_results(&records);
+        let mut announced = self.announce(action, intent)?;
+        let attempt = work(&mut announced.record);
+        announced.record_result(&attempt);
         attempt
     }
 
-    fn announce(&self, records: &[AuditRecord]) -> Attempt<InFlight<'_>> {
+    /// Fails unless the action is enforced, and its intent has been recorded.
+    fn announce(&self, action: &Action, intent: AuditRecord) -> Attempt<Announced<'_>> {
+        self.check_enforced(action)?;
+        let _in_flight = self.record_intents(std::slice::from_ref(&intent))?;
+        Ok(Announced { executor: self, record: intent, _in_flight })
+    }
+
+    fn record_intents(&self, records: &[AuditRecord]) -> Attempt<InFlight<'_>> {
         let in_flight = self.shutdown.begin_action()?;
         self.audit.append(records).map_err(Outcome::Failed)?;
         Ok(in_flight)
@@ -303,9 +188,22 @@ impl Executor {
     }
 }
 
-fn conclude(action: Action, attempt: Attempt, guard: &mut Guard) -> ActionResult {
-    let outcome = attempt.err().unwrap_or(Outcome::Done);
-    ActionResult { action, outcome, effect: std::mem::take(&mut guard.effect) }
+/// An action whose intent is in the audit log, and whose result is not yet.
+struct Announced<'a> {
+    executor: &'a Executor,
+    record: AuditRecord,
+    _in_flight: InFlight<'a>,
+}
+
+impl Announced<'_> {
+    fn record_result(mut self, attempt: &Attempt) {
+        self.record.conclude(attempt.as_ref().err().unwrap_or(&Outcome::Done));
+        self.executor.record_results(std::slice::from_ref(&self.record));
+    }
+}
+
+fn conclude(action: &Action, attempt: Attempt, effect: Effect) -> ActionResult {
+    ActionResult { action: action.clone(), outcome: attempt.err().unwrap_or(Outcome::Done), effect }
 }
 
 /// One of the cgroups that an action names, found again and held open.
@@ -332,11 +230,11 @@ impl<'a> OpenCgroup<'a> {
         }
     }
 
-    fn open_all(roots: &'a Roots, subject: &'a Subject) -> Attempt<Vec<Self>> {
+    fn open_all(roots: &'a Roots, subject: Subject<'a>) -> Attempt<Vec<Self>> {
         Self::open_with(&mut Opener::new(roots), subject)
     }
 
-    fn open_with<'r: 'a>(opener: &mut Opener<'r>, subject: &'a Subject) -> Attempt<Vec<Self>> {
+    fn open_with<'r: 'a>(opener: &mut Opener<'r>, subject: Subject<'a>) -> Attempt<Vec<Self>> {
         let open = |(cgroup, id)| Self::open(opener, cgroup, id).transpose();
         subject.cgroups().into_iter().filter_map(open).collect()
     }

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use super::audit::AuditRecord;
 use super::guard::{Guard, Preconditions};
 use super::migrate::migrate;
-use super::{Attempt, OpenCgroup, failure, writable};
-use crate::domain::action::Subject;
+use super::{Attempt, Executor, OpenCgroup, failure, writable};
+use crate::domain::action::{Action, Reattachment, Subject};
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::JobKey;
 use crate::domain::layout::Role;
@@ -20,16 +21,42 @@ use crate::kernel::tree::TreeScan;
 use crate::kernel::{self, OrGone, limits, process};
 use crate::scheduler::JobLimits;
 
-pub struct Reattacher<'a, 'g> {
-    pub guard: &'a mut Guard<'g>,
+impl Executor {
+    pub(super) fn reattach(
+        &self,
+        guard: &mut Guard,
+        action: &Action,
+        reattachment: &Reattachment,
+    ) -> Attempt {
+        let Reattachment { job, supervisor, moves, limits } = reattachment;
+        let mut intent = AuditRecord::intent(action, guard.roots);
+        intent.processes = moves.iter().map(|task| task.process.clone()).collect();
+        intent.processes.dedup();
+        let mut reattacher = Reattacher {
+            guard,
+            subject: job.into(),
+            supervisor: *supervisor,
+            recorded: limits,
+            reported: None,
+            moved: BTreeSet::new(),
+        };
+        self.audited(action, intent, |result| {
+            let attempt = reattacher.run(moves);
+            result.processes.retain(|task| reattacher.moved.contains(&task.id));
+            attempt
+        })
+    }
+}
 
-    pub subject: &'a Subject,
-    pub supervisor: ProcessId,
-    /// What was recorded while the cgroups stood.
-    pub recorded: &'a BTreeMap<CgroupRef, Limits>,
-    /// What the scheduler has said, if it had to be asked.
-    pub reported: Option<JobLimits>,
-    pub moved: BTreeSet<ProcessId>,
+struct Reattacher<'a, 'g> {
+    guard: &'a mut Guard<'g>,
+    subject: Subject<'a>,
+    supervisor: ProcessId,
+    /// The limits that were recorded while the cgroups stood.
+    recorded: &'a BTreeMap<CgroupRef, Limits>,
+    /// The limits that the scheduler has given, if it had to be asked.
+    reported: Option<JobLimits>,
+    moved: BTreeSet<ProcessId>,
 }
 
 /// The cgroups from a root's top down to a destination.
@@ -55,7 +82,7 @@ impl CgroupChain {
 
 impl Reattacher<'_, '_> {
     /// A destination that is refused does not keep the tasks from the others.
-    pub fn run(&mut self, moves: &[Move]) -> Attempt {
+    fn run(&mut self, moves: &[Move]) -> Attempt {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         moves.iter().for_each(|task| groups.entry(&task.to).or_default().push(task));
         let attempts: Vec<_> =

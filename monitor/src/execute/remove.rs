@@ -2,39 +2,96 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
+use super::audit::AuditRecord;
 use super::guard::{Guard, Preconditions};
-use super::{Attempt, OpenCgroup, failure, writable};
-use crate::domain::action::Subject;
-use crate::domain::evidence::Descendant;
+use super::{Attempt, Executor, OpenCgroup, conclude, failure, writable};
+use crate::domain::action::{Action, ActionResult, Operation, Repair, Subject};
 use crate::domain::ids::{CgroupId, Pid};
 use crate::domain::layout::Role;
 use crate::domain::outcome::{Busy, Refusal};
 use crate::domain::roots::{CgroupRef, Root};
 use crate::domain::scheduler::Schedulers;
 use crate::kernel::dir::Dir;
-use crate::kernel::tree::{self, TreeScan};
+use crate::kernel::tree::TreeScan;
 use crate::kernel::walk::{Step, Walk};
 use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
+/// The intents of this many removals go to the audit log in one write.
+const BATCH: usize = 32;
+/// Their results are written after the last of them, or sooner once they have waited this long.
+const RESULT_DELAY: Duration = Duration::from_millis(100);
 
-/// One of a job's trees, as its check found it.
-struct Verified<'a> {
-    top: OpenCgroup<'a>,
-    /// Known for a small tree, which is then not walked again.
-    descendants: Option<Arc<[Descendant]>>,
-    /// The hold of a lock in which the check began.
-    hold: Option<u64>,
+impl Executor {
+    /// One hold of a lock serves as many jobs as fit into it.
+    pub(super) fn remove_all(&self, guard: &mut Guard, actions: &[&Action]) -> Vec<ActionResult> {
+        let mut results = Vec::new();
+        for actions in actions.chunks(BATCH) {
+            let mut batch = Vec::new();
+            for &action in actions {
+                let preconditions = Preconditions::ended(&self.registry, action);
+                match self.check_enforced(action).and_then(|()| guard.probe(&preconditions)) {
+                    Ok(()) => batch.push((action, preconditions)),
+                    Err(outcome) => results.push(ActionResult::unchanged(action.clone(), outcome)),
+                }
+            }
+            if !batch.is_empty() {
+                results.extend(self.remove_batch(guard, &batch));
+            }
+        }
+        results
+    }
+
+    fn remove_batch(
+        &self,
+        guard: &mut Guard,
+        batch: &[(&Action, Preconditions)],
+    ) -> Vec<ActionResult> {
+        let intent = |(action, _): &(&Action, _)| {
+            let mut intent = AuditRecord::intent(action, guard.roots);
+            intent.reclaim = self.enforce.contains(&Repair::Reclaim)
+                && !matches!(action.operation, Operation::RemoveRecreated { .. });
+            intent
+        };
+        let records = Vec::from_iter(batch.iter().map(intent));
+        let _in_flight = match self.record_intents(&records) {
+            Ok(in_flight) => in_flight,
+            Err(outcome) => {
+                let untried = |&(action, _): &(&Action, _)| {
+                    ActionResult::unchanged(action.clone(), outcome.clone())
+                };
+                return batch.iter().map(untried).collect();
+            }
+        };
+        let (mut results, mut unwritten, mut written) = (Vec::new(), Vec::new(), now());
+        for ((action, preconditions), mut record) in batch.iter().zip(records) {
+            let attempt = match &action.operation {
+                Operation::RemoveRecreated { job, cgroups } => {
+                    remove_recreated(guard, preconditions, job.into(), cgroups)
+                }
+                _ => remove(guard, preconditions, action.subject(), record.reclaim),
+            };
+            let result = conclude(action, attempt, std::mem::take(&mut guard.effect));
+            record.conclude(&result.outcome);
+            unwritten.push(record);
+            results.push(result);
+            if results.len() == batch.len() || now() >= written + RESULT_DELAY {
+                guard.leave();
+                self.record_results(&std::mem::take(&mut unwritten));
+                written = now();
+            }
+        }
+        results
+    }
 }
 
 pub fn remove(
     guard: &mut Guard,
     preconditions: &Preconditions,
-    subject: &Subject,
+    subject: Subject,
     reclaim_first: bool,
 ) -> Attempt {
     let began = now();
@@ -47,36 +104,24 @@ pub fn remove(
     if reclaim_first && subject.job().is_some() {
         guard.leave();
         guard.effect.changed = true;
-        for Verified { top, .. } in &tops {
+        for top in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
             if let Err(error) = super::reclaim::before_removal(top, preconditions, guard) {
                 tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.cgroup));
             }
         }
     }
-    let deadline = now() + time_limit;
-    for Verified { top, descendants, hold } in &tops {
-        let roots = guard.roots;
+    let (deadline, roots) = (now() + time_limit, guard.roots);
+    for top in &tops {
         let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
-        let mut rmdir = |parent: &Dir, name: &[u8], id| -> Attempt {
+        let mut walk = Walk::new(top.dir.refreshed().map_err(cannot)?);
+        while let Some(step) = walk.step().map_err(cannot)? {
+            let Step::Left { name, id } = step else { continue };
             guard.enter(preconditions)?;
-            // A supervisor takes the lock before any mkdir, so the id holds while we have it.
-            let removed = match hold.is_some() && *hold == guard.locked_hold() {
-                true => parent.rmdir(name),
-                false => parent.remove_child(name, id),
-            };
-            removed.or_gone().map_err(cannot)?;
+            walk.dir().remove_child(&name, id).or_gone().map_err(cannot)?;
             guard.effect.changed = true;
-            (now() <= deadline).then_some(()).ok_or(Busy::TooManyCgroups.into())
-        };
-        if let Some(all) = descendants {
-            all.iter().try_for_each(|Descendant { path, id }| rmdir(&top.dir, path, *id))?;
-        } else {
-            let mut walk = Walk::new(top.dir.refreshed().map_err(cannot)?);
-            while let Some(step) = walk.step().map_err(cannot)? {
-                if let Step::Left { name, id } = step {
-                    rmdir(walk.dir(), &name, id)?;
-                }
+            if now() > deadline {
+                return Err(Busy::TooManyCgroups.into());
             }
         }
         guard.enter(preconditions)?;
@@ -88,19 +133,20 @@ pub fn remove(
 }
 
 /// Removes those of the cgroups that a reattachment made in which no one else has made any.
-pub fn remove_recreated(
+fn remove_recreated(
     guard: &mut Guard,
-    subject: &Subject,
+    preconditions: &Preconditions,
+    subject: Subject,
     made: &[(CgroupRef, CgroupId)],
 ) -> Attempt {
     let (registry, roots) = (guard.registry, guard.roots);
-    let preconditions = Preconditions::ended(registry, subject).and_locks_of(registry, made);
-    open_verified(guard, &preconditions, subject)?;
+
+    open_verified(guard, preconditions, subject)?;
     let mut occupied = None;
     for (cgroup, id) in made.iter().rev() {
         let root = writable(roots, cgroup)?;
         let Some(above) = cgroup.path.parent() else { continue };
-        guard.enter(&preconditions)?;
+        guard.enter(preconditions)?;
         let removed =
             Dir::open(root, &above).and_then(|parent| parent.remove_child(cgroup.path.name(), *id));
         match removed.or_gone() {
@@ -117,16 +163,15 @@ pub fn remove_recreated(
 fn open_verified<'a: 's, 's>(
     guard: &mut Guard<'a>,
     preconditions: &Preconditions,
-    subject: &'s Subject,
-) -> Attempt<Vec<Verified<'s>>> {
+    subject: Subject<'s>,
+) -> Attempt<Vec<OpenCgroup<'s>>> {
     let mut tops = Vec::new();
     for top in OpenCgroup::open_with(&mut guard.opener, subject)? {
         guard.enter(preconditions)?;
-        let hold = guard.locked_hold();
-        let descendants = verify(guard, preconditions, &top, subject)?;
-        tops.push(Verified { top, descendants, hold });
+        verify(guard, preconditions, &top, subject)?;
+        tops.push(top);
     }
-    for root in tops.iter().map(|one| one.top.root).filter(|root| !root.is_unified()) {
+    for root in tops.iter().map(|top| top.root).filter(|root| !root.is_unified()) {
         check_no_unlisted_task(guard, root)?;
     }
     Ok(tops)
@@ -161,41 +206,40 @@ fn check_no_unlisted_task(guard: &mut Guard, root: &Root) -> Attempt {
     unlisted.first().map_or(Ok(()), |&pid| Err(Busy::UnlistedTask(pid).into()))
 }
 
-/// Call it inside the lock. The kernel would refuse only the directories that hold a process, and
-/// let us take the others.
+/// Fails if the tree has a process, or a cgroup that its scheduler has made since the decision. Call it
+/// inside the lock. The kernel would refuse only the directories that hold a process, and let us take
+/// the others.
 fn verify(
     guard: &mut Guard,
     preconditions: &Preconditions,
     top: &OpenCgroup,
-    subject: &Subject,
-) -> Attempt<Option<Arc<[Descendant]>>> {
+    subject: Subject,
+) -> Attempt {
     let roots = guard.roots;
     let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
     let dir = top.dir.refreshed().map_err(cannot)?;
-    let known = match subject {
-        Subject::Job { trees, .. } => trees.iter().find(|tree| tree.cgroup == *top.cgroup),
-        Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => None,
-    };
-    if let Some(unchanged) = known.filter(|known| tree::is_unchanged(&dir, known)) {
-        return Ok(unchanged.descendants.clone());
-    }
     let mut tree_scan = TreeScan::new(dir, &guard.registry.trusted).map_err(cannot)?;
-    tree_scan.keep_descendants();
     while !tree_scan.contents.populated && tree_scan.step().map_err(cannot)?.is_some() {
         guard.enter(preconditions)?;
     }
-    let newest_seen = match subject {
-        Subject::Job { .. } => known.and_then(|tree| Some(tree.contents?.newest)),
+    let found = tree_scan.contents;
+    let has_new_cgroup = match subject {
+        Subject::Job { trees, .. } => {
+            let known =
+                trees.iter().find(|tree| tree.cgroup == *top.cgroup).and_then(|tree| tree.contents);
+            known.is_none_or(|known| found.newest > known.newest)
+        }
         Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => {
-            Some(top.dir.id).filter(|_| tree_scan.contents.directories == 1)
+            found.directories > 1
         }
     };
-    let refusal = match tree_scan.contents {
-        contents if contents.populated => Refusal::HasProcess,
-        contents if Some(contents.newest) > newest_seen => Refusal::HasNewCgroup,
-        _ => return Ok(tree_scan.descendants.map(Into::into)),
-    };
-    Err(refusal(roots.show(top.cgroup)).into())
+    if found.populated {
+        Err(Refusal::HasProcess(roots.show(top.cgroup)).into())
+    } else if has_new_cgroup {
+        Err(Refusal::HasNewCgroup(roots.show(top.cgroup)).into())
+    } else {
+        Ok(())
+    }
 }
 
 /// Takes the parent above it too, if that is now empty, as the scheduler would have.

@@ -26,8 +26,8 @@ pub struct Dir {
     device: u64,
     pub id: CgroupId,
     pub owner: Uid,
-    /// As of when it was opened: two, and one for each child.
-    links: u64,
+    /// Whether it had no child when it was opened. A directory has two links, and one for each child.
+    is_leaf: bool,
 }
 
 impl Dir {
@@ -64,12 +64,12 @@ impl Dir {
             return Err(Errno::XDEV.into());
         }
         let (id, owner) = (CgroupId(stat.st_ino), Uid(stat.st_uid));
-        Ok(Self { fd, device: stat.st_dev, id, owner, links: links(&stat) })
+        Ok(Self { fd, device: stat.st_dev, id, owner, is_leaf: stat.st_nlink == 2 })
     }
 
     /// As of when it was opened.
     pub fn is_leaf(&self) -> bool {
-        self.links == 2
+        self.is_leaf
     }
 
     /// Fails with EXDEV where another filesystem is mounted there.
@@ -130,21 +130,6 @@ impl Dir {
         Ok(text.and_then(|text| value_of(&text, "populated")).map(|populated| populated > 0))
     }
 
-    /// The id and owner of the cgroup at each path, if those are all that is below this. The
-    /// paths include their ancestors, so any other cgroup shows in a count of links.
-    pub fn stat_all<'p>(
-        &self,
-        paths: impl Iterator<Item = &'p [u8]>,
-    ) -> Option<Vec<(CgroupId, Uid)>> {
-        let (mut found, mut total) = (Vec::new(), self.links);
-        for path in paths {
-            let stat = self.stat(path).ok()?;
-            found.push((CgroupId(stat.st_ino), Uid(stat.st_uid)));
-            total += links(&stat);
-        }
-        (total == 2 + 3 * found.len() as u64).then_some(found)
-    }
-
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
         self.writer(file)?.write_all(value.as_bytes())
     }
@@ -184,33 +169,20 @@ impl Dir {
         self.child(name)
     }
 
-    /// What is mounted there is not ours, and counts as gone.
-    fn stat(&self, path: &[u8]) -> io::Result<fs::Stat> {
-        let stat = fs::statat(&self.fd, path, AtFlags::SYMLINK_NOFOLLOW)?;
-        let is_ours = stat.st_dev == self.device && FileType::from_raw_mode(stat.st_mode).is_dir();
-        Ok(is_ours.then_some(stat).ok_or(Errno::NOENT)?)
+    /// If the name now leads to another cgroup or to a mount, this child counts as gone.
+    pub fn check_child(&self, name: &[u8], id: CgroupId) -> io::Result<()> {
+        let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        if (stat.st_dev, CgroupId(stat.st_ino)) == (self.device, id) {
+            Ok(())
+        } else {
+            Err(Errno::NOENT.into())
+        }
     }
 
-    /// Takes a child's name, or a descendant's path. If that now leads to another cgroup, this one
-    /// counts as gone.
-    pub fn check_child(&self, path: &[u8], id: CgroupId) -> io::Result<()> {
-        Ok((CgroupId(self.stat(path)?.st_ino) == id).then_some(()).ok_or(Errno::NOENT)?)
+    pub fn remove_child(&self, name: &[u8], id: CgroupId) -> io::Result<()> {
+        self.check_child(name, id)?;
+        Ok(fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR)?)
     }
-
-    pub fn remove_child(&self, path: &[u8], id: CgroupId) -> io::Result<()> {
-        self.check_child(path, id)?;
-        self.rmdir(path)
-    }
-
-    /// Only for a cgroup whose id has been checked, and that cannot have been replaced since.
-    pub fn rmdir(&self, path: &[u8]) -> io::Result<()> {
-        Ok(fs::unlinkat(&self.fd, path, AtFlags::REMOVEDIR)?)
-    }
-}
-
-#[allow(clippy::useless_conversion, reason = "it has 32 bits on arm64")]
-fn links(stat: &fs::Stat) -> u64 {
-    stat.st_nlink.into()
 }
 
 impl From<Dir> for Arc<OwnedFd> {

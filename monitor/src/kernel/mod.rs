@@ -14,7 +14,7 @@ pub mod line_file;
 pub mod mounts;
 pub mod opener;
 mod page_cache;
-pub mod pidfd_info;
+
 pub mod process;
 pub mod segments;
 pub mod spawn;

@@ -1,13 +1,14 @@
 //! The config file, put together from the section that each module defines.
 //! `docs/configuration.md` describes each key.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Deserializer, de};
+use strum::VariantArray;
 
 use super::leftovers::LeftoversConfig;
 use crate::allocator::{AllocatorConfig, AllocatorDriver};
@@ -51,6 +52,7 @@ pub struct Config {
     pub reader_group: Option<GroupName>,
     pub scheduler_accounts: Option<Vec<UserName>>,
     pub budget: BudgetConfig,
+    pub epilog: EpilogConfig,
     pub ebpf: EbpfConfig,
     pub web: WebConfig,
     pub kill: KillConfig,
@@ -101,19 +103,23 @@ pub struct CheckConfig {
     pub critical: BTreeSet<FindingKind>,
 }
 
-/// Jobs a minute.
+/// How many actions of each repair may run in a minute. A repair that the file leaves out has its default.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "BTreeMap<Repair, usize>")]
+pub struct BudgetConfig(pub BTreeMap<Repair, usize>);
+
+impl From<BTreeMap<Repair, usize>> for BudgetConfig {
+    fn from(given: BTreeMap<Repair, usize>) -> Self {
+        let defaults = Repair::VARIANTS.iter().map(|&repair| (repair, repair.default_budget()));
+        Self(defaults.chain(given).collect())
+    }
+}
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct BudgetConfig {
-    pub remove: usize,
-    pub kill: usize,
-    pub kill_orphans: usize,
-    /// Users, not jobs.
-    pub kill_outside: usize,
-    pub purge: usize,
-    pub reattach: usize,
-    /// Parents, not jobs.
-    pub reclaim: usize,
+pub struct EpilogConfig {
+    /// How many actions of each repair epilogs may ask for in a minute.
+    pub budget: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -220,7 +226,8 @@ impl Default for Config {
             socket: DEFAULT_SOCKET.into(),
             reader_group: None,
             scheduler_accounts: None,
-            budget: BudgetConfig::default(),
+            budget: BTreeMap::new().into(),
+            epilog: EpilogConfig::default(),
             ebpf: EbpfConfig::default(),
             web: WebConfig::default(),
             kill: KillConfig::default(),
@@ -240,17 +247,9 @@ impl Default for Config {
     }
 }
 
-impl Default for BudgetConfig {
+impl Default for EpilogConfig {
     fn default() -> Self {
-        Self {
-            remove: 6000,
-            kill: 10,
-            kill_orphans: 10,
-            kill_outside: 10,
-            purge: 10,
-            reattach: 10,
-            reclaim: 6,
-        }
+        Self { budget: 1000 }
     }
 }
 
@@ -383,7 +382,6 @@ impl Config {
             grace: self.grace,
             trusted: registry.trusted.clone(),
             config_problems: self.account_problems(),
-            daemon,
             enforce: self.enforce.clone(),
             enforce_is_from_flag: self.enforce_is_from_flag,
             critical: self.check.critical.clone(),
@@ -397,6 +395,7 @@ impl Config {
                 interval: self.job_metrics.interval,
                 max_jobs: self.job_metrics.max_jobs,
             }),
+            daemon,
             outside_after: self.outside.enabled.then_some(self.outside.after),
             leftovers: self.leftovers.policy(),
             memory: MemoryPolicy {

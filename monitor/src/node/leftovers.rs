@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Deserializer, de};
 
 use super::Node;
-use crate::domain::action::Action;
+
 use crate::domain::descent::JobInstance;
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::job::JobKey;
@@ -16,11 +16,11 @@ use crate::domain::leftovers::{
 };
 use crate::domain::memory::{Cause, Census};
 use crate::domain::model::{Input, LeftoverPolicy, Task};
-use crate::domain::outcome::{ActionResult, Outcome};
+
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Liveness;
 use crate::domain::values::{duration, mebibytes};
-use crate::execute::Executor;
+
 use crate::kernel::ebpf::files::FileMap;
 use crate::observe::leftovers::{ExemptPaths, LeftoverReader};
 
@@ -64,7 +64,7 @@ impl Node {
         self.descent.get()?.files.as_ref().ok()
     }
 
-    fn leftover_reader(&self) -> Result<LeftoverReader<'_>> {
+    pub(super) fn leftover_reader(&self) -> Result<LeftoverReader<'_>> {
         let (paths, exemptions) = (&self.config.leftovers.exempt_paths, self.config.exemptions());
         LeftoverReader::new(self.file_map(), Box::new(|| self.programs()), paths, exemptions)
     }
@@ -77,16 +77,6 @@ impl Node {
             .leftover_reader()?
             .summary(&Vec::from_iter(jobs.iter().map(|(_, creator)| creator)))?;
         Ok(jobs.iter().map(|(instance, _)| instance.clone()).zip(summary).collect())
-    }
-
-    pub fn purge(&self, executor: &Executor, roots: &Roots, action: Action) -> ActionResult {
-        match self.leftover_reader() {
-            Ok(files) => executor.purge(roots, (self.process_reader(roots), files), action),
-            Err(error) => ActionResult::unchanged(
-                action,
-                Outcome::failed("read", "its files", format!("{error:#}")),
-            ),
-        }
     }
 
     /// For dying cgroups, the largest of the files and segments that pin each.

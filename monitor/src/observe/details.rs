@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::slice;
 
 use super::usage;
-use crate::domain::action::Subject;
+use crate::domain::evidence::{JobTarget, Tree};
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Pid;
 use crate::domain::job::JobKey;
@@ -18,9 +18,9 @@ pub fn read(
     roots: &Roots,
     registry: &Registry,
     supervisors: &Supervisors,
-    job: &Subject,
+    job: &JobTarget,
 ) -> Option<(JobKey, JobDetails, bool)> {
-    let (key, id) = job.job().zip(job.id())?;
+    let (key, id) = (&job.key, &job.id);
     let processes = registry.driver(key.scheduler).supervisor_processes();
     let children = supervisors
         .all_of(key)
@@ -54,7 +54,7 @@ pub fn read(
     Some((key.clone(), details, task.is_some() || key.scheduler.releases_its_jobs()))
 }
 
-fn members(roots: &Roots, job: &Subject) -> Option<BTreeSet<Pid>> {
-    let (cgroup, id) = *job.cgroups().first()?;
-    tree::members_of(roots.of(cgroup)?, &cgroup.path, id).ok()
+fn members(roots: &Roots, job: &JobTarget) -> Option<BTreeSet<Pid>> {
+    let Tree { cgroup, id, .. } = job.trees.first()?.clone();
+    tree::members_of(roots.of(&cgroup)?, &cgroup.path, id).ok()
 }

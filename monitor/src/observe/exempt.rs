@@ -1,11 +1,13 @@
 //! Finds the processes that the site has exempted under `[kill]`, so that they drain no node.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::process_table::is_listed;
 use crate::domain::evidence::ExemptShare;
 use crate::domain::ids::Pid;
+use crate::domain::outcome::Exemption;
 use crate::domain::processes::ProcessTable;
+use crate::domain::text::Printable;
 use crate::kernel::accounts::{Membership, UserName, UserSet};
 use crate::kernel::process;
 
@@ -24,13 +26,15 @@ impl SiteExemptions {
 
     /// A user who may be an exempt one that cannot be looked up counts as exempt.
     fn cover(&self, pid: Pid) -> bool {
-        let has_exempt_user = |users: &UserSet| {
-            process::real_uid(pid).is_ok_and(|uid| users.membership(uid) != Membership::NotMember)
-        };
-        let has_exempt_program =
-            || process::executable(pid).is_ok_and(|path| is_listed(&path, &self.executables));
-        self.users.as_ref().is_some_and(has_exempt_user)
-            || !self.executables.is_empty() && has_exempt_program()
+        let mut membership = Membership::NotMember;
+        if let Some(users) = &self.users
+            && let Ok(uid) = process::real_uid(pid)
+        {
+            membership = users.membership(uid);
+        }
+        let program =
+            if self.executables.is_empty() { None } else { process::executable(pid).ok() };
+        site_exemption(membership, &program.unwrap_or_default(), &self.executables).is_some()
     }
 
     /// Says how many of a job's processes are exempt. A process that has just exited is left out.
@@ -54,5 +58,21 @@ impl SiteExemptions {
                 entry.is_exempt = self.cover(entry.thread);
             }
         }
+    }
+}
+
+/// Why `[kill]` exempts a process that runs this program, if it does. `membership` says whether its
+/// user is one of the exempt ones.
+pub fn site_exemption(
+    membership: Membership,
+    program: &Path,
+    executables: &[PathBuf],
+) -> Option<Exemption> {
+    match membership {
+        Membership::Member => Some(Exemption::User),
+        Membership::Possible => Some(Exemption::UnresolvedUser),
+        Membership::NotMember => is_listed(program, executables).then(|| {
+            Exemption::Executable(Printable(program.as_os_str().as_encoded_bytes()).to_string())
+        }),
     }
 }

@@ -15,7 +15,7 @@ use crate::domain::scheduler::SignOfLife;
 use crate::domain::supervisors::{Doubt, Liveness, Supervisors};
 use crate::kernel::dir::Dir;
 use crate::kernel::opener::Opener;
-use crate::kernel::tree::{self, TreeScan};
+use crate::kernel::tree::TreeScan;
 use crate::kernel::{self, OrGone, process};
 use crate::scheduler::supervisors::SupervisorCache;
 use crate::scheduler::{JobLife, Registry};
@@ -29,24 +29,17 @@ pub struct JobCgroups {
     pub processes: BTreeSet<Pid>,
     /// Why this may not be the whole job.
     pub gap: Option<Doubt>,
-    is_past_limit: bool,
-    /// How many of the trees are as an earlier look found them.
-    unchanged: usize,
+    pub is_past_limit: bool,
 }
 
 /// How far to read below a job's tops.
 #[derive(Clone, Copy)]
-pub enum Depth<'a> {
+pub enum Depth {
     Tops,
-    /// No tree past `limit` directories, and none of these that is unchanged.
+    /// The reading gives up on a tree with more than `limit` directories.
     Whole {
         limit: usize,
-        known: &'a [Tree],
     },
-}
-
-impl Depth<'_> {
-    pub const ALL: Self = Self::Whole { limit: usize::MAX, known: &[] };
 }
 
 /// Gives up on a job that has a tree of more than `limit` directories.
@@ -58,12 +51,12 @@ pub fn inspect(
     limit: usize,
 ) -> Inspection {
     let began = kernel::now();
-    cache.adopt_latest();
+
     let before = cache.update();
     let mut opener = Opener::new(roots);
-    let read = |InspectTarget { job, paths, known }: &InspectTarget| {
+    let read = |InspectTarget { job, paths }: &InspectTarget| {
         let thorough = !before.shows_life(job);
-        let depth = if thorough { Depth::Whole { limit, known } } else { Depth::Tops };
+        let depth = if thorough { Depth::Whole { limit } } else { Depth::Tops };
         let owners = registry.cgroup_owners(job.scheduler);
         let found = JobCgroups::read(&mut opener, paths, owners, depth);
         (job.clone(), found, thorough)
@@ -131,14 +124,8 @@ impl JobCgroups {
         }
         let mut tree = Tree::new(root.cgroup(path.clone()), top.id, None);
         let mut read = Ok(());
-        if let Depth::Whole { limit, known } = depth {
-            match known
-                .iter()
-                .find(|old| old.cgroup == tree.cgroup && tree::is_unchanged(&top, old))
-            {
-                Some(old) => (tree, self.unchanged) = (old.clone(), self.unchanged + 1),
-                None => read = self.walk(top, trusted, limit).map(|found| tree.contents = found),
-            }
+        if let Depth::Whole { limit } = depth {
+            read = self.walk(top, trusted, limit).map(|found| tree.contents = found);
         }
         self.trees.push(tree);
         read
@@ -201,14 +188,11 @@ impl JobCgroups {
             };
             let ancestor = local_processes().find_map(|pid| supervisor_ancestor(pid, supervisors));
             liveness = ancestor.or(self.gap.take()).map_or(liveness, Liveness::Unknown);
-            // A job that ended cleanly since its cgroups were read has left nothing. One that
-            // had already left these had no supervisor to remove them.
-            if self.unchanged < self.trees.len() {
-                self.trees.retain(|tree| {
-                    let root = roots.of(&tree.cgroup);
-                    root.is_some_and(|root| !opener.is_gone(root, &tree.cgroup.path, tree.id))
-                });
-            }
+            // A job that ended cleanly since its cgroups were read has left nothing.
+            self.trees.retain(|tree| {
+                let root = roots.of(&tree.cgroup);
+                root.is_some_and(|root| !opener.is_gone(root, &tree.cgroup.path, tree.id))
+            });
         }
         JobSnapshot {
             job,

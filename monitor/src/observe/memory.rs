@@ -4,6 +4,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 
+use crate::domain::error::TaskError;
 use crate::domain::memory::{Census, ID_LIMIT, KernelCount, Memcg, MemcgReading};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::Schedulers;
@@ -44,7 +45,7 @@ pub fn read(
         live,
         kernel_dying,
         dying_hold_ids: system::release() < (4, 7),
-        census: census.map_err(|error| format!("{error:#}")),
+        census: census.map_err(TaskError::new),
         kernel_memory: kernel_memory
             .into_iter()
             .filter_map(|(name, bytes)| Some((name, bytes?)))

@@ -2,6 +2,7 @@
 
 pub mod descent;
 pub mod details;
+pub mod epilog;
 pub mod exempt;
 pub mod features;
 pub mod history;
@@ -15,6 +16,6 @@ mod scan;
 pub mod self_check;
 pub mod usage;
 
-pub use self::inspect::{Depth, JobCgroups, inspect, supervisor_ancestor};
+pub use self::inspect::{inspect, supervisor_ancestor};
 pub use self::placement::check_placement;
 pub use self::scan::scan;

@@ -55,7 +55,7 @@ pub fn check_placement(
     let finder = TaskFinder {
         roots,
         registry,
-        supervisors: SupervisorCache::from_latest(registry).read_all(),
+        supervisors: SupervisorCache::new(registry).read_all(),
         table,
         relatives,
         affinities: Shared::default(),

@@ -4,8 +4,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use crate::domain::action::Subject;
-use crate::domain::evidence::{Blocked, Process};
+use crate::domain::evidence::{Blocked, JobTarget, Process, Tree};
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
@@ -20,12 +19,12 @@ pub fn find_blocked(
     roots: &Roots,
     registry: &Registry,
     processes: &[Pid],
-    jobs: &[Subject],
+    jobs: &[JobTarget],
 ) -> Vec<Blocked> {
     let blocked: Vec<_> =
         processes.iter().filter_map(|&pid| blocked_in_dying(roots, pid)).collect();
-    let of_job = |job: &Subject| {
-        let (key, members) = (job.job()?, members(roots, job));
+    let of_job = |job: &JobTarget| {
+        let (key, members) = (&job.key, members(roots, job));
         // v2 does not list a process that is exiting, and on v1 its own file says `/`.
         let belongs =
             |pid| members.contains(&pid) || jobs_of(registry, pid).any(|found| found == *key);
@@ -78,12 +77,12 @@ fn blocked_in_dying(roots: &Roots, pid: Pid) -> Option<(Process, bool)> {
     (!frozen).then_some((Process { id: leader.id, comm: leader.comm, ..thread }, killed))
 }
 
-fn members(roots: &Roots, job: &Subject) -> BTreeSet<Pid> {
-    let of_tree = |(cgroup, id)| {
+fn members(roots: &Roots, job: &JobTarget) -> BTreeSet<Pid> {
+    let of_tree = |Tree { cgroup, id, .. }: &Tree| {
         let root = roots.of(cgroup).filter(|root| !root.is_copy)?;
-        tree::members_of(root, &cgroup.path, id).ok()
+        tree::members_of(root, &cgroup.path, *id).ok()
     };
-    job.cgroups().into_iter().filter_map(of_tree).flatten().collect()
+    job.trees.iter().filter_map(of_tree).flatten().collect()
 }
 
 fn jobs_of(registry: &Registry, pid: Pid) -> impl Iterator<Item = JobKey> {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::exempt::SiteExemptions;
 use super::inspect::{JobCgroups, is_schedulers};
-use crate::domain::evidence::{Descendant, Scan, Tree};
+use crate::domain::evidence::{Scan, Tree};
 use crate::domain::job::JobKey;
 use crate::domain::layout::{MAX_DEPTH, Role};
 use crate::domain::model::MAX_JOBS;
@@ -27,9 +27,7 @@ const MAX_NOTES: usize = 10;
 
 struct Scanner<'a> {
     registry: &'a Registry,
-    keeps_descendants: bool,
-    /// Those of the last small and empty tree that had to be walked.
-    last_walked: Arc<[Descendant]>,
+
     scan: Scan,
     jobs: BTreeMap<JobKey, JobCgroups>,
 }
@@ -38,23 +36,17 @@ pub fn scan(
     confined_to: &[PathBuf],
     registry: &Arc<Registry>,
     exemptions: &SiteExemptions,
-    keeps_descendants: bool,
 ) -> Result<Scan> {
     let began = kernel::now();
     let roots = Arc::new(mounts::discover(confined_to)?);
-    let mut scanner = Scanner {
-        registry,
-        keeps_descendants,
-        last_walked: Arc::default(),
-        scan: Scan::new(began, roots.clone()),
-        jobs: BTreeMap::new(),
-    };
+    let mut scanner =
+        Scanner { registry, scan: Scan::new(began, roots.clone()), jobs: BTreeMap::new() };
     for root in roots.iter() {
         scanner.walk(root).with_context(|| format!("cannot scan {}", root.show(&root.top)))?;
     }
 
     let Scanner { mut scan, jobs, .. } = scanner;
-    let supervisors = SupervisorCache::from_latest(registry).read_all();
+    let supervisors = SupervisorCache::new(registry).read_all();
     if let Some(reason) = supervisors.doubt_of_all() {
         scan.notes.push(format!("every job is unknown: {reason}"));
     } else if !kernel::is_root() {
@@ -137,24 +129,14 @@ impl Scanner<'_> {
         let ids = self.scan.cgroups.entry(root.hierarchy).or_default();
         let mut tree = Tree::new(root.cgroup(path), top.id, None);
         let scanned = TreeScan::new(top, owners).and_then(|mut tree_scan| {
-            if let Some((contents, descendants)) = tree_scan.guess(&self.last_walked) {
-                ids.extend(descendants.iter().map(|one| one.id));
-                (tree.contents, tree.descendants) = (Some(contents), Some(descendants));
-                return Ok(());
-            }
-            if tree_scan.known_empty {
-                tree_scan.keep_descendants();
-            }
             while let Some(id) = tree_scan.step()? {
                 ids.insert(id);
             }
             found.processes.append(&mut tree_scan.processes);
             tree.contents = Some(tree_scan.contents);
-            tree.descendants = tree_scan.descendants.map(Into::into);
-            tree.descendants.as_ref().inspect(|&all| self.last_walked = all.clone());
             Ok(())
         });
-        tree.descendants.take_if(|_| !self.keeps_descendants);
+
         found.note(root, &tree.cgroup.path, scanned.or_gone());
         // Most jobs have one.
         found.trees.reserve_exact(1);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::domain::action::Subject;
+use crate::domain::evidence::{JobTarget, Tree};
 use crate::domain::history::JobDetails;
 use crate::domain::roots::{Root, Roots};
 use crate::domain::usage::{JobPart, Measurement, PRESSURES, ResourceUsage};
@@ -18,16 +18,19 @@ const MAX_PARTS: usize = 128;
 pub fn measure(
     roots: &Roots,
     registry: &Registry,
-    jobs: &[Subject],
+    jobs: &[JobTarget],
     with_parts: bool,
 ) -> Vec<Measurement> {
-    let measure = |job: &Subject| {
-        let tops = job.cgroups().into_iter().filter_map(|(cgroup, id)| {
+    let measure = |job: &JobTarget| {
+        let tops = job.trees.iter().filter_map(|Tree { cgroup, id, .. }| {
             let root = roots.of(cgroup)?;
-            Some((root, Dir::reopen(root, &cgroup.path, id).ok()??))
+            Some((root, Dir::reopen(root, &cgroup.path, *id).ok()??))
         });
         let tops: Vec<_> = tops.collect();
-        let (key, id) = job.job().zip(job.id()).filter(|_| !tops.is_empty())?;
+        if tops.is_empty() {
+            return None;
+        }
+        let (key, id) = (&job.key, &job.id);
         let processes = registry.driver(key.scheduler).supervisor_processes();
         let parts = processes.filter(|_| with_parts).map(|all| read_parts(all, &tops));
         Some(Measurement {

@@ -13,6 +13,7 @@ pub mod supervisors;
 #[cfg(test)]
 pub mod toy;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -21,14 +22,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use self::checks::Checker;
-use self::supervisors::SharedReading;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::epilog::{EpilogProof, Reach};
+
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::epilog::{Caller, Epilog, Reach, UnseenJobs};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::{JobKey, JobName};
+use crate::domain::outcome::Refusal;
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::Limits;
+use crate::domain::proof::job_end::{check_epilog, check_no_life};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Scheduler, Schedulers};
 use crate::domain::supervisors::{DoubtScope, JobListing, Liveness, Supervisor, Supervisors};
@@ -75,13 +78,11 @@ pub trait Controller {
     /// The least time between two queries.
     fn ask_interval(&self) -> Duration;
 
-    fn ask(&self, query: &ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer;
+    /// Answers all of the query's questions, with as few commands as it can.
+    fn ask(&self, query: ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer;
 
-    /// Which users have a job on this node. `None` if its scheduler is not installed here.
-    fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer>;
-
-    /// For an epilog: why the user may hold another allocation here that has no process, if that is so.
-    fn unseen_job(&self, user: Uid, trusted: &BTreeSet<Uid>) -> Option<String>;
+    /// For an epilog: whether a user can hold another allocation here that has no process.
+    fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> UnseenJobs;
 
     /// Fails unless the caller is part of the epilog that it runs for the job with this id.
     /// `None` if none of its jobs has such an id.
@@ -90,7 +91,7 @@ pub trait Controller {
         id: &str,
         caller: Pid,
         trusted: &BTreeSet<Uid>,
-    ) -> Option<Result<EpilogProof>>;
+    ) -> Option<Result<Caller>>;
 }
 
 /// For a scheduler with `SignOfLife::Supervisor`.
@@ -127,6 +128,17 @@ pub trait SupervisorProcesses {
 /// Gives the limits of a job's top cgroup in each hierarchy.
 pub type JobLimits = Box<dyn Fn(&Root) -> Result<Limits>>;
 
+/// A job that must show no sign of life.
+#[derive(Clone, Copy)]
+pub struct LifeCheck<'a> {
+    pub job: &'a JobKey,
+    /// For a job in a slot that may have a later job by now, the supervisor that it had.
+    pub own_supervisor: Option<ProcessId>,
+    pub trees: &'a [Tree],
+    /// The call that the check is made for, which must not be over.
+    pub epilog: Option<&'a Epilog>,
+}
+
 pub struct JobLife {
     pub liveness: Liveness,
     /// When its own scheduler began to kill it.
@@ -158,7 +170,6 @@ pub struct Registry {
     /// Whether a scheduler's account could not be looked up, and so is missing from `trusted`.
     has_unknown_account: bool,
     cgroup_owners: Vec<BTreeSet<Uid>>,
-    reading: SharedReading,
 }
 
 impl Registry {
@@ -167,9 +178,9 @@ impl Registry {
         let trusted = || accounts.iter().filter_map(UserName::uid).chain([Uid::ROOT]);
         let schedulers: Schedulers = drivers.iter().map(|driver| driver.rules()).collect();
         let owners = schedulers.iter().map(|one| trusted().chain(one.cgroup_owner).collect());
-        let (cgroup_owners, reading) = (owners.collect(), SharedReading::default());
+        let cgroup_owners = owners.collect();
         let trusted = trusted().collect();
-        Self { cgroup_owners, trusted, has_unknown_account, schedulers, drivers, reading }
+        Self { cgroup_owners, trusted, has_unknown_account, schedulers, drivers }
     }
 
     /// Whether a process with this uid could be a supervisor.
@@ -195,21 +206,32 @@ impl Registry {
         }
     }
 
-    /// Asks each controller that this node has. The oldest answer dates the whole.
-    pub fn users_with_jobs(&self) -> UsersAnswer {
-        let answers = self.drivers.iter().filter_map(|one| one.controller()?.users(&self.trusted));
-        let both = |first: UsersAnswer, next: UsersAnswer| UsersAnswer {
-            users: first.users.and_then(|users| Ok(&users | &next.users?)),
-            ..first
+    /// Gives the proof in `domain` what the job's driver says of its life.
+    pub fn check_no_life(
+        &self,
+        check: LifeCheck,
+        roots: &Roots,
+        supervisors: &Supervisors,
+    ) -> Result<(), Refusal> {
+        let LifeCheck { job, own_supervisor, trees, epilog } = check;
+        let supervisors = match epilog {
+            Some(epilog) => {
+                check_epilog(epilog, process::has_ended, crate::kernel::now())?;
+                supervisors.without(
+                    epilog.caller.supervisor,
+                    epilog.scheduler,
+                    epilog.job_id.as_deref(),
+                )
+            }
+            None => Cow::Borrowed(supervisors),
         };
-        answers.reduce(both).unwrap_or_else(|| UsersAnswer {
-            asked: crate::kernel::now(),
-            users: Err("no scheduler on this node has one that we can ask".to_owned()),
-        })
+        let liveness =
+            self.driver(job.scheduler).liveness(job, trees, (roots, &supervisors)).liveness;
+        check_no_life(job.scheduler, liveness, own_supervisor, &supervisors)
     }
 
     /// Finds the scheduler whose epilog the caller is part of.
-    pub fn prove_epilog(&self, id: &str, caller: Pid) -> Result<(Scheduler, EpilogProof)> {
+    pub fn prove_epilog(&self, id: &str, caller: Pid) -> Result<(Scheduler, Caller)> {
         let prove = |one: Scheduler| {
             let proof = self.driver(one).controller()?.prove_epilog(id, caller, &self.trusted)?;
             Some(proof.map(|proof| (one, proof)))
@@ -220,12 +242,8 @@ impl Registry {
 
     /// Finds the slot's supervisor that runs the caller as a hook. A hook runs as the job's user,
     /// who could forge such a call, so no repair may rest on it.
-    pub fn find_hook(
-        &self,
-        pid: Pid,
-        supervisors: &Supervisors,
-    ) -> Result<(Scheduler, EpilogProof)> {
-        let caller = process::stat(pid)?.id;
+    pub fn find_hook(&self, pid: Pid, supervisors: &Supervisors) -> Result<(Scheduler, Caller)> {
+        let process = process::stat(pid)?.id;
         let in_job =
             process::cgroups(pid)?.iter().any(|line| self.job_of(&line.cgroup.path).is_some());
         let found = process::ancestors(pid).flatten().filter(|_| !in_job).find_map(|ancestor| {
@@ -236,10 +254,15 @@ impl Registry {
             })
         });
         let (job, supervisor) = found.context("the caller is not a hook that runs before a job")?;
-        let (node, supervisor) = (String::new(), Some(supervisor.process));
-        let reach = Reach::Files;
-        let proof = EpilogProof { caller, runner: None, node, supervisor, own_cgroup: None, reach };
-        Ok((job.scheduler, proof))
+        let caller = Caller {
+            process,
+            runner: None,
+            node: String::new(),
+            supervisor: Some(supervisor.process),
+            own_cgroup: None,
+            reach: Reach::Files,
+        };
+        Ok((job.scheduler, caller))
     }
 
     /// Takes a program's name, to which a distribution may have added: Debian has `slurmd-wlm`.

@@ -10,20 +10,20 @@ use std::time::Duration;
 
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
-use crate::domain::action::ActionKind;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::epilog::EpilogProof;
+use crate::domain::action::{ActionResult, Operation};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, Verdict};
+use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::{Inspection, JobSnapshot, Members, Scan, Tree, TreeContents};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Time, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
 use crate::domain::layout::{Layout, Locking};
-use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
-use crate::domain::outcome::{ActionResult, Outcome};
+use crate::domain::model::{Input, Model, Task};
+use crate::domain::outcome::Outcome;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
 use crate::domain::supervisors::{JobListing, Liveness, Supervisors};
-use crate::testing::{policy, registry, root};
+use crate::testing::{daemon_policy, registry, root};
 
 static TOY: Rules = Rules {
     name: "toy",
@@ -109,32 +109,26 @@ impl Driver for Toy {
 }
 
 impl Controller for Toy {
-    fn prove_epilog(
-        &self,
-        _: &str,
-        _: Pid,
-        _: &BTreeSet<Uid>,
-    ) -> Option<anyhow::Result<EpilogProof>> {
+    fn prove_epilog(&self, _: &str, _: Pid, _: &BTreeSet<Uid>) -> Option<anyhow::Result<Caller>> {
         None
     }
 
-    fn unseen_job(&self, _: Uid, _: &BTreeSet<Uid>) -> Option<String> {
-        Some("its jobs need no process".to_owned())
+    fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> UnseenJobs {
+        UnseenJobs::Possible("its jobs need no process")
     }
 
     fn ask_interval(&self) -> Duration {
         Duration::from_secs(5)
     }
 
-    fn users(&self, _: &BTreeSet<Uid>) -> Option<UsersAnswer> {
-        None
-    }
-
-    fn ask(&self, query: &ControllerQuery, _: &BTreeSet<Uid>) -> ControllerAnswer {
+    fn ask(&self, query: ControllerQuery, _: &BTreeSet<Uid>) -> ControllerAnswer {
         CLUSTER.with_borrow(|cluster| {
-            let unfinished =
-                Ok(cluster.in_server.iter().map(|id| (id.to_string(), "R".into())).collect());
-            ControllerAnswer { asked: Time(cluster.seconds), query: query.clone(), unfinished }
+            let verdict = |id: &str| match cluster.in_server.contains(&id.parse().unwrap()) {
+                true => (id.to_owned(), Verdict::Listed("R".into())),
+                false => (id.to_owned(), Verdict::Ended),
+            };
+            let verdicts = query.scopes().into_keys().map(verdict).collect();
+            ControllerAnswer { asked: Time(cluster.seconds), query, verdicts, users: None }
         })
     }
 }
@@ -150,7 +144,6 @@ impl Node {
             cgroup: CgroupRef { hierarchy: HierarchyId::UNIFIED, path: path.clone() },
             id,
             contents: Some(TreeContents { directories: 1, populated, newest: id }),
-            descendants: None,
         }));
         let life =
             registry.driver(job.scheduler).liveness(&job, &trees, (roots, &Supervisors::default()));
@@ -169,7 +162,7 @@ impl Node {
     /// `None` for a task that has nothing to do with jobs' ends, which is left unanswered.
     fn perform(&mut self, task: Task, roots: &Arc<Roots>, now: Time) -> Option<Input> {
         let actions = match task {
-            Task::Scan { .. } => {
+            Task::Scan => {
                 let mut scan = Scan::new(now, roots.clone());
                 scan.snapshots =
                     self.0.keys().map(|path| self.snapshot(path, roots, now)).collect();
@@ -187,17 +180,16 @@ impl Node {
             Task::ReadSupervisors => return Some(Input::Supervisors(Supervisors::default())),
             Task::AskController(query) => {
                 let answer =
-                    registry().driver(query.scheduler).controller()?.ask(&query, &BTreeSet::new());
+                    registry().driver(query.scheduler).controller()?.ask(query, &BTreeSet::new());
                 return Some(Input::ControllerAnswered(answer));
             }
-            Task::Kill(action) => vec![action],
-            Task::Remove(actions) => actions,
+            Task::Act(actions) => actions,
             _ => return None,
         };
         for action in &actions {
             let path = action.cgroups()[0].0.path.clone();
-            match action.kind {
-                ActionKind::Kill { .. } => self.0.insert(path, false),
+            match action.operation {
+                Operation::Kill { .. } => self.0.insert(path, false),
                 _ => self.0.remove(&path).inspect(|populated| assert!(!populated)),
             };
         }
@@ -241,18 +233,8 @@ fn a_new_scheduler_is_found_judged_and_cleaned() {
         in_server: [1, 4].into(),
         seconds: Duration::ZERO,
     });
-    let daemon = Some(DaemonPolicy {
-        scan_interval: Duration::from_hours(1),
-        removals_per_minute: 10,
-        kills_per_minute: 10,
-        orphan_kills_per_minute: 10,
-        outside_kills_per_minute: 10,
-        purges_per_minute: 10,
-        reclaims_per_minute: 10,
-        reattachments_per_minute: 10,
-    });
     let roots = Arc::new(Roots::new(vec![root(HierarchyId::UNIFIED)]));
-    let mut model = Model::new(Policy { daemon, ..policy() }, roots, Time(Duration::ZERO));
+    let mut model = Model::new(daemon_policy(10), roots, Time(Duration::ZERO));
 
     let advice = "stray: the job may still be using them; to end it, `toydel 4`; \
          then run `cgsteward clean --kill`, or add \"kill\" to `enforce` in the config file";

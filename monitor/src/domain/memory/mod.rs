@@ -5,6 +5,7 @@ mod census;
 use std::time::Duration;
 
 pub use self::census::{AncestorKind, Cause, Census, Dying, Memcg, PinnedBytes};
+use super::error::TaskError;
 use super::ids::HierarchyId;
 
 /// `MEM_CGROUP_ID_MAX`. Past it, mkdir fails with ENOSPC.
@@ -20,7 +21,7 @@ pub struct MemcgReading {
     pub kernel_dying: usize,
     /// Before Linux 4.7 a dying cgroup kept its id.
     pub dying_hold_ids: bool,
-    pub census: Result<Census, String>,
+    pub census: Result<Census, TaskError>,
     /// Bytes by type: `slab`, `percpu` and `jobs`.
     pub kernel_memory: Vec<(&'static str, u64)>,
     /// The CPU time that this reading took.

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 
 use strum::IntoEnumIterator;
 
-use super::job::JobState;
-use super::planners::StuckPlanner;
-use super::{Input, Model};
+use super::jobs::{JobState, StuckPlanner};
+use super::leftovers::LeftoverView;
+use super::memory::MemoryState;
+use super::task::Input;
 use crate::domain::checks::Status;
 use crate::domain::evidence::Tree;
 use crate::domain::report::FindingKind;
@@ -35,7 +36,7 @@ impl Coverage {
             // A job that starts later is watched from its start.
             Input::Scanned(Ok(scan))
                 if scan.snapshots.iter().all(|job| {
-                    job.liveness == Liveness::Absent && job.trees.iter().all(is_empty)
+                    job.liveness == Liveness::Absent && job.trees.iter().all(Tree::is_empty)
                 }) =>
             {
                 (self.blocked_processes, self.placements) = (true, true);
@@ -43,28 +44,27 @@ impl Coverage {
             _ => {}
         }
     }
-}
 
-impl Model {
     /// The kinds of finding whose absence from a report proves nothing.
-    pub fn unseen_kinds(&self) -> BTreeSet<FindingKind> {
+    pub fn unseen_kinds(&self, view: LeftoverView, memory: &MemoryState) -> BTreeSet<FindingKind> {
         use FindingKind::*;
-        let (node, seen, mut unseen) = (&self.node, &self.node.coverage, BTreeSet::new());
-        if !node.scanned {
+        let LeftoverView { node, processes, leftovers } = view;
+        let mut unseen = BTreeSet::new();
+        if !node.is_scanned() {
             return FindingKind::iter().collect();
         }
 
         let unknown_jobs = || node.jobs_in(|state| state == JobState::Unknown).map(|(_, job)| job);
-        if unknown_jobs().any(|job| job.partial || !job.trees.iter().all(is_empty)) {
+        if unknown_jobs().any(|job| job.partial || !job.trees.iter().all(Tree::is_empty)) {
             unseen.extend([Stray, Stuck, DeviceHeld]);
         }
         if unknown_jobs().any(|job| !job.trees.is_empty()) {
             unseen.insert(Leaked);
         }
-        if !seen.blocked_processes && !StuckPlanner::jobs(node).is_empty() {
+        if !self.blocked_processes && !StuckPlanner::jobs(node).is_empty() {
             unseen.insert(Stuck);
         }
-        if !seen.placements && node.seen_jobs().any(|(_, job)| job.supervisor().is_some()) {
+        if !self.placements && node.seen_jobs().any(|(_, job)| job.supervisor().is_some()) {
             unseen.extend([PartialAttach, Escaped]);
         }
         // A daemon that did not see a task escape knows it only as partly attached.
@@ -74,43 +74,39 @@ impl Model {
 
         let not_run = || node.settings.checks.iter().filter(|one| one.status == Status::Unchecked);
         // The check that reads a scheduler's config is named after that scheduler.
-        let reads_a_config = |name: &str| self.schedulers().named(&name.to_lowercase()).is_some();
-        if !seen.settings || not_run().next().is_some() {
+        let reads_a_config =
+            |name: &str| node.policy.schedulers.named(&name.to_lowercase()).is_some();
+        if !self.settings || not_run().next().is_some() {
             unseen.extend([Config, Unlimited, PhantomAllocation]);
         }
         if node.settings.checks.iter().any(|check| check.status == Status::Postponed) {
             unseen.insert(PhantomAllocation);
         }
-        if !seen.settings || not_run().any(|check| reads_a_config(check.name)) {
+        if !self.settings || not_run().any(|check| reads_a_config(check.name)) {
             unseen.insert(ControllerMissing);
         }
 
-        if !seen.memory || node.memory.may_be_out_of_ids(&node.inventory) {
+        if !self.memory || memory.may_be_out_of_ids(&node.inventory) {
             unseen.insert(KmemPressure);
         }
-        if !seen.processes {
+        if !self.processes {
             unseen.extend([OutsideJob, DeviceHeld]);
         }
-        if node.owners.followed.is_none() {
+        if processes.owners.followed.is_none() {
             unseen.extend([Orphan, LeftoverMemory]);
         }
-        let has_unread_files = (node.owners.creators.iter())
-            .any(|(instance, group)| node.leftovers.current(instance, group).is_none());
+        let has_unread_files =
+            leftovers.silent_jobs().any(|job| leftovers.current_summary(job).is_none());
         // The files of a job that ended before we started show only once its cgroups are dying.
         let has_untraced_job = (node.jobs_in(|state| state != JobState::Running))
-            .any(|(key, _)| !node.descent.has_job(key));
-        if !seen.memory || node.leftovers.failure.is_some() || has_unread_files || has_untraced_job
-        {
+            .any(|(key, _)| !processes.descent.has_job(key));
+        if !self.memory || leftovers.failure.is_some() || has_unread_files || has_untraced_job {
             unseen.insert(LeftoverMemory);
         }
         // Once its job has ended, a task that escaped unseen is known only as an orphan.
-        if node.policy.daemon.is_none() || !seen.processes || !node.owners.orphans.is_empty() {
+        if node.policy.daemon.is_none() || !self.processes || !processes.owners.orphans.is_empty() {
             unseen.insert(Escaped);
         }
         unseen
     }
-}
-
-fn is_empty(tree: &Tree) -> bool {
-    tree.contents.is_some_and(|contents| !contents.populated)
 }

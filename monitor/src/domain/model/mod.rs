@@ -1,355 +1,322 @@
 //! The model of the node: it takes [`Input`]s, and hands out [`Task`]s whose results are inputs.
 //!
-//! Events are hints. They say which job to inspect again, and can restart a grace period, but only
-//! an inspection can end a job. So no order, repetition or loss of events makes a live job seem
-//! ended.
+//! Each subject has a folder with its state, its findings and its planners. A subject uses only those
+//! before it in this order: `jobs`, `history`, `processes`, `memory`, `leftovers`, `epilogs`. This file
+//! passes each input to the subjects that it concerns.
 
-mod arrays;
-mod blind_spots;
+mod agenda;
+mod budgets;
+mod controllers;
 mod coverage;
-mod descent;
-mod drains;
-mod epilog;
-mod job;
+mod epilogs;
+mod history;
+mod jobs;
 mod leftovers;
 mod memory;
-mod node;
-mod owners;
-mod placement;
-mod planners;
 mod policy;
+mod processes;
 mod report;
-mod runs;
 #[cfg(test)]
 mod simulation;
 mod task;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use self::job::JobState;
-use self::node::NodeState;
-use self::planners::Planners;
-pub use self::policy::{DaemonPolicy, LeftoverPolicy, MemoryPolicy, Policy, UsagePolicy};
+use self::agenda::Agenda;
+use self::coverage::Coverage;
+use self::epilogs::Epilogs;
+use self::history::Recorder;
+use self::jobs::{Jobs, NodeState, OtherSubjects};
+use self::leftovers::Leftovers;
+use self::memory::Memory;
+pub use self::policy::{DaemonPolicy, LeftoverPolicy, MAX_JOBS, MemoryPolicy, Policy, UsagePolicy};
+use self::processes::Processes;
 pub use self::task::{Input, Task};
-use super::action::ActionKind;
-use super::event::{Change, Event};
+use super::action::{ActionResult, Operation};
+use super::controller::ControllerAnswer;
+use super::descent::JobInstance;
+use super::error::TaskError;
+use super::event::Event;
 use super::evidence::{Inspection, JobSnapshot, Scan};
 use super::history::{JobDetails, Watch};
 use super::ids::Time;
-use super::job::JobKey;
-use super::layout::{JobDir, Role};
-use super::outcome::ActionResult;
-use super::roots::{CgroupRef, Roots};
+use super::processes::ProcessTable;
+use super::roots::Roots;
+use super::supervisors::Supervisors;
 
-/// Time enough for a burst of changes to end, so that one inspection covers all of it.
-const SETTLE: Duration = Duration::from_millis(250);
-/// Twice the number of memory cgroups that a kernel allows. Further jobs wait for a later scan.
-pub const MAX_JOBS: usize = 1 << 17;
+/// What one planner does can give another work at once. The caller plans again for any that is left.
+const MAX_ROUNDS: usize = 4;
 
 pub struct Model {
     node: NodeState,
-    planners: Planners,
+    jobs: Jobs,
+    history: Recorder,
+    processes: Processes,
+    memory: Memory,
+    leftovers: Leftovers,
+    epilogs: Epilogs,
+    coverage: Coverage,
+    wake_at: Option<Time>,
 }
 
 impl Model {
     pub fn new(policy: Policy, roots: Arc<Roots>, now: Time) -> Self {
-        Self { planners: Planners::new(&policy, now), node: NodeState::new(policy, roots) }
+        Self {
+            jobs: Jobs::new(&policy, now),
+            history: Recorder::new(now),
+            processes: Processes::new(now),
+            memory: Memory::new(&policy, now),
+            leftovers: Leftovers::new(now),
+            epilogs: Epilogs::default(),
+            coverage: Coverage::default(),
+            node: NodeState::new(policy, roots),
+            wake_at: Some(now),
+        }
     }
 
-    /// From now on, it hands out tasks that write the history.
+    /// From now on, the model hands out tasks that write the history.
     pub fn record_history(&mut self, watch: Watch) {
-        self.node.runs.start_recording(watch);
+        self.history.runs.start_recording(watch);
     }
 
-    /// Keeps all evidence, and what has been spent of each budget. What a dry run has only
-    /// reported is proposed again, since it may now be enforced.
+    /// Keeps all evidence, and what has been spent of each budget.
     pub fn reconfigure(&mut self, policy: Policy, now: Time) {
-        self.node.policy = policy;
-        for job in self.node.jobs.values_mut() {
-            job.progress.dry_run_logged = None;
-        }
-        for planner in self.planners.all() {
-            planner.reconfigure(&mut self.node, now);
-        }
+        (self.node.policy, self.wake_at) = (policy, Some(now));
+        self.jobs.reconfigure(&mut self.node, now);
+        self.processes.reconfigure();
+        self.memory.reclaim.reconfigure();
+        self.leftovers.reconfigure();
     }
 
     /// The tasks to start now. The caller must answer each with one input.
     pub fn plan(&mut self, now: Time) -> Vec<Task> {
-        let mut tasks = Vec::new();
-        for planner in self.planners.all() {
-            if planner.due(&self.node, now).is_some_and(|due| due <= now) {
-                tasks.extend(planner.plan(&mut self.node, now));
+        let Self { node, jobs, history, processes, memory, leftovers, epilogs, .. } = self;
+        let mut agenda = Agenda::new(now);
+        for _ in 0..MAX_ROUNDS {
+            agenda.wake_at = None;
+            // The next job waits for an epilog, so epilogs go ahead of routine work.
+            epilogs.plan(node, &processes.state, memory, &mut agenda);
+            let know_other_jobs = !processes.state.owners.without_cgroups.is_empty()
+                || history.runs.recording && !history.runs.is_empty();
+            jobs.plan(
+                node,
+                OtherSubjects { know_other_jobs, are_removing: epilogs.are_removing() },
+                &mut agenda,
+            );
+            history.plan(node, &mut agenda);
+            processes.plan(node, &mut agenda);
+            memory.plan(node, &mut agenda);
+            leftovers.plan(node, &processes.state, &mut agenda);
+            node.controllers.plan(&node.policy, &mut agenda);
+            if agenda.wake_at != Some(now) {
+                break;
             }
         }
-        tasks
+        self.wake_at = agenda.wake_at;
+        agenda.tasks
     }
 
-    /// When [`Self::plan`] will have more to do, if no input comes before.
-    pub fn wake_at(&mut self, now: Time) -> Option<Time> {
-        self.planners.all().iter().filter_map(|planner| planner.due(&self.node, now)).min()
+    /// When to call [`Self::plan`] next, if no input comes before.
+    pub fn wake_at(&self) -> Option<Time> {
+        self.wake_at
     }
 
     pub fn apply(&mut self, input: Input, now: Time) {
-        let Self { node, planners } = self;
-        node.coverage.note(&input);
+        self.wake_at = Some(now);
+        self.coverage.note(&input);
+        let Self { node, jobs, history, processes, memory, leftovers, epilogs, .. } = self;
         match input {
+            Input::Acted(results) => results.iter().for_each(|result| self.on_result(result, now)),
+            Input::ControllerAnswered(answer) => self.on_controller_answer(answer, now),
+
             Input::Event(event) => self.on_event(&event, now),
             Input::EventsLost => {
-                node.descent.note_gap(now);
-                planners.processes.request();
-                node.runs.on_events_lost(now);
-                planners.scan.request();
+                jobs.scan.request();
+                history.runs.on_events_lost(now);
+                processes.state.descent.note_gap(now);
+                processes.reading.request();
             }
-            Input::Remounted => planners.scan.request(),
-            Input::Scanned(result) => {
-                planners.scan.on_scan(&node.policy, result.is_ok(), now);
-                match result {
-                    Ok(scan) => self.on_scan(scan, now),
-                    Err(error) => node.notes = vec![format!("the last scan failed: {error}")],
-                }
-            }
+            Input::Remounted => jobs.scan.request(),
+            Input::Scanned(scan) => self.on_scan(scan, now),
             Input::Inspected(Inspection { snapshots, huge }) => {
-                planners.inspect.finish(node, now);
+                jobs.inspect.finish(node, now);
                 huge.into_iter().for_each(|key| node.inspections.add_huge(key));
                 snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
             }
             Input::HugeInspected(snapshots) => {
-                planners.inspect_huge.finish();
+                jobs.inspect_huge.finish();
                 snapshots.into_iter().for_each(|snapshot| self.on_snapshot(snapshot, now));
             }
-            Input::Supervisors(found) => {
-                planners.processes.on_supervisors(node, &found);
-                planners.inspect.on_supervisors(node, &found, now);
-            }
+            Input::Supervisors(supervisors) => self.on_supervisors(&supervisors, now),
             Input::JobChanged(key) => node.inspect_at(&key, now),
-            Input::PlacementChecked(reports) => {
-                for key in planners.placement.on_reports(node, reports, now) {
-                    planners.reattach.consider(node, &key, now);
-                }
-            }
-            Input::SettingsChecked(results) => planners.settings.on_results(node, results, now),
-            Input::ControllerAnswered(answer) => {
-                planners.kill.add_proved(planners.controller.on_answer(node, &answer, now));
-            }
-            Input::Measured(jobs) => planners.usage.on_measurements(node, jobs, now),
-            Input::Memory(reading) => {
-                planners.reclaim.reconsider |= reading.is_ok();
-                planners.census.on_reading(node, reading.ok(), now);
-            }
-            Input::MemoryCounted(count) => planners.census.on_count(node, count, now),
-            Input::MkdirFailed(mkdir) => {
-                node.memory.on_failed_mkdir(mkdir, &node.policy, &node.inventory, now);
-            }
-            Input::Acted(results) => results.iter().for_each(|result| self.on_result(result, now)),
-            Input::Blocked(found) => planners.stuck.on_blocked(node, found, now),
-            Input::EscapedFound(found) => planners.escaped.update(found, now),
-            Input::Descent(event) => planners.processes.on_event(node, event, now),
-            Input::DescentRestored(saved) => node.descent.restore(saved, &node.policy.schedulers),
-            Input::DescentRecorded => planners.processes.on_recorded(),
-            Input::Processes(table) => planners.processes.on_table(node, table, now),
-            Input::OrphansAnswered(answer) => planners.orphans.on_answer(node, &answer, now),
-            Input::UsersAnswered(answer) => {
-                planners.outside.on_answer(node, &answer, now);
-                node.owners.on_users_answer(&node.descent, &answer);
-                node.users.on_answer(answer, now);
-            }
-            Input::Leftovers(found) => planners.leftovers.on_reading(node, found, now),
-            Input::LeftoversAnswered(answer) => planners.purge.on_answer(node, &answer, now),
+            Input::SettingsChecked(results) => jobs.settings.on_results(node, results, now),
+            Input::PlacementChecked(reports) => jobs.on_placements(node, reports, now),
+            Input::Blocked(found) => jobs.stuck.on_blocked(node, found, now),
+            Input::EscapedFound(found) => jobs.escaped.update(found, now),
+
+            Input::Measured(measurements) => history.usage.on_measurements(node, measurements, now),
             Input::FinalUsage(usage) => {
                 if let Some(dir) = node.policy.schedulers.job_of(&usage.path) {
-                    node.runs.on_final_usage(&dir, &usage);
+                    history.runs.on_final_usage(&dir, &usage);
                 }
             }
-            Input::Details(jobs) => planners.details.on_details(node, jobs, now),
-            Input::HistoryWritten(result) => planners.history.on_written(node, result, now),
-            Input::Found(all) => all.into_iter().for_each(|one| node.runs.on_finding(one, now)),
-            Input::EpilogActed(result) => self.on_epilog_result(&result, now),
+            Input::Details(found) => {
+                for (key, details, _) in &found {
+                    if let Some(array_id) = &details.array_id {
+                        processes.state.descent.set_array_id(key, array_id.clone());
+                    }
+                }
+                history.details.on_details(&mut history.runs, found, now);
+            }
+            Input::HistoryWritten(result) => history.on_written(result, now),
+            Input::Found(all) => all.into_iter().for_each(|one| history.runs.on_finding(one, now)),
+
+            Input::Descent(event) => {
+                if let Some(alive) = processes.on_event(node, &mut history.runs, event, now) {
+                    leftovers.state.jobs.remove(&alive);
+                }
+            }
+            Input::DescentRestored(saved) => {
+                processes.state.descent.restore(saved, &node.policy.schedulers)
+            }
+            Input::DescentRecorded => processes.reading.on_recorded(),
+            Input::Processes(table) => self.on_processes(table, now),
+
+            Input::Memory(reading) => {
+                memory.on_reading(node, reading.ok(), now);
+                leftovers.state.on_census(node, &processes.state, &memory.state);
+                epilogs.wake(now);
+            }
+            Input::MemoryCounted(count) => {
+                memory.census.on_count(node, &mut memory.state, count, now)
+            }
+            Input::MkdirFailed(mkdir) => {
+                memory.state.on_failed_mkdir(mkdir, &node.policy, &node.inventory, now)
+            }
+
+            Input::Leftovers(found) => {
+                leftovers.survey.on_survey(node, &mut leftovers.state, found, now)
+            }
+
+            Input::EpilogCalled(epilog) => epilogs.on_call(node, jobs, epilog, now),
+            Input::ReadForEpilogs(readings) => epilogs.on_readings(node, readings, now),
+            Input::SurveyedForEpilogs(found) => epilogs.on_survey(&processes.state, found, now),
+            Input::EpilogsAnswered => {}
         }
     }
 
     fn on_event(&mut self, event: &Event, now: Time) {
-        let Self { node, planners } = self;
-        planners.placement.on_move(node, event, now);
-        if let Some(key) = event.job_left(&node.policy.schedulers, &node.policy.trusted) {
-            node.runs.on_escape(&key, event);
+        let policy = &self.node.policy;
+        if let Some(key) = event.job_left(&policy.schedulers, &policy.trusted) {
+            self.history.runs.on_escape(&key, event);
         }
-        let Some(root) = node.roots.holding(event.hierarchy, &event.path) else { return };
-        let cgroup = root.cgroup(event.path.clone());
-        if matches!(event.change, Change::Mkdir | Change::Rmdir) {
-            node.inventory.record(event.hierarchy, event.id, event.change == Change::Mkdir);
-        }
-        let role = node.policy.schedulers.classify(&event.path);
-        let by_scheduler = node.policy.trusted.contains(&event.actor.uid)
-            || role.as_ref().is_some_and(|it| it.scheduler().cgroup_owner == Some(event.actor.uid));
-        if let Some(Role::Job(dir)) = &role {
-            node.runs.on_event(dir, event);
-        }
-        match (role, &event.change) {
-            (Some(Role::Job(dir)), Change::OomKill { .. }) => {
-                node.jobs.entry(dir.key).and_modify(|job| job.placement_mut().oom_kills += 1);
-            }
-            (Some(Role::Job(dir)), _) => self.on_job_event(dir, event, by_scheduler, now),
-            (Some(Role::Base(scheduler)), Change::Mkdir) if by_scheduler => {
-                node.bases.insert(cgroup, scheduler);
-            }
-            (Some(Role::JobParent { .. }), Change::Mkdir) if by_scheduler => {
-                planners.remove.add_parent(&node.policy, cgroup, event.id, now + SETTLE);
-            }
-            (Some(_), Change::Rmdir) => {
-                node.bases.remove(&cgroup);
-                planners.remove.forget_parent(&cgroup);
-            }
-            _ => {}
+        if let Some(dir) = self.jobs.on_event(&mut self.node, event, now) {
+            self.history.runs.on_event(&dir, event);
         }
     }
 
-    fn on_job_event(&mut self, dir: JobDir, event: &Event, by_scheduler: bool, now: Time) {
-        let Self { node, planners } = self;
-        let at_top = event.path == dir.top;
-        let alive = by_scheduler && matches!(event.change, Change::Mkdir | Change::Attach { .. });
-        if alive {
-            node.track(&dir.key);
-        }
-        let Some(job) = node.jobs.get_mut(&dir.key) else { return };
-        if alive {
-            job.note_life(event.time);
-            node.placement_checks.add_soon(&node.policy, &dir.key, now);
-            if let Some(path) = dir.top.parent() {
-                planners.remove.forget_parent(&CgroupRef { hierarchy: event.hierarchy, path });
-            }
-            job.add_path(&dir.top, Some(event.time));
-        }
-        if at_top && event.change == Change::Rmdir {
-            job.trees
-                .retain(|tree| (tree.cgroup.hierarchy, tree.id) != (event.hierarchy, event.id));
-        }
-        // What a running job does below its own directory changes no judgement.
-        if at_top || job.state(node.policy.grace) != JobState::Running {
-            job.note_change(event.time);
-            node.inspect_soon(&dir.key, now);
-        }
-    }
-
-    fn on_scan(&mut self, scan: Scan, now: Time) {
-        let Self { node, planners } = self;
-        // The events of a new root were dropped while this scan walked it.
-        let has_new_root = scan.roots.iter().any(|new| node.roots.iter().all(|old| old != new));
-        if !node.inventory.end_scan(scan.cgroups) || has_new_root && node.policy.daemon.is_some() {
-            planners.scan.request();
-        }
-        (node.roots, node.bases, node.notes) = (scan.roots, scan.bases, scan.notes);
-        node.scanned = true;
-        planners.remove.on_scan(node, scan.empty_parents, now);
-
-        for mut snapshot in scan.snapshots {
-            let inventory = &self.node.inventory;
-            snapshot.trees.retain(|tree| inventory.contains(tree.cgroup.hierarchy, tree.id));
-            self.node.track(&snapshot.job);
+    fn on_scan(&mut self, scan: Result<Scan, TaskError>, now: Time) {
+        self.jobs.scan.on_scan(&self.node.policy, scan.is_ok(), now);
+        let scan = match scan {
+            Ok(scan) => scan,
+            Err(error) => return self.node.notes = vec![format!("the last scan failed: {error}")],
+        };
+        let began = scan.began;
+        for snapshot in self.jobs.on_scan(&mut self.node, scan, now) {
             self.on_snapshot(snapshot, now);
         }
-        let node = &mut self.node;
-        node.runs.on_scanned(scan.began);
-        for (key, job) in &mut node.jobs {
-            if job.inspected.as_ref().is_none_or(|(began, _)| *began < scan.began) {
-                node.inspections.add(key, job, now + SETTLE);
-            }
-            node.placement_checks.add(&node.policy, key, now);
-        }
+        Jobs::after_scan(&mut self.node, now);
+        self.history.runs.on_scanned(began);
+        self.epilogs.wake(now);
     }
 
     fn on_snapshot(&mut self, snapshot: JobSnapshot, now: Time) {
-        let Self { node, planners } = self;
         let key = snapshot.job.clone();
-        let Some(job) = node.jobs.get_mut(&key) else { return };
-        if node.policy.daemon.is_some() && job.is_ended_by(&snapshot) {
-            let id = job.id(&key);
-            let escaped = job.placement.as_mut().map(|placement| placement.take_escaped(&key, &id));
-            planners.escaped.follow(escaped.unwrap_or_default(), now);
+        if !self.node.jobs.contains_key(&key) {
+            return;
         }
-        let (was_running, has_members) =
-            (job.state(node.policy.grace) == JobState::Running, snapshot.members.count > 0);
-        // It may have left orphans, or strays that hold a device.
-        if job.is_ended_by(&snapshot) && (was_running || has_members && job.quiet_since.is_none()) {
-            planners.processes.request();
-        }
-        node.runs.on_snapshot(&snapshot);
+        self.history.runs.on_snapshot(&snapshot);
         if snapshot.id.is_some() {
             let details = JobDetails { id: snapshot.id.clone(), ..JobDetails::default() };
-            node.runs.describe(&key, details, now);
+            self.history.runs.describe(&key, details, now);
         }
-        job.update(snapshot);
-        if let Some(supervisor) = job.supervisor() {
-            node.descent.set_id(&key, supervisor, job.id(&key));
+        let change = self.jobs.on_snapshot(&mut self.node, snapshot, now);
+        if let Some(job) = self.node.jobs.get(&key)
+            && let Some(supervisor) = job.supervisor()
+        {
+            self.processes.state.descent.set_id(&key, supervisor, job.id(&key));
         }
-        if job.is_gone() {
-            node.forget(&key);
-            // This may be the idle moment that reclaim has been waiting for.
-            planners.reclaim.reconsider = true;
-        } else {
-            self.follow_up(&key, now);
+        if change.may_have_left_processes {
+            self.processes.reading.request();
         }
+        // This may be the idle moment that reclaim has been waiting for.
+        self.memory.reclaim.reconsider |= change.is_gone;
     }
 
-    /// Queues whatever a job's new state calls for.
-    fn follow_up(&mut self, key: &JobKey, now: Time) {
-        let Self { node, planners } = self;
-        let Some(job) = node.jobs.get(key) else { return };
-        let (state, partial, stale) = (job.state(node.policy.grace), job.partial, job.is_stale());
-        let grace_ends = job.grace_ends(&node.policy, now);
-        if stale {
-            node.inspect_soon(key, now);
-        }
-        match state {
-            JobState::Running if partial => node.retry(key, now),
-            JobState::Running => {}
-            _ if key.scheduler.releases_its_jobs() => node.retry(key, now),
-            JobState::Stray { confirmed: false }
-                if node.policy.daemon.is_none() && !node.policy.seek_kill_proof => {}
-            JobState::Leaked { confirmed: false } | JobState::Stray { confirmed: false } => {
-                node.inspect_at(key, grace_ends);
-            }
-            JobState::Leaked { confirmed: true } => planners.remove.consider(node, key),
-            JobState::Stray { confirmed: true } => {
-                planners.kill.consider(node, &mut planners.controller, key, now)
-            }
-            JobState::Unknown => node.retry(key, now),
-        }
+    fn on_supervisors(&mut self, supervisors: &Supervisors, now: Time) {
+        let began = self.jobs.on_supervisors(&mut self.node, supervisors, now);
+        self.history.on_supervisors(&self.node, supervisors, began);
+        self.processes.on_supervisors(supervisors);
+        self.leftovers.on_supervisors(supervisors);
+        let (jobs, orphans) = (&self.node.jobs, &self.processes.state.owners.orphans);
+        self.history.runs.forget_ended(|key| {
+            jobs.contains_key(key) || orphans.keys().any(|one| one.job == *key)
+        });
     }
 
-    fn after_purge(&mut self, result: &ActionResult, now: Time) {
-        if let Some(job) = result.action.subject.job().filter(|_| result.effect.changed) {
-            self.node.memory.drains.add(job.clone(), now);
-        }
-        self.planners.processes.request();
+    fn on_processes(&mut self, table: Result<ProcessTable, TaskError>, now: Time) {
+        let Self { node, history, processes, leftovers, .. } = self;
+        // A job that has not been surveyed yet may have left the most.
+        let bytes = |job: &JobInstance| {
+            leftovers.state.last_summary(job).map_or(u64::MAX, |left| left.bytes)
+        };
+        let reading = processes.on_table(node, &mut history.runs, table, bytes, now);
+        leftovers.on_processes(node, processes, reading, now);
+    }
+
+    fn on_controller_answer(&mut self, answer: ControllerAnswer, now: Time) {
+        let Self { node, jobs, processes, leftovers, epilogs, .. } = self;
+        let descent = &processes.state.descent;
+        node.controllers.forget_answers(|key| node.jobs.contains_key(key) || descent.has_job(key));
+        let answered = node.controllers.on_answer(answer, now);
+        jobs.on_controller_answer(node, &answered, now);
+        processes.on_controller_answer(node);
+        leftovers.state.on_controller_answer(node, &processes.state);
+        epilogs.wake(now);
     }
 
     fn on_result(&mut self, result: &ActionResult, now: Time) {
-        let Self { node, planners } = self;
-        node.runs.on_result(result, now);
-        let changed_meanwhile = match result.action.kind {
-            ActionKind::Remove { .. } | ActionKind::RemoveRecreated(_) => {
-                planners.remove.on_result(node, result, now)
+        let Self { node, jobs, history, processes, memory, leftovers, epilogs, .. } = self;
+        let ActionResult { action, effect, .. } = result;
+        if !result.uses_budget() {
+            node.budgets.refund(action);
+        }
+        history.runs.on_result(result, now);
+        if let Operation::Purge(purge) = &action.operation {
+            processes.reading.request();
+            if effect.changed {
+                memory.state.drains.add(purge.job.instance.job.clone(), now);
             }
-            ActionKind::Kill { .. } => planners.kill.on_result(node, result, now),
-            ActionKind::Reattach { .. } => return planners.reattach.on_result(node, result, now),
-            ActionKind::Reclaim { .. } => return planners.reclaim.on_result(result),
-            ActionKind::KillOrphans { .. } => {
-                planners.orphans.on_result(node, result, now);
-                return planners.processes.request();
+        }
+
+        // The result goes to the planner that asked for the action.
+        if let Some(epilog) = &action.epilog {
+            epilogs.on_result(epilog.call, result, now);
+            action.subject().job().inspect(|key| node.inspect_at(key, now));
+            processes.reading.request();
+        } else {
+            if effect.changed
+                && matches!(
+                    action.operation,
+                    Operation::Kill { .. } | Operation::KillOrphans(_) | Operation::Purge(_)
+                )
+            {
+                node.controllers.end_back_off();
             }
-            ActionKind::KillOutside { .. } => {
-                planners.outside.on_result(node, result, now);
-                return planners.processes.request();
-            }
-            ActionKind::Purge { .. } => {
-                planners.purge.on_result(node, result, now);
-                return self.after_purge(result, now);
-            }
-            ActionKind::Release => return,
-        };
-        if let Some(key) = changed_meanwhile {
-            self.follow_up(key, now);
+            jobs.on_result(node, result, now);
+            processes.on_result(result, now);
+            memory.on_result(result);
+            leftovers.on_result(result, now);
         }
     }
 }

@@ -9,6 +9,11 @@ use crate::domain::path::CgroupPath;
 use crate::domain::report::FindingKind;
 use crate::domain::scheduler::{Scheduler, Schedulers};
 
+/// Twice the number of memory cgroups that a kernel allows. Further jobs wait for a later scan.
+pub const MAX_JOBS: usize = 1 << 17;
+/// A command that makes one pass gives up on a job after this many retries, about 8 s in all.
+pub const MAX_RETRIES: u32 = 5;
+
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub schedulers: Schedulers,
@@ -39,16 +44,15 @@ pub struct Policy {
     pub usage: Option<UsagePolicy>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct DaemonPolicy {
     pub scan_interval: Duration,
-    pub removals_per_minute: usize,
-    pub kills_per_minute: usize,
-    pub orphan_kills_per_minute: usize,
-    pub outside_kills_per_minute: usize,
-    pub purges_per_minute: usize,
-    pub reclaims_per_minute: usize,
-    pub reattachments_per_minute: usize,
+    /// Whether events tell of every change to the cgroup tree.
+    pub has_events: bool,
+    /// How many actions of each repair may run in a minute.
+    pub budgets: BTreeMap<Repair, usize>,
+    /// The same for each repair that epilogs ask for.
+    pub epilog_budget: usize,
 }
 
 impl Policy {
@@ -59,28 +63,17 @@ impl Policy {
 
     /// Tells an administrator how to make the daemon carry out the repair.
     pub fn how_to_enforce(&self, repair: Repair) -> String {
-        let named = Repair::NAMED.iter().find(|(one, _)| *one == repair);
-        let name = named.map(|(_, name)| *name).unwrap_or_default();
         if self.daemon.is_none() && self.enforce.contains(&repair) {
-            format!("run the daemon, whose config file has \"{name}\" in `enforce`")
+            format!("run the daemon, whose config file has \"{repair}\" in `enforce`")
         } else if self.enforce_is_from_flag {
-            format!("add `{name}` to the daemon's `--enforce`")
+            format!("add `{repair}` to the daemon's `--enforce`")
         } else {
-            format!("add \"{name}\" to `enforce` in the config file")
+            format!("add \"{repair}\" to `enforce` in the config file")
         }
     }
 
-    /// `None` is no limit.
-    pub fn budget(&self, repair: Repair) -> Option<usize> {
-        self.daemon.map(|daemon| match repair {
-            Repair::Remove => daemon.removals_per_minute,
-            Repair::Kill => daemon.kills_per_minute,
-            Repair::KillOrphans => daemon.orphan_kills_per_minute,
-            Repair::KillOutside => daemon.outside_kills_per_minute,
-            Repair::Purge => daemon.purges_per_minute,
-            Repair::Reattach => daemon.reattachments_per_minute,
-            Repair::Reclaim => daemon.reclaims_per_minute,
-        })
+    pub fn ask_interval(&self, scheduler: Scheduler) -> Duration {
+        self.ask_intervals.get(&scheduler).copied().unwrap_or_default()
     }
 }
 
@@ -102,7 +95,7 @@ pub struct UsagePolicy {
 
 #[derive(Clone, Copy, Debug)]
 pub struct LeftoverPolicy {
-    /// In bytes, for each job.
+    /// A job that leaves more bytes than this has a finding.
     pub report_above: u64,
     pub keep_for: Duration,
 }

@@ -1,20 +1,23 @@
 //! What others can learn from the model: reports, counts, and the tasks that a command asks for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::job::{Job, JobState};
-use super::planners::{
-    CensusPlanner, DetailsPlanner, PlacementPlanner, ReclaimPlanner, StuckPlanner,
-};
-use super::{Model, Task};
-use crate::domain::action::Action;
+use super::Model;
+use super::history::DetailsPlanner;
+use super::jobs::{Job, Jobs, PlacementPlanner, StuckPlanner};
+use super::leftovers::LeftoverView;
+use super::memory::{CensusPlanner, ReclaimTarget};
+use super::processes::SilentJob;
+use super::task::Task;
+use crate::domain::action::{Action, Reclaim};
 use crate::domain::checks::CheckInput;
 use crate::domain::descent::{JobInstance, JobLabel, Lineage};
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
-use crate::domain::layout::REPORT_ONLY;
+use crate::domain::leftovers::{Kept, ListedJob};
+
 use crate::domain::memory::MemcgReading;
 use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
 use crate::domain::roots::Roots;
@@ -37,25 +40,25 @@ impl Model {
 
     /// Whether a whole scan has come in.
     pub fn is_ready(&self) -> bool {
-        self.node.scanned
+        self.node.is_scanned()
     }
 
     pub fn memory(&self) -> Option<&MemcgReading> {
-        self.node.memory.reading.as_ref()
+        self.memory.state.reading.as_ref()
     }
 
     /// The live memory cgroups, and the kernel's own count of the dying ones.
     pub fn memcg_counts(&self) -> Option<(usize, usize)> {
-        self.node.memory.live(&self.node.inventory).zip(self.node.memory.kernel_dying())
+        self.memory.state.live(&self.node.inventory).zip(self.memory.state.kernel_dying())
     }
 
     pub fn memory_pressure(&self) -> Option<Finding> {
-        self.node.memory.finding(&self.node.policy, &self.node.inventory)
+        self.memory.state.finding(&self.node.policy, &self.node.inventory)
     }
 
-    /// The latest of each job that still runs, and how many jobs the cap leaves out.
+    /// The latest measurement of each job that still runs, and how many jobs the cap leaves out.
     pub fn measurements(&self) -> Option<(Vec<Measurement>, usize)> {
-        self.planners.usage.current(&self.node)
+        self.history.usage.current(&self.node, &self.history.runs)
     }
 
     /// Whether a job has a finding of that kind which has not yet lasted the grace period.
@@ -68,8 +71,10 @@ impl Model {
     }
 
     /// An action for each cgroup in which reclaim could help.
-    pub fn reclaim_actions(&self) -> impl Iterator<Item = Action> + use<> {
-        ReclaimPlanner::actions(&self.node).into_iter().map(|(action, _)| action)
+    pub fn reclaim_actions(&self) -> impl Iterator<Item = (Action, Reclaim)> + use<> {
+        ReclaimTarget::all(&self.node, &self.memory.state)
+            .into_iter()
+            .map(|target| (target.action(None), target.reclaim))
     }
 
     pub fn read_memory(&self, census: bool) -> Task {
@@ -85,91 +90,120 @@ impl Model {
     }
 
     pub fn read_details(&self, now: Time) -> Task {
-        DetailsPlanner::task(&self.node, now)
+        DetailsPlanner::task(&self.node, &self.history.runs, now)
     }
 
     /// The task that writes what the history still lacks, when the daemon has stopped watching.
     pub fn flush_history(&mut self, stopped: Time) -> Task {
-        self.node.runs.on_stop(stopped);
-        Task::WriteHistory(std::mem::take(&mut self.node.runs.unwritten))
+        self.history.runs.on_stop(stopped);
+        self.history.write()
     }
 
     /// The task that records what the last reading of the processes found, if there is any.
     pub fn record_descent(&mut self) -> Option<Task> {
-        self.planners.processes.take_record()
+        self.processes.reading.record.take().map(Task::RecordDescent)
     }
 
-    /// Whether the last reading found any, or could not see them all.
+    /// Whether the last reading found a process or a file with no running job, or could not see them all.
     pub fn has_unowned_processes(&self) -> bool {
-        let owners = &self.node.owners;
-        owners.group().chain(owners.creators.values()).next().is_some() || !owners.gaps.is_empty()
+        let owners = &self.processes.state.owners;
+        owners.groups().chain(self.leftovers.state.jobs.values()).next().is_some()
+            || !owners.gaps.is_empty()
     }
 
     /// How many processes the kernel follows.
     pub fn followed_processes(&self) -> Option<usize> {
-        self.node.owners.followed
+        self.processes.state.owners.followed
     }
 
-    /// The job of each lineage. One that is not known to have ended is `Unknown` here.
+    /// The job of each lineage. A job that is not known to have ended is `Unknown` here.
     pub fn lineages(&self) -> HashMap<Lineage, JobLabel> {
-        let node = &self.node;
-        let state = |instance: &JobInstance| match node.owners.orphans.get(instance) {
-            Some(group) => node.owners.state_of(node, instance, group),
-            None => (node.jobs.get(&instance.job))
-                .map(|job| job.reported_state(&instance.job, &node.policy))
-                .filter(|&state| state == State::Ended)
-                .unwrap_or(State::Unknown),
+        let (node, processes) = (&self.node, &self.processes.state);
+        let state = |instance: &JobInstance| {
+            if let Some(orphans) = processes.owners.orphans.get_key_value(instance) {
+                return processes.reported_state(node, SilentJob::orphans(orphans));
+            }
+            match node.jobs.get(&instance.job).map(|job| job.reported_state(&instance.job, node)) {
+                Some(State::Ended) => State::Ended,
+                _ => State::Unknown,
+            }
         };
-        node.descent
+        processes
+            .descent
             .iter()
             .map(|(lineage, instance)| (lineage, self.label(instance, state(instance))))
             .collect()
     }
 
-    pub(super) fn label(&self, instance: &JobInstance, state: State) -> JobLabel {
+    /// Each job that may have made a file. A job that has shown life since the last reading is `Running`,
+    /// unless that reading failed.
+    pub fn creators(&self, now: Time) -> Vec<ListedJob> {
+        let (processes, waits) = (&self.processes.state, self.leftover_view().waits(now));
+        let listed = |(instance, creator)| {
+            let (state, waits_for) = match waits.get(&instance) {
+                Some(&found) => found,
+                None if processes.owners.followed.is_none() => {
+                    (State::Unknown, Some(Kept::Unconfirmed))
+                }
+                None => (State::Running, None),
+            };
+            ListedJob { label: self.label(&instance, state), creator, waits_for }
+        };
+        processes.descent.creators(|_| true).into_iter().map(listed).collect()
+    }
+
+    fn label(&self, instance: &JobInstance, state: State) -> JobLabel {
         JobLabel {
             scheduler: instance.job.scheduler.name.to_owned(),
             name: instance.job.name.clone(),
             supervisor: instance.supervisor,
-            id: self.node.descent.id(instance),
+            id: self.processes.state.descent.id(instance),
             state,
         }
     }
 
-    /// Each lineage that is new, with its job's first one, or that has been forgotten, with none.
+    /// Updates for the kernel's lineage map. `None` deletes an entry.
     pub fn take_lineage_changes(&mut self) -> Vec<(Lineage, Option<Lineage>)> {
-        std::mem::take(&mut self.node.descent.changes)
+        std::mem::take(&mut self.processes.state.descent.changes)
     }
 
     pub fn unchecked(&self) -> Vec<String> {
-        let history = self.planners.history.failure.iter().map(|error| format!("history: {error}"));
-        let failures = history.chain(self.node.leftovers.failure.clone()).collect();
-        let config = self.node.policy.config_problems.clone();
-        [config, self.node.settings.unchecked(), self.node.owners.gaps.clone(), failures].concat()
+        let mut unchecked = self.node.policy.config_problems.clone();
+        unchecked.extend(self.node.settings.unchecked());
+        unchecked.extend(self.processes.state.owners.gaps.iter().cloned());
+        unchecked.extend(self.history.failure.iter().map(|error| format!("history: {error}")));
+        unchecked
+            .extend(self.leftovers.state.failure.iter().map(|error| format!("leftovers: {error}")));
+        unchecked
+    }
+
+    /// The kinds of finding whose absence from a report proves nothing.
+    pub fn unseen_kinds(&self) -> BTreeSet<FindingKind> {
+        self.coverage.unseen_kinds(self.leftover_view(), &self.memory.state)
     }
 
     /// The task that measures every job, whatever its state.
     pub fn measure_all(&self) -> Task {
-        Task::Measure(self.node.jobs.iter().map(|(key, job)| job.subject(key)).collect())
+        Task::Measure(self.node.jobs.iter().map(|(key, job)| job.target(key)).collect())
     }
 
     pub fn report(&self, now: Time) -> Report {
         let node = &self.node;
         let describe = |(key, job): (&JobKey, &Job)| {
-            let JobDetails { user, array_id, .. } = node.runs.details(key);
+            let JobDetails { user, array_id, .. } = self.history.runs.details(key);
             JobReport {
                 user,
                 array_id,
                 oom_kills: job.placement().oom_kills,
                 scheduler: key.scheduler.name.to_owned(),
                 id: job.id(key),
-                state: job.reported_state(key, &node.policy),
-                reason: job.evidence(key, &node.policy),
+                state: job.reported_state(key, node),
+                reason: job.evidence(key, node),
                 cgroups: job.trees.iter().map(|tree| node.roots.show(&tree.cgroup)).collect(),
                 cgroup_ids: job.trees.iter().map(|tree| tree.id.0).collect(),
             }
         };
-        let without_cgroups = node.owners.jobs(node).into_iter().map(|(_, job)| job);
+        let without_cgroups = self.jobs_without_cgroups().into_iter().map(|(_, job)| job);
         let mut report = Report {
             schema: SCHEMA,
             cgroups: self.totals().cgroups,
@@ -185,37 +219,22 @@ impl Model {
         report
     }
 
-    /// Makes them one at a time, since there can be a great many. `[check]` is not applied.
+    /// Makes the findings one at a time, since there can be a great many. `[check]` is not applied.
     pub fn findings(&self, now: Time) -> impl Iterator<Item = Finding> {
         let of_jobs = self.node.seen_jobs().flat_map(move |(key, job)| {
-            self.job_finding(key, job, now).into_iter().chain(self.placement_findings(key, job))
+            self.jobs
+                .state_finding(&self.node, key, job, now)
+                .into_iter()
+                .chain(Jobs::placement_findings(&self.node, key, job))
         });
         of_jobs.chain(self.node_findings())
-    }
-
-    fn job_finding(&self, key: &JobKey, job: &Job, now: Time) -> Option<Finding> {
-        let policy = &self.node.policy;
-        let (kind, confirmed) = job.finding(policy)?;
-        Some(Finding {
-            job: Some(job.id(key)),
-            provisional: !confirmed,
-            // One stuck process of a job that goes on takes nothing from the next job.
-            critical: kind.is_critical()
-                && !(job.state(policy.grace) == JobState::Running && job.blocked.job_goes_on),
-            excuse: job.excuse(key, policy),
-            ..key.scheduler.finding(
-                kind,
-                job.evidence(key, policy),
-                self.advice(key, job, kind, now),
-            )
-        })
     }
 
     pub fn notes(&self) -> Vec<String> {
         let (node, mut notes) = (&self.node, self.node.notes.clone());
         if node.bases.is_empty()
             && node.seen_jobs().next().is_none()
-            && node.owners.jobs(node).is_empty()
+            && self.jobs_without_cgroups().is_empty()
         {
             notes.push(match self.root_paths().as_slice() {
                 [] => {
@@ -237,10 +256,11 @@ impl Model {
             totals.cgroups.insert(root.label.clone(), self.node.inventory.count(root.hierarchy));
         }
         for (key, job) in self.node.seen_jobs() {
-            let state = job.reported_state(key, &self.node.policy).name();
+            let state = job.reported_state(key, &self.node).name();
             *totals.jobs.entry((key.scheduler.name, state)).or_default() += 1;
-            for finding in
-                self.placement_findings(key, job).iter().filter(|finding| !finding.provisional)
+            for finding in Jobs::placement_findings(&self.node, key, job)
+                .iter()
+                .filter(|finding| !finding.provisional)
             {
                 *totals.findings.entry(finding.kind).or_default() += 1;
             }
@@ -253,7 +273,7 @@ impl Model {
                     tree.contents.map_or(1, |contents| contents.directories);
             }
         }
-        for (scheduler, job) in self.node.owners.jobs(&self.node) {
+        for (scheduler, job) in self.jobs_without_cgroups() {
             *totals.jobs.entry((scheduler, job.state.name())).or_default() += 1;
         }
         for finding in self.node_findings().filter(|finding| !finding.provisional) {
@@ -262,58 +282,23 @@ impl Model {
         totals
     }
 
-    fn advice(&self, key: &JobKey, job: &Job, kind: FindingKind, now: Time) -> String {
-        let Self { node, planners } = self;
-        match kind {
-            FindingKind::Stuck => {
-                "free what they wait for, often a filesystem or a device, or drain and reboot"
-                    .to_owned()
-            }
-            _ if key.scheduler.releases_its_jobs() => match node.policy.daemon {
-                Some(_) => "the daemon is releasing it".to_owned(),
-                None => "start `cgsteward daemon`, which releases it".to_owned(),
-            },
-            _ if job.has_unknown_lock(&node.policy.schedulers) => {
-                format!("if its scheduler says that it has ended, clean up by hand: {REPORT_ONLY}")
-            }
-            FindingKind::Stray => planners.kill.advice(node, &planners.controller, (key, job), now),
-            FindingKind::Leaked => planners.remove.advice(job, &node.policy, now),
-            _ => "run `cgsteward doctor`".to_owned(),
-        }
-    }
-
-    /// The checks of settings can be minutes old, and what they said of a job goes with that job. Tasks that
-    /// are outside their job lack its limits too, which is no second finding.
+    /// The findings that are not about one job's cgroups.
     fn node_findings(&self) -> impl Iterator<Item = Finding> {
-        let present = |id: &String| {
-            self.node
-                .jobs
-                .iter()
-                .any(|(key, job)| job.id(key) == *id && !job.placement().has_lost_tasks())
-        };
-        let current = self
-            .node
-            .settings
-            .findings()
-            .filter(move |finding| finding.job.as_ref().is_none_or(present));
-        current
-            .cloned()
-            .chain(self.planners.escaped.findings(&self.node))
-            .chain(self.node.owners.findings(&self.node))
-            .chain(self.node.leftovers.findings(&self.node))
+        (self.jobs.other_findings(&self.node))
+            .chain(self.processes.state.findings(&self.node))
+            .chain(self.leftover_view().findings())
             .chain(self.memory_pressure())
     }
 
-    fn placement_findings(&self, key: &JobKey, job: &Job) -> Vec<Finding> {
-        job.supervisor()
-            .map(|_| {
-                job.placement().findings(
-                    key,
-                    &job.id(key),
-                    &self.node.roots,
-                    &self.planners.reattach.advice(&self.node.policy),
-                )
-            })
-            .unwrap_or_default()
+    fn leftover_view(&self) -> LeftoverView<'_> {
+        LeftoverView {
+            node: &self.node,
+            processes: &self.processes.state,
+            leftovers: &self.leftovers.state,
+        }
+    }
+
+    fn jobs_without_cgroups(&self) -> Vec<(&'static str, JobReport)> {
+        self.processes.state.jobs_without_cgroups(&self.node, &self.history.runs)
     }
 }

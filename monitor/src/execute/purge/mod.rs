@@ -6,7 +6,6 @@ mod protocol;
 mod simulation;
 mod storage;
 
-use std::collections::HashSet;
 use std::{fs, io};
 
 use tracing::{info, warn};
@@ -16,13 +15,14 @@ use self::protocol::Evidence;
 use self::storage::HostStorage;
 use super::audit::{AuditRecord, Deleted};
 use super::guard::{Guard, Preconditions};
-use super::{Attempt, Executor, conclude};
-use crate::domain::action::{Action, ActionKind, Subject};
-use crate::domain::ids::Time;
+use super::kill_processes::FreshReading;
+use super::{Attempt, Executor, Readers};
+use crate::domain::action::{Action, EndedJob, Purge};
+
 use crate::domain::leftovers::{FileCreator, Kept, MemoryObject, Survey};
-use crate::domain::outcome::{ActionResult, Outcome, Refusal};
-use crate::domain::processes::{ProcessEntry, inherit};
-use crate::domain::roots::Roots;
+use crate::domain::outcome::{Outcome, Refusal};
+use crate::domain::proof::job_end::EndProof;
+use crate::domain::proof::victims::has_descendant;
 use crate::kernel::{OrGone, bins, now};
 use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
@@ -31,47 +31,37 @@ use crate::observe::process_table::ProcessReader;
 const MAX_NAMED: usize = 100;
 
 /// Reads the job's files and the node's processes afresh for each question.
-struct FreshEvidence<'a, 'g, 'f> {
+struct FreshEvidence<'a, 'g, 'r> {
     guard: &'a mut Guard<'g>,
-    processes: ProcessReader<'a>,
-    files: LeftoverReader<'f>,
-    creators: &'a [FileCreator],
-    preconditions: Preconditions,
-    proof_expires: Time,
-    user_unlisted: Option<Time>,
+    processes: ProcessReader<'r>,
+    files: LeftoverReader<'r>,
+    job: &'a EndedJob,
+    creators: Vec<FileCreator>,
+    preconditions: Preconditions<'a>,
+    proof: EndProof,
 }
 
 impl Executor {
-    pub fn purge(
+    pub(super) fn purge(
         &self,
-        roots: &Roots,
-        (processes, files): (ProcessReader, LeftoverReader),
-        action: Action,
-    ) -> ActionResult {
-        let (
-            &ActionKind::Purge { proof_expires, ref creators, supervisor, user_unlisted },
-            Subject::Job { key, id, .. },
-        ) = (&action.kind, &action.subject)
-        else {
-            return ActionResult::unchanged(action, Refusal::WrongKind.into());
+        guard: &mut Guard,
+        readers: &Readers,
+        action: &Action,
+        purge: &Purge,
+    ) -> Attempt {
+        let job = &purge.job;
+        let mut evidence = FreshEvidence {
+            guard,
+            processes: (readers.processes)(),
+            files: (readers.leftovers)()
+                .map_err(|error| Outcome::failed("read", "its files", error))?,
+            job,
+            creators: purge.creators.values().cloned().collect(),
+            preconditions: Preconditions::ended(&self.registry, action),
+            proof: job.proof,
         };
-        let mut guard = self.guard(roots);
-        let evidence = FreshEvidence {
-            guard: &mut guard,
-            processes,
-            files,
-            creators,
-            preconditions: Preconditions::job_ended(key, supervisor),
-            proof_expires,
-            user_unlisted,
-        };
-        let scheduler = key.scheduler.name.to_owned();
-        let header = Header { scheduler, job: id.clone(), bin: bins::new_name() };
-        let attempt = self.purge_on(evidence, header, &action);
-        conclude(action, attempt, &mut guard)
-    }
-
-    fn purge_on(&self, mut evidence: FreshEvidence, header: Header, action: &Action) -> Attempt {
+        let scheduler = job.instance.job.scheduler.name.to_owned();
+        let header = Header { scheduler, job: job.id.clone(), bin: bins::new_name() };
         evidence.check_jobs()?;
         let mut intent = AuditRecord::intent(action, evidence.guard.roots);
         intent.files = largest(&protocol::purgeable(&mut evidence)?);
@@ -127,31 +117,26 @@ impl Evidence for FreshEvidence<'_, '_, '_> {
     fn survey(&mut self) -> Attempt<Survey> {
         self.guard.shutdown.check()?;
         let began = now();
-        let survey = self.files.survey_now(self.creators);
-        self.proof_expires = self.proof_expires + now().since(began);
-        survey.map_err(|error| Outcome::failed("read", "its files", format!("{error:#}")))
+        let survey = self.files.survey_now(&self.creators);
+        self.proof = self.proof.extended(now().since(began));
+        survey.map_err(|error| Outcome::failed("read", "its files", error))
     }
 
     fn check_jobs(&mut self) -> Attempt {
         self.guard.shutdown.check()?;
-        let table = self.processes.table(|_| self.guard.cache.update());
-        let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
+        let FreshReading { table, jobs } = FreshReading::take(self.guard, &mut self.processes)?;
         self.guard.check(&self.preconditions, &table.supervisors)?;
-        let user = self.creators.first().and_then(|creator| creator.user);
-        let user = user.ok_or(Refusal::Kept(Kept::OtherOwner))?;
-        self.guard.check_user_has_no_job(&table, user, self.user_unlisted, None)?;
-        let own =
-            HashSet::<_>::from_iter(self.creators.iter().flat_map(|creator| &creator.lineages));
-        let descends = |entry: &ProcessEntry| entry.lineage.filter(|lineage| own.contains(lineage));
-        let lineages = inherit(&table.entries, descends);
-        let mut descendants = table.entries.iter().zip(lineages).filter(|(_, it)| it.is_some());
-        if descendants.any(|(entry, _)| entry.keeps_its_jobs_files()) {
+        jobs.check_user_has_none(self.job.user, None, self.job.user_unlisted.into())
+            .map_err(Refusal::from)?;
+        let lineages =
+            self.creators.iter().flat_map(|creator| &creator.lineages).copied().collect();
+        if has_descendant(&table, &lineages) {
             return Err(Refusal::Kept(Kept::Descendant).into());
         }
         Ok(())
     }
 
     fn check_proof(&self) -> Attempt {
-        if now() > self.proof_expires { Err(Refusal::ProofExpired.into()) } else { Ok(()) }
+        Ok(self.proof.check(now())?)
     }
 }

@@ -11,14 +11,16 @@ use std::time::Duration;
 
 use self::protection::Protection;
 pub use self::protection::{has_records, left_raised, recover};
+use super::audit::AuditRecord;
 use super::guard::{Guard, Preconditions};
 use super::shutdown::Shutdown;
-use super::{Attempt, OpenCgroup, failure};
+use super::{Attempt, Executor, OpenCgroup, failure};
+use crate::domain::action::{Action, Reclaim};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::CgroupId;
 use crate::domain::job::JobKey;
 use crate::domain::layout::{JobDir, Role};
-use crate::domain::outcome::{Busy, ReclaimStop};
+use crate::domain::outcome::{Busy, ReclaimStop, Refusal};
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Liveness;
 use crate::kernel::ebpf::LendPrograms;
@@ -33,8 +35,26 @@ const JOB_TIME_LIMIT: Duration = Duration::from_secs(2);
 /// Milliseconds to wait after each pass over a job that has pages still to be written.
 const WRITEBACK_PAUSES: [u64; 5] = [10, 20, 40, 80, 0];
 
+impl Executor {
+    /// Tells `progress` how many bytes are still charged, as it goes.
+    pub fn reclaim(
+        &self,
+        roots: &Roots,
+        action: &Action,
+        reclaim: &Reclaim,
+        programs: &LendPrograms,
+        progress: &dyn Fn(u64),
+    ) -> Attempt {
+        let top = OpenCgroup::open_all(roots, action.subject())?.pop().ok_or(Refusal::Gone)?;
+        let reclaimer = Reclaimer::prepare(top, roots, &self.registry, &reclaim.ended, programs)?;
+        let mut intent = AuditRecord::intent(action, roots);
+        intent.method = Some(reclaimer.method());
+        self.audited(action, intent, |_| reclaimer.run(&self.shutdown, programs, progress))
+    }
+}
+
 /// Reclaims on the nearest living ancestor of dying cgroups.
-pub struct Reclaimer<'a> {
+struct Reclaimer<'a> {
     top: OpenCgroup<'a>,
     roots: &'a Roots,
     registry: &'a Registry,

@@ -143,6 +143,11 @@ impl FileMap {
         Ok(())
     }
 
+    /// Whether one of these lineages has made a file or a segment that is still there.
+    pub fn has_made_any<'l>(&self, lineages: impl IntoIterator<Item = &'l Lineage>) -> bool {
+        lineages.into_iter().any(|&lineage| self.of_lineage(lineage).made > 0)
+    }
+
     pub fn of_lineage(&self, lineage: Lineage) -> LineageFiles {
         let Ok(bytes) = self.written().tallies.get(&lineage.0, 0) else {
             return LineageFiles::default();

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::conf::Conf;
 use super::{Pbs, mom};
-use crate::domain::epilog::{EpilogProof, Reach};
+use crate::domain::epilog::{Caller, Reach};
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::file_lock;
 use crate::kernel::process::{self, Stat};
@@ -21,7 +21,7 @@ use crate::scheduler::daemons::runs;
 
 const NOT_AN_EPILOGUE: &str = "the caller is not part of an epilogue hook that pbs_mom runs";
 
-pub fn prove(config: &Pbs, id: &str, pid: Pid) -> Result<EpilogProof> {
+pub fn prove(config: &Pbs, id: &str, pid: Pid) -> Result<Caller> {
     let mom = mom::find(&Conf::read(&config.conf)?)?.context("pbs_mom is not running")?;
     let mut child = process::stat(pid)?;
     let (caller, mut hook) = (child.id, None);
@@ -34,10 +34,17 @@ pub fn prove(config: &Pbs, id: &str, pid: Pid) -> Result<EpilogProof> {
             let (hook, fork) = hook.unwrap_or((child, mom.id));
             check_hook(&hook, id)?;
             // A forced rerun kills that fork, and not the hook, and can then start the job again.
-            let (node, runner) = (String::new(), Some(fork));
+            let runner = Some(fork);
             // PBS stages files out after this hook.
-            let (supervisor, own_cgroup, reach) = (None, None, Reach::Orphans);
-            return Ok(EpilogProof { caller, runner, node, supervisor, own_cgroup, reach });
+            let reach = Reach::Orphans;
+            return Ok(Caller {
+                process: caller,
+                runner,
+                node: String::new(),
+                supervisor: None,
+                own_cgroup: None,
+                reach,
+            });
         }
         hook = if mom::is_mom(&parent)? { hook.or(Some((child, parent.id))) } else { None };
         child = parent;

@@ -1,10 +1,10 @@
 //! PBS's cgroups. A hook makes them, and each of the three that sites use has its own layout.
 
-use crate::domain::controller::Nodes;
 use crate::domain::job::{JobName, decimal};
 use crate::domain::layout::{JobDir, Layout, Locking, REPORT_ONLY};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
+use crate::domain::scheduler::{Nodes, Unaskable};
 use crate::scheduler::daemons::is_hosts_unit;
 
 /// The sweep of OpenPBS's hook renames a directory before it removes it.
@@ -109,10 +109,10 @@ pub fn is_this_hosts(top: &CgroupPath, root: &Root) -> bool {
 }
 
 /// The server is asked about a job wherever it runs, so no node is named.
-pub fn nodes(id: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, &'static str> {
+pub fn nodes(id: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, Unaskable> {
     if job_id(id.as_bytes()).is_none() || dirs.iter().any(|(dir, _)| dir.lock == Locking::Unknown) {
-        return Err(REPORT_ONLY);
+        return Err(Unaskable(REPORT_ONLY));
     }
     let is_ours = dirs.iter().all(|(dir, root)| is_this_hosts(&dir.top, root));
-    is_ours.then(|| [None].into()).ok_or(NOT_THIS_HOSTS)
+    is_ours.then(|| [None].into()).ok_or(Unaskable(NOT_THIS_HOSTS))
 }

@@ -20,8 +20,8 @@ use self::hook::HookConfig;
 use self::layout::Kind;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::epilog::EpilogProof;
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
@@ -176,28 +176,19 @@ impl Controller for Pbs {
         self.ask_interval
     }
 
-    fn ask(&self, query: &ControllerQuery, _: &BTreeSet<Uid>) -> ControllerAnswer {
+    fn ask(&self, query: ControllerQuery, _: &BTreeSet<Uid>) -> ControllerAnswer {
         server::ask(self, query)
     }
 
-    fn users(&self, _: &BTreeSet<Uid>) -> Option<UsersAnswer> {
-        let is_here = !matches!(mom::listing(self), JobListing::Idle(_));
-        is_here.then(|| server::users(self))
-    }
-
     /// An epilogue's own job is always listed.
-    fn unseen_job(&self, _: Uid, _: &BTreeSet<Uid>) -> Option<String> {
-        let jobs = Conf::read(&self.conf).and_then(|conf| mom::job_ids(&conf));
-        let is_alone = jobs.is_ok_and(|jobs| jobs.len() <= 1);
-        (!is_alone).then(|| "pbs_mom lists other jobs, which need have no process here".to_owned())
+    fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> UnseenJobs {
+        match Conf::read(&self.conf).and_then(|conf| mom::job_ids(&conf)) {
+            Ok(jobs) if jobs.len() <= 1 => UnseenJobs::Impossible,
+            _ => UnseenJobs::Possible("pbs_mom lists other jobs, which need have no process here"),
+        }
     }
 
-    fn prove_epilog(
-        &self,
-        id: &str,
-        caller: Pid,
-        _: &BTreeSet<Uid>,
-    ) -> Option<Result<EpilogProof>> {
+    fn prove_epilog(&self, id: &str, caller: Pid, _: &BTreeSet<Uid>) -> Option<Result<Caller>> {
         layout::job_id(id.as_bytes()).map(|id| epilogue::prove(self, id, caller))
     }
 }

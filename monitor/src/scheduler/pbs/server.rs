@@ -7,8 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::conf::Conf;
 use super::{Pbs, layout, mom};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, REQUEUED, UsersAnswer};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, ListedUsers, Scope, Verdict};
+use crate::domain::error::TaskError;
 use crate::domain::ids::Uid;
+use crate::domain::supervisors::JobListing;
 use crate::kernel::accounts::Account;
 use crate::kernel::{self, system};
 use crate::scheduler::command::{self, jitter};
@@ -40,21 +42,24 @@ impl<'a> Server<'a> {
     }
 
     /// Given a bare id, qstat would ask the server that the id names, which need not be ours.
-    fn qstat<'i>(&self, ids: impl IntoIterator<Item = &'i String>) -> Result<String> {
+    fn qstat<'i>(&self, ids: impl IntoIterator<Item = &'i str>) -> Result<String> {
         let server = self.conf.server.as_ref().context("pbs.conf does not set PBS_SERVER")?;
         let jobs = ids.into_iter().map(|id| format!("{id}@{server}"));
         self.run("qstat", &Vec::from_iter(["-f", "-w"].map(String::from).into_iter().chain(jobs)))
     }
 
-    fn live_state(&self, id: &String, counts_requeued: bool) -> Result<Option<String>> {
+    fn verdict(&self, id: &str, scope: Scope) -> Result<Verdict> {
         let record = match self.qstat([id]) {
             Err(error) if GONE.iter().any(|words| error.to_string().contains(words)) => {
-                return Ok(None);
+                return Ok(Verdict::Ended);
             }
             record => record?,
         };
-        let requeued = (counts_requeued && is_queued(&record)).then(|| REQUEUED.to_owned());
-        Ok(live_state(id, &record)?.or(requeued))
+        Ok(match live_state(id, &record)? {
+            Some(state) => Verdict::Listed(state),
+            None if scope > Scope::Here && is_queued(&record) => Verdict::Requeued,
+            None => Verdict::Ended,
+        })
     }
 
     /// The server leaves a suspended job out of its node's, so the spool's are added.
@@ -66,42 +71,44 @@ impl<'a> Server<'a> {
     }
 }
 
-/// The answer names the jobs that there was time to ask about.
-pub fn ask(config: &Pbs, query: &ControllerQuery) -> ControllerAnswer {
-    jitter(config.ask_interval);
-    let (asked, mut ids) = (kernel::now(), Vec::from_iter(&query.jobs));
-    fastrand::shuffle(&mut ids);
-    let mut answered = ControllerQuery { jobs: BTreeSet::new(), ..query.clone() };
-    let ask_each = || {
-        let (server, mut unfinished) = (Server::new(config)?, BTreeMap::new());
-        for id in ids {
-            let state = server.live_state(id, query.counts_requeued)?;
-            unfinished.extend(state.map(|state| (id.clone(), state)));
-            answered.jobs.insert(id.clone());
-            if kernel::now() > asked + QUERY_TIME {
-                break;
-            }
-        }
-        anyhow::Ok(unfinished)
-    };
-    let unfinished = ask_each().map_err(|error| format!("{error:#}"));
-    let query = if unfinished.is_ok() { answered } else { query.clone() };
-    ControllerAnswer { asked, query, unfinished }
+pub fn ask(config: &Pbs, query: ControllerQuery) -> ControllerAnswer {
+    let lists_users = query.asks_for_users && !matches!(mom::listing(config), JobListing::Idle(_));
+    if !query.is_urgent && (lists_users || !query.jobs.is_empty()) {
+        jitter(config.ask_interval);
+    }
+    let (asked, scopes) = (kernel::now(), query.scopes());
+    let verdicts = verdicts(config, &scopes).unwrap_or_else(|error| {
+        scopes
+            .keys()
+            .map(|&id| (id.to_owned(), Verdict::NoAnswer(TaskError::new(&error))))
+            .collect()
+    });
+    let users = lists_users.then(|| users(config).map_err(TaskError::new));
+    ControllerAnswer { asked, query, verdicts, users }
 }
 
-pub fn users(config: &Pbs) -> UsersAnswer {
-    jitter(config.ask_interval);
-    let asked = kernel::now();
-    let ask = || {
-        let server = Server::new(config)?;
-        let jobs = server.jobs_here()?;
-        if jobs.is_empty() {
-            Ok(BTreeSet::new())
-        } else {
-            users_of(&server.qstat(&jobs)?, jobs.len())
+/// Gives a verdict on each job that there is time to ask about.
+fn verdicts(config: &Pbs, scopes: &BTreeMap<&str, Scope>) -> Result<BTreeMap<String, Verdict>> {
+    let (deadline, server) = (kernel::now() + QUERY_TIME, Server::new(config)?);
+    let (mut jobs, mut verdicts) = (Vec::from_iter(scopes), BTreeMap::new());
+    fastrand::shuffle(&mut jobs);
+    for (&id, &scope) in jobs {
+        verdicts.insert(id.to_owned(), server.verdict(id, scope)?);
+        if kernel::now() > deadline {
+            break;
         }
-    };
-    UsersAnswer { asked, users: ask().map_err(|error| format!("{error:#}")) }
+    }
+    Ok(verdicts)
+}
+
+fn users(config: &Pbs) -> Result<ListedUsers> {
+    let server = Server::new(config)?;
+    let jobs = server.jobs_here()?;
+    if jobs.is_empty() {
+        return Ok(ListedUsers::default());
+    }
+    let all = users_of(&server.qstat(jobs.iter().map(String::as_str))?, jobs.len())?;
+    Ok(ListedUsers { active: all.clone(), all })
 }
 
 /// A user can put a line break into some attributes, so one name can have several values.

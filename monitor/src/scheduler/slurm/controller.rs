@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::Slurm;
-use super::cluster::Cluster;
+use super::cluster::{Cluster, conf_to_check};
 use super::keys::Version;
-use crate::domain::controller::{
-    AWAITED, ControllerAnswer, ControllerQuery, REQUEUED, UsersAnswer,
-};
+use crate::domain::controller::{ControllerAnswer, ControllerQuery, ListedUsers, Scope, Verdict};
+use crate::domain::error::TaskError;
 use crate::domain::ids::Uid;
+use crate::domain::scheduler::Nodes;
 use crate::domain::text::Printable;
 use crate::kernel;
 use crate::scheduler::command::{self, jitter};
@@ -37,80 +37,141 @@ pub const FINAL_STATES: [&str; 9] = [
     "TIMEOUT",
 ];
 
-pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: &ControllerQuery) -> ControllerAnswer {
-    jitter(config.ask_interval);
+pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: ControllerQuery) -> ControllerAnswer {
+    let lists_users = query.asks_for_users
+        && (config.bin_dir.is_some() || conf_to_check(config, trusted).is_some());
+    if !lists_users && query.jobs.is_empty() {
+        return ControllerAnswer {
+            asked: kernel::now(),
+            query,
+            verdicts: BTreeMap::new(),
+            users: None,
+        };
+    }
+    if !query.is_urgent {
+        jitter(config.ask_interval);
+    }
     let asked = kernel::now();
-    let ask_each = || {
+    let scopes = query.scopes();
+    let mut verdicts =
+        BTreeMap::from_iter(scopes.keys().map(|&id| (id.to_owned(), Verdict::Ended)));
+    let mut users = ListedUsers::default();
+    let mut ask_each = || {
         ensure!(kernel::is_root(), "only root sees every job");
-        let mut unfinished = BTreeMap::new();
         for cluster in Cluster::all(config, trusted)? {
-            let jobs = unfinished_jobs(&cluster, query)?;
-            unfinished.extend(jobs.into_iter().map(|(id, state)| (id.to_string(), state)));
-            if query.counts_requeued {
-                for id in unfinished_anywhere(&cluster, &query.jobs)? {
-                    unfinished.entry(id.to_string()).or_insert_with(|| REQUEUED.to_owned());
-                }
+            let nodes = node_names(&cluster, &query.nodes())?;
+            let unfinished = if lists_users {
+                jobs_and_users(&cluster, &nodes, &mut users)?
+            } else {
+                unfinished_jobs(&cluster, &scopes, &nodes)?
+            };
+            for (id, state) in unfinished {
+                verdicts
+                    .entry(id.to_string())
+                    .and_modify(|verdict| *verdict = Verdict::Listed(state));
             }
-            let waiting = users_waiting_for_node(&cluster, query)?;
-            for (id, _) in query.users.iter().filter(|(_, user)| waiting.contains(user)) {
-                unfinished.entry(id.clone()).or_insert_with(|| AWAITED.to_owned());
-            }
+            find_comebacks(&cluster, &scopes, &nodes, &mut verdicts);
         }
-        Ok(unfinished)
+        Ok(())
     };
-    ControllerAnswer {
-        asked,
-        unfinished: ask_each().map_err(|error| format!("{error:#}")),
-        query: query.clone(),
+    let users = ask_each().map(|()| users).map_err(TaskError::new);
+    if let Err(error) = &users {
+        verdicts.values_mut().for_each(|verdict| *verdict = Verdict::NoAnswer(error.clone()));
     }
+    ControllerAnswer { asked, query, verdicts, users: lists_users.then_some(users) }
 }
 
-pub fn users(config: &Slurm, trusted: &BTreeSet<Uid>) -> UsersAnswer {
-    jitter(config.ask_interval);
-    let asked = kernel::now();
-    let users = users_of_jobs(config, trusted, |_| true).map_err(|error| format!("{error:#}"));
-    UsersAnswer { asked, users }
+/// Gives the unfinished jobs on this host and on these nodes, and adds their users, from one listing.
+/// `--user` would be cheaper, but squeue drops a user that it cannot look up, and lists no job.
+fn jobs_and_users(
+    cluster: &Cluster,
+    nodes: &[String],
+    users: &mut ListedUsers,
+) -> Result<BTreeMap<u32, String>> {
+    let nodes = BTreeSet::from_iter(cluster.own_names()?.into_iter().chain(nodes.iter().cloned()));
+    let nodelist = format!("--nodelist={}", Vec::from_iter(nodes).join(","));
+    parse_jobs_and_users(&squeue(cluster, "--format=%A %T %U", &nodelist)?, users)
 }
 
-/// The users of the unfinished jobs on this node whose line in the listing `counts`. `--user` would
-/// be cheaper, but squeue drops a user that it cannot look up, and lists no job.
-pub fn users_of_jobs(
-    config: &Slurm,
-    trusted: &BTreeSet<Uid>,
-    counts: fn(&&str) -> bool,
-) -> Result<BTreeSet<Uid>> {
-    ensure!(kernel::is_root(), "only root sees every job");
-    let mut users = BTreeSet::new();
-    for cluster in Cluster::all(config, trusted)? {
-        let nodes = format!("--nodelist={}", cluster.own_names()?.join(","));
-        let listing = squeue(&cluster, "--format=%U %T", &nodes)?;
-        let counted = Vec::from_iter(listing.lines().filter(counts)).join("\n");
-        users.extend(parse_jobs(&counted)?.into_keys().map(Uid));
+fn parse_jobs_and_users(listing: &str, users: &mut ListedUsers) -> Result<BTreeMap<u32, String>> {
+    let mut unfinished = BTreeMap::new();
+    for line in listing.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        let row =
+            line.rsplit_once(' ').and_then(|(job, user)| Some((job, Uid(user.parse().ok()?))));
+        let (job, user) = row.with_context(|| unreadable(line))?;
+        for (id, state) in parse_jobs(job)? {
+            users.all.insert(user);
+            if state != "COMPLETING" {
+                users.active.insert(user);
+            }
+            unfinished.insert(id, state);
+        }
     }
-    Ok(users)
+    Ok(unfinished)
+}
+
+/// Finds which of the ended jobs are requeued or awaited, where that is asked. A failure here leaves the
+/// other jobs' verdicts as they are.
+fn find_comebacks(
+    cluster: &Cluster,
+    scopes: &BTreeMap<&str, Scope>,
+    nodes: &[String],
+    verdicts: &mut BTreeMap<String, Verdict>,
+) {
+    let mut wanted = scopes.clone();
+    wanted.retain(|&id, scope| *scope > Scope::Here && verdicts.get(id) == Some(&Verdict::Ended));
+    if wanted.is_empty() {
+        return;
+    }
+    let user_of =
+        |scope: &Scope| if let Scope::PendingJobsOf(user) = *scope { Some(user) } else { None };
+    let ask = || {
+        let requeued = unfinished_anywhere(cluster, wanted.keys().copied())?;
+        let users = wanted.values().filter_map(user_of).collect();
+        anyhow::Ok((requeued, users_waiting_for_node(cluster, users, nodes)?))
+    };
+    let found = ask().map_err(TaskError::new);
+    for (&id, scope) in &wanted {
+        let verdict = match &found {
+            Err(error) => Verdict::NoAnswer(error.clone()),
+            Ok((requeued, _)) if requeued.contains(id) => Verdict::Requeued,
+            Ok((_, waiting)) if user_of(scope).is_some_and(|user| waiting.contains(&user)) => {
+                Verdict::Awaited
+            }
+            Ok(_) => Verdict::Ended,
+        };
+        verdicts.insert(id.to_owned(), verdict);
+    }
 }
 
 /// A requeued job has no node while it is pending, so no listing of a node shows it. Without
 /// `--array`, squeue would give the pending tasks of an array one line.
-fn unfinished_anywhere(cluster: &Cluster, ids: &BTreeSet<String>) -> Result<Vec<u32>> {
-    let jobs = format!("--jobs={}", Vec::from_iter(ids.iter().map(String::as_str)).join(","));
+fn unfinished_anywhere<'a>(
+    cluster: &Cluster,
+    ids: impl Iterator<Item = &'a str>,
+) -> Result<BTreeSet<String>> {
+    let jobs = format!("--jobs={}", Vec::from_iter(ids).join(","));
     match cluster.run("squeue", &[&EVERY_JOB[..], &["--array", "--format=%A %T", &jobs]].concat()) {
-        Err(error) if error.to_string().contains("Invalid job id") => Ok(Vec::new()),
-        listing => Ok(parse_jobs(&listing?)?.into_keys().collect()),
+        Err(error) if error.to_string().contains("Invalid job id") => Ok(BTreeSet::new()),
+        listing => Ok(parse_jobs(&listing?)?.keys().map(u32::to_string).collect()),
     }
 }
 
-/// Those of the query's users who have a pending job that names one of its nodes, as the next job of
-/// a chain does to find the last one's files.
-fn users_waiting_for_node(cluster: &Cluster, query: &ControllerQuery) -> Result<BTreeSet<Uid>> {
+/// Gives each of the users who has a pending job that names one of the nodes, as the next job of a
+/// chain does to find the last one's files.
+fn users_waiting_for_node(
+    cluster: &Cluster,
+    users: BTreeSet<Uid>,
+    nodes: &[String],
+) -> Result<BTreeSet<Uid>> {
     let mut waiting = BTreeSet::new();
-    if query.users.is_empty() {
+    if users.is_empty() {
         return Ok(waiting);
     }
     let pending = ["--noheader", "--all", "--local", "--states=PENDING", "--format=%U %n|%r"];
-    let (listing, nodes) = (cluster.run("squeue", &pending)?, node_names(cluster, query)?);
-    for user in BTreeSet::from_iter(query.users.values().copied()) {
-        if names_any(cluster, &requested_nodes(&listing, user), &nodes)? {
+    let listing = cluster.run("squeue", &pending)?;
+    for user in users {
+        if names_any(cluster, &requested_nodes(&listing, user), nodes)? {
             waiting.insert(user);
         }
     }
@@ -127,9 +188,9 @@ fn requested_nodes(listing: &str, user: Uid) -> String {
     Vec::from_iter(hostlists.into_iter().filter(|hostlist| !hostlist.is_empty())).join(",")
 }
 
-fn node_names(cluster: &Cluster, query: &ControllerQuery) -> Result<Vec<String>> {
+fn node_names(cluster: &Cluster, wanted: &Nodes) -> Result<Vec<String>> {
     let mut nodes = Vec::new();
-    for node in &query.nodes {
+    for node in wanted {
         nodes.extend(node.clone().map_or_else(|| cluster.own_names(), |name| Ok(vec![name]))?);
     }
     Ok(nodes)
@@ -146,17 +207,20 @@ fn names_any(cluster: &Cluster, hostlist: &str, nodes: &[String]) -> Result<bool
 
 /// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each
 /// job's own record is tried first, which the controller looks up by its id.
-fn unfinished_jobs(cluster: &Cluster, query: &ControllerQuery) -> Result<BTreeMap<u32, String>> {
-    let nodes = node_names(cluster, query)?;
-    if query.jobs.len() <= MAX_SINGLE_QUERIES {
+fn unfinished_jobs(
+    cluster: &Cluster,
+    jobs: &BTreeMap<&str, Scope>,
+    nodes: &[String],
+) -> Result<BTreeMap<u32, String>> {
+    if jobs.len() <= MAX_SINGLE_QUERIES {
         let deadline = kernel::now() + SINGLE_QUERIES_TIME;
-        let state = |id: &String| match id.parse()? {
+        let state = |id: &&str| match id.parse()? {
             id if kernel::now() < deadline => {
-                Ok(state_on(cluster, id, &nodes)?.map(|state| (id, state)))
+                Ok(state_on(cluster, id, nodes)?.map(|state| (id, state)))
             }
             _ => Ok(None),
         };
-        let states: Option<BTreeMap<_, _>> = query.jobs.iter().map(state).collect::<Result<_>>()?;
+        let states: Option<BTreeMap<_, _>> = jobs.keys().map(state).collect::<Result<_>>()?;
         if let Some(mut states) = states {
             states.retain(|_, state| !FINAL_STATES.contains(&state.as_str()));
             return Ok(states);
@@ -196,6 +260,10 @@ pub fn version(config: &Slurm) -> Result<Version> {
     banner.split_whitespace().next_back().unwrap_or_default().parse().map_err(anyhow::Error::msg)
 }
 
+fn unreadable(line: &str) -> String {
+    format!("squeue printed \"{}\"", Printable(&line.as_bytes()[..line.len().min(80)]))
+}
+
 fn is_state(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
 }
@@ -206,8 +274,7 @@ pub fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let row = line.split_once(' ').filter(|(_, state)| is_state(state));
         let row = row.and_then(|(id, state)| Some((id.parse().ok()?, state)));
-        let start = Printable(&line.as_bytes()[..line.len().min(80)]);
-        let (id, state) = row.with_context(|| format!("squeue printed \"{start}\""))?;
+        let (id, state) = row.with_context(|| unreadable(line))?;
         if !FINAL_STATES.contains(&state) {
             unfinished.insert(id, state.to_owned());
         }
@@ -224,6 +291,17 @@ mod tests {
         let jobs =
             parse_jobs("1 CANCELLED\n2 COMPLETING\n3 NEW_STATE\n4 RUNNING\n4 FAILED\n").unwrap();
         assert_eq!(jobs.into_keys().collect::<Vec<_>>(), [2, 3, 4]);
+    }
+
+    #[test]
+    fn one_listing_gives_the_jobs_and_their_users() {
+        let mut users = ListedUsers::default();
+        let jobs = parse_jobs_and_users("1 FAILED 10\n2 COMPLETING 20\n3 RUNNING 30\n", &mut users);
+        assert_eq!(Vec::from_iter(jobs.unwrap().into_keys()), [2, 3]);
+        assert_eq!((&users.all, &users.active), (&[Uid(20), Uid(30)].into(), &[Uid(30)].into()));
+        for text in ["1 RUNNING", "1 RUNNING alice", "RUNNING 10", "error: 1"] {
+            assert!(parse_jobs_and_users(text, &mut users).is_err(), "{text:?}");
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::domain::epilog::{EpilogProof, Reach};
+use crate::domain::epilog::{Caller, Reach};
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::process::{self, Stat};
 use crate::kernel::title::{self, Wait, variable};
@@ -15,7 +15,7 @@ use crate::scheduler::daemons::runs;
 
 const NOT_AN_EPILOG: &str = "the caller is not part of an Epilog that Slurm runs";
 
-pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof> {
+pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<Caller> {
     let mut script = process::stat(pid)?;
     let caller = script.id;
     for parent in process::ancestors(pid) {
@@ -41,7 +41,7 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<EpilogProof>
         let own_cgroup = supervisor.map(|_| "step_extern");
         // An extern step runs the Epilog whenever it ends, though its allocation may live on.
         let reach = if supervisor.is_some() { Reach::Cgroups } else { Reach::Files };
-        return Ok(EpilogProof { caller, runner: None, node, supervisor, own_cgroup, reach });
+        return Ok(Caller { process: caller, runner: None, node, supervisor, own_cgroup, reach });
     }
     bail!(NOT_AN_EPILOG)
 }

@@ -1,10 +1,10 @@
 //! Slurm's cgroups: `slurm/uid_N/job_N` on v1, and `slurmstepd.scope/job_N` on v2.
 
-use crate::domain::controller::Nodes;
 use crate::domain::job::{JobName, decimal};
 use crate::domain::layout::{JobDir, Layout, Locking, is_systemd_unit};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Root;
+use crate::domain::scheduler::{Nodes, Unaskable};
 use crate::scheduler::daemons::is_hosts_unit;
 
 /// Slurm flocks the scope on v2, and on v1 the directory above its base.
@@ -43,13 +43,15 @@ pub fn sluid(text: &[u8]) -> Option<JobName> {
 }
 
 /// The nodes to ask the controller about, or why it cannot be asked.
-pub fn nodes(id: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, &'static str> {
-    id.parse::<u32>().map_err(|_| "its job id was lost with its slurmstepd")?;
+pub fn nodes(id: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, Unaskable> {
+    id.parse::<u32>().map_err(|_| Unaskable("its job id was lost with its slurmstepd"))?;
     let node = |(dir, root): &(JobDir, &Root)| {
         (!root.is_copy && is_this_hosts(dir.lock.directory()?, root)).then(|| dir.node.clone())
     };
     let nodes: Option<_> = dirs.iter().map(node).collect();
-    nodes.ok_or("its tree belongs to a container or another node, whose controller we cannot ask")
+    nodes.ok_or(Unaskable(
+        "its tree belongs to a container or another node, whose controller we cannot ask",
+    ))
 }
 
 /// This host's Slurm locks a hierarchy's root, or its scope.

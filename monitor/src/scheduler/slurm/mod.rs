@@ -22,8 +22,8 @@ use self::conf::Conf;
 use self::keys::Version;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, UsersAnswer};
-use crate::domain::epilog::EpilogProof;
+use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
@@ -137,27 +137,19 @@ impl Controller for Slurm {
         self.ask_interval
     }
 
-    fn ask(&self, query: &ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer {
+    fn ask(&self, query: ControllerQuery, trusted: &BTreeSet<Uid>) -> ControllerAnswer {
         controller::ask(self, trusted, query)
     }
 
-    fn users(&self, trusted: &BTreeSet<Uid>) -> Option<UsersAnswer> {
-        let is_here = self.bin_dir.is_some() || cluster::conf_to_check(self, trusted).is_some();
-        is_here.then(|| controller::users(self, trusted))
-    }
-
     /// Each of these flags gives every allocation an extern step on each of its nodes. Without them,
-    /// an allocation has no process between its steps. One that is completing will start no step.
-    fn unseen_job(&self, user: Uid, trusted: &BTreeSet<Uid>) -> Option<String> {
+    /// an allocation has no process between its steps.
+    fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> UnseenJobs {
         let conf = cluster::conf_to_check(self, trusted).and_then(|file| Conf::read(&file).ok());
         let flags = conf.map(|conf| conf.word("PrologFlags")).unwrap_or_default();
         if flags.split(',').any(|flag| ["contain", "x11", "runinjob"].contains(&flag)) {
-            return None;
-        }
-        match controller::users_of_jobs(self, trusted, |line| !line.ends_with(" COMPLETING")) {
-            Ok(users) if users.contains(&user) => Some("the controller lists one".to_owned()),
-            Ok(_) => None,
-            Err(error) => Some(format!("the controller gave no listing: {error:#}")),
+            UnseenJobs::Impossible
+        } else {
+            UnseenJobs::AskController
         }
     }
 
@@ -166,7 +158,7 @@ impl Controller for Slurm {
         id: &str,
         caller: Pid,
         trusted: &BTreeSet<Uid>,
-    ) -> Option<Result<EpilogProof>> {
+    ) -> Option<Result<Caller>> {
         Some(epilog::prove(id, caller, trusted))
     }
 }

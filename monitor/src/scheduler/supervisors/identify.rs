@@ -17,7 +17,6 @@ use crate::scheduler::{Claim, Registry};
 /// A process this young may still be on its way through wrappers to a supervisor's program.
 const YOUNG: Duration = Duration::from_secs(5);
 
-#[derive(Clone)]
 pub enum Identity {
     KernelThread,
     /// Its real uid is neither root's nor a scheduler's.
@@ -32,7 +31,7 @@ pub enum Identity {
 }
 
 /// A process that claims to be a supervisor.
-#[derive(Clone)]
+
 pub struct Candidate {
     pub process: ProcessId,
     /// It will not become another job's in the ordinary course of things.

@@ -4,7 +4,7 @@ mod identify;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::identify::{Identity, identify};
@@ -14,7 +14,7 @@ use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{Doubt, DoubtScope, Supervisors};
 use crate::kernel::title::Wait;
 use crate::kernel::visibility::hidden_processes;
-use crate::kernel::{OrGone, now, pidfd_info, process};
+use crate::kernel::{OrGone, now, process};
 
 /// A job is judged by what is new since a full reading of at most this age.
 const FULL_READING_LIFETIME: Duration = Duration::from_secs(1);
@@ -27,11 +27,7 @@ pub struct SupervisorCache {
     pub notes_exits: bool,
 }
 
-/// The latest full reading by any cache, which spares the others their own for a while.
 #[derive(Default)]
-pub(super) struct SharedReading(Mutex<Reading>);
-
-#[derive(Clone, Default)]
 struct Reading {
     /// Each process, in the order of their pids.
     listed: Vec<Entry>,
@@ -83,12 +79,6 @@ impl SupervisorCache {
         Self { registry: registry.clone(), reading: Reading::default(), notes_exits: false }
     }
 
-    pub fn from_latest(registry: &Arc<Registry>) -> Self {
-        let mut cache = Self::new(registry);
-        cache.adopt_latest();
-        cache
-    }
-
     /// Looks at every process again. Nothing can give one a trusted real uid before it has a
     /// trusted effective one, so of a user's process it reads only that.
     pub fn read_all(&mut self) -> Supervisors {
@@ -102,17 +92,8 @@ impl SupervisorCache {
         self.reading.forks = None;
         let supervisors = self.update();
         self.reading.fully_read = Some(now());
-        *self.registry.reading.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            self.reading.clone();
-        supervisors
-    }
 
-    /// Takes over another cache's full reading, if that is newer than its own.
-    pub fn adopt_latest(&mut self) {
-        let latest = self.registry.reading.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if latest.fully_read > self.reading.fully_read {
-            self.reading = latest.clone();
-        }
+        supervisors
     }
 
     /// Whether [`Self::update`] is enough to judge a job by.
@@ -207,9 +188,7 @@ impl SupervisorCache {
         let read = || -> io::Result<_> {
             if !self.notes_exits
                 && is_untrusted(process::effective_uid(pid)?)
-                && is_untrusted(
-                    pidfd_info::real_uid(pid).map_or_else(|| process::real_uid(pid), Ok)?,
-                )
+                && is_untrusted(process::real_uid(pid)?)
             {
                 return Ok((Identity::Untrusted, false));
             }

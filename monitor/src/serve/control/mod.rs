@@ -18,11 +18,11 @@ pub use self::access::{Caller, Groups};
 pub use self::server::{Call, listen};
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::descent::JobLabel;
+use crate::domain::epilog::EpilogReport;
 use crate::domain::history::History;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::leftovers::Listing;
 use crate::domain::report::Report;
-use crate::domain::text::count;
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -93,26 +93,6 @@ pub enum Response {
     /// Holds `None` if there was no such job.
     Released(Option<Usage>),
     Error(String),
-}
-
-#[derive(Default, Serialize, Deserialize)]
-pub struct EpilogReport {
-    /// A line for each action that was carried out, or that is not enforced.
-    pub actions: Vec<String>,
-    /// A line for each action that is enforced and was not.
-    pub undone: Vec<String>,
-}
-
-impl EpilogReport {
-    /// Keeps only a count, for a caller who may not learn of other users' jobs.
-    pub fn without_names(self) -> Self {
-        let undone =
-            format!("{} not carried out", count(self.undone.len(), "repair was", "repairs were"));
-        Self {
-            actions: Vec::new(),
-            undone: Vec::from_iter((!self.undone.is_empty()).then_some(undone)),
-        }
-    }
 }
 
 /// A request had no answer, as opposed to a refusal.

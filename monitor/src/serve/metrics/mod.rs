@@ -12,11 +12,11 @@ use prometheus::core::Collector;
 use prometheus::{
     Counter, GaugeVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
 };
-use strum::{IntoEnumIterator, VariantNames};
+use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
 use self::jobs::JobSeries;
 use super::config::JobMetricsConfig;
-use crate::domain::action::{Action, Repair};
+use crate::domain::action::{Action, Operation, Repair};
 use crate::domain::event::{Change, MkdirErrno};
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::{Input, Model};
@@ -203,13 +203,12 @@ impl Metrics {
         for (counter, values) in known {
             values.iter().for_each(|value| counter.with_label_values(&[value]).reset());
         }
-        for (action, result) in
-            Action::NAMES.iter().flat_map(|action| Outcome::NAMES.map(|result| (action, result)))
-        {
-            metrics.repairs.with_label_values(&[action, result]).reset();
-        }
-        for action in Action::NAMES.iter().filter(|action| action.starts_with("kill")) {
-            metrics.repairs.with_label_values(&[action, "signalled"]).reset();
+        for action in Operation::VARIANTS {
+            for result in Outcome::VARIANTS {
+                if *result != "signalled" || action.starts_with("kill") {
+                    metrics.repairs.with_label_values(&[action, result]).reset();
+                }
+            }
         }
         Ok(metrics)
     }
@@ -237,8 +236,8 @@ impl Metrics {
     /// `enforce` is the one in force, which after a failed reload is not the one in the file.
     pub fn publish_config(&self, enforce: &BTreeSet<Repair>, current: bool) {
         set(&self.reloaded, &[], current);
-        for (repair, name) in Repair::NAMED {
-            set(&self.enforcing, &[name], enforce.contains(&repair));
+        for repair in Repair::VARIANTS {
+            set(&self.enforcing, &[repair.into()], enforce.contains(repair));
         }
     }
 

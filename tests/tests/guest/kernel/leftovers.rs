@@ -28,7 +28,7 @@ fn steward(jobs: &str, users: &str, keys: &str) -> Steward {
     write("/tmp/listed", jobs);
     write("/tmp/users", users);
     let squeue =
-        r#"case "$*" in *%U*) echo >>/tmp/asked; cat /tmp/users ;; *) cat /tmp/listed ;; esac"#;
+        r#"cat /tmp/listed; case "$*" in *%U*) echo >>/tmp/asked; echo; cat /tmp/users ;; esac"#;
     with_squeue(squeue, &format!("[leftovers]\nkeep_for = '0s'\nreport_above = '1M'\n{keys}"))
 }
 
@@ -90,10 +90,9 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     sh("ln -sfn /mnt /tmp/alias");
     let steward = steward("", "1000 RUNNING", "exempt_paths = ['/tmp/alias/exempt/$USER']");
     let requeued = 10 + KEPT.len() - 1;
-    fake::script(
-        "/tmp/slurm/squeue",
-        &format!("case $* in *%U*) cat /tmp/users ;; *--array*) echo {requeued} PENDING ;; esac"),
-    );
+    fake::squeue(&format!(
+        "case $* in *%U*) cat /tmp/users ;; *--array*) echo {requeued} PENDING ;; esac"
+    ));
     let (daemon, _) = (steward.daemon("--enforce purge"), fake::program("task"));
     as_alice("cd /mnt; mkdir -p old exempt/alice; for n in 1 2 3 4 5; do echo a >old$n; done");
     sh("cd /mnt; echo >lock; chown 1001 lock; chmod 666 lock");

@@ -2,25 +2,28 @@
 
 use super::memory::{after_reading, dying, reading};
 use super::*;
-use crate::domain::action::Subject;
+use crate::domain::action::{EndedJob, Purge};
+use crate::domain::controller::JobAnswer;
 use crate::domain::memory::{Cause, Census, Dying};
 use crate::domain::outcome::{Busy, ReclaimStop};
+use crate::domain::proof::job_end::{Silence, prove_end};
 
 /// Even jobs are Slurm's.
 fn purge(world: &mut World, job: usize) {
-    let (creators, supervisor, user_unlisted) = (Vec::new(), None, None);
-    let action = Action {
-        subject: Subject::Job { key: key(job), id: job.to_string(), trees: Vec::new() },
-        kind: ActionKind::Purge { proof_expires: world.now, creators, supervisor, user_unlisted },
-        evidence: String::new(),
-    };
+    let (key, now) = (key(job), world.now);
+    let silence = Silence { since: now, last_seen: now };
+    let answer = JobAnswer { asked: now, verdict: Verdict::Ended };
+    let proof = prove_end(key.scheduler, silence, Duration::ZERO, Some(&answer)).unwrap();
+    let instance = JobInstance { job: key, supervisor: None };
+    let job = EndedJob { instance, id: job.to_string(), user: Uid(1), proof, user_unlisted: None };
+    let action = Action::new(Operation::Purge(Purge { job, creators: BTreeMap::new() }), "");
     let effect = Effect { changed: true, ..Effect::default() };
-    world.tell(Input::EpilogActed(ActionResult { action, outcome: Outcome::Done, effect }));
+    world.tell(Input::Acted(vec![ActionResult { action, outcome: Outcome::Done, effect }]));
 }
 
 fn after_purging(jobs: &[usize]) -> World {
     let mut world = after_reading(50, 0, Ok(Census::default()));
-    world.model.planners.reclaim.budget.per_minute = None;
+    world.set_budget(Repair::Reclaim, usize::MAX);
     jobs.iter().for_each(|&job| purge(&mut world, job));
     world
 }
@@ -37,8 +40,9 @@ fn follow(world: &mut World, outcome: &Outcome, found: impl Fn(u64) -> Vec<Dying
                     done.push(format!("{second} census"));
                     reading(50, 0, Ok(Census { dying: found(second), partial: false }))
                 }
-                Task::Reclaim(action) => {
-                    done.push(format!("{second} {}", action.subject));
+                Task::Act(mut actions) => {
+                    let action = actions.remove(0);
+                    done.push(format!("{second} {}", action.subject()));
                     Input::Acted(vec![ActionResult::unchanged(action, outcome.clone())])
                 }
                 other => world.perform(other),
@@ -92,18 +96,18 @@ fn a_job_with_two_targets_has_each_drained_and_no_more_often() {
 #[test]
 fn with_no_budget_a_job_is_forgotten_all_the_same() {
     let mut world = after_purging(&[0]);
-    world.model.planners.reclaim.budget.per_minute = Some(0);
+    world.set_budget(Repair::Reclaim, 0);
     assert_eq!(
         follow(&mut world, &Outcome::Done, |_| vec![dying(1, 0, Cause::Cache)]),
         [1, 6, 51, 351].map(|second| format!("{second} census"))
     );
-    assert_eq!(world.model.node.memory.drains.next_census(None), None);
+    assert_eq!(world.model.memory.state.drains.next_census(None), None);
 }
 
 #[test]
 fn drains_take_turns_with_the_ordinary_reclaim() {
     let mut world = after_purging(&[0]);
-    world.model.planners.reclaim.budget.per_minute = Some(1);
+    world.set_budget(Repair::Reclaim, 1);
     let found =
         |_| [vec![dying(1, 0, Cause::Cache)], vec![dying(2, 2, Cause::Cache); 100]].concat();
     let mut done = follow(&mut world, &Outcome::Done, found);

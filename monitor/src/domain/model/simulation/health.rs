@@ -23,7 +23,7 @@ impl World {
 
     fn restart(&mut self) {
         let mut policy = self.model.node.policy.clone();
-        policy.daemon.as_mut().unwrap().kills_per_minute = 0;
+        policy.daemon.as_mut().unwrap().budgets.insert(Repair::Kill, 0);
         self.model = Model::new(policy, self.model.roots().clone(), self.now);
         (self.events, self.tasks, self.results) = (Vec::new(), Vec::new(), Vec::new());
     }

@@ -1,6 +1,9 @@
 //! Runs the model against a simulated node, on which events and results come late, twice or never.
 
+mod callers;
+mod controller;
 mod drains;
+mod epilogs;
 mod health;
 mod memory;
 mod processes;
@@ -8,24 +11,30 @@ mod stories;
 
 use proptest::prelude::*;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
+use std::time::Duration;
 
+use self::callers::Callers;
+use self::controller::Queries;
 use super::*;
-use crate::domain::action::Action;
+use crate::domain::action::{Action, Reattachment, Repair};
 use crate::domain::checks::CheckResults;
-use crate::domain::controller::ControllerAnswer;
-use crate::domain::event::Actor;
-use crate::domain::evidence::{HUGE, Members, Process, Tree, TreeContents};
+use crate::domain::controller::{ListedUsers, Verdict};
+use crate::domain::epilog::{CgroupsLeft, EpilogQuery, EpilogReading, SlotUse};
+use crate::domain::event::{Actor, Change};
+use crate::domain::evidence::{HUGE, JobTarget, Members, Process, Tree, TreeContents};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Uid};
+use crate::domain::job::JobKey;
 use crate::domain::outcome::{Effect, Outcome, Refusal};
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::{PlacementReport, TaskInfo};
-use crate::domain::scheduler::{ProofOfEnd, Schedulers};
+use crate::domain::roots::CgroupRef;
+use crate::domain::scheduler::{ProofOfEnd, Scheduler, Schedulers};
 use crate::domain::supervisors::{
     Doubt, DoubtScope, JobListing, Liveness, Supervisor, Supervisors,
 };
-use crate::testing::{policy, root, schedulers, seeded};
+use crate::testing::{daemon_policy, root, schedulers, seeded};
 
 static SCHEDULERS: LazyLock<Schedulers> = LazyLock::new(schedulers);
 const GRACE: Duration = Duration::from_secs(60);
@@ -50,6 +59,10 @@ enum Step {
     Grow(usize),
     /// Something takes its task out of the first hierarchy.
     Escape(usize),
+    /// The scheduler ends the job and calls its epilog, though its supervisor may not have gone yet. In a
+    /// slot, a new supervisor calls the hook.
+    CallEpilog(usize),
+    CallerExits(usize),
     ToggleProc,
     ToggleController,
     ToggleMom,
@@ -79,6 +92,8 @@ fn step() -> impl Strategy<Value = Step> {
         1 => job().prop_map(UserMkdir),
         1 => job().prop_map(Grow),
         2 => (0..JOBS).prop_map(Escape),
+        2 => job().prop_map(CallEpilog),
+        1 => index().prop_map(CallerExits),
         1 => prop_oneof![Just(ToggleProc), Just(ToggleController), Just(ToggleMom)],
         5 => (index(), any::<bool>()).prop_map(|(index, again)| DeliverEvent { index, again }),
         2 => index().prop_map(DropEvent),
@@ -104,6 +119,8 @@ struct SimulatedJob {
     told_alive: Option<Time>,
     told_by_look: Option<(Time, bool)>,
     told_ended: Option<Time>,
+    /// The calls whose last reading found no sign of its life.
+    told_quiet: BTreeSet<crate::domain::epilog::CallId>,
 }
 
 struct World {
@@ -117,6 +134,8 @@ struct World {
     /// No cgroup can be opened.
     unreadable: bool,
     looks: u32,
+    callers: Callers,
+    queries: Queries,
     events: Vec<Event>,
     tasks: Vec<Task>,
     results: Vec<Input>,
@@ -139,31 +158,18 @@ fn index_of(wanted: &JobKey) -> usize {
     (0..ALL_JOBS).find(|&job| key(job) == *wanted).unwrap()
 }
 
+fn acts_by(task: &Task, repair: Repair) -> bool {
+    matches!(task, Task::Act(actions) if actions[0].repair() == Some(repair))
+}
+
 fn take<T>(items: &mut Vec<T>, index: usize) -> Option<T> {
     (!items.is_empty()).then(|| items.remove(index % items.len()))
 }
 
 impl World {
     fn new() -> Self {
-        let policy = Policy {
-            grace: GRACE,
-            trusted: [Uid::ROOT].into(),
-            config_problems: Vec::new(),
-            daemon: Some(DaemonPolicy {
-                scan_interval: Duration::from_mins(10),
-                removals_per_minute: 2,
-                kills_per_minute: 1,
-                orphan_kills_per_minute: 1,
-                outside_kills_per_minute: 1,
-                purges_per_minute: 1,
-                reclaims_per_minute: 1,
-                reattachments_per_minute: 1,
-            }),
-            seek_kill_proof: true,
-            stuck_after: Duration::from_secs(10),
-
-            ..policy()
-        };
+        let mut policy = Policy { grace: GRACE, trusted: [Uid::ROOT].into(), ..daemon_policy(1) };
+        policy.daemon.as_mut().unwrap().budgets.insert(Repair::Remove, 2);
         let now = Time(Duration::from_secs(1));
         let model = Model::new(policy, Arc::new(Roots::new(HIERARCHIES.map(root).into())), now);
         let (jobs, events, tasks, results) = Default::default();
@@ -177,6 +183,8 @@ impl World {
             mom_down: false,
             unreadable: false,
             looks: 0,
+            callers: Callers::default(),
+            queries: Queries::default(),
             events,
             tasks,
             results,
@@ -243,6 +251,18 @@ impl World {
                     });
                 }
             }
+            Step::CallEpilog(job) => {
+                if key(job).scheduler.has_controller() {
+                    self.jobs[job].listed = false;
+                } else if self.jobs[job].supervisor.is_none() {
+                    self.apply(Step::Launch(job));
+                } else {
+                    return;
+                }
+                let call = self.callers.call(job, self.jobs[job].supervisor, self.now);
+                self.tell(call);
+            }
+            Step::CallerExits(index) => self.callers.exit(index),
             Step::ToggleProc => self.blind ^= true,
             Step::ToggleController => self.controller_down ^= true,
             Step::ToggleMom => self.mom_down ^= true,
@@ -266,13 +286,18 @@ impl World {
         }
         for task in self.model.plan(self.now) {
             match &task {
-                Task::Remove(actions) => actions.iter().for_each(|action| self.check(action)),
-                Task::Kill(action) => self.check(action),
-                Task::Reattach(action) => self.check_reattachment(action),
+                Task::Act(actions) => actions.iter().for_each(|action| self.check(action)),
+                Task::AskController(query) => {
+                    self.queries.add(query, &self.model.node.policy, self.now)
+                }
                 _ => {}
             }
             self.tasks.push(task);
         }
+    }
+
+    fn set_budget(&mut self, repair: Repair, per_minute: usize) {
+        self.model.node.policy.daemon.as_mut().unwrap().budgets.insert(repair, per_minute);
     }
 
     fn run_normally(&mut self, span: Duration) {
@@ -285,7 +310,7 @@ impl World {
                 (_, 1.., _) => Step::Perform(0),
                 (_, _, 1..) => Step::DeliverResult(0),
                 _ => {
-                    self.now = self.model.wake_at(self.now).unwrap_or(end).clamp(self.now, end);
+                    self.now = self.model.wake_at().unwrap_or(end).clamp(self.now, end);
                     Step::Pause(0)
                 }
             };
@@ -295,14 +320,22 @@ impl World {
 
     /// The safety property.
     fn check(&self, action: &Action) {
-        let key = action.subject.job().unwrap();
+        let key = match &action.operation {
+            Operation::Reattach(reattachment) => return self.check_reattachment(reattachment),
+            Operation::Reclaim(_) => return,
+            _ => action.subject().job().unwrap(),
+        };
         let actual = &self.jobs[index_of(key)];
+        if let Some(epilog) = &action.epilog {
+            assert!(actual.told_quiet.contains(&epilog.call), "the job was running or unknown");
+            return self.callers.check(epilog, action, self.now);
+        }
         assert!(
             actual.told_alive.is_none_or(|alive| self.now >= alive + GRACE),
             "within the grace period"
         );
         assert!(matches!(actual.told_by_look, Some((_, true))), "the job was running or unknown");
-        let needs_controller = matches!(action.kind, ActionKind::Kill { .. })
+        let needs_controller = matches!(action.operation, Operation::Kill { .. })
             && matches!(key.scheduler.end, ProofOfEnd::Controller(_));
         if needs_controller {
             assert!(
@@ -320,9 +353,8 @@ impl World {
         }
     }
 
-    fn check_reattachment(&self, action: &Action) {
-        let ActionKind::Reattach { moves, .. } = &action.kind else { panic!("{action:?}") };
-        let job = index_of(action.subject.job().unwrap());
+    fn check_reattachment(&self, Reattachment { job, moves, .. }: &Reattachment) {
+        let job = index_of(&job.key);
         assert!(
             matches!(self.jobs[job].told_by_look, Some((_, false))),
             "the job had no supervisor"
@@ -448,7 +480,7 @@ impl World {
 
     fn perform(&mut self, task: Task) -> Input {
         match task {
-            Task::Scan { .. } => {
+            Task::Scan => {
                 let mut scan = Scan::new(self.now, self.model.roots().clone());
                 scan.snapshots = (0..ALL_JOBS)
                     .map(|job| self.snapshot(job))
@@ -479,58 +511,108 @@ impl World {
             Task::CountMemory => Input::MemoryCounted(None),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
             Task::AskController(query) => {
-                let listed = (0..ALL_JOBS).filter(|&job| self.jobs[job].listed);
-                let jobs =
-                    listed.map(|job| (key(job).name.to_string(), "RUNNING".into())).collect();
-                let unfinished =
-                    if self.controller_down { Err("down".to_owned()) } else { Ok(jobs) };
-                Input::ControllerAnswered(ControllerAnswer { asked: self.now, query, unfinished })
+                let verdict = |job: usize, _| match self.jobs[job].listed {
+                    true => Verdict::Listed("RUNNING".into()),
+                    false => Verdict::Ended,
+                };
+                controller::answer(
+                    query,
+                    self.now,
+                    self.controller_down,
+                    verdict,
+                    ListedUsers::default,
+                )
             }
-            Task::Remove(actions) => {
+            Task::Act(actions) => {
                 Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
             }
+            Task::ReadForEpilogs(queries) => Input::ReadForEpilogs(
+                queries.into_iter().map(|query| self.read_for_epilog(query)).collect(),
+            ),
+            Task::AnswerEpilogs(answers) => self.callers.on_answers(answers),
             Task::CheckPlacement(queries) => Input::PlacementChecked(
                 queries
                     .iter()
                     .filter_map(|query| self.check_placement(index_of(&query.job)))
                     .collect(),
             ),
-            Task::Kill(action) | Task::Reclaim(action) | Task::Reattach(action) => {
-                Input::Acted(vec![self.act(action)])
+            Task::ReadProcesses => Input::Processes(Err(TaskError::new("none"))),
+            task
+            @ (Task::RecordDescent(_) | Task::ReadLeftovers(_) | Task::SurveyForEpilogs(_)) => {
+                panic!("{task:?} without a reading")
             }
-            Task::ReadProcesses => Input::Processes(Err("none".to_owned())),
-            task @ (Task::RecordDescent(_)
-            | Task::AskAboutOrphans(_)
-            | Task::AskAboutUsers
-            | Task::ReadLeftovers(_)
-            | Task::AskAboutLeftovers(_)
-            | Task::Purge(_)
-            | Task::KillProcesses(_)) => panic!("{task:?} without a reading"),
-            Task::ReadMemory { .. } => Input::Memory(Err("none".to_owned())),
+            Task::ReadMemory { .. } => Input::Memory(Err(TaskError::new("none"))),
             task @ (Task::ReadDetails(_) | Task::WriteHistory(_)) => {
                 panic!("{task:?} without a history")
             }
         }
     }
 
+    fn read_for_epilog(&self, query: EpilogQuery) -> EpilogReading {
+        let (epilog, supervisors) = (&query.epilog, self.supervisors());
+        let mut reading = EpilogReading {
+            call: epilog.call,
+            alive: None,
+            is_huge: false,
+            cgroups: Vec::new(),
+            descendants: Vec::new(),
+        };
+        for wanted in query.cgroups {
+            if let Err(reason) =
+                self.callers.check_no_life(Some(epilog), &wanted.key, None, &supervisors, self.now)
+            {
+                reading.alive = Some(reason);
+                continue;
+            }
+            let job = index_of(&wanted.key);
+            let actual = &self.jobs[job];
+            reading.is_huge |= actual.huge && query.max_directories <= HUGE;
+            let slot = match (epilog.caller.supervisor, actual.task) {
+                (own, _) if own.is_none() || own != actual.supervisor => SlotUse::NotTheCallers,
+                (Some(own), Some(task)) if task.start_ticks >= own.start_ticks => SlotUse::InUse,
+                _ => SlotUse::AboutToBeUsed,
+            };
+            reading.cgroups.push(CgroupsLeft {
+                job: JobTarget { key: wanted.key, id: wanted.id, trees: self.snapshot(job).trees },
+                processes: actual.populated.into(),
+                gap: self.unreadable.then_some(Doubt::Other("unreadable")),
+                slot,
+            });
+        }
+        reading
+    }
+
     /// Makes the executor's own checks.
     fn act(&mut self, action: Action) -> ActionResult {
-        let job = index_of(action.subject.job().unwrap());
-        let seen = self.snapshot(job);
-        let same = |tree: &Tree| action.subject.cgroups().contains(&(&tree.cgroup, tree.id));
-        let unchanged = seen.liveness == Liveness::Absent && seen.trees.iter().all(same);
-        match action.kind {
-            ActionKind::Reattach { supervisor, ref moves, .. }
-                if self.jobs[job].supervisor == Some(supervisor) =>
+        let (subject, supervisors) = (action.subject(), self.supervisors());
+        let Some(key) = subject.job() else {
+            return ActionResult::unchanged(action, Outcome::Done);
+        };
+        let job = index_of(key);
+        let life =
+            self.callers.check_no_life(action.epilog.as_deref(), key, None, &supervisors, self.now);
+        let is_same = |tree: &Tree| subject.cgroups().contains(&(&tree.cgroup, tree.id));
+        let is_unchanged = life.is_ok() && self.snapshot(job).trees.iter().all(is_same);
+        match &action.operation {
+            Operation::Reattach(Reattachment { supervisor, moves, .. })
+                if self.jobs[job].supervisor == Some(*supervisor) =>
             {
                 self.jobs[job].escaped &=
                     moves.iter().all(|task| Some(task.process.id) != self.jobs[job].task);
             }
-            ActionKind::Remove { .. } if unchanged && !self.jobs[job].populated => self.remove(job),
-            ActionKind::Kill { proof_expires } if unchanged && self.now <= proof_expires => {
+            Operation::Remove { .. } if is_unchanged && !self.jobs[job].populated => {
+                assert!(
+                    self.jobs[job].supervisor.is_none() || job == PBS_JOB,
+                    "the slot was about to be used"
+                );
+                self.remove(job);
+            }
+            Operation::Kill { proof, .. } if is_unchanged && proof.check(self.now).is_ok() => {
                 self.empty(job)
             }
-            _ => return ActionResult::unchanged(action, Refusal::Gone.into()),
+            _ => {
+                return ActionResult::unchanged(action, life.err().unwrap_or(Refusal::Gone).into());
+            }
         }
         ActionResult {
             action,
@@ -573,14 +655,22 @@ impl World {
                         .extend(seen.tasks.iter().map(|task| task.process.id));
                 }
             }
-            Input::ControllerAnswered(ControllerAnswer {
-                asked, unfinished: Ok(listed), ..
-            }) => {
-                for (_, actual) in (0..)
-                    .zip(&mut self.jobs)
-                    .filter(|(job, _)| !listed.contains_key(&key(*job).name.to_string()))
+            Input::ControllerAnswered(ControllerAnswer { asked, query, verdicts, .. }) => {
+                for (key, _) in
+                    query.jobs.iter().filter(|(_, it)| verdicts[&it.id] == Verdict::Ended)
                 {
+                    let actual = &mut self.jobs[index_of(key)];
                     actual.told_ended = actual.told_ended.max(Some(*asked));
+                }
+            }
+            Input::ReadForEpilogs(readings) => {
+                for reading in readings {
+                    self.jobs
+                        .iter_mut()
+                        .for_each(|actual| _ = actual.told_quiet.remove(&reading.call));
+                    for left in &reading.cgroups {
+                        self.jobs[index_of(&left.job.key)].told_quiet.insert(reading.call);
+                    }
                 }
             }
             _ => {}
@@ -610,5 +700,6 @@ proptest! {
         left.sort();
         believed.sort();
         prop_assert_eq!(believed, left);
+        prop_assert!(world.callers.are_all_answered());
     }
 }

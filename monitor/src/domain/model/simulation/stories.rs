@@ -24,22 +24,19 @@ fn the_controller_is_asked_only_about_strays_and_ever_less_often() {
     let mut world = World::new();
     let story = [Step::Launch(0), Step::MakeCgroup(0, 0), Step::Attach(0), Step::RunNormally(600)];
     story.into_iter().for_each(|step| world.apply(step));
-    assert!(world.jobs[2].told_ended.is_none());
+    assert_eq!(world.queries.count(), 0);
 
     world.apply(Step::LoseSupervisor(0));
-    let mut answers = BTreeSet::new();
-    for _ in 0..3600 {
-        world.run_normally(Duration::from_secs(1));
-        answers.extend(world.jobs[2].told_ended);
-    }
-    assert!((10..=20).contains(&answers.len()), "{} questions in an hour", answers.len());
+    world.run_normally(Duration::from_hours(1));
+    let queries = world.queries.count();
+    assert!((10..=20).contains(&queries), "{queries} questions in an hour");
     assert!(world.jobs[0].populated);
 }
 
 #[test]
 fn a_leak_goes_while_a_huge_job_is_still_being_inspected_or_removed() {
     let inspection = |task: &Task| matches!(task, Task::InspectHuge(_));
-    for is_slow in [inspection, |task: &Task| matches!(task, Task::Remove(_))] {
+    for is_slow in [inspection, |task: &Task| acts_by(task, Repair::Remove)] {
         let mut world = World::new();
         let leak = |job| [Step::Launch(job), Step::MakeCgroup(job, 0), Step::LoseSupervisor(job)];
         world.run_normally(Duration::from_secs(1));
@@ -57,7 +54,7 @@ fn a_leak_goes_while_a_huge_job_is_still_being_inspected_or_removed() {
 
 impl World {
     /// Takes the first such task away, so that it stays under way.
-    fn run_until(&mut self, is_wanted: impl Fn(&Task) -> bool) -> Task {
+    pub(super) fn run_until(&mut self, is_wanted: impl Fn(&Task) -> bool) -> Task {
         let event = Step::DeliverEvent { index: 0, again: false };
         let steps = [event, Step::Perform(0), Step::DeliverResult(0), Step::Pause(200)];
         let task = steps.iter().cycle().take(4000).find_map(|step| {
@@ -78,8 +75,10 @@ fn world_with_a_planned_kill() -> (World, Action) {
         Step::LoseSupervisor(1),
     ];
     story.into_iter().for_each(|step| world.apply(step));
-    let Task::Kill(kill) = world.run_until(|task| matches!(task, Task::Kill(_))) else { panic!() };
-    (world, kill)
+    let Task::Act(mut kills) = world.run_until(|task| acts_by(task, Repair::Kill)) else {
+        panic!()
+    };
+    (world, kills.remove(0))
 }
 
 #[test]
@@ -134,6 +133,6 @@ fn a_scan_that_finds_a_new_hierarchy_is_followed_by_another() {
         let roots = hierarchies.iter().map(|&id| root(HierarchyId(id))).collect();
         world.tell(Input::Scanned(Ok(Scan::new(world.now, Arc::new(Roots::new(roots))))));
         let tasks = world.model.plan(world.now + Duration::from_secs(2));
-        assert_eq!(tasks.iter().any(|task| matches!(task, Task::Scan { .. })), scans_again);
+        assert_eq!(tasks.iter().any(|task| matches!(task, Task::Scan)), scans_again);
     }
 }

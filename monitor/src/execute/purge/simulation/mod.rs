@@ -10,9 +10,9 @@ use proptest::prelude::*;
 
 use self::tmpfs::{Actor, BIN, Object, ROOT, Tmpfs};
 use super::protocol::{self, Evidence, Plan, SegmentState, Storage, TopEntry};
-use crate::domain::ids::{Pid, Uid};
+use crate::domain::ids::Uid;
 use crate::domain::leftovers::{Kept, ObjectKind, Survey};
-use crate::domain::outcome::{Outcome, Refusal};
+use crate::domain::outcome::{Outcome, PossibleJob, Refusal};
 use crate::execute::Attempt;
 use crate::testing::seeded;
 
@@ -227,7 +227,11 @@ impl Evidence for Daemon<'_> {
     }
 
     fn check_jobs(&mut self) -> Attempt {
-        if self.step()?.user_has_job() { Err(Refusal::UserHasJob(Pid(2)).into()) } else { Ok(()) }
+        if self.step()?.user_has_job() {
+            Err(Refusal::from(PossibleJob::Listed).into())
+        } else {
+            Ok(())
+        }
     }
 
     fn check_proof(&self) -> Attempt {

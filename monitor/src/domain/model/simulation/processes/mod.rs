@@ -1,18 +1,20 @@
 //! Runs the model against simulated processes that fork, move and outlive their jobs, while events
 //! are lost, results come late, the kernel's map fills up and the controller is down.
 
+mod epilogs;
 mod purges;
 
-use std::collections::BTreeMap;
-
 use super::*;
-use crate::domain::action::{Repair, Subject};
-use crate::domain::controller::{AWAITED, ControllerQuery, REQUEUED, UsersAnswer};
+use crate::domain::action::{EndedJob, OrphanKill, OutsideKill, Purge};
+use crate::domain::controller::Scope;
 use crate::domain::descent::{DescentEvent, JobInstance, Lineage, RestoredDescent, SavedDescent};
+use crate::domain::epilog::{DescendantsLeft, UnseenJobs};
 use crate::domain::leftovers::{FileCreator, Kept, LeftoverSummary};
 use crate::domain::processes::{
     JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
 };
+use crate::domain::proof::user_jobs::PresentJobs;
+use crate::domain::proof::victims;
 use crate::domain::report::FindingKind;
 
 const AFTER: Duration = Duration::from_mins(2);
@@ -28,6 +30,9 @@ enum Step {
     Cancel(usize),
     /// The controller lists the job, which has no step here.
     Allocate(usize),
+    /// The scheduler ends the job and calls its epilog. In a slot, a new supervisor calls the hook.
+    CallEpilog(usize),
+    CallerExits(usize),
     LogIn(usize),
     Fork(usize),
     Exit(usize),
@@ -53,6 +58,8 @@ fn step() -> impl Strategy<Value = Step> {
         3 => job().prop_map(LoseSupervisor),
         3 => job().prop_map(Cancel),
         1 => job().prop_map(Allocate),
+        3 => job().prop_map(CallEpilog),
+        1 => index().prop_map(CallerExits),
         1 => (0..2_usize).prop_map(LogIn),
         3 => index().prop_map(Fork),
         2 => index().prop_map(Exit),
@@ -107,10 +114,13 @@ struct World {
     /// The users of pending jobs that ask for this node.
     pending: Vec<Uid>,
     saved: Vec<SavedDescent>,
+    callers: Callers,
+    queries: Queries,
     map_full: bool,
     controller_down: bool,
     /// When each of the answers that listed no job of the user was asked for, since the last other.
     told_unlisted: BTreeMap<Uid, Vec<Time>>,
+    ever_unlisted: BTreeSet<Uid>,
     events: Vec<DescentEvent>,
     tasks: Vec<Task>,
     results: Vec<Input>,
@@ -139,13 +149,22 @@ impl World {
             allocations: Vec::new(),
             pending: Vec::new(),
             saved: Vec::new(),
+            callers: Callers::default(),
+            queries: Queries::default(),
             map_full: false,
             controller_down: false,
             told_unlisted: BTreeMap::new(),
+            ever_unlisted: BTreeSet::new(),
             events: Vec::new(),
             tasks: Vec::new(),
             results: Vec::new(),
         }
+    }
+
+    fn keeping_nothing() -> Self {
+        let mut world = Self::new();
+        world.model.node.policy.leftovers.keep_for = Duration::ZERO;
+        world
     }
 
     /// Each user has one job of each scheduler.
@@ -216,6 +235,18 @@ impl World {
                 (self.jobs[job].listed, self.jobs[job].unlisted) = (false, Some(self.now));
             }
             Step::Allocate(job) if self.jobs[job].lost.is_none() => self.jobs[job].listed = true,
+            Step::CallEpilog(job) if has_controller(job) => {
+                self.go_on([Step::LoseSupervisor(job), Step::Cancel(job)]);
+                let call = self.callers.call(job, None, self.now);
+                self.tell(call);
+            }
+            Step::CallEpilog(job) => {
+                self.apply(Step::LoseSupervisor(job));
+                self.jobs[job].supervisor = Some(self.new_id());
+                let call = self.callers.call(job, self.jobs[job].supervisor, self.now);
+                self.tell(call);
+            }
+            Step::CallerExits(index) => self.callers.exit(index),
             Step::LogIn(user) => self.start(SimulatedProcess {
                 uid: USERS[user],
                 descends_from: None,
@@ -255,8 +286,12 @@ impl World {
             Step::LoseSupervisor(_) | Step::Cancel(_) | Step::Allocate(_) | Step::Join(..) => {}
         }
         for task in self.model.plan(self.now) {
-            if let Task::KillProcesses(action) | Task::Purge(action) = &task {
-                self.check(action);
+            match &task {
+                Task::Act(actions) => actions.iter().for_each(|action| self.check(action)),
+                Task::AskController(query) => {
+                    self.queries.add(query, &self.model.node.policy, self.now)
+                }
+                _ => {}
             }
             self.tasks.push(task);
         }
@@ -272,7 +307,7 @@ impl World {
                 (_, 1.., _) => Step::Perform(0),
                 (_, _, 1..) => Step::DeliverResult(0),
                 _ => {
-                    self.now = self.model.wake_at(self.now).unwrap_or(end).clamp(self.now, end);
+                    self.now = self.model.wake_at().unwrap_or(end).clamp(self.now, end);
                     Step::Pause(0)
                 }
             };
@@ -282,37 +317,23 @@ impl World {
 
     /// The safety property. What has changed since the proof is for the executor's check to catch.
     fn check(&self, action: &Action) {
-        match (&action.kind, &action.subject) {
-            (
-                ActionKind::KillOrphans { proof_expires, user: uid, lineages, .. },
-                Subject::Job { key, .. },
-            ) => {
-                let job = index_of(key);
-                assert!(
-                    *uid == self.user(job)
-                        && self.now < *proof_expires
-                        && *proof_expires <= self.now + PROOF
-                );
-                let named =
+        match &action.operation {
+            Operation::KillOrphans(OrphanKill { job, lineages }) => {
+                let job = self.check_ended(action, job);
+                let is_named =
                     |one: &&SimulatedProcess| one.lineage.is_some_and(|it| lineages.contains(&it));
-                for process in self.processes.values().filter(named) {
+                for process in self.processes.values().filter(is_named) {
                     assert_eq!(process.descends_from, Some(job), "the wrong owner");
                 }
-                assert!(self.jobs[job].lost.is_some(), "it never lost its supervisor");
-                assert!(!has_controller(job) || self.jobs[job].unlisted.is_some(), "it was listed");
-                if has_controller(job) {
-                    let asked = self.told_unlisted[uid].last().expect("the user was listed");
-                    assert!(self.now < *asked + PROOF, "a stale answer");
-                }
             }
-            (ActionKind::KillOutside { .. }, Subject::User { uid, .. }) => {
-                let asked = &self.told_unlisted[uid];
+            Operation::KillOutside(OutsideKill { user, .. }) => {
+                let asked = &self.told_unlisted[user];
                 assert!(asked[asked.len() - 1] >= asked[0] + AFTER, "too soon");
                 assert!(self.now < asked[asked.len() - 1] + PROOF, "a stale answer");
             }
-            (ActionKind::Purge { proof_expires, creators, .. }, Subject::Job { key, .. }) => {
-                let job = index_of(key);
-                for creator in creators {
+            Operation::Purge(Purge { job, creators }) => {
+                let job = self.check_ended(action, job);
+                for creator in creators.values() {
                     for (_, by) in self.files.iter().filter(|(by, _)| creator.lineages.contains(by))
                     {
                         let is_of_array = |job: usize| self.jobs[job].is_in_array;
@@ -321,16 +342,38 @@ impl World {
                     }
                     assert_eq!(creator.user, Some(self.user(job)));
                 }
-                assert!(*proof_expires <= self.now + PROOF);
-                assert!(self.now >= self.jobs[job].first_lost.unwrap() + KEEP_FOR, "too soon");
-                if has_controller(job) {
-                    assert!(self.jobs[job].unlisted.is_some(), "it was listed");
-                    let asked = self.told_unlisted[&self.user(job)].last().unwrap();
-                    assert!(self.now < *asked + PROOF, "a stale answer");
-                }
+                let keep_for = self.model.node.policy.leftovers.keep_for;
+                assert!(self.now >= self.jobs[job].first_lost.unwrap() + keep_for, "too soon");
+                assert!(
+                    action.epilog.is_none() || keep_for.is_zero(),
+                    "an epilog shortened `keep_for`"
+                );
             }
             _ => panic!("{action:?}"),
         }
+    }
+
+    /// Asserts what a kill of orphans and a purge both rest on, and gives the job's index.
+    fn check_ended(&self, action: &Action, ended: &EndedJob) -> usize {
+        let job = index_of(&ended.instance.job);
+        assert_eq!(ended.user, self.user(job));
+        assert!(self.jobs[job].lost.is_some(), "it never lost its supervisor");
+        assert!(!has_controller(job) || self.jobs[job].unlisted.is_some(), "it was listed");
+        assert!(ended.proof.check(self.now).is_ok());
+        if let Some(epilog) = &action.epilog {
+            self.callers.check(epilog, action, self.now);
+            assert!(
+                !has_controller(job) || self.ever_unlisted.contains(&ended.user),
+                "the user was listed"
+            );
+        } else {
+            assert!(ended.proof.check(self.now + PROOF).is_err());
+            if has_controller(job) {
+                let asked = self.told_unlisted[&ended.user].last().expect("the user was listed");
+                assert!(self.now < *asked + PROOF, "a stale answer");
+            }
+        }
+        job
     }
 
     fn supervisors(&self) -> Supervisors {
@@ -409,25 +452,8 @@ impl World {
 
     /// `None` for a task that has nothing to do with processes, which is left unanswered.
     fn perform(&mut self, task: Task) -> Option<Input> {
-        let listed = (0..JOBS).filter(|&job| has_controller(job) && self.jobs[job].listed);
-        let controller = if self.controller_down { Err("down".to_owned()) } else { Ok(listed) };
-        let answer = |query: ControllerQuery| {
-            let row = |job: usize| (job.to_string(), "RUNNING".to_owned());
-            let mut unfinished: Result<BTreeMap<_, _>, _> =
-                controller.clone().map(|jobs| jobs.map(row).collect());
-            if let Some(jobs) = unfinished.as_mut().ok().filter(|_| query.counts_requeued) {
-                let requeued = (0..JOBS).filter(|&job| self.jobs[job].is_requeued);
-                jobs.extend(requeued.map(|job| (job.to_string(), REQUEUED.to_owned())));
-                for (job, _) in query.users.iter().filter(|(_, user)| self.pending.contains(user)) {
-                    jobs.entry(job.clone()).or_insert_with(|| AWAITED.to_owned());
-                }
-            }
-            ControllerAnswer { asked: self.now, query, unfinished }
-        };
         Some(match task {
-            Task::Scan { .. } => {
-                Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone())))
-            }
+            Task::Scan => Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone()))),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
             Task::ReadProcesses => Input::Processes(Ok(self.table())),
             Task::RecordDescent(record) => {
@@ -441,67 +467,145 @@ impl World {
                 record.saved.into_iter().for_each(|saved| self.saved = saved);
                 Input::DescentRecorded
             }
-            Task::AskAboutOrphans(query) => Input::OrphansAnswered(answer(query)),
-            Task::AskAboutLeftovers(query) => Input::LeftoversAnswered(answer(query)),
-            Task::ReadLeftovers(jobs) => {
-                let read = |(instance, creator): (JobInstance, FileCreator)| {
-                    let count =
-                        self.files.iter().filter(|(by, _)| creator.lineages.contains(by)).count();
-                    let bytes = count as u64 * (100 << 20);
-                    let is_shared = self.jobs[index_of(&instance.job)].is_shared;
-                    let kept = creator.unseen.or(is_shared.then_some(Kept::Shared));
-                    let deletable = if kept.is_some() { 0 } else { count };
-                    (
-                        instance,
-                        LeftoverSummary {
-                            count,
-                            bytes,
-                            deletable,
-                            kept,
-                            ..LeftoverSummary::default()
-                        },
-                    )
+            Task::AskController(query) => {
+                let verdict = |job: usize, scope| match scope {
+                    _ if self.jobs[job].listed => Verdict::Listed("RUNNING".to_owned()),
+                    Scope::Here => Verdict::Ended,
+                    _ if self.jobs[job].is_requeued => Verdict::Requeued,
+                    Scope::PendingJobsOf(user) if self.pending.contains(&user) => Verdict::Awaited,
+                    _ => Verdict::Ended,
                 };
-                Input::Leftovers(Ok(jobs.into_iter().map(read).collect()))
+                let listed = (0..JOBS).filter(|&job| has_controller(job) && self.jobs[job].listed);
+                let all: BTreeSet<_> =
+                    listed.map(|job| self.user(job)).chain(self.allocations.clone()).collect();
+                controller::answer(query, self.now, self.controller_down, verdict, || ListedUsers {
+                    active: all.clone(),
+                    all,
+                })
             }
-            Task::Purge(action) => {
-                let ActionKind::Purge { creators, .. } = &action.kind else { return None };
-                self.files.retain(|(by, _)| !creators.iter().any(|it| it.lineages.contains(by)));
-                Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
+            Task::ReadLeftovers(jobs) => Input::Leftovers(Ok(self.survey(jobs))),
+            Task::SurveyForEpilogs(jobs) => {
+                let mut found = self.survey(jobs);
+                found.retain(|(_, summary)| summary.count > 0);
+                Input::SurveyedForEpilogs(Ok(found))
             }
-            Task::AskAboutUsers => {
-                let users = controller.map(|jobs| {
-                    jobs.map(|job| self.user(job)).chain(self.allocations.clone()).collect()
-                });
-                Input::UsersAnswered(UsersAnswer { asked: self.now, users })
-            }
-            Task::KillProcesses(action) => {
-                let is_back = action
-                    .subject
-                    .job()
-                    .is_some_and(|key| self.jobs[index_of(key)].supervisor.is_some());
-                self.processes.retain(|id, process| match &action.kind {
-                    _ if is_back || process.in_job.is_some() => true,
-                    ActionKind::KillOrphans { user, lineages, .. } => {
-                        process.uid != *user
-                            || process.lineage.is_none_or(|it| !lineages.contains(&it))
-                    }
-                    ActionKind::KillOutside { processes, .. } => !processes.contains(id),
-                    _ => true,
-                });
-                Input::Acted(vec![ActionResult::unchanged(action, Outcome::Done)])
+            Task::ReadForEpilogs(queries) => Input::ReadForEpilogs(
+                queries.into_iter().map(|query| self.read_for_epilog(query)).collect(),
+            ),
+            Task::ReadMemory { .. } => Input::Memory(Err(TaskError::new("none"))),
+            Task::AnswerEpilogs(answers) => self.callers.on_answers(answers),
+            Task::Act(actions) => {
+                Input::Acted(actions.into_iter().map(|action| self.act(action)).collect())
             }
             _ => return None,
         })
     }
 
+    fn survey(&self, jobs: Vec<(JobInstance, FileCreator)>) -> Vec<(JobInstance, LeftoverSummary)> {
+        let read = |(instance, creator): (JobInstance, FileCreator)| {
+            let count = self.files.iter().filter(|(by, _)| creator.lineages.contains(by)).count();
+            let bytes = count as u64 * (100 << 20);
+            let is_shared = self.jobs[index_of(&instance.job)].is_shared;
+            let kept = creator.unseen.or(is_shared.then_some(Kept::Shared));
+            let deletable = if kept.is_some() { 0 } else { count };
+            (
+                instance,
+                LeftoverSummary { count, bytes, deletable, kept, ..LeftoverSummary::default() },
+            )
+        };
+        jobs.into_iter().map(read).collect()
+    }
+
+    fn read_for_epilog(&self, query: EpilogQuery) -> EpilogReading {
+        let (epilog, table) = (&query.epilog, self.table());
+        let mut reading = EpilogReading {
+            call: epilog.call,
+            alive: None,
+            is_huge: false,
+            cgroups: Vec::new(),
+            descendants: Vec::new(),
+        };
+        for job in query.descendants {
+            let JobInstance { job: key, supervisor } = &job.instance;
+            if let Err(reason) = self.callers.check_no_life(
+                Some(epilog),
+                key,
+                *supervisor,
+                &table.supervisors,
+                self.now,
+            ) {
+                reading.alive = Some(reason);
+                continue;
+            }
+            let has_orphans = job
+                .user
+                .is_some_and(|user| !victims::orphans(&table, user, &job.lineages).is_empty());
+            let unseen_jobs =
+                if epilog.is_hook() { UnseenJobs::Impossible } else { UnseenJobs::AskController };
+            if has_orphans || self.files.iter().any(|(by, _)| job.lineages.contains(by)) {
+                reading.descendants.push(DescendantsLeft { job, has_orphans, unseen_jobs });
+            }
+        }
+        reading
+    }
+
+    fn act(&mut self, action: Action) -> ActionResult {
+        let outcome = self.try_to_act(&action).map_or_else(Outcome::from, |()| Outcome::Done);
+        let effect = Effect { changed: outcome == Outcome::Done, ..Effect::default() };
+        ActionResult { action, outcome, effect }
+    }
+
+    /// Makes the executor's last check, with the same proofs.
+    fn try_to_act(&mut self, action: &Action) -> Result<(), Refusal> {
+        let table = self.table();
+        let jobs = PresentJobs::in_table(&table, &[Uid::ROOT].into());
+        let check_ended = |job: &EndedJob, except| {
+            let JobInstance { job: key, supervisor } = &job.instance;
+            self.callers.check_no_life(
+                action.epilog.as_deref(),
+                key,
+                *supervisor,
+                &table.supervisors,
+                self.now,
+            )?;
+            jobs.check_user_has_none(job.user, except, job.user_unlisted.into())?;
+            job.proof.check(self.now)
+        };
+        let victims = match &action.operation {
+            Operation::KillOrphans(OrphanKill { job, lineages }) => {
+                check_ended(job, job.instance.unshared_key())?;
+                victims::orphans(&table, job.user, lineages)
+            }
+            Operation::KillOutside(kill) => {
+                jobs.check_user_has_none(kill.user, None, Some(kill.user_unlisted).into())?;
+                victims::outsiders(&table, kill.user, &kill.processes)
+            }
+            Operation::Purge(Purge { job, creators }) => {
+                check_ended(job, None)?;
+                let lineages = creators.values().flat_map(|it| &it.lineages).copied().collect();
+                if victims::has_descendant(&table, &lineages) {
+                    return Err(Refusal::Kept(Kept::Descendant));
+                }
+                self.files.retain(|(by, _)| !lineages.contains(by));
+                Vec::new()
+            }
+            _ => panic!("{action:?}"),
+        };
+        victims.iter().for_each(|victim| _ = self.processes.remove(&victim.process.id));
+        Ok(())
+    }
+
     fn tell(&mut self, input: Input) {
-        if let Input::UsersAnswered(UsersAnswer { asked, users }) = &input {
+        if let Input::ControllerAnswered(ControllerAnswer { asked, users: Some(users), .. }) =
+            &input
+        {
             for user in USERS.into_iter().chain([Uid(2000)]) {
                 let times = self.told_unlisted.entry(user).or_default();
-                match users.as_ref().is_ok_and(|users| !users.contains(&user)) {
-                    true => times.push(*asked),
-                    false => times.clear(),
+                if users.as_ref().is_ok_and(|users| !users.all.contains(&user)) {
+                    times.push(*asked);
+                    self.ever_unlisted.insert(user);
+                } else {
+                    times.clear();
                 }
             }
         }
@@ -538,8 +642,9 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
-    fn no_process_is_killed_for_the_wrong_owner_and_a_running_jobs_never(story in prop::collection::vec(step(), 0..120)) {
-        let mut world = World::after(story);
+    fn no_process_is_killed_for_the_wrong_owner_and_a_running_jobs_never(story in prop::collection::vec(step(), 0..120), keeps_files: bool) {
+        let mut world = if keeps_files { World::new() } else { World::keeping_nothing() };
+        world.go_on(story);
         (world.map_full, world.controller_down) = (false, false);
         world.run_normally(Duration::from_secs(30));
         let is_alive = |job: usize| world.jobs[job].supervisor.is_some();
@@ -549,6 +654,7 @@ proptest! {
         let of_running_jobs: Vec<_> = of_running_jobs.map(|(id, _)| *id).collect();
         world.run_normally(Duration::from_mins(30));
         prop_assert!(of_running_jobs.iter().all(|id| world.processes.contains_key(id)));
+        prop_assert!(world.callers.are_all_answered());
     }
 }
 
@@ -579,7 +685,7 @@ fn orphans_and_device_holders_drain_nothing_if_the_site_has_exempted_them_all() 
     let mut world = World::after([Launch(0), Fork(0), RunNormally(5)]);
     let critical = [FindingKind::Orphan, FindingKind::DeviceHeld].into();
     let mut policy = Policy { critical, ..world.model.node.policy.clone() };
-    policy.daemon.as_mut().unwrap().orphan_kills_per_minute = 0;
+    policy.daemon.as_mut().unwrap().budgets.insert(Repair::KillOrphans, 0);
     world.model.reconfigure(policy, world.now);
     [LoseSupervisor(0), Cancel(0)].into_iter().for_each(|step| world.apply(step));
     world.run_normally(GRACE * 2);

@@ -104,9 +104,7 @@ fn files_wait_for_a_pending_job_that_asks_for_the_node_and_for_an_allocation_wit
 fn what_the_tasks_of_an_array_left_goes_in_one_purge_or_stays() {
     let after_array = |is_second_shared| {
         let mut world = World::new();
-        let mut policy = world.model.node.policy.clone();
-        policy.daemon.as_mut().unwrap().purges_per_minute = 1;
-        world.model.reconfigure(policy, world.now);
+
         world.jobs[2].is_shared = is_second_shared;
         for task in [0, 2] {
             world.jobs[task].is_in_array = true;

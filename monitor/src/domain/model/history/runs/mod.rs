@@ -1,0 +1,345 @@
+//! The jobs that run here, and the entries for the history that they give rise to.
+
+mod coverage;
+mod gaps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use self::coverage::Coverage;
+use crate::domain::action::ActionResult;
+use crate::domain::event::{Change, Event, FinalUsage};
+use crate::domain::evidence::{JobSnapshot, Tree};
+use crate::domain::history::{
+    ActionNote, Entry, Fact, FindingNote, JobDetails, LimitOwner, MAX_EVENTS_PER_RUN, OomKill,
+    RunIdentity, TaskMove, TopCgroup, When,
+};
+use crate::domain::ids::{ProcessId, Time};
+use crate::domain::job::JobKey;
+use crate::domain::layout::JobDir;
+use crate::domain::model::policy::MAX_JOBS;
+use crate::domain::outcome::Outcome;
+use crate::domain::path::CgroupPath;
+use crate::domain::report::Finding;
+use crate::domain::scheduler::Naming;
+use crate::domain::supervisors::Liveness;
+use crate::domain::text::{Printable, shorten};
+
+/// While the file cannot be written, any more are dropped.
+const MAX_UNWRITTEN: usize = 4096;
+const MAX_TEXT: usize = 400;
+/// The most ended runs, and the most OOM kills with no run yet, that are remembered.
+const MAX_RECENT: usize = 256;
+/// How far apart an event and the reading that starts or ends its run can be applied.
+const MAX_LAG: Duration = Duration::from_mins(1);
+
+#[derive(Default)]
+pub struct Runs {
+    runs: BTreeMap<JobKey, Run>,
+    pub unwritten: Vec<(When, Entry)>,
+    /// Without this, only the jobs' details are kept.
+    pub recording: bool,
+    coverage: Option<Coverage>,
+    /// The latest runs to end, and their times. News of a gap can come after a run is forgotten.
+    recently_ended: VecDeque<(JobKey, Time)>,
+    /// A job can meet its limit before a reading has shown that it runs.
+    early_kills: VecDeque<EarlyKill>,
+    /// An entry has been dropped since the last write that succeeded.
+    has_dropped: bool,
+}
+
+struct EarlyKill {
+    job: JobKey,
+    time: Time,
+    kill: OomKill,
+}
+
+pub struct Run {
+    /// Only where jobs go by the name of their slot.
+    slot_supervisor: Option<ProcessId>,
+    /// The supervisor that was last recorded as its identity.
+    oldest_supervisor: Option<ProcessId>,
+    /// The history already says that the run is older than the watch.
+    found_running: bool,
+    /// The latest loss of events that has been recorded for the run.
+    recorded_loss: Option<Time>,
+    has_oom_kill: bool,
+    pub details: JobDetails,
+    /// When its details are next read, and how often they have been.
+    pub reading: Option<(Time, u32)>,
+    last_life: Time,
+    /// When one of its top cgroups was last removed.
+    removed: Option<Time>,
+    /// When it was found to have ended.
+    ended: Option<Time>,
+    events: usize,
+}
+
+impl Runs {
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+
+    pub fn details(&self, key: &JobKey) -> JobDetails {
+        self.runs.get(key).map(|run| run.details.clone()).unwrap_or_default()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = (&JobKey, &Run)> {
+        self.runs.iter().filter(|(_, run)| run.ended.is_none())
+    }
+
+    pub fn get_mut(&mut self, key: &JobKey) -> Option<&mut Run> {
+        self.runs.get_mut(key)
+    }
+
+    fn record(&mut self, when: When, key: &JobKey, fact: Fact) {
+        self.record_by_id(when, key.scheduler.name, key.name.to_string(), fact);
+    }
+
+    fn record_by_id(&mut self, when: When, scheduler: &str, job: String, fact: Fact) {
+        if self.unwritten.len() >= MAX_UNWRITTEN {
+            self.has_dropped = true;
+        } else if self.recording {
+            self.unwritten.push((when, Entry { scheduler: scheduler.to_owned(), job, fact }));
+        }
+    }
+
+    /// Puts back entries that could not be written.
+    pub fn put_back(&mut self, entries: Vec<(When, Entry)>) {
+        self.unwritten.splice(..0, entries);
+        self.has_dropped |= self.unwritten.len() > MAX_UNWRITTEN;
+        self.unwritten.truncate(MAX_UNWRITTEN);
+    }
+
+    pub fn on_snapshot(&mut self, snapshot: &JobSnapshot) {
+        let JobSnapshot { job, began, trees, liveness, .. } = snapshot;
+        match liveness {
+            Liveness::Supervised(oldest) => self.on_running(job, Some(oldest.process), *began),
+            Liveness::Active(_) => self.on_life_in(job, None, trees, *began),
+            Liveness::Absent => self.on_end(job, *began),
+            Liveness::Unknown(_) => {}
+        }
+        match (&mut self.coverage, liveness) {
+            (Some(coverage), Liveness::Unknown(_)) => coverage.on_unknown(job),
+            (Some(coverage), _) => coverage.on_decided(job),
+            (None, _) => {}
+        }
+    }
+
+    /// The job was alive at this time, and this was the oldest of its supervisors.
+    pub fn on_running(&mut self, key: &JobKey, oldest: Option<ProcessId>, time: Time) {
+        self.on_life(key, oldest, time);
+        let Some(run) = self.runs.get_mut(key) else { return };
+        let is_news = oldest.is_some() && oldest != run.oldest_supervisor;
+        if is_news && run.ended.is_none() && run.slot_supervisor.is_none() {
+            run.oldest_supervisor = oldest;
+            let identity = RunIdentity { supervisor: oldest, cgroups: Vec::new() };
+            self.record(When::At(time), key, Fact::Identified(identity));
+            // The launch of a later step can be the first that a new daemon hears of a job.
+            self.record_if_found_running(key, oldest);
+        }
+    }
+
+    /// The job was alive at this time.
+    pub fn on_life(&mut self, key: &JobKey, supervisor: Option<ProcessId>, time: Time) {
+        self.on_life_in(key, supervisor, &[], time);
+    }
+
+    fn on_life_in(
+        &mut self,
+        key: &JobKey,
+        supervisor: Option<ProcessId>,
+        trees: &[Tree],
+        time: Time,
+    ) {
+        let in_slot = if key.scheduler.naming == Naming::Slot { supervisor } else { None };
+        let started = |process: Option<ProcessId>| process.map(|process| process.start_ticks);
+        let is_full = self.runs.len() >= MAX_JOBS;
+        match self.runs.get_mut(key) {
+            Some(run) if started(in_slot) > started(run.slot_supervisor) => self.on_end(key, time),
+            Some(run) if in_slot != run.slot_supervisor || run.ended >= Some(time) => return,
+            Some(run) if run.ended.is_none() => return run.last_life = run.last_life.max(time),
+            None if is_full => return,
+            _ => {}
+        }
+        // With no supervisor between its steps, a job starts a run with each.
+        let events = match self.runs.get(key) {
+            Some(run) if in_slot.is_none() => run.events,
+            _ => 0,
+        };
+        let run = Run {
+            slot_supervisor: in_slot,
+            oldest_supervisor: supervisor,
+            found_running: false,
+            recorded_loss: None,
+            has_oom_kill: false,
+            details: JobDetails::default(),
+            reading: Some((time, 0)),
+            last_life: time,
+            removed: None,
+            ended: None,
+            events,
+        };
+        self.runs.insert(key.clone(), run);
+        self.recently_ended.retain(|(ended, _)| ended != key);
+        let top = |tree: &Tree| TopCgroup { hierarchy: tree.cgroup.hierarchy.0, id: tree.id.0 };
+        let identity = Some(RunIdentity { supervisor, cgroups: trees.iter().map(top).collect() });
+        let when = supervisor.map_or(When::At(time), When::StartOf);
+        self.record(when, key, Fact::Started { supervisor: in_slot, identity });
+        self.record_first_gaps(key, supervisor, time);
+        self.record_early_kills(key, supervisor, time);
+    }
+
+    fn record_early_kills(&mut self, key: &JobKey, supervisor: Option<ProcessId>, now: Time) {
+        let (own, others) = self.early_kills.drain(..).partition(|early| early.job == *key);
+        self.early_kills = others;
+        for EarlyKill { time, kill, .. } in own {
+            let is_of_this_run = match (&self.coverage, supervisor) {
+                (Some(coverage), Some(supervisor)) => coverage.watch.had_started(supervisor, time),
+                _ => now.since(time) < MAX_LAG,
+            };
+            if is_of_this_run {
+                self.record_event(key, time, Fact::OomKill(kill));
+            }
+        }
+    }
+
+    /// A reading that began at this time found no sign of life.
+    pub fn on_end(&mut self, key: &JobKey, time: Time) {
+        self.early_kills.retain(|early| early.job != *key || early.time > time);
+        let is_over = |run: &&mut Run| run.ended.is_none() && run.last_life <= time;
+        let Some(run) = self.runs.get_mut(key).filter(is_over) else { return };
+        run.ended = Some(time);
+        let when = When::At(run.removed.map_or(time, |removed| removed.max(run.last_life)));
+        // Its first entries may have left the file by now.
+        let details = run.details.clone();
+        self.record_last_loss(key);
+        self.record(when, key, Fact::Described(details));
+        self.record(when, key, Fact::Ended);
+        push_recent(&mut self.recently_ended, (key.clone(), time));
+    }
+
+    pub fn forget_ended(&mut self, is_wanted: impl Fn(&JobKey) -> bool) {
+        self.runs.retain(|key, run| run.ended.is_none() || is_wanted(key));
+    }
+
+    pub fn describe(&mut self, key: &JobKey, mut details: JobDetails, now: Time) {
+        let Some(run) = self.runs.get_mut(key) else { return };
+        details.id.take_if(|id| *id == key.name.to_string());
+        let before = run.details.clone();
+        run.details.update(details);
+        if run.details != before {
+            let details = run.details.clone();
+            self.record(When::At(now), key, Fact::Described(details));
+        }
+    }
+
+    pub fn on_final_usage(&mut self, dir: &JobDir, usage: &FinalUsage) {
+        let &FinalUsage { time, peak_bytes, limit_bytes, .. } = usage;
+        if usage.path == dir.top && self.runs.contains_key(&dir.key) {
+            self.record(When::At(time), &dir.key, Fact::Measured { peak_bytes, limit_bytes });
+        }
+    }
+
+    /// Takes an event in one of the job's cgroups.
+    pub fn on_event(&mut self, dir: &JobDir, event: &Event) {
+        match &event.change {
+            Change::Mkdir | Change::Rmdir if event.path == dir.top => {
+                if let Some(run) = self.runs.get_mut(&dir.key) {
+                    run.removed = (event.change == Change::Rmdir).then_some(event.time);
+                }
+            }
+            Change::OomKill { task, comm, limit_bytes, limit_depth } => {
+                let limited = event.path.truncate(*limit_depth);
+                let (limit_of, limit_cgroup) = match limit_bytes {
+                    None => (LimitOwner::Node, None),
+                    _ if limited == dir.top => (LimitOwner::Job, None),
+                    _ if limited.is_within(&dir.top) => {
+                        (LimitOwner::BelowJob, Some(below(&limited, &dir.top)))
+                    }
+                    _ => (LimitOwner::AboveJob, Some(limited.to_string())),
+                };
+                let kill = OomKill {
+                    pid: task.pid,
+                    comm: Printable(comm).to_string(),
+                    cgroup: below(&event.path, &dir.top),
+                    limit_bytes: *limit_bytes,
+                    limit_of,
+                    limit_cgroup,
+                };
+                self.on_oom_kill(&dir.key, event.time, kill);
+            }
+            _ => {}
+        }
+    }
+
+    fn on_oom_kill(&mut self, key: &JobKey, time: Time, kill: OomKill) {
+        if self.runs.contains_key(key) {
+            self.record_event(key, time, Fact::OomKill(kill));
+        } else if let Some(index) =
+            self.recently_ended.iter().position(|(ended, end)| ended == key && time <= *end)
+        {
+            // The run has been forgotten, and its count of events with it, so it gets only this one.
+            self.recently_ended.remove(index);
+            self.record(When::At(time), key, Fact::OomKill(kill));
+        } else {
+            push_recent(&mut self.early_kills, EarlyKill { job: key.clone(), time, kill });
+        }
+    }
+
+    /// Takes an event that has moved a task out of the job.
+    pub fn on_escape(&mut self, key: &JobKey, event: &Event) {
+        if let Change::Attach { task, .. } = event.change {
+            let (by, to) = (event.actor.to_string(), shorten(&event.path.to_string(), MAX_TEXT));
+            self.record_event(key, event.time, Fact::Moved(TaskMove { pid: task.pid, by, to }));
+        }
+    }
+
+    /// A run's first OOM kill is always recorded, or the history would say that it had none.
+    fn record_event(&mut self, key: &JobKey, time: Time, fact: Fact) {
+        let Some(run) = self.runs.get_mut(key) else { return };
+        let is_first_kill = matches!(fact, Fact::OomKill(_)) && !run.has_oom_kill;
+        if is_first_kill || run.events < MAX_EVENTS_PER_RUN {
+            run.has_oom_kill |= is_first_kill;
+            run.events += 1;
+            self.record(When::At(time), key, fact);
+        }
+    }
+
+    pub fn on_finding(&mut self, finding: Finding, now: Time) {
+        if let Finding { kind, scheduler: Some(scheduler), job: Some(job), evidence, .. } = finding
+        {
+            let (kind, evidence) = (kind.name().to_owned(), shorten(&evidence, MAX_TEXT));
+            let fact = Fact::Finding(FindingNote { kind, evidence });
+            self.record_by_id(When::At(now), &scheduler, job, fact);
+        }
+    }
+
+    /// An attempt that changed nothing is only in the audit log.
+    pub fn on_result(&mut self, result: &ActionResult, now: Time) {
+        let ActionResult { action, outcome, effect } = result;
+        if let Some((scheduler, id)) = action.subject().scheduler().zip(action.subject().id())
+            && (effect.changed || *outcome == Outcome::Done)
+        {
+            let fact = Fact::Action(ActionNote {
+                action: action.name().to_owned(),
+                result: outcome.name().to_owned(),
+                message: shorten(&result.describe(), MAX_TEXT),
+            });
+            self.record_by_id(When::At(now), scheduler.name, id.to_owned(), fact);
+        }
+    }
+}
+
+fn push_recent<T>(recent: &mut VecDeque<T>, item: T) {
+    if recent.len() >= MAX_RECENT {
+        recent.pop_front();
+    }
+    recent.push_back(item);
+}
+
+fn below(path: &CgroupPath, top: &CgroupPath) -> String {
+    shorten(&Printable(path.below(top).unwrap_or_default()).to_string(), MAX_TEXT)
+}

@@ -1,0 +1,496 @@
+//! Which job each lineage belongs to, and what is known of those jobs.
+//!
+//! Whatever is missing here, after a lost event or for want of room, is of no known job.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use super::blind_spots::BlindSpots;
+use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
+use crate::domain::descent::{
+    Descent, DescentRecord, JobInstance, Lineage, RestoredDescent, SavedDescent,
+};
+use crate::domain::event::{Change, Event};
+use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
+use crate::domain::job::JobKey;
+use crate::domain::leftovers::{FileCreator, Kept};
+use crate::domain::model::jobs::{Job, NodeState};
+use crate::domain::model::policy::Policy;
+use crate::domain::path::CgroupPath;
+use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
+use crate::domain::roots::{CgroupRef, Roots};
+use crate::domain::scheduler::{Scheduler, Schedulers, SignOfLife, Unaskable};
+use crate::domain::text::shorten;
+
+const MAX_LINEAGES: usize = 1 << 15;
+/// The most lineages that are kept only for their leftover files, which can stay for ever.
+const MAX_OF_FILES: usize = 1 << 11;
+const MAX_MOVE_LENGTH: usize = 240;
+
+#[derive(Default)]
+pub struct DescentTable {
+    lineages: HashMap<Lineage, Known>,
+    instances: BTreeMap<JobInstance, JobFacts>,
+    /// What an earlier daemon knew of each process, with its cgroups then.
+    restored: HashMap<ProcessId, (String, Descent)>,
+    saved: Option<Vec<SavedDescent>>,
+    last_seed: u64,
+    blind_spots: BlindSpots,
+    /// Updates for the kernel's map from each lineage to its job's first. `None` deletes an entry.
+    pub changes: Vec<(Lineage, Option<Lineage>)>,
+}
+
+struct Known {
+    descent: Descent,
+    /// When it was added, or last found on a process.
+    used: Time,
+    /// Whether it came into its job from outside, as an ssh login that the scheduler adopts does.
+    is_login: bool,
+}
+
+impl Known {
+    fn new(descent: Descent, now: Time) -> Self {
+        Self { descent, used: now, is_login: false }
+    }
+}
+
+pub struct JobFacts {
+    pub id: String,
+    /// The job's id as a task of an array, such as `6_5`.
+    array_id: Option<String>,
+    /// More than one user means that the job's user is not known.
+    users: BTreeSet<Uid>,
+    /// Its top cgroup, if it was seen to have one.
+    top: Option<CgroupRef>,
+    pub last_life: Option<Time>,
+    /// The lineage that stands for all of the job's in the kernel's records of files.
+    first: Option<Lineage>,
+    /// Set once a file of the job's, or a use of one, may have gone unseen.
+    unseen: Option<Kept>,
+}
+
+impl JobFacts {
+    pub fn user(&self) -> Option<Uid> {
+        self.users.first().copied().filter(|_| self.users.len() == 1)
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = Uid> {
+        self.users.iter().copied()
+    }
+
+    /// The array that it is a task of. Some schedulers put that in the job's own id, as in `6[5].server`.
+    fn array(&self) -> Option<&str> {
+        let (array, _) = self.array_id.as_deref().unwrap_or(&self.id).split_once(['_', '['])?;
+        array.bytes().all(|byte| byte.is_ascii_digit()).then_some(array)
+    }
+
+    fn mark(&mut self, reason: Kept) {
+        self.unseen.get_or_insert(reason);
+    }
+
+    fn add_user(&mut self, user: Uid) {
+        if self.users.len() < 2 {
+            self.users.insert(user);
+        }
+    }
+
+    /// What to ask the controller about the job.
+    pub fn question(
+        &self,
+        job: &JobKey,
+        scope: Scope,
+        schedulers: &Schedulers,
+        roots: &Roots,
+    ) -> Result<JobQuestion, Unaskable> {
+        let nodes = schedulers.controller_nodes(job.scheduler, &self.id, self.top.iter(), roots)?;
+        let nodes = if nodes.is_empty() { [None].into() } else { nodes };
+        Ok(JobQuestion { id: self.id.clone(), nodes, scope })
+    }
+}
+
+impl DescentTable {
+    pub fn get(&self, lineage: Option<Lineage>) -> Option<&Descent> {
+        Some(&self.lineages.get(&lineage?)?.descent)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Lineage, &JobInstance)> {
+        self.lineages.iter().map(|(lineage, known)| (*lineage, &known.descent.instance))
+    }
+
+    /// The lineages and the user of each job that is wanted.
+    pub fn creators(
+        &self,
+        is_wanted: impl Fn(&JobInstance) -> bool,
+    ) -> BTreeMap<JobInstance, FileCreator> {
+        let mut creators = BTreeMap::<_, FileCreator>::new();
+        for (lineage, instance) in self.iter().filter(|(_, instance)| is_wanted(instance)) {
+            let creator = creators.entry(instance.clone()).or_default();
+            creator.lineages.insert(lineage);
+            if self.lineages[&lineage].is_login {
+                creator.logins.insert(lineage);
+            }
+            creator.user = self.facts(instance).and_then(JobFacts::user);
+            creator.unseen = match self.facts(instance) {
+                Some(facts) => facts.unseen.or(self.blind_spots.has_gap().then_some(Kept::Gap)),
+                None => Some(Kept::Incomplete),
+            };
+            creator.misses = self.blind_spots.misses;
+        }
+        creators
+    }
+
+    /// An event has been lost, or could not be kept.
+    pub fn note_gap(&mut self, now: Time) {
+        self.blind_spots.note_gap(now);
+    }
+
+    pub fn has_job(&self, job: &JobKey) -> bool {
+        let from = JobInstance { job: job.clone(), supervisor: None };
+        self.instances.range(from..).next().is_some_and(|(instance, _)| instance.job == *job)
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.lineages.len() > MAX_LINEAGES / 2
+    }
+
+    pub fn facts(&self, instance: &JobInstance) -> Option<&JobFacts> {
+        self.instances.get(instance)
+    }
+
+    /// The array that the job is a task of. A user can forge an array's id, so that joins only their own jobs.
+    pub fn array_of(&self, instance: &JobInstance) -> Option<(Scheduler, Uid, &str)> {
+        let facts = self.facts(instance)?;
+        Some((instance.job.scheduler, facts.user()?, facts.array()?))
+    }
+
+    /// `None` if no controller can be asked about the job.
+    pub fn question_about(
+        &self,
+        node: &NodeState,
+        instance: &JobInstance,
+        scope: Scope,
+    ) -> Option<JobQuestion> {
+        self.facts(instance)?
+            .question(&instance.job, scope, &node.policy.schedulers, &node.roots)
+            .ok()
+    }
+
+    /// What the controller has said of the job, in this scope or a wider one, since this time.
+    pub fn answer_about(
+        &self,
+        node: &NodeState,
+        instance: &JobInstance,
+        scope: Scope,
+        since: Time,
+    ) -> Option<JobAnswer> {
+        node.controllers.answer(&instance.job, &self.question_about(node, instance, scope)?, since)
+    }
+
+    /// The id that the job's scheduler's own commands show, where we know it.
+    pub fn id(&self, instance: &JobInstance) -> String {
+        self.facts(instance).map_or_else(|| instance.job.name.to_string(), |facts| facts.id.clone())
+    }
+
+    pub fn set_id(&mut self, job: &JobKey, supervisor: ProcessId, id: String) {
+        let instance = JobInstance::new(job.clone(), Some(supervisor));
+        if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
+            facts.id = id;
+        }
+    }
+
+    pub fn set_array_id(&mut self, job: &JobKey, array_id: String) {
+        let instance = JobInstance::new(job.clone(), None);
+        if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
+            facts.array_id = Some(array_id);
+        }
+    }
+
+    fn facts_mut(&mut self, instance: &JobInstance) -> &mut JobFacts {
+        let is_older = self.blind_spots.earlier_jobs.contains(&instance.job)
+            || instance.supervisor.is_some_and(|own| self.blind_spots.predates_probes(own));
+        self.instances.entry(instance.clone()).or_insert_with(|| JobFacts {
+            id: instance.job.name.to_string(),
+            array_id: None,
+            users: BTreeSet::new(),
+            top: None,
+            last_life: None,
+            first: None,
+            unseen: is_older.then_some(Kept::Incomplete),
+        })
+    }
+
+    /// Returns `None` if there is no room for the lineage.
+    fn add(&mut self, lineage: Lineage, known: Known) -> Option<&mut JobFacts> {
+        if self.lineages.len() >= MAX_LINEAGES {
+            self.note_gap(known.used);
+            return None;
+        }
+        let instance = known.descent.instance.clone();
+        let facts = self.facts_mut(&instance);
+        // A login stands for itself, so that the probes note its use of the job's files.
+        let first = if known.is_login { lineage } else { *facts.first.get_or_insert(lineage) };
+        self.lineages.insert(lineage, known);
+        self.changes.push((lineage, Some(first)));
+        Some(self.facts_mut(&instance))
+    }
+
+    pub fn on_launch(
+        &mut self,
+        lineage: Lineage,
+        instance: &JobInstance,
+        supervisor: ProcessId,
+        time: Time,
+        now: Time,
+    ) {
+        self.add(lineage, Known::new(instance.clone().into(), now));
+        if let Some(facts) = self.instances.get_mut(instance) {
+            facts.last_life = facts.last_life.max(Some(time));
+            if self.blind_spots.predates_probes(supervisor) {
+                facts.mark(Kept::Incomplete);
+            }
+        }
+    }
+
+    pub fn on_exec(&mut self, lineage: Lineage, user: Uid) {
+        if let Some(instance) = self.get(Some(lineage)).map(|descent| descent.instance.clone()) {
+            self.facts_mut(&instance).add_user(user);
+        }
+    }
+
+    pub fn on_move(
+        &mut self,
+        (old, lineage, event): (Option<Lineage>, Lineage, &Event),
+        jobs: &BTreeMap<JobKey, Box<Job>>,
+        policy: &Policy,
+        now: Time,
+    ) -> Option<()> {
+        // A user can give a directory of their own a job's name, and have systemd fill it.
+        let is_jobs = |key: &JobKey, path| jobs.get(key).is_some_and(|job| job.contains_path(path));
+        // A slot may have changed hands since it was inspected, so only a reading tells its job.
+        let origin_of = |key: JobKey| JobInstance::new(key, None).map(Descent::from);
+        let trusted = policy.trusted.contains(&event.actor.uid) && event.actor.pid != Pid(1);
+        let from = match &event.change {
+            Change::Attach { from: Some(from), .. } => {
+                policy.schedulers.job_of(from).zip(Some(from))
+            }
+            _ => None,
+        };
+        // A process that was cloned into another job's cgroup has joined it with no attach.
+        let stayed =
+            |known: &Descent| from.as_ref().is_none_or(|(dir, _)| dir.key == known.instance.job);
+        let known = self.get(old).cloned().filter(stayed);
+
+        let (descent, top) = if let Some(dir) = policy.schedulers.job_of(&event.path) {
+            let descent = match known.filter(|known| known.instance.job == dir.key) {
+                Some(known) => known.instance.into(),
+                None if trusted || is_jobs(&dir.key, &event.path) => origin_of(dir.key)?,
+                None => return None,
+            };
+            (descent, Some(dir.top).filter(|_| trusted))
+        } else {
+            // The process may have been in the job since before we started.
+            let left = || {
+                let (dir, _) = from.filter(|(dir, from)| is_jobs(&dir.key, from))?;
+                Some((origin_of(dir.key)?, Some(dir.top)))
+            };
+            let (mut descent, top) = known.map(|known| (known, None)).or_else(left)?;
+            if !(trusted && descent.instance.job.scheduler.is_supervisor(&event.actor.comm)) {
+                let moved = format!("{} moved it to {}", event.actor, event.path);
+                descent.moved = Some(shorten(&moved, MAX_MOVE_LENGTH).into());
+            }
+            (descent, top)
+        };
+        // All of a job's own processes descend from a supervisor, where the scheduler has one.
+        let scheduler = descent.instance.job.scheduler;
+        let is_login = match old.and_then(|old| self.lineages.get(&old)) {
+            Some(before) if before.descent.instance.job.scheduler == scheduler => before.is_login,
+            _ => matches!(scheduler.life, SignOfLife::Supervisor(_)),
+        };
+        let facts = self.add(lineage, Known { is_login, ..Known::new(descent, now) })?;
+        if let Some(path) = top {
+            facts.top.get_or_insert(CgroupRef { hierarchy: event.hierarchy, path });
+        }
+        Some(())
+    }
+
+    /// Finds the job of each process, and seeds a lineage for one that the kernel has none for.
+    pub fn attribute(
+        &mut self,
+        table: &mut ProcessTable,
+        trusted: &BTreeSet<Uid>,
+        now: Time,
+    ) -> (Vec<Option<Descent>>, DescentRecord) {
+        let restored = std::mem::take(&mut self.restored);
+        let mut descents = inherit(&table.entries, |entry| {
+            let known = self.get(entry.lineage).cloned().or_else(|| {
+                let (cgroups, descent) = restored.get(&entry.process.id)?;
+                (entry.lineage.is_none() && *cgroups == entry.location.cgroups)
+                    .then(|| descent.clone())
+            });
+            let Some(job) = entry.job() else { return known };
+            // In a slot, what is older than the supervisor was left by an earlier job.
+            let supervisor = table.running.get(job).and_then(|running| running.supervisor);
+            let supervisor = supervisor.filter(|id| id.start_ticks <= entry.process.id.start_ticks);
+            (known.filter(|known| known.instance.job == *job))
+                .or_else(|| JobInstance::new(job.clone(), supervisor).map(Descent::from))
+        });
+        // A child that has no lineage may be older than its parent's stay in the job.
+        for (entry, descent) in table.entries.iter().zip(&mut descents) {
+            descent
+                .take_if(|it| it.moved.is_some() && entry.lineage.is_none() && restored.is_empty());
+        }
+
+        let (mut record, mut seeds) = (DescentRecord::default(), BTreeMap::new());
+        for (index, descent) in descents.iter().enumerate() {
+            let Some(descent) = descent else { continue };
+            let entry = &table.entries[index];
+            let is_new = self.get(entry.lineage) != Some(descent);
+            let is_task = entry.parent.is_some_and(|one| table.entries[one].supervises.is_some());
+            self.learn(entry, descent, is_new && is_task && !trusted.contains(&entry.process.uid));
+            if is_new && entry.location.in_scope && table.kernel.is_some() {
+                let lineage = *seeds.entry(descent).or_insert_with(|| self.seed(descent, now));
+                record.seeds.push((entry.clone(), lineage));
+                table.entries[index].lineage = Some(lineage);
+            }
+        }
+        for (job, running) in &table.running {
+            running.supervisor.inspect(|&id| self.set_id(job, id, running.id.clone()));
+        }
+        if self.blind_spots.on_reading(table) {
+            self.instances.values_mut().for_each(|facts| facts.mark(Kept::Gap));
+        }
+        let saved = Some(self.to_save(&table.entries, &descents));
+        if table.kernel.is_some() && saved != self.saved {
+            (self.saved, record.saved) = (saved.clone(), saved);
+        }
+        (descents, record)
+    }
+
+    /// A task whose launch we did not see tells the job's user, if nothing better does.
+    fn learn(&mut self, entry: &ProcessEntry, descent: &Descent, is_unseen_task: bool) {
+        let is_older = self.blind_spots.predates_probes(entry.process.id);
+        let (facts, in_job) = (self.facts_mut(&descent.instance), entry.location.job.as_ref());
+        if is_older {
+            facts.mark(Kept::Incomplete);
+        }
+        if facts.users.is_empty() {
+            let owner = in_job.and_then(|job| job.user);
+            facts.users.extend(owner.or(is_unseen_task.then_some(entry.process.uid)));
+        }
+        if let Some(tree) = in_job.and_then(|job| job.tree.as_ref()) {
+            facts.top.get_or_insert_with(|| tree.cgroup.clone());
+        }
+    }
+
+    fn seed(&mut self, descent: &Descent, now: Time) -> Lineage {
+        self.last_seed += 1;
+        self.add(Lineage(self.last_seed), Known::new(descent.clone(), now));
+        Lineage(self.last_seed)
+    }
+
+    /// Forgets each lineage that neither this reading nor the one that began at `before` found. One
+    /// reading is not enough, since the event of a move out of it may still be on its way. Of
+    /// those that only files keep, the ones stay whose jobs have left the most `bytes`. A job that loses
+    /// one of those is no longer known whole.
+    pub fn forget_unused(
+        &mut self,
+        table: &ProcessTable,
+        before: Time,
+        keep: &[Option<Descent>],
+        bytes: impl Fn(&JobInstance) -> u64,
+    ) {
+        let (mut kept, mut of_files) = (HashSet::new(), Vec::new());
+        for (&lineage, known) in &mut self.lineages {
+            if table.kernel.as_ref().is_some_and(|kernel| kernel.in_use.contains(&lineage)) {
+                known.used = table.began;
+            }
+            if known.used >= before {
+                kept.insert(lineage);
+            } else if let Some(kernel) = &table.kernel {
+                let has_files = kernel.of_files.contains(&lineage);
+                if has_files || kernel.flagged.contains(&lineage) {
+                    of_files.push((has_files, bytes(&known.descent.instance), known.used, lineage));
+                }
+            }
+        }
+        of_files.sort_unstable();
+        let (evicted, staying) = of_files.split_at(of_files.len().saturating_sub(MAX_OF_FILES));
+        kept.extend(staying.iter().map(|(.., lineage)| lineage));
+        for (.., lineage) in evicted {
+            let instance = &self.lineages[lineage].descent.instance;
+            self.instances
+                .get_mut(instance)
+                .into_iter()
+                .for_each(|facts| facts.mark(Kept::Incomplete));
+        }
+        let firsts =
+            kept.iter().filter_map(|&one| self.facts(&self.get(Some(one))?.instance)?.first);
+        let firsts = HashSet::<_>::from_iter(firsts);
+        let unused = self
+            .lineages
+            .extract_if(|lineage, _| !kept.contains(lineage) && !firsts.contains(lineage));
+        self.changes.extend(unused.map(|(lineage, _)| (lineage, None)));
+        for facts in self.instances.values_mut() {
+            facts.first.take_if(|first| !firsts.contains(first));
+        }
+        let descents =
+            self.lineages.values().map(|known| &known.descent).chain(keep.iter().flatten());
+        let used: BTreeSet<_> = descents.map(|descent| &descent.instance).collect();
+        self.instances.retain(|instance, _| used.contains(instance));
+    }
+
+    fn to_save(&self, entries: &[ProcessEntry], descents: &[Option<Descent>]) -> Vec<SavedDescent> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (entry, descent) in entries.iter().zip(descents).filter(|(entry, _)| entry.is_loose()) {
+            if let Some(descent) = descent {
+                groups
+                    .entry((descent, &entry.location.cgroups))
+                    .or_default()
+                    .push(entry.process.id);
+            }
+        }
+        let save = |((descent, cgroups), processes): ((&Descent, &String), Vec<ProcessId>)| {
+            let (JobInstance { job, supervisor }, facts) =
+                (&descent.instance, self.facts(&descent.instance)?);
+            let path = |top: &CgroupRef| String::from_utf8_lossy(top.path.as_bytes()).into_owned();
+            Some(SavedDescent {
+                scheduler: job.scheduler.name.to_owned(),
+                name: job.name.clone(),
+                supervisor: *supervisor,
+                id: facts.id.clone(),
+                users: facts.users().collect(),
+                top: facts.top.as_ref().map(|top| (top.hierarchy.0, path(top))),
+                moved: descent.moved.as_deref().map(str::to_owned),
+                cgroups: cgroups.clone(),
+                processes,
+            })
+        };
+        let by_id = self.instances.keys().filter(|instance| instance.supervisor.is_none());
+        let (jobs, nowhere) = (Vec::from_iter(by_id.cloned().map(Descent::from)), String::new());
+        let jobs = jobs.iter().map(|descent| ((descent, &nowhere), Vec::new()));
+        groups.into_iter().chain(jobs).filter_map(save).collect()
+    }
+
+    pub fn restore(&mut self, restored: RestoredDescent, schedulers: &Schedulers) {
+        self.blind_spots.traced_since = restored.traced_since;
+        for saved in restored.saved {
+            let Some(scheduler) = schedulers.named(&saved.scheduler) else { continue };
+            let job = JobKey { scheduler, name: saved.name };
+            let Some(instance) = JobInstance::new(job, saved.supervisor) else { continue };
+            if instance.supervisor.is_none() {
+                self.blind_spots.earlier_jobs.insert(instance.job.clone());
+            }
+            if saved.processes.is_empty() {
+                continue;
+            }
+            let facts = self.facts_mut(&instance);
+            facts.id = saved.id;
+            saved.users.into_iter().for_each(|user| facts.add_user(user));
+            facts.top = saved.top.map(|(hierarchy, path)| CgroupRef {
+                hierarchy: HierarchyId(hierarchy),
+                path: CgroupPath::new(path),
+            });
+            let known = (saved.cgroups, Descent { instance, moved: saved.moved.map(Into::into) });
+            self.restored.extend(saved.processes.into_iter().map(|id| (id, known.clone())));
+        }
+    }
+}

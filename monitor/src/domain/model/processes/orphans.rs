@@ -1,0 +1,86 @@
+//! Plans the killing of orphans, on the same proof as that of strays. They wait while their user has
+//! a job here, since that job may be using one of them as a server.
+
+use super::ended::{ProcessState, SilentJob};
+use crate::domain::action::{Action, ActionResult, Operation, OrphanKill, Repair};
+use crate::domain::ids::Time;
+use crate::domain::model::agenda::Agenda;
+use crate::domain::model::jobs::NodeState;
+use crate::domain::proof::job_end::Unproved;
+use crate::domain::proof::victims::is_killable_orphan;
+
+#[derive(Default)]
+pub struct OrphanPlanner {
+    is_busy: bool,
+}
+
+impl OrphanPlanner {
+    pub fn plan(&mut self, node: &mut NodeState, state: &ProcessState, agenda: &mut Agenda) {
+        for job in state.owners.orphans.iter().map(SilentJob::orphans) {
+            match state.prove_end(node, job) {
+                Ok(_) => _ = self.plan_kill(node, state, job, agenda),
+                Err(Unproved::AwaitsController) => ask_whether_ended(node, state, job),
+                Err(Unproved::InGracePeriod | Unproved::Unprovable) => {}
+            }
+        }
+    }
+
+    /// Returns `None` while the orphans wait for something.
+    fn plan_kill(
+        &mut self,
+        node: &mut NodeState,
+        state: &ProcessState,
+        job: SilentJob,
+        agenda: &mut Agenda,
+    ) -> Option<()> {
+        let (group, now) = (job.group, agenda.now);
+        if self.is_busy || !may_come_to_a_kill(state, job) {
+            return None;
+        }
+        let ripe = group.attempt_allowed_at()?.max(group.clear_since?);
+        let ripe = group.unlisted_since.map_or(ripe, |ended| ended.max(ripe));
+        if !agenda.has_come(ripe.max(node.budget_free_at(Repair::KillOrphans, now)?)) {
+            return None;
+        }
+        let kill = OrphanKill {
+            job: state.clear_for_repair(node, job, ripe, now)?,
+            lineages: group.entries.iter().filter_map(|entry| entry.lineage).collect(),
+        };
+        let action = Action::new(Operation::KillOrphans(kill), state.orphan_evidence(node, job));
+        self.is_busy = true;
+        agenda.start(node.act(action, now));
+        Some(())
+    }
+
+    pub fn on_result(
+        &mut self,
+        state: &mut ProcessState,
+        kill: &OrphanKill,
+        result: &ActionResult,
+        now: Time,
+    ) {
+        self.is_busy = false;
+        if let Some(group) = state.owners.orphans.get_mut(&kill.job.instance) {
+            group.record_attempt(result, now);
+        }
+    }
+}
+
+/// The first question takes the one about the users along, so that one query can allow the kill.
+fn ask_whether_ended(node: &mut NodeState, state: &ProcessState, job: SilentJob) {
+    let is_first = state.answer(node, job).is_none();
+    let grace_ended = job.group.silence.since + node.policy.grace;
+    if let Some(urgency) = state.ask_about(node, job, job.scope(), grace_ended)
+        && is_first
+        && may_come_to_a_kill(state, job)
+    {
+        node.controllers.ask_about_users(urgency);
+    }
+}
+
+/// Whether some of the orphans may be killed, and the last reading shows no other job of their user.
+fn may_come_to_a_kill(state: &ProcessState, job: SilentJob) -> bool {
+    let Some(user) = state.user_of(job.instance) else { return false };
+    job.group.entries.iter().any(|entry| is_killable_orphan(entry, user))
+        && state.check_user_by_reading(job, user).is_ok()
+}
