@@ -31,7 +31,6 @@ pub enum Identity {
 }
 
 /// A process that claims to be a supervisor.
-
 pub struct Candidate {
     pub process: ProcessId,
     /// It will not become another job's in the ordinary course of things.
