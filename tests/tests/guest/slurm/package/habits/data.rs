@@ -205,7 +205,7 @@ fn within_keep_for(site: &Site) -> Vec<(&'static str, String, &'static str)> {
     site.run("echo >unwanted");
     site.set_keep_for("2s");
     wait_until("the daemon's purge", || !sh("ls /dev/shm").contains("unwanted"));
-    sh(&format!("scontrol release {0}; scontrol update job={0} starttime=now", requeued.job));
+    sh(&format!("scontrol update job={0} starttime=now; scontrol release {0}", requeued.job));
     site.finish(requeued);
     site.wait_for(queued);
     site.set_keep_for("0s");
