@@ -75,7 +75,7 @@ pub struct Services {
 }
 
 /// Proves that the caller is the epilog of the job with this id, or with no id a hook. It then gives the
-/// call to the model, and waits for the answer.
+/// call to the model, and waits for the answer. The outer error means that the model never answered.
 async fn call_as_epilog(
     node: Arc<Node>,
     inputs: &mpsc::UnboundedSender<Input>,
@@ -85,7 +85,8 @@ async fn call_as_epilog(
 ) -> Result<EpilogAnswer> {
     const STOPPING: &str = "the daemon is stopping";
     let (pid, until) = (caller.pid.context("cannot see the caller")?, now() + timeout);
-    let turn = if job_id.is_some() { &EPILOG_PROOFS } else { &HOOK_PROOFS }.acquire().await?;
+    let proofs = if job_id.is_some() { &EPILOG_PROOFS } else { &HOOK_PROOFS };
+    let permit = proofs.acquire().await?;
     let prove = move || {
         let (scheduler, caller) = match &job_id {
             Some(id) => node.registry.prove_epilog(id, pid)?,
@@ -95,7 +96,7 @@ async fn call_as_epilog(
         anyhow::Ok((Epilog { call, scheduler, job_id, caller, until }, answer))
     };
     let (epilog, answer) = spawn_blocking(prove).await??;
-    drop(turn);
+    drop(permit);
     inputs.send(Input::EpilogCalled(epilog)).ok().context(STOPPING)?;
     answer.await.context(STOPPING)
 }
@@ -146,7 +147,8 @@ pub fn answer(call: Call, services: Services, node: Arc<Node>, model: &Model) {
                 Response::History(history)
             }
             Request::Epilog { job, timeout } => {
-                Response::Epilog(call_as_epilog(node, &inputs, &caller, Some(job), timeout).await??)
+                let answer = call_as_epilog(node, &inputs, &caller, Some(job), timeout).await?;
+                Response::Epilog(answer?)
             }
             Request::EarlierJobs { timeout } => {
                 match call_as_epilog(node, &inputs, &caller, None, timeout).await? {

@@ -44,6 +44,9 @@ pub enum Verdict {
     Requeued,
     #[error("the controller lists it as ended, but a pending job of its user asks for this node")]
     Awaited,
+    /// The job has left this node, and the further questions of a wider scope went unanswered.
+    #[error("the controller lists it as ended, but gave no listing of the pending jobs: {0}")]
+    MayComeBack(TaskError),
     /// The job is on the node in this state, which is not final.
     #[error("the controller lists it as {0}")]
     Listed(String),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::descent::{JobInstance, Lineage};
-use super::error::TaskError;
+
 use super::evidence::{JobTarget, Tree};
 use super::ids::{ProcessId, Time, Uid};
 use super::job::JobKey;
@@ -93,12 +93,12 @@ pub struct DescendantQuery {
     pub lineages: BTreeSet<Lineage>,
 }
 
-/// What was found for one call. A job that shows life is only in `alive`.
+/// What was found for one call. A job that shows life is only in `sign_of_life`.
 #[derive(Debug)]
 pub struct EpilogReading {
     pub call: CallId,
     /// Why one of the jobs cannot be taken to have ended, if that is so.
-    pub alive: Option<Refusal>,
+    pub sign_of_life: Option<Refusal>,
     /// A tree had more than `max_directories`.
     pub is_huge: bool,
     pub cgroups: Vec<CgroupsLeft>,
@@ -136,6 +136,8 @@ pub struct DescendantsLeft {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnseenJobs {
     Impossible,
+    /// The scheduler lists no other job here at the time of the reading.
+    NoneListed,
     /// The controller would list such a job.
     AskController,
     /// The text says why there may be one.
@@ -157,6 +159,10 @@ pub struct EpilogReport {
 }
 
 impl EpilogReport {
+    pub fn is_empty(&self) -> bool {
+        self.actions.is_empty() && self.undone.is_empty()
+    }
+
     /// Gives the report for a caller who may not learn of other users' jobs.
     pub fn without_names(self) -> Self {
         let mut hidden = Self::default();
@@ -173,12 +179,12 @@ impl EpilogReport {
 pub enum EpilogError {
     #[error("nothing was done for {scheduler} job {id}: {reason}")]
     StillAlive { scheduler: &'static str, id: String, reason: Refusal },
+    #[error("nothing more was done for {scheduler} job {id}: {reason}")]
+    AliveAgain { scheduler: &'static str, id: String, reason: Refusal },
     #[error("nothing more was done for {0}: {1}")]
     Unreadable(JobKey, Doubt),
     #[error("{job} has cgroups of another node than {node}")]
     OtherNode { job: JobKey, node: String },
-    #[error(transparent)]
-    Survey(TaskError),
 }
 
 pub type EpilogAnswer = Result<EpilogReport, EpilogError>;

@@ -52,6 +52,8 @@ pub enum Busy {
     TooManyProcesses,
     #[error("it has too many cgroups for one attempt")]
     TooManyCgroups,
+    #[error("a cgroup was made in {0} during its removal")]
+    NewCgroup(String),
     #[error(
         "process {0} is exiting, the kernel does not say in which cgroup, and rmdir could wait for it"
     )]
@@ -90,6 +92,8 @@ pub enum Unprotectable {
     CgroupV1,
     #[error("there are too many cgroups to protect")]
     TooManyCgroups,
+    #[error("a cgroup was made in {0} during its removal")]
+    NewCgroup(String),
     #[error(
         "{path} has a memory limit that protection could turn into an OOM kill{}",
         if *needs_recursiveprot { ", and the mount lacks memory_recursiveprot" } else { "" }

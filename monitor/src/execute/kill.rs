@@ -65,8 +65,8 @@ impl Executor {
             announced.into_iter().zip(killers).zip(attempts)
         {
             announced.record.processes = killer.signalled();
-            if !killer.has_killed() {
-                attempt = attempt.and(Err(Refusal::NoProcessLeft.into()));
+            if attempt.is_ok() && !killer.has_killed() {
+                attempt = Err(Refusal::NoProcessLeft.into());
             }
             sent.push(SentKill { action, announced, attempt, has_changed: killer.has_changed() });
         }
@@ -168,7 +168,8 @@ impl<'a> Killer<'a> {
             for (killer, attempt) in unfinished.drain(..) {
                 match killer.plan_round(guard, deadline) {
                     Ok(Some(round)) => rounds.push((killer, attempt, round)),
-                    over => *attempt = over.map(drop),
+                    Ok(None) => {}
+                    Err(outcome) => *attempt = Err(outcome),
                 }
             }
             for (killer, attempt, round) in rounds {

@@ -41,7 +41,7 @@ impl FreshReading {
     pub fn take(guard: &mut Guard, reader: &mut ProcessReader) -> Attempt<Self> {
         let table = reader.table(|_| guard.cache.update());
         let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
-        // A job's life is checked after the processes were read, and never by an earlier check.
+        // Drop the hold, so that the next `enter` reads the supervisors after this table.
         guard.leave();
         Ok(Self { jobs: PresentJobs::in_table(&table, &guard.registry.trusted), table })
     }
@@ -168,11 +168,9 @@ impl<'a> Killing<'a> {
         for victim in &victims {
             guard.shutdown.check()?;
             self.victims.check_proof()?;
-            let has_killed = kill(reader, victim).or_gone();
-            if has_killed
-                .map_err(|error| Outcome::failed("signal", victim.process.id.pid, error))?
-                == Some(true)
-            {
+            let cannot = |error| Outcome::failed("signal", victim.process.id.pid, error);
+            let was_killed = kill(reader, victim).or_gone().map_err(cannot)?;
+            if was_killed == Some(true) {
                 self.killed.insert(victim.process.id, victim.process.clone());
             }
         }

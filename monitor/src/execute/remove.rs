@@ -8,7 +8,7 @@ use super::audit::AuditRecord;
 use super::guard::{Guard, Preconditions};
 use super::{Attempt, Executor, OpenCgroup, conclude, failure, writable};
 use crate::domain::action::{Action, ActionResult, Operation, Repair, Subject};
-use crate::domain::ids::{CgroupId, Pid};
+use crate::domain::ids::{CgroupId, Pid, Time};
 use crate::domain::layout::Role;
 use crate::domain::outcome::{Busy, Refusal};
 use crate::domain::roots::{CgroupRef, Root};
@@ -20,6 +20,9 @@ use crate::kernel::{OrGone, is_busy, now, process};
 
 /// After removing for this long, a huge job goes to the back of the queue.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
+/// The epilogs of one task are answered together. So after this long their jobs are removed with no
+/// reclaim first, and the drain that follows frees what they left.
+const RECLAIM_TIME_FOR_EPILOGS: Duration = Duration::from_secs(1);
 /// The intents of this many removals go to the audit log in one write.
 const BATCH: usize = 32;
 /// Their results are written after the last of them, or sooner once they have waited this long.
@@ -28,7 +31,7 @@ const RESULT_DELAY: Duration = Duration::from_millis(100);
 impl Executor {
     /// One hold of a lock serves as many jobs as fit into it.
     pub(super) fn remove_all(&self, guard: &mut Guard, actions: &[&Action]) -> Vec<ActionResult> {
-        let mut results = Vec::new();
+        let (began, mut results) = (now(), Vec::new());
         for actions in actions.chunks(BATCH) {
             let mut batch = Vec::new();
             for &action in actions {
@@ -39,7 +42,7 @@ impl Executor {
                 }
             }
             if !batch.is_empty() {
-                results.extend(self.remove_batch(guard, &batch));
+                results.extend(self.remove_batch(guard, &batch, began));
             }
         }
         results
@@ -49,6 +52,7 @@ impl Executor {
         &self,
         guard: &mut Guard,
         batch: &[(&Action, Preconditions)],
+        task_began: Time,
     ) -> Vec<ActionResult> {
         let intent = |(action, _): &(&Action, _)| {
             let mut intent = AuditRecord::intent(action, guard.roots);
@@ -68,6 +72,8 @@ impl Executor {
         };
         let (mut results, mut unwritten, mut written) = (Vec::new(), Vec::new(), now());
         for ((action, preconditions), mut record) in batch.iter().zip(records) {
+            record.reclaim &=
+                action.epilog.is_none() || now() < task_began + RECLAIM_TIME_FOR_EPILOGS;
             let attempt = match &action.operation {
                 Operation::RemoveRecreated { job, cgroups } => {
                     remove_recreated(guard, preconditions, job.into(), cgroups)
@@ -104,7 +110,7 @@ pub fn remove(
     if reclaim_first && subject.job().is_some() {
         guard.leave();
         guard.effect.changed = true;
-        for top in &tops {
+        for VerifiedTree { top, .. } in &tops {
             // The ids that a removal frees matter more than the cache that it may leave.
             if let Err(error) = super::reclaim::before_removal(top, preconditions, guard) {
                 tracing::warn!("cannot reclaim in {}: {error}", guard.roots.show(top.cgroup));
@@ -112,11 +118,14 @@ pub fn remove(
         }
     }
     let (deadline, roots) = (now() + time_limit, guard.roots);
-    for top in &tops {
+    for VerifiedTree { top, ids } in &tops {
         let cannot = |error: io::Error| failure("remove", roots, top.cgroup, &error);
         let mut walk = Walk::new(top.dir.refreshed().map_err(cannot)?);
         while let Some(step) = walk.step().map_err(cannot)? {
             let Step::Left { name, id } = step else { continue };
+            if !ids.contains(&id) {
+                return Err(Busy::NewCgroup(roots.show(top.cgroup)).into());
+            }
             guard.enter(preconditions)?;
             walk.dir().remove_child(&name, id).or_gone().map_err(cannot)?;
             guard.effect.changed = true;
@@ -160,18 +169,25 @@ fn remove_recreated(
     occupied.map_or(Ok(()), |cgroup| Err(Refusal::HasForeignCgroup(roots.show(cgroup)).into()))
 }
 
+/// A tree that was found empty inside the lock.
+struct VerifiedTree<'a> {
+    top: OpenCgroup<'a>,
+    /// The cgroups that it had then. No other may be removed.
+    ids: BTreeSet<CgroupId>,
+}
+
 fn open_verified<'a: 's, 's>(
     guard: &mut Guard<'a>,
     preconditions: &Preconditions,
     subject: Subject<'s>,
-) -> Attempt<Vec<OpenCgroup<'s>>> {
+) -> Attempt<Vec<VerifiedTree<'s>>> {
     let mut tops = Vec::new();
     for top in OpenCgroup::open_with(&mut guard.opener, subject)? {
         guard.enter(preconditions)?;
-        verify(guard, preconditions, &top, subject)?;
-        tops.push(top);
+        let ids = verify(guard, preconditions, &top, subject)?;
+        tops.push(VerifiedTree { top, ids });
     }
-    for root in tops.iter().map(|top| top.root).filter(|root| !root.is_unified()) {
+    for root in tops.iter().map(|tree| tree.top.root).filter(|root| !root.is_unified()) {
         check_no_unlisted_task(guard, root)?;
     }
     Ok(tops)
@@ -214,12 +230,16 @@ fn verify(
     preconditions: &Preconditions,
     top: &OpenCgroup,
     subject: Subject,
-) -> Attempt {
+) -> Attempt<BTreeSet<CgroupId>> {
     let roots = guard.roots;
     let cannot = |error: io::Error| failure("read", roots, top.cgroup, &error);
     let dir = top.dir.refreshed().map_err(cannot)?;
     let mut tree_scan = TreeScan::new(dir, &guard.registry.trusted).map_err(cannot)?;
-    while !tree_scan.contents.populated && tree_scan.step().map_err(cannot)?.is_some() {
+    let mut ids = BTreeSet::new();
+    while !tree_scan.contents.populated
+        && let Some(id) = tree_scan.step().map_err(cannot)?
+    {
+        ids.insert(id);
         guard.enter(preconditions)?;
     }
     let found = tree_scan.contents;
@@ -238,7 +258,7 @@ fn verify(
     } else if has_new_cgroup {
         Err(Refusal::HasNewCgroup(roots.show(top.cgroup)).into())
     } else {
-        Ok(())
+        Ok(ids)
     }
 }
 

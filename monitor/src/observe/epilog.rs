@@ -36,18 +36,23 @@ impl EpilogReader<'_> {
         let followed = LazyCell::new(|| self.followed_processes());
         let mut readings = Vec::new();
         for EpilogQuery { epilog, mut cgroups, mut descendants, max_directories } in queries {
-            let mut alive = None;
+            let mut sign_of_life = None;
             let mut has_ended = |job: &_, own_supervisor| {
                 let check = LifeCheck { job, own_supervisor, trees: &[], epilog: Some(&epilog) };
-                let checked = self.registry.check_no_life(check, self.roots, self.supervisors);
-                checked.map_err(|reason| alive = Some(reason)).is_ok()
+                match self.registry.check_no_life(check, self.roots, self.supervisors) {
+                    Ok(()) => true,
+                    Err(reason) => {
+                        sign_of_life = Some(reason);
+                        false
+                    }
+                }
             };
             cgroups.retain(|query| has_ended(&query.key, None));
             descendants.retain(|query| has_ended(&query.instance.job, query.instance.supervisor));
 
             let mut reading = EpilogReading {
                 call: epilog.call,
-                alive,
+                sign_of_life,
                 is_huge: false,
                 cgroups: Vec::new(),
                 descendants: Vec::new(),

@@ -104,7 +104,9 @@ impl Controllers {
             return None;
         }
         Some(match answer.verdict {
-            Verdict::Requeued | Verdict::Awaited if question.scope == Scope::Here => {
+            Verdict::Requeued | Verdict::Awaited | Verdict::MayComeBack(_)
+                if question.scope == Scope::Here =>
+            {
                 JobAnswer { asked: answer.asked, verdict: Verdict::Ended }
             }
             _ => answer.clone(),
@@ -168,14 +170,16 @@ impl Controllers {
             if !are_jobs_due && users_urgency.is_none() {
                 continue;
             }
-            if controller.urgency.max(users_urgency) == Some(Urgency::New) {
+            let has_new_question = controller.urgency.max(users_urgency) == Some(Urgency::New);
+            if has_new_question {
                 controller.repeats = 0;
             } else if !is_urgent {
                 controller.repeats = controller.repeats.saturating_add(1);
             }
             controller.is_asking = true;
-            let jobs =
-                if are_jobs_due || !is_urgent { controller.queue.clone() } else { BTreeMap::new() };
+            // The questions about jobs would make an epilog wait longer.
+            let takes_jobs_along = are_jobs_due || !is_urgent;
+            let jobs = if takes_jobs_along { controller.queue.clone() } else { BTreeMap::new() };
             agenda.start(Task::AskController(ControllerQuery {
                 scheduler,
                 jobs,
@@ -197,7 +201,8 @@ impl Controllers {
         let controller = self.controllers.entry(query.scheduler).or_default();
         controller.is_asking = false;
         // Epilogs must not put the routine questions off for ever, nor must a scheduler that is absent.
-        if !query.jobs.is_empty() || users.is_some() && !query.is_urgent {
+        let is_routine_listing = users.is_some() && !query.is_urgent;
+        if !query.jobs.is_empty() || is_routine_listing {
             controller.last_answered = Some(now);
         }
         let mut answered = Vec::new();
@@ -227,7 +232,8 @@ impl Controllers {
         self.users_question = None;
         self.users = self.users_so_far.take();
         if self.users.is_none() {
-            let error = TaskError::new("no scheduler on this node has one that we can ask");
+            let error =
+                TaskError::new("no scheduler on this node has a controller that we can ask");
             self.users = Some(UsersAnswer { asked: now, users: Err(error) });
             self.controllers
                 .values_mut()

@@ -200,7 +200,9 @@ impl Model {
 
             Input::EpilogCalled(epilog) => epilogs.on_call(node, jobs, epilog, now),
             Input::ReadForEpilogs(readings) => epilogs.on_readings(node, readings, now),
-            Input::SurveyedForEpilogs(found) => epilogs.on_survey(&processes.state, found, now),
+            Input::SurveyedForEpilogs(found) => {
+                epilogs.on_survey(node, &processes.state, found, now)
+            }
             Input::EpilogsAnswered => {}
         }
     }

@@ -20,7 +20,7 @@ pub trait Evidence {
     /// Fails if the job is back, a descendant of it lives, or its user may have another job.
     fn check_jobs(&mut self) -> Attempt;
 
-    /// Fails if the controller's word is too old to begin on.
+    /// Fails if the proof that the job has ended has expired.
     fn check_proof(&self) -> Attempt;
 }
 

@@ -183,7 +183,7 @@ impl Controller for Pbs {
     /// An epilogue's own job is always listed.
     fn unseen_jobs(&self, _: &BTreeSet<Uid>) -> UnseenJobs {
         match Conf::read(&self.conf).and_then(|conf| mom::job_ids(&conf)) {
-            Ok(jobs) if jobs.len() <= 1 => UnseenJobs::Impossible,
+            Ok(jobs) if jobs.len() <= 1 => UnseenJobs::NoneListed,
             _ => UnseenJobs::Possible("pbs_mom lists other jobs, which need have no process here"),
         }
     }

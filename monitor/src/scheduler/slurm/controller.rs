@@ -53,6 +53,7 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: ControllerQuery) -> C
     }
     let asked = kernel::now();
     let scopes = query.scopes();
+    // Every job starts as ended. A listing or an error overrides that.
     let mut verdicts =
         BTreeMap::from_iter(scopes.keys().map(|&id| (id.to_owned(), Verdict::Ended)));
     let mut users = ListedUsers::default();
@@ -133,7 +134,7 @@ fn find_comebacks(
     let found = ask().map_err(TaskError::new);
     for (&id, scope) in &wanted {
         let verdict = match &found {
-            Err(error) => Verdict::NoAnswer(error.clone()),
+            Err(error) => Verdict::MayComeBack(error.clone()),
             Ok((requeued, _)) if requeued.contains(id) => Verdict::Requeued,
             Ok((_, waiting)) if user_of(scope).is_some_and(|user| waiting.contains(&user)) => {
                 Verdict::Awaited
@@ -220,6 +221,7 @@ fn unfinished_jobs(
             }
             _ => Ok(None),
         };
+        // If any one job gives `None`, the node's listing is taken for all.
         let states: Option<BTreeMap<_, _>> = jobs.keys().map(state).collect::<Result<_>>()?;
         if let Some(mut states) = states {
             states.retain(|_, state| !FINAL_STATES.contains(&state.as_str()));

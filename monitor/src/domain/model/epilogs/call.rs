@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::user_check::{TOO_SLOW, UserCheck};
 use crate::domain::action::{Action, ActionResult, EndedJob, Operation, OrphanKill, Repair};
 use crate::domain::epilog::{
     CgroupsLeft, DescendantsLeft, Epilog, EpilogAnswer, EpilogError, EpilogReading, EpilogReport,
-    Reach, SlotUse, UnseenJobs,
+    Reach, SlotUse,
 };
-use crate::domain::ids::{Time, Uid};
+use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
+use crate::domain::model::controllers::Controllers;
 use crate::domain::model::jobs::NodeState;
 use crate::domain::model::policy::Policy;
 use crate::domain::outcome::{Busy, Outcome, PossibleJob, Refusal};
@@ -27,6 +29,8 @@ const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(200);
 const MAX_RETRIES: u32 = 3;
 /// No intent is recorded while the lock is taken, and the jobs of a full node take it as they end.
 const MAX_RETRIES_FOR_LOCK: u32 = 5;
+/// A drain that has not begun this long after the call's timeout is left to the daemon.
+const DRAIN_PATIENCE: Duration = Duration::from_mins(1);
 
 /// A call takes its steps in this order. It skips those that its job gives no cause for.
 pub enum Step {
@@ -37,12 +41,39 @@ pub enum Step {
     Act(Box<Action>),
     /// Surveys the job's files, which decides their purge.
     Survey(DescendantsLeft),
-    /// Waits for the controller's word that the user has no other job, and then takes the action.
-    AskAboutUser(Uid, Box<Action>),
+    /// Takes the action unless the job's user may have another job here.
+    ActAfterUserCheck(UserCheck, Box<Action>),
     /// Waits for a census that begins once this step is reached, which decides the drains.
     Census {
         since: Option<Time>,
     },
+}
+
+impl Step {
+    /// The action that the step is ready to take.
+    pub fn ready_action(&self) -> Option<&Action> {
+        match self {
+            Self::Act(action) => Some(action),
+            Self::ActAfterUserCheck(check, action) if !check.waits_for_controller() => Some(action),
+            _ => None,
+        }
+    }
+
+    fn is_part_of_drain(&self) -> bool {
+        match self {
+            Self::Census { .. } => true,
+            Self::Act(action) => matches!(action.operation, Operation::Reclaim(_)),
+            _ => false,
+        }
+    }
+}
+
+/// What has come of the kill of one job's processes.
+#[derive(Clone, Copy)]
+enum KillResult {
+    NotDone,
+    Killed,
+    NothingToKill,
 }
 
 pub struct Call {
@@ -55,17 +86,16 @@ pub struct Call {
     /// Whether the job has so many cgroups that it gets tasks of its own.
     pub is_huge: bool,
     /// When the last reading came in.
-    pub read_at: Time,
+    read_at: Time,
     /// `None` once the caller has been answered. Only a drain goes on after that.
-    answer: Option<EpilogAnswer>,
+    unsent_answer: Option<EpilogAnswer>,
     /// What is said of the drains. Any job can leave a cache, so a drain alone is no news.
     drains: Vec<String>,
     /// How often the first step has been repeated.
     retries: u32,
     /// Why the job was last taken to be alive, while the call waits for its end.
-    alive: Option<Refusal>,
-    /// For each job whose kill has been tried, the repair that allows its removal, if any does.
-    removals: BTreeMap<JobKey, Option<Repair>>,
+    sign_of_life: Option<Refusal>,
+    kills: BTreeMap<JobKey, KillResult>,
     has_purged: bool,
 }
 
@@ -80,28 +110,34 @@ impl Call {
             task: None,
             is_huge: false,
             read_at: now,
-            answer: Some(Ok(EpilogReport::default())),
+            unsent_answer: Some(Ok(EpilogReport::default())),
             drains: Vec::new(),
             retries: 0,
-            alive: None,
-            removals: BTreeMap::new(),
+            sign_of_life: None,
+            kills: BTreeMap::new(),
             has_purged: false,
         }
     }
 
     pub fn is_answered(&self) -> bool {
-        self.answer.is_none()
+        self.unsent_answer.is_none()
+    }
+
+    pub fn is_finished(&self, now: Time) -> bool {
+        let has_waited_enough = self.task.is_none() && now >= self.epilog.until + DRAIN_PATIENCE;
+        self.is_answered() && (self.steps.is_empty() || has_waited_enough)
     }
 
     /// Gives the answer, once: when no step is left, or when the time is up.
     pub fn take_answer(&mut self, policy: &Policy, now: Time) -> Option<EpilogAnswer> {
-        if self.is_answered() || !self.steps.is_empty() && now < self.epilog.until {
+        let is_over = self.steps.is_empty() || now >= self.epilog.until;
+        if self.is_answered() || !is_over {
             return None;
         }
         self.give_up_unfinished_steps(policy);
-        let mut answer = self.answer.take()?;
+        let mut answer = self.unsent_answer.take()?;
         if let Ok(report) = &mut answer
-            && !(report.actions.is_empty() && report.undone.is_empty())
+            && !report.is_empty()
         {
             report.actions.append(&mut self.drains);
         }
@@ -111,64 +147,106 @@ impl Call {
     /// A drain rests on no proof of the epilog's, and so goes on. The step that is under way stays until
     /// its result comes in.
     fn give_up_unfinished_steps(&mut self, policy: &Policy) {
-        let mut undone = Vec::new();
-        for (index, step) in std::mem::take(&mut self.steps).into_iter().enumerate() {
-            let is_drain = match &step {
-                Step::Census { .. } => true,
-                Step::Act(action) => matches!(action.operation, Operation::Reclaim(_)),
-                _ => false,
-            };
-            match &step {
-                _ if is_drain => {}
-                Step::Scan(_) | Step::Read => {
-                    undone.push("the time was up before the job's cgroups were read".to_owned())
+        if let Some(reason) = self.sign_of_life.take() {
+            self.set_error(self.still_alive(reason));
+        } else {
+            self.report_unfinished_steps(policy);
+        }
+        let under_way = self.task.and_then(|_| self.steps.pop_front());
+        self.steps.retain(Step::is_part_of_drain);
+        under_way.into_iter().for_each(|step| self.steps.push_front(step));
+    }
+
+    fn report_unfinished_steps(&mut self, policy: &Policy) {
+        let steps = std::mem::take(&mut self.steps);
+        // A slow controller is no fault of the node's, and so must not drain it.
+        let waits_for_controller = matches!(steps.front(), Some(Step::ActAfterUserCheck(check, _)) if check.waits_for_controller());
+        for step in steps.iter().filter(|step| !step.is_part_of_drain()) {
+            match step {
+                Step::ActAfterUserCheck(_, action) if waits_for_controller => {
+                    self.leave_to_daemon(what_is_left(action), TOO_SLOW)
                 }
-                Step::Survey(_) if policy.enforce.contains(&Repair::Purge) => {
-                    undone.push("the time was up before the job's files were read".to_owned())
-                }
-                Step::Act(action) | Step::AskAboutUser(_, action)
+                Step::Survey(_) if waits_for_controller => self.leave_to_daemon("files", TOO_SLOW),
+                Step::Scan(_) | Step::Read => self
+                    .report_undone("the time was up before the job's cgroups were read".to_owned()),
+                Step::Survey(_) if policy.enforce.contains(&Repair::Purge) => self
+                    .report_undone("the time was up before the job's files were read".to_owned()),
+                Step::Act(action) | Step::ActAfterUserCheck(_, action)
                     if action.is_enforced(&policy.enforce) =>
                 {
-                    undone.push(format!(
-                        "the time was up before the {} of {} was done",
-                        action.name(),
-                        action.subject()
+                    let (name, subject) = (action.name(), action.subject());
+                    self.report_undone(format!(
+                        "the time was up before the {name} of {subject} was done"
                     ));
                 }
                 _ => {}
             }
-            if is_drain || index == 0 && self.task.is_some() {
-                self.steps.push_back(step);
-            }
         }
-        undone.dedup();
-        match self.alive.take() {
-            Some(reason) => self.answer = Some(Err(self.still_alive(reason))),
-            None => undone.into_iter().for_each(|line| self.report_undone(line)),
-        }
+        self.steps = steps;
     }
 
     pub fn report(&mut self, line: String) {
-        if let Some(Ok(report)) = &mut self.answer {
+        if let Some(Ok(report)) = &mut self.unsent_answer {
             report.actions.push(line);
         }
     }
 
-    fn report_undone(&mut self, line: String) {
-        if let Some(Ok(report)) = &mut self.answer {
+    pub fn report_undone(&mut self, line: String) {
+        if let Some(Ok(report)) = &mut self.unsent_answer
+            && !report.undone.contains(&line)
+        {
             report.undone.push(line);
         }
     }
 
+    fn has_reported(&self) -> bool {
+        matches!(&self.unsent_answer, Some(Ok(report)) if !report.is_empty())
+    }
+
     /// Ends the call.
-    pub fn fail(&mut self, error: EpilogError) {
+    fn fail(&mut self, error: EpilogError) {
         self.steps.clear();
-        self.answer = self.answer.take().map(|_| Err(error));
+        self.set_error(error);
+    }
+
+    /// The caller is still told of all that has been done.
+    fn set_error(&mut self, error: EpilogError) {
+        if self.has_reported() {
+            self.report_undone(error.to_string());
+        } else if !self.is_answered() {
+            self.unsent_answer = Some(Err(error));
+        }
     }
 
     fn still_alive(&self, reason: Refusal) -> EpilogError {
-        let id = self.epilog.job_id.clone().unwrap_or_default();
-        EpilogError::StillAlive { scheduler: self.epilog.scheduler.name, id, reason }
+        let (scheduler, id) =
+            (self.epilog.scheduler.name, self.epilog.job_id.clone().unwrap_or_default());
+        if self.has_reported() {
+            EpilogError::AliveAgain { scheduler, id, reason }
+        } else {
+            EpilogError::StillAlive { scheduler, id, reason }
+        }
+    }
+
+    /// Takes the steps that need no task, as far as what they wait for has come.
+    pub fn take_waiting_steps(
+        &mut self,
+        last_scan: Option<Time>,
+        controllers: &mut Controllers,
+        now: Time,
+    ) {
+        while self.task.is_none() {
+            match self.steps.front_mut() {
+                Some(Step::Scan(since)) if last_scan >= Some(*since) => {}
+                Some(Step::ActAfterUserCheck(check, action)) => {
+                    let Err(reason) = check.run(controllers, now) else { return };
+                    let what = what_is_left(action);
+                    self.leave_to_daemon(what, &reason);
+                }
+                _ => return,
+            }
+            self.finish_step();
+        }
     }
 
     /// Takes the first step off the list.
@@ -178,7 +256,7 @@ impl Call {
     }
 
     /// Takes the first step again after a pause. Returns false if there is no time for that.
-    fn repeat_step(&mut self, pause: Duration, now: Time) -> bool {
+    fn try_schedule_retry(&mut self, pause: Duration, now: Time) -> bool {
         let has_time = now + pause < self.epilog.until && !self.is_answered();
         if has_time {
             (self.task, self.not_before) = (None, now + pause);
@@ -188,23 +266,23 @@ impl Call {
     }
 
     pub fn on_reading(&mut self, node: &NodeState, reading: EpilogReading, now: Time) {
-        (self.read_at, self.alive) = (now, None);
-        if reading.is_huge && !self.is_huge && self.repeat_step(Duration::ZERO, now) {
+        (self.read_at, self.sign_of_life) = (now, None);
+        if reading.is_huge && !self.is_huge && self.try_schedule_retry(Duration::ZERO, now) {
             self.is_huge = true;
             return;
         }
         // A hook leaves out the jobs that run. An epilog waits for its own, since a scheduler starts it
         // while the job's last supervisor still removes its cgroups.
-        if let Some(reason) = reading.alive
+        if let Some(reason) = reading.sign_of_life
             && !self.epilog.is_hook()
         {
-            // A daemon that serves every job may be waiting for this very call.
+            // Only a supervisor goes by itself. A daemon such as pbs_mom keeps the job until this call returns.
             let can_wait = matches!(self.epilog.scheduler.life, SignOfLife::Supervisor(_))
                 && reason != Refusal::EpilogOver;
             let pause =
                 FIRST_READING_PAUSE.mul_f32(1.5_f32.powi(self.retries.min(20).cast_signed()));
-            if can_wait && self.repeat_step(pause.min(MAX_READING_PAUSE), now) {
-                self.alive = Some(reason);
+            if can_wait && self.try_schedule_retry(pause.min(MAX_READING_PAUSE), now) {
+                self.sign_of_life = Some(reason);
             } else {
                 self.finish_step();
                 self.fail(self.still_alive(reason));
@@ -215,10 +293,19 @@ impl Call {
         if self.is_answered() {
             return;
         }
-        match reading.cgroups.iter().try_for_each(|left| self.check_cgroups(node, left)) {
-            Ok(()) => self.decide(&node.policy, reading.cgroups, reading.descendants),
-            Err(error) => self.fail(error),
+        let (mut cgroups, mut descendants) = (Vec::new(), reading.descendants);
+        for left in reading.cgroups {
+            match self.check_cgroups(node, &left) {
+                Ok(()) => cgroups.push(left),
+                // A hook goes on with its other jobs.
+                Err(error) if self.epilog.is_hook() => {
+                    descendants.retain(|other| other.job.instance.job != left.job.key);
+                    self.report_undone(error.to_string());
+                }
+                Err(error) => return self.fail(error),
+            }
         }
+        self.decide(&node.policy, cgroups, descendants);
     }
 
     /// Fails unless the job's cgroups were read whole, and are those of the epilog's own node.
@@ -250,8 +337,8 @@ impl Call {
     ) {
         for left in cgroups.iter().filter(|left| left.is_populated() && left.slot != SlotUse::InUse)
         {
-            if !self.removals.contains_key(&left.job.key) {
-                self.removals.insert(left.job.key.clone(), None);
+            if !self.kills.contains_key(&left.job.key) {
+                self.kills.insert(left.job.key.clone(), KillResult::NotDone);
                 let kill = Operation::Kill {
                     job: left.job.clone(),
                     proof: EndProof::by_epilog(&self.epilog),
@@ -260,16 +347,19 @@ impl Call {
                 self.steps.push_back(Step::Act(self.action(kill, &found)));
             }
         }
-        if !self.steps.is_empty() {
-            return self.steps.push_back(Step::Read);
+        let has_queued_a_kill = !self.steps.is_empty();
+        if has_queued_a_kill {
+            self.steps.push_back(Step::Read);
+            return;
         }
 
         for CgroupsLeft { job, slot, .. } in cgroups {
-            let allowed_by = self.removals.get(&job.key).copied().unwrap_or(Some(Repair::Remove));
-            if let Some(allowed_by) = allowed_by
-                && slot == SlotUse::NotTheCallers
-                && !job.trees.is_empty()
-            {
+            let allowed_by = match self.kills.get(&job.key) {
+                Some(KillResult::NotDone) => continue,
+                Some(KillResult::Killed) => Repair::Kill,
+                Some(KillResult::NothingToKill) | None => Repair::Remove,
+            };
+            if slot == SlotUse::NotTheCallers && !job.trees.is_empty() {
                 let removal = self
                     .action(Operation::Remove { job, allowed_by }, "its cgroups had no process");
                 self.steps.push_back(Step::Act(removal));
@@ -278,12 +368,13 @@ impl Call {
         if self.epilog.caller.reach >= Reach::Orphans {
             for left in descendants.iter().filter(|left| left.has_orphans) {
                 let Some(job) = self.ended_job(left) else { continue };
-                let kill = OrphanKill { job, lineages: left.job.lineages.clone() };
-                let step = self.if_user_has_no_job(
-                    left,
-                    self.action(Operation::KillOrphans(kill), "its processes ran on"),
-                );
-                self.steps.extend(step);
+                let check = self.user_check(left, &job);
+                let kill =
+                    Operation::KillOrphans(OrphanKill { job, lineages: left.job.lineages.clone() });
+                self.steps.push_back(Step::ActAfterUserCheck(
+                    check,
+                    self.action(kill, "its processes ran on"),
+                ));
             }
         }
         if self.may_purge(policy) {
@@ -334,26 +425,11 @@ impl Call {
         Box::new(Action { operation, evidence, epilog: Some(self.epilog.clone()) })
     }
 
-    /// The executor checks the jobs that have a process here. This gives the step that rules out the
-    /// others first, or no step if that cannot be done.
-    pub fn if_user_has_no_job(
-        &mut self,
-        left: &DescendantsLeft,
-        action: Box<Action>,
-    ) -> Option<Step> {
-        match left.unseen_jobs {
-            UnseenJobs::Impossible => Some(Step::Act(action)),
-            UnseenJobs::AskController => Some(Step::AskAboutUser(left.job.user?, action)),
-            UnseenJobs::Possible(reason) => {
-                self.leave_to_daemon(&action, reason);
-                None
-            }
-        }
+    pub fn user_check(&self, left: &DescendantsLeft, job: &EndedJob) -> UserCheck {
+        UserCheck::new(job.user, left.unseen_jobs, self.read_at)
     }
 
-    pub fn leave_to_daemon(&mut self, action: &Action, reason: &str) {
-        let what =
-            if matches!(action.operation, Operation::Purge(_)) { "files" } else { "orphans" };
+    fn leave_to_daemon(&mut self, what: &str, reason: &str) {
         self.report(format!(
             "left its {what} to the daemon, since the user may have another job here: {reason}"
         ));
@@ -362,7 +438,7 @@ impl Call {
     /// Skips the first step, whose action the budget has no room for.
     pub fn on_no_budget(&mut self, policy: &Policy) {
         // A dying cgroup takes little from the next job, and the daemon comes back to it.
-        if let Some(Step::Act(action)) = self.finish_step()
+        if let Some(Step::Act(action) | Step::ActAfterUserCheck(_, action)) = self.finish_step()
             && action.is_enforced(&policy.enforce)
             && !matches!(action.operation, Operation::Reclaim(_))
         {
@@ -386,7 +462,7 @@ impl Call {
             _ => 0,
         };
         if self.retries < max_retries
-            && self.repeat_step(FIRST_RETRY_PAUSE * (1 << self.retries), now)
+            && self.try_schedule_retry(FIRST_RETRY_PAUSE * (1 << self.retries), now)
         {
             return;
         }
@@ -398,10 +474,10 @@ impl Call {
         );
         match &action.operation {
             Operation::Kill { job, .. } if *outcome == Outcome::Done => {
-                _ = self.removals.insert(job.key.clone(), Some(Repair::Kill))
+                _ = self.kills.insert(job.key.clone(), KillResult::Killed)
             }
             Operation::Kill { job, .. } if found_nothing => {
-                _ = self.removals.insert(job.key.clone(), Some(Repair::Remove))
+                _ = self.kills.insert(job.key.clone(), KillResult::NothingToKill)
             }
             Operation::Purge(_) => self.has_purged |= *outcome == Outcome::Done,
             _ => {}
@@ -420,4 +496,8 @@ impl Call {
             _ => self.report_undone(result.describe()),
         }
     }
+}
+
+fn what_is_left(action: &Action) -> &'static str {
+    if matches!(action.operation, Operation::Purge(_)) { "files" } else { "orphans" }
 }

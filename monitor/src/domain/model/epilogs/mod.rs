@@ -6,24 +6,23 @@
 
 mod call;
 mod targets;
+mod user_check;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::call::{Call, Step};
 use super::agenda::Agenda;
-use super::controllers::Urgency;
 use super::jobs::{Jobs, NodeState};
 use super::memory::{Memory, ReclaimTarget};
 use super::processes::ProcessState;
 use super::task::Task;
 use crate::domain::action::{Action, ActionResult, Operation, Purge, Repair};
 use crate::domain::descent::JobInstance;
-use crate::domain::epilog::{CallId, Epilog, EpilogError, EpilogReading};
+use crate::domain::epilog::{CallId, Epilog, EpilogReading};
 use crate::domain::error::TaskError;
 use crate::domain::evidence::HUGE;
 use crate::domain::ids::{CgroupId, Time};
 use crate::domain::leftovers::LeftoverSummary;
-use crate::domain::proof::job_end::check_is_fresh;
 
 /// A task's results come in together, so this bounds how long one call waits for the others.
 const CALLS_PER_TASK: usize = 64;
@@ -34,7 +33,7 @@ pub struct Epilogs {
     /// The kind of each task that is under way, by its number.
     tasks: BTreeMap<u64, TaskKind>,
     last_task: u64,
-    /// When the calls are next looked at. They are not while nothing that they wait for has happened.
+    /// When to plan the calls next. It is `None` until an input wakes them.
     due: Option<Time>,
 }
 
@@ -63,6 +62,13 @@ impl Work {
     }
 }
 
+/// The actions of one task, and the calls that wait for it.
+#[derive(Default)]
+struct Batch {
+    actions: Vec<Action>,
+    calls: Vec<CallId>,
+}
+
 impl Epilogs {
     pub fn on_call(&mut self, node: &NodeState, jobs: &mut Jobs, epilog: Epilog, now: Time) {
         let knows_every_job = node.is_scanned()
@@ -77,6 +83,11 @@ impl Epilogs {
     /// Call this when a scan, a census or a controller's answer has come in, since a call may wait for it.
     pub fn wake(&mut self, now: Time) {
         self.due = (!self.calls.is_empty()).then_some(now);
+    }
+
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.calls.len()
     }
 
     pub fn are_removing(&self) -> bool {
@@ -95,14 +106,16 @@ impl Epilogs {
         }
         let now = agenda.now;
         self.take_drain_steps(node, memory, now);
-        let (mut answers, mut ready, mut served) =
-            (Vec::new(), BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
+        let mut answers = Vec::new();
+        let mut ready = BTreeMap::<TaskKind, Vec<CallId>>::new();
+        let mut jobs_with_a_turn = BTreeSet::new();
         for (&id, call) in &mut self.calls {
-            take_waiting_steps(call, node, now);
+            call.take_waiting_steps(node.last_scan, &mut node.controllers, now);
             answers.extend(call.take_answer(&node.policy, now).map(|answer| (id, answer)));
             // Two calls for one job, or two hooks, would ask for the same repairs. So they take turns.
+            // An answered call has only drains left, and needs no turn.
             let has_turn = call.is_answered()
-                || served.insert((call.epilog.scheduler, call.epilog.job_id.clone()));
+                || jobs_with_a_turn.insert((call.epilog.scheduler, call.epilog.job_id.clone()));
             if has_turn
                 && call.task.is_none()
                 && call.not_before <= now
@@ -117,8 +130,6 @@ impl Epilogs {
         if !answers.is_empty() {
             agenda.start(Task::AnswerEpilogs(answers));
         }
-        self.calls.retain(|_, call| !call.is_answered() || !call.steps.is_empty());
-
         let mut has_progressed = false;
         for (kind, calls) in ready {
             if self.tasks.values().filter(|&&other| other == kind).count() < kind.work.max_tasks() {
@@ -126,14 +137,16 @@ impl Epilogs {
                 has_progressed = true;
             }
         }
+        self.calls.retain(|_, call| !call.is_finished(now));
+
         let deadlines = self.calls.values().flat_map(|call| {
             [Some(call.not_before), (!call.is_answered()).then_some(call.epilog.until)]
         });
-        let has_reached_census = self
+        let must_request_census = self
             .calls
             .values()
             .any(|call| matches!(call.steps.front(), Some(Step::Census { since: None })));
-        self.due = if has_progressed || has_reached_census {
+        self.due = if has_progressed || must_request_census {
             Some(now)
         } else {
             deadlines.flatten().filter(|&time| time > now).min()
@@ -185,10 +198,11 @@ impl Epilogs {
             }
             Work::Survey => self.survey(&ids, processes),
             Work::Repair(repair) => {
-                let actions = self.spend_on_actions(repair, &mut ids, node, now);
+                let Batch { actions, calls } = self.fill_batch(repair, ids, node, now);
                 if actions.is_empty() {
                     return None;
                 }
+                ids = calls;
                 Task::Act(actions)
             }
         };
@@ -215,51 +229,49 @@ impl Epilogs {
         Task::SurveyForEpilogs(descent.creators(is_wanted).into_iter().collect())
     }
 
-    /// Gives the actions for one task, and leaves in `ids` the calls that wait for it.
-    fn spend_on_actions(
+    /// Takes the calls' actions until the task is full, and spends the budget on them.
+    fn fill_batch(
         &mut self,
         repair: Repair,
-        ids: &mut Vec<CallId>,
+        ids: Vec<CallId>,
         node: &mut NodeState,
         now: Time,
-    ) -> Vec<Action> {
+    ) -> Batch {
         // Purges share no reading, since each checks everything again once its files are out of sight.
         let max_actions =
             if matches!(repair, Repair::Purge | Repair::Reclaim) { 1 } else { CALLS_PER_TASK };
-        let mut actions = Vec::<Action>::new();
-        ids.retain(|id| {
-            let Some(call) = self.calls.get_mut(id) else { return false };
-            let Some(Step::Act(action)) = call.steps.front() else { return false };
+        let mut batch = Batch::default();
+        for id in ids {
+            let Some(call) = self.calls.get_mut(&id) else { continue };
+            let Some(action) = call.steps.front().and_then(Step::ready_action) else { continue };
             // One drain serves every job below its target.
-            if let Some(target) = drain_target(action)
-                && actions.first().and_then(drain_target) == Some(target)
-            {
-                return true;
-            }
-            if actions.len() == max_actions {
-                return false;
-            }
-            if !node.budgets.has_room_for(action, &node.policy, now) {
+            let target = drain_target(action);
+            if target.is_some() && target == batch.actions.first().and_then(drain_target) {
+                batch.calls.push(id);
+            } else if batch.actions.len() == max_actions {
+                continue;
+            } else if node.budgets.has_room_for(action, &node.policy, now) {
+                node.budgets.spend(action, now);
+                batch.actions.push(action.clone());
+                batch.calls.push(id);
+            } else {
                 call.on_no_budget(&node.policy);
-                return false;
             }
-            node.budgets.spend(action, now);
-            actions.push(Action::clone(action));
-            true
-        });
-        actions
+        }
+        batch
     }
 
     pub fn on_readings(&mut self, node: &NodeState, readings: Vec<EpilogReading>, now: Time) {
         for reading in readings {
-            if let Some(call) = self.end_part(reading.call, now) {
+            if let Some(call) = self.release_task_of(reading.call, now) {
                 call.on_reading(node, reading, now);
             }
         }
     }
 
-    /// Ends the task that this call is part of, and gives the call.
-    fn end_part(&mut self, id: CallId, now: Time) -> Option<&mut Call> {
+    /// Makes room for another task of the kind that this call is part of, and gives the call. The call
+    /// keeps the task's number, by which the others that one drain has served are found.
+    fn release_task_of(&mut self, id: CallId, now: Time) -> Option<&mut Call> {
         self.wake(now);
         let call = self.calls.get_mut(&id)?;
         self.tasks.remove(&call.task?);
@@ -268,7 +280,7 @@ impl Epilogs {
 
     /// Takes the result of an action that this call asked for.
     pub fn on_result(&mut self, id: CallId, result: &ActionResult, now: Time) {
-        let task = self.end_part(id, now).and_then(|call| call.task);
+        let task = self.release_task_of(id, now).and_then(|call| call.task);
         if drain_target(&result.action).is_some() && task.is_some() {
             let served = self.calls.values_mut().filter(|call| call.task == task);
             served.for_each(|call| call.on_result(result, now));
@@ -280,6 +292,7 @@ impl Epilogs {
     /// Decides the purges. The survey has only the jobs that have files.
     pub fn on_survey(
         &mut self,
+        node: &NodeState,
         processes: &ProcessState,
         found: Result<Vec<(JobInstance, LeftoverSummary)>, TaskError>,
         now: Time,
@@ -298,7 +311,15 @@ impl Epilogs {
             let found = match &found {
                 Ok(found) => found,
                 Err(error) => {
-                    call.fail(EpilogError::Survey(error.clone()));
+                    let line = format!(
+                        "the files of {} job {id} could not be read: {error}",
+                        instance.job.scheduler.name
+                    );
+                    if node.policy.enforce.contains(&Repair::Purge) {
+                        call.report_undone(line);
+                    } else {
+                        call.report(line);
+                    }
                     continue;
                 }
             };
@@ -324,43 +345,11 @@ impl Epilogs {
                         .to_owned(),
                 );
             } else if let Some(job) = call.ended_job(&left) {
+                let check = call.user_check(&left, &job);
                 let purge = Purge { job, creators: descent.creators(|other| other == instance) };
                 let action = call.action(Operation::Purge(purge), &summary.to_string());
-                if let Some(step) = call.if_user_has_no_job(&left, action) {
-                    call.steps.push_front(step);
-                }
+                call.steps.push_front(Step::ActAfterUserCheck(check, action));
             }
-        }
-    }
-}
-
-/// Takes the steps that only wait for something, if that has come.
-fn take_waiting_steps(call: &mut Call, node: &mut NodeState, now: Time) {
-    loop {
-        match call.steps.front() {
-            Some(&Step::Scan(since)) if node.last_scan >= Some(since) => drop(call.finish_step()),
-            Some(&Step::AskAboutUser(user, _)) => {
-                let answer = node.controllers.users(call.read_at);
-                let answer = answer.filter(|answer| {
-                    answer.users.is_err() || check_is_fresh(answer.asked, now).is_ok()
-                });
-                let Some(answer) = answer else {
-                    return node.controllers.ask_about_users(Urgency::Epilog);
-                };
-                let Some(Step::AskAboutUser(_, action)) = call.finish_step() else { return };
-                // The epilog's own job is listed, as completing.
-                match &answer.users {
-                    Ok(users) if users.active.contains(&user) => {
-                        call.leave_to_daemon(&action, "the controller lists one")
-                    }
-                    Ok(_) => call.steps.push_front(Step::Act(action)),
-                    Err(error) => call.leave_to_daemon(
-                        &action,
-                        &format!("the controller gave no listing: {error}"),
-                    ),
-                }
-            }
-            _ => return,
         }
     }
 }
@@ -370,8 +359,7 @@ fn work_of(call: &Call) -> Option<Work> {
     match call.steps.front()? {
         Step::Read => Some(Work::Read),
         Step::Survey(_) => Some(Work::Survey),
-        Step::Act(action) => action.repair().map(Work::Repair),
-        Step::Scan(_) | Step::AskAboutUser(..) | Step::Census { .. } => None,
+        step => step.ready_action()?.repair().map(Work::Repair),
     }
 }
 

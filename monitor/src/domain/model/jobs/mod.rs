@@ -264,7 +264,9 @@ impl Jobs {
         } else {
             self.follow_up(node, &key, now);
         }
-        JobChange { may_have_left_processes: has_ended && (was_running || has_new_strays), is_gone }
+        // A supervisor removes its job's cgroups before it exits, so that may be the last that we see of it.
+        let has_stopped = was_running && (has_ended || is_gone);
+        JobChange { may_have_left_processes: has_stopped || (has_ended && has_new_strays), is_gone }
     }
 
     /// Returns when the reading began.

@@ -14,11 +14,13 @@ pub struct ScanPlanner {
     due: Option<Time>,
     /// Keeps scans after lost events to a tenth of the time.
     not_before: Time,
+    /// Since when an epilog has waited for a scan to begin.
+    awaited_since: Option<Time>,
 }
 
 impl ScanPlanner {
     pub fn new(now: Time) -> Self {
-        Self { began: None, due: Some(now), not_before: now }
+        Self { began: None, due: Some(now), not_before: now, awaited_since: None }
     }
 
     pub fn request(&mut self) {
@@ -27,7 +29,7 @@ impl ScanPlanner {
 
     /// An epilog cannot wait for the pause between scans.
     pub fn request_at_once(&mut self, now: Time) {
-        self.due = Some(now);
+        self.awaited_since.get_or_insert(now);
     }
 
     pub fn on_scan(&mut self, policy: &Policy, succeeded: bool, now: Time) {
@@ -41,11 +43,11 @@ impl ScanPlanner {
     }
 
     pub fn due(&self) -> Option<Time> {
-        self.due.filter(|_| self.began.is_none())
+        self.awaited_since.or(self.due).filter(|_| self.began.is_none())
     }
 
     pub fn next_task(&mut self, node: &mut NodeState, now: Time) -> Option<Task> {
-        (self.due, self.began) = (None, Some(now));
+        (self.due, self.awaited_since, self.began) = (None, None, Some(now));
         node.inventory.begin_scan();
         Some(Task::Scan)
     }

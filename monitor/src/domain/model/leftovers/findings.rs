@@ -102,7 +102,10 @@ impl<'a> LeftoverView<'a> {
         match self.verdict(job)? {
             Verdict::Requeued => Some(Kept::Requeued),
             Verdict::Awaited => Some(Kept::PendingJob),
-            Verdict::Ended | Verdict::Listed(_) | Verdict::NoAnswer(_) => None,
+            Verdict::Ended
+            | Verdict::Listed(_)
+            | Verdict::MayComeBack(_)
+            | Verdict::NoAnswer(_) => None,
         }
     }
 

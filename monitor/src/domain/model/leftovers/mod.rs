@@ -44,7 +44,7 @@ impl Leftovers {
         self.state.jobs.values_mut().for_each(|group| group.last_attempt = None);
     }
 
-    /// Takes `None` for a reading of the processes that has failed, after which nothing has lasted.
+    /// `None` means that the reading of the processes failed, so every grace period starts again.
     pub fn on_processes(
         &mut self,
         node: &NodeState,

@@ -36,7 +36,7 @@ impl PurgePlanner {
         for jobs in leftovers.purge_groups(processes) {
             // Every task of an array is looked at, so that all their questions go out together.
             let times = Vec::from_iter(
-                jobs.iter().map(|&job| ripe_at(node, processes, leftovers, job, agenda)),
+                jobs.iter().map(|&job| ripe_at_or_ask(node, processes, leftovers, job, agenda)),
             );
             if !times.contains(&None)
                 && let Some(ripe) = times.into_iter().flatten().max()
@@ -83,7 +83,7 @@ impl PurgePlanner {
 
 /// When one job's files may go, provided that the controllers then list no job of its user. Gives `None`
 /// while they stay or wait for something else, and queues any question about the job itself.
-fn ripe_at(
+fn ripe_at_or_ask(
     node: &mut NodeState,
     processes: &ProcessState,
     leftovers: &LeftoverState,
@@ -92,7 +92,8 @@ fn ripe_at(
 ) -> Option<Time> {
     let (summary, policy) = (leftovers.current_summary(job)?, &node.policy);
     let is_finding = summary.bytes > policy.leftovers.report_above;
-    if !(is_finding || summary.deletable > 0 && policy.daemon_enforces(Repair::Purge)) {
+    let may_be_purged = summary.deletable > 0 && policy.daemon_enforces(Repair::Purge);
+    if !is_finding && !may_be_purged {
         return None;
     }
     let answer = processes.answer(node, job);
@@ -125,8 +126,9 @@ fn ripe_at(
     processes.check_user_by_reading(job, processes.user_of(job.instance)?).ok()?;
     let until = kept_until(node, job.group)?;
     let ripe = job.group.attempt_allowed_at()?.max(until);
-    let has_last_word = processes.descent.answer_about(node, job.instance, scope, until).is_some();
-    if job.instance.job.scheduler.has_controller() && !has_last_word {
+    let was_asked_after_keep_for =
+        processes.descent.answer_about(node, job.instance, scope, until).is_some();
+    if job.instance.job.scheduler.has_controller() && !was_asked_after_keep_for {
         if agenda.has_come(ripe) {
             processes.ask_about(node, job, scope, agenda.now);
             node.controllers.ask_about_users(Urgency::New);
@@ -146,7 +148,7 @@ fn purge(
     now: Time,
 ) -> Option<Action> {
     let (&first, others) = jobs.split_first()?;
-    let job = processes.clear_for_repair(node, first, ripe, now)?;
+    let job = processes.prove_ready_for_repair(node, first, ripe, now)?;
     let mut evidence = LeftoverView { node, processes, leftovers }
         .evidence(first, leftovers.last_summary(first.instance)?);
     if !others.is_empty() {

@@ -15,7 +15,7 @@ use crate::domain::model::controllers::Urgency;
 use crate::domain::model::jobs::NodeState;
 use crate::domain::outcome::PossibleJob;
 use crate::domain::proof::job_end::{EndProof, Unproved, check_is_fresh, prove_end};
-use crate::domain::proof::user_jobs::ControllersWord;
+use crate::domain::proof::user_jobs::{ControllersWord, PresentJobs};
 use crate::domain::report::State;
 
 /// What is known of the processes.
@@ -56,7 +56,7 @@ impl<'a> SilentJob<'a> {
         }
     }
 
-    /// The job whose processes are no sign that the user has another job. Any process keeps the files.
+    /// The job to leave out when looking for the user's other jobs. For files none is left out.
     fn own_job(self) -> Option<&'a JobKey> {
         if self.left == Left::Orphans { self.instance.unshared_key() } else { None }
     }
@@ -128,7 +128,7 @@ impl ProcessState {
 
     /// The last step before a repair that has been `ripe` since some time. It needs a fresh answer, asked
     /// for since then, that lists no job of the user. Without one, it queues that question.
-    pub fn clear_for_repair(
+    pub fn prove_ready_for_repair(
         &self,
         node: &mut NodeState,
         job: SilentJob,
@@ -184,15 +184,13 @@ impl ProcessState {
     /// it must be clear of its descendants too.
     pub fn clear_since(&self, job: SilentJob, reading: &Reading) -> Option<Time> {
         let user = self.user_of(job.instance);
-        let [has_other_job, had_other_job] =
-            [&self.owners.present, &reading.earlier_jobs].map(|jobs| {
-                user.is_some_and(|user| {
-                    jobs.check_none_is_known_to_be_of(user, job.own_job()).is_err()
-                })
-            });
-        if has_other_job || job.left == Left::Files && !job.group.entries.is_empty() {
+        let has_other_job = |jobs: &PresentJobs| {
+            user.is_some_and(|user| jobs.check_none_is_known_to_be_of(user, job.own_job()).is_err())
+        };
+        let may_use_files = job.left == Left::Files && !job.group.entries.is_empty();
+        if has_other_job(&self.owners.present) || may_use_files {
             None
-        } else if had_other_job {
+        } else if has_other_job(&reading.earlier_jobs) {
             // That job may have begun and ended between two readings.
             Some(reading.table.finished)
         } else {

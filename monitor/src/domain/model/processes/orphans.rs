@@ -18,38 +18,17 @@ impl OrphanPlanner {
     pub fn plan(&mut self, node: &mut NodeState, state: &ProcessState, agenda: &mut Agenda) {
         for job in state.owners.orphans.iter().map(SilentJob::orphans) {
             match state.prove_end(node, job) {
-                Ok(_) => _ = self.plan_kill(node, state, job, agenda),
+                Ok(_) if self.is_busy => {}
+                Ok(_) => {
+                    if let Some(action) = kill(node, state, job, agenda) {
+                        self.is_busy = true;
+                        agenda.start(node.act(action, agenda.now));
+                    }
+                }
                 Err(Unproved::AwaitsController) => ask_whether_ended(node, state, job),
                 Err(Unproved::InGracePeriod | Unproved::Unprovable) => {}
             }
         }
-    }
-
-    /// Returns `None` while the orphans wait for something.
-    fn plan_kill(
-        &mut self,
-        node: &mut NodeState,
-        state: &ProcessState,
-        job: SilentJob,
-        agenda: &mut Agenda,
-    ) -> Option<()> {
-        let (group, now) = (job.group, agenda.now);
-        if self.is_busy || !may_come_to_a_kill(state, job) {
-            return None;
-        }
-        let ripe = group.attempt_allowed_at()?.max(group.clear_since?);
-        let ripe = group.unlisted_since.map_or(ripe, |ended| ended.max(ripe));
-        if !agenda.has_come(ripe.max(node.budget_free_at(Repair::KillOrphans, now)?)) {
-            return None;
-        }
-        let kill = OrphanKill {
-            job: state.clear_for_repair(node, job, ripe, now)?,
-            lineages: group.entries.iter().filter_map(|entry| entry.lineage).collect(),
-        };
-        let action = Action::new(Operation::KillOrphans(kill), state.orphan_evidence(node, job));
-        self.is_busy = true;
-        agenda.start(node.act(action, now));
-        Some(())
     }
 
     pub fn on_result(
@@ -83,4 +62,27 @@ fn may_come_to_a_kill(state: &ProcessState, job: SilentJob) -> bool {
     let Some(user) = state.user_of(job.instance) else { return false };
     job.group.entries.iter().any(|entry| is_killable_orphan(entry, user))
         && state.check_user_by_reading(job, user).is_ok()
+}
+
+/// Returns `None` while the orphans wait for something.
+fn kill(
+    node: &mut NodeState,
+    state: &ProcessState,
+    job: SilentJob,
+    agenda: &mut Agenda,
+) -> Option<Action> {
+    let (group, now) = (job.group, agenda.now);
+    if !may_come_to_a_kill(state, job) {
+        return None;
+    }
+    let ripe = group.attempt_allowed_at()?.max(group.clear_since?);
+    let ripe = group.unlisted_since.map_or(ripe, |ended| ended.max(ripe));
+    if !agenda.has_come(ripe.max(node.budget_free_at(Repair::KillOrphans, now)?)) {
+        return None;
+    }
+    let kill = OrphanKill {
+        job: state.prove_ready_for_repair(node, job, ripe, now)?,
+        lineages: group.entries.iter().filter_map(|entry| entry.lineage).collect(),
+    };
+    Some(Action::new(Operation::KillOrphans(kill), state.orphan_evidence(node, job)))
 }

@@ -33,23 +33,27 @@ impl OutsidePlanner {
             }
             // Both a reading and an answer must show that the user still had no job when the time was up.
             let ripe = group.unlisted_since.map(|since| since + after);
-            match ripe.filter(|&ripe| group.silence.last_seen >= ripe) {
-                Some(ripe)
-                    if self.plan_kill(node, state, (user, group), ripe, agenda).is_some() => {}
-                ripe => ask_about_users(node, ripe.unwrap_or(group.silence.since)),
+            let ripe = ripe.filter(|&ripe| group.silence.last_seen >= ripe);
+            if let Some(action) =
+                ripe.and_then(|ripe| self.kill(node, state, (user, group), ripe, agenda))
+            {
+                self.is_busy = true;
+                agenda.start(node.act(action, agenda.now));
+            } else {
+                ask_about_users(node, ripe.unwrap_or(group.silence.since));
             }
         }
     }
 
     /// Returns `None` while the processes wait for something.
-    fn plan_kill(
-        &mut self,
-        node: &mut NodeState,
+    fn kill(
+        &self,
+        node: &NodeState,
         state: &ProcessState,
         (user, group): (Uid, &UnownedGroup),
         ripe: Time,
         agenda: &mut Agenda,
-    ) -> Option<()> {
+    ) -> Option<Action> {
         let now = agenda.now;
         let allowed_at =
             group.attempt_allowed_at()?.max(node.budget_free_at(Repair::KillOutside, now)?);
@@ -62,13 +66,10 @@ impl OutsidePlanner {
             user_name: state.owners.user_name(user),
             processes: group.processes(),
         };
-        let action = Action::new(
+        Some(Action::new(
             Operation::KillOutside(kill),
             ProcessState::outside_evidence(node, user, group),
-        );
-        self.is_busy = true;
-        agenda.start(node.act(action, now));
-        Some(())
+        ))
     }
 
     pub fn on_result(

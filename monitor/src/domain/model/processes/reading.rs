@@ -14,11 +14,17 @@ const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_INTERVAL: Duration = Duration::from_secs(10);
 /// Readings take a hundredth of the time, unless that would put one off past a grace period.
 const USUAL_COST_RATIO: u32 = 100;
+/// When a job has ended, they take up to a twentieth rather than wait longer than `MAX_INTERVAL`.
+const REQUESTED_COST_RATIO: u32 = 20;
 const MIN_COST_RATIO: u32 = 5;
+/// A reading that was slow may only have been held up, so no pause is longer than this.
+const MAX_PAUSE: Duration = Duration::from_mins(1);
 
 pub struct ReadingPlanner {
     due: Time,
     not_before: Time,
+    /// The same for a reading that has been requested.
+    requested_not_before: Time,
     is_requested: bool,
     /// When the task under way began.
     began: Option<Time>,
@@ -33,6 +39,7 @@ impl ReadingPlanner {
         Self {
             due: now,
             not_before: now,
+            requested_not_before: now,
             is_requested: false,
             began: None,
             last_reading: now,
@@ -51,7 +58,7 @@ impl ReadingPlanner {
         Some(match self.record {
             Some(_) => now,
             None if self.is_requested => {
-                self.not_before.max(self.due.min(self.last_reading + SETTLE))
+                self.requested_not_before.max(self.due.min(self.last_reading + SETTLE))
             }
             None => self.not_before.max(self.due),
         })
@@ -67,7 +74,9 @@ impl ReadingPlanner {
 
     pub fn on_reading(&mut self, grace: Duration, now: Time) {
         let cost = now.since(self.began.take().unwrap_or(now));
-        self.not_before = now + (cost * USUAL_COST_RATIO).min(grace).max(cost * MIN_COST_RATIO);
+        let pause = (cost * USUAL_COST_RATIO).min(grace).max(cost * MIN_COST_RATIO).min(MAX_PAUSE);
+        self.not_before = now + pause;
+        self.requested_not_before = now + pause.min(MAX_INTERVAL.max(cost * REQUESTED_COST_RATIO));
         self.due = now + grace.max(MAX_INTERVAL);
     }
 
@@ -84,5 +93,26 @@ impl ReadingPlanner {
 
     pub fn on_recorded(&mut self) {
         self.began = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_reading_puts_the_next_off_for_a_short_time_whatever_the_grace_period() {
+        for (cost_ms, usual, requested) in
+            [(10, 1, 1), (500, 50, 10), (1000, 60, 20), (600_000, 60, 60)]
+        {
+            let began = Time(Duration::ZERO);
+            let (mut planner, ended) =
+                (ReadingPlanner::new(began), began + Duration::from_millis(cost_ms));
+            planner.next_task(began);
+            planner.on_reading(Duration::from_hours(1), ended);
+            let pauses = [planner.not_before, planner.requested_not_before]
+                .map(|time| time.since(ended).as_secs());
+            assert_eq!(pauses, [usual, requested]);
+        }
     }
 }

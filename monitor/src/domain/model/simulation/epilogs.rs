@@ -215,3 +215,50 @@ fn clean_jobs_share_one_census_and_one_drain_and_are_told_nothing() {
     world.run_normally(Duration::from_secs(1));
     assert!(world.callers.are_all_answered() && world.said().is_empty());
 }
+
+#[test]
+fn an_epilog_that_calls_during_a_scan_has_the_next_one_begin_at_once() {
+    let mut world = World::new().enforcing([Repair::Remove]);
+    world.model.node.policy.daemon.as_mut().unwrap().has_events = false;
+    world.go_on([Launch(0), MakeCgroup(0, 0), DropEvent(0), LoseSupervisor(0)]);
+    let scan = world.run_until(|task| matches!(task, Task::Scan));
+    let result = world.perform(scan);
+    world.go_on([Pause(5000), CallEpilog(0)]);
+    world.tell(result);
+    world.go_on([Pause(0), RunNormally(1)]);
+    assert_eq!(world.said(), ["removed slurm job 0"]);
+}
+
+#[test]
+fn a_job_that_comes_back_after_its_kill_is_not_said_to_have_been_left_alone() {
+    let mut world = with_strays(&[0]);
+    world.apply(CallEpilog(0));
+    let kill = world.run_until(|task| acts_by(task, Repair::Kill));
+    let result = world.perform(kill);
+    world.results.push(result);
+    world.go_on([Launch(0), RunNormally(TIMEOUT.as_secs())]);
+    assert_eq!(world.said(), ["killed slurm job 0", "!nothing more was done for slurm job 0"]);
+}
+
+#[test]
+fn a_hook_goes_on_past_a_job_that_it_cannot_read() {
+    let mut world = with_strays(&[1, 3]);
+    world.apply(CallEpilog(1));
+    let read = world.run_until(|task| matches!(task, Task::ReadForEpilogs(_)));
+    let Input::ReadForEpilogs(mut readings) = world.perform(read) else { panic!() };
+    readings[0].cgroups[0].gap = Some(Doubt::Other("unreadable"));
+    world.results.push(Input::ReadForEpilogs(readings));
+    world.run_normally(Duration::from_secs(1));
+    assert!(!world.jobs[3].populated && world.said().last().unwrap().starts_with('!'));
+}
+
+#[test]
+fn calls_do_not_pile_up_behind_a_census_that_hangs() {
+    let mut world = after_reading(50, 0, Ok(Census::default())).enforcing([Repair::Reclaim]);
+    world.apply(CallEpilog(0));
+    world.run_until(|task| matches!(task, Task::ReadMemory { .. }));
+    for _ in 0..10 {
+        world.go_on([CallEpilog(0), RunNormally(100)]);
+    }
+    assert!(world.callers.are_all_answered() && world.model.epilogs.count() == 1);
+}

@@ -552,7 +552,7 @@ impl World {
         let (epilog, supervisors) = (&query.epilog, self.supervisors());
         let mut reading = EpilogReading {
             call: epilog.call,
-            alive: None,
+            sign_of_life: None,
             is_huge: false,
             cgroups: Vec::new(),
             descendants: Vec::new(),
@@ -561,7 +561,7 @@ impl World {
             if let Err(reason) =
                 self.callers.check_no_life(Some(epilog), &wanted.key, None, &supervisors, self.now)
             {
-                reading.alive = Some(reason);
+                reading.sign_of_life = Some(reason);
                 continue;
             }
             let job = index_of(&wanted.key);

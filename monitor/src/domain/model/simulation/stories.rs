@@ -136,3 +136,15 @@ fn a_scan_that_finds_a_new_hierarchy_is_followed_by_another() {
         assert_eq!(tasks.iter().any(|task| matches!(task, Task::Scan)), scans_again);
     }
 }
+
+#[test]
+fn the_processes_are_read_once_a_job_has_lost_its_cgroups_though_its_supervisor_lives_on() {
+    let mut world = World::new();
+    [Step::Launch(0), Step::MakeCgroup(0, 0), Step::RunNormally(5)]
+        .into_iter()
+        .for_each(|step| world.apply(step));
+    let ended = world.now;
+    world.remove(0);
+    world.run_until(|task| matches!(task, Task::ReadProcesses));
+    assert!(world.now.since(ended) < Duration::from_secs(5));
+}

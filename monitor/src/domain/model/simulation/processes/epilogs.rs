@@ -99,3 +99,57 @@ fn one_query_serves_every_planner_that_waits_for_it() {
     world.go_on([LoseSupervisor(0), Cancel(0), LoseSupervisor(2), Cancel(2), RunNormally(75)]);
     assert_eq!((world.processes.len(), world.queries.count()), (0, 1));
 }
+
+/// Runs until the controller of job 0's scheduler is asked, and holds that task back.
+fn until_asked(world: &mut World) -> Task {
+    world.run_until(
+        |task| matches!(task, Task::AskController(query) if query.scheduler == key(0).scheduler),
+    )
+}
+
+#[test]
+fn a_controller_that_is_slow_or_never_answers_fails_no_epilog() {
+    for answers in [false, true] {
+        let mut world = World::keeping_nothing();
+        world.go_on(work(0).into_iter().chain([CallEpilog(0)]));
+        for _ in 0..if answers { 2 } else { 0 } {
+            let query = until_asked(&mut world);
+            let answer = world.perform(query).unwrap();
+            world.apply(Pause(11_000));
+            world.tell(answer);
+        }
+        if !answers {
+            until_asked(&mut world);
+        }
+        world.apply(RunNormally(if answers { 1 } else { 30 }));
+        assert_eq!(
+            said(&world),
+            ["left its orphans to the daemon", "left its files to the daemon"]
+        );
+        assert_eq!((world.processes.len(), world.files.len()), (1, 1));
+    }
+}
+
+#[test]
+fn a_purge_that_has_had_to_wait_asks_about_the_user_again() {
+    let mut world = World::keeping_nothing();
+    world.go_on(work(0).into_iter().chain([CallEpilog(0)]));
+    let Task::Act(mut purges) = world.run_until(|task| acts_by(task, Repair::Purge)) else {
+        panic!()
+    };
+    world.apply(Pause(11_000));
+    world.allocations.push(USERS[0]);
+    let busy = crate::domain::outcome::Busy::SlowProc.into();
+    world.tell(Input::Acted(vec![ActionResult::unchanged(purges.remove(0), busy)]));
+    world.apply(RunNormally(2));
+    assert_eq!(said(&world), ["killed the orphans of slurm job 0", "left its files to the daemon"]);
+    assert_eq!(world.files.len(), 1);
+}
+
+#[test]
+fn a_listing_of_the_pending_jobs_that_fails_keeps_the_files_and_not_the_orphans() {
+    let mut world = World::after(work(0).into_iter().chain([LoseSupervisor(0), RunNormally(75)]));
+    world.lists_no_pending_jobs = true;
+    world.go_on([Cancel(0), RunNormally(3600)]);
+    assert_eq!((world.processes.len(), world.files.len()), (0, 1));
+}

@@ -118,6 +118,8 @@ struct World {
     queries: Queries,
     map_full: bool,
     controller_down: bool,
+    /// The listing of the pending jobs fails.
+    lists_no_pending_jobs: bool,
     /// When each of the answers that listed no job of the user was asked for, since the last other.
     told_unlisted: BTreeMap<Uid, Vec<Time>>,
     ever_unlisted: BTreeSet<Uid>,
@@ -153,6 +155,7 @@ impl World {
             queries: Queries::default(),
             map_full: false,
             controller_down: false,
+            lists_no_pending_jobs: false,
             told_unlisted: BTreeMap::new(),
             ever_unlisted: BTreeSet::new(),
             events: Vec::new(),
@@ -471,6 +474,9 @@ impl World {
                 let verdict = |job: usize, scope| match scope {
                     _ if self.jobs[job].listed => Verdict::Listed("RUNNING".to_owned()),
                     Scope::Here => Verdict::Ended,
+                    Scope::PendingJobsOf(_) if self.lists_no_pending_jobs => {
+                        Verdict::MayComeBack(TaskError::new("slow"))
+                    }
                     _ if self.jobs[job].is_requeued => Verdict::Requeued,
                     Scope::PendingJobsOf(user) if self.pending.contains(&user) => Verdict::Awaited,
                     _ => Verdict::Ended,
@@ -520,7 +526,7 @@ impl World {
         let (epilog, table) = (&query.epilog, self.table());
         let mut reading = EpilogReading {
             call: epilog.call,
-            alive: None,
+            sign_of_life: None,
             is_huge: false,
             cgroups: Vec::new(),
             descendants: Vec::new(),
@@ -534,7 +540,7 @@ impl World {
                 &table.supervisors,
                 self.now,
             ) {
-                reading.alive = Some(reason);
+                reading.sign_of_life = Some(reason);
                 continue;
             }
             let has_orphans = job
@@ -620,6 +626,16 @@ impl World {
 
     fn go_on(&mut self, story: impl IntoIterator<Item = Step>) {
         story.into_iter().for_each(|step| self.apply(step));
+    }
+
+    /// Runs until such a task is planned, and holds it back.
+    fn run_until(&mut self, is_wanted: impl Fn(&Task) -> bool) -> Task {
+        let steps = [Step::DeliverEvent, Step::Perform(0), Step::DeliverResult(0), Step::Pause(10)];
+        let task = steps.iter().cycle().take(4000).find_map(|step| {
+            self.apply(step.clone());
+            self.tasks.extract_if(.., |task| is_wanted(task)).next()
+        });
+        task.expect("no such task was planned")
     }
 
     /// Why the model would keep the files of the one job that has some.
