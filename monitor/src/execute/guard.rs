@@ -150,6 +150,14 @@ impl<'a> Guard<'a> {
         }
     }
 
+    /// Goes on from what an earlier guard has read of `/proc`, as that guard itself would have.
+    pub fn take_over(&mut self, mut cache: SupervisorCache) {
+        if cache.notes_exits == self.cache.notes_exits {
+            self.supervisors = if cache.is_recent() { cache.update() } else { cache.read_all() };
+            self.cache = cache;
+        }
+    }
+
     /// Finds out whether the locks can be had, so that no intent is recorded in vain. It tries each lock
     /// once for all the actions of a batch.
     pub fn probe(&mut self, preconditions: &Preconditions) -> Attempt {

@@ -19,7 +19,7 @@ mod toy;
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use self::audit::{Audit, AuditRecord};
 pub use self::config::KillConfig;
@@ -40,6 +40,7 @@ use crate::kernel::{OrGone, is_busy};
 use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
 use crate::scheduler::Registry;
+use crate::scheduler::supervisors::SupervisorCache;
 
 /// `Err` holds the reason to stop, which is never [`Outcome::Done`].
 pub type Attempt<T = ()> = Result<T, Outcome>;
@@ -58,6 +59,8 @@ pub struct Executor {
     pub registry: Arc<Registry>,
     audit: Audit,
     pub shutdown: Arc<Shutdown>,
+    /// What the last task has read of `/proc`. The next one takes it, and so reads little on a crowded node.
+    idle_cache: Mutex<Option<SupervisorCache>>,
 }
 
 impl Executor {
@@ -68,7 +71,7 @@ impl Executor {
         audit_log: &Path,
     ) -> Self {
         let (audit, shutdown) = (Audit::new(audit_log), Arc::default());
-        Self { enforce, kill, registry, audit, shutdown }
+        Self { enforce, kill, registry, audit, shutdown, idle_cache: Mutex::default() }
     }
 
     /// Takes over the counts and the actions under way, after a reload.
@@ -104,6 +107,11 @@ impl Executor {
     /// share their readings of `/proc` and their holds of a lock.
     pub fn act(&self, roots: &Roots, readers: &Readers, actions: &[Action]) -> Vec<ActionResult> {
         let (mut guard, mut results) = (self.guard(roots), Vec::new());
+        let idle_cache = || self.idle_cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier = idle_cache().take();
+        if let Some(cache) = earlier {
+            guard.take_over(cache);
+        }
         let (mut removals, mut kills, mut process_kills) = (Vec::new(), Vec::new(), Vec::new());
         for action in actions {
             let attempt = match &action.operation {
@@ -144,6 +152,7 @@ impl Executor {
         results.extend(self.remove_all(&mut guard, &removals));
         results.extend(self.kill_strays(&mut guard, &kills));
         results.extend(self.kill_processes(&mut guard, readers, &process_kills));
+        *idle_cache() = Some(guard.cache).filter(SupervisorCache::is_recent);
         results
     }
 
