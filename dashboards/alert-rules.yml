@@ -153,6 +153,14 @@ groups:
           summary: 'eBPF probes that are not attached on {{ $labels.instance }}: {{ $value }}'
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#detached-probe'
 
+      - alert: CgstewardBlind
+        expr: cgsteward_blind > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'cgsteward on {{ $labels.instance }} may miss a fault, or not repair it: {{ $labels.cause }}'
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#blind-daemon'
+
       - alert: CgstewardAuditFailing
         expr: increase(cgsteward_audit_failures_total[15m]) > 0
         labels: {severity: critical}

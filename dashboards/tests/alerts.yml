@@ -331,6 +331,20 @@ tests:
               summary: cgsteward on n1 refused its new config, and runs with the old
               runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#failed-reload
 
+  - interval: 1m
+    input_series:
+      - {series: 'cgsteward_blind{instance="n1", cause="overdue"}', values: 0x9 1x9 0x9}
+    alert_rule_test:
+      - {alertname: CgstewardBlind, eval_time: 13m, exp_alerts: []} # too new
+      - {alertname: CgstewardBlind, eval_time: 25m, exp_alerts: []} # it has returned
+      - alertname: CgstewardBlind
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {instance: n1, cause: overdue, severity: warning}
+            exp_annotations:
+              summary: 'cgsteward on n1 may miss a fault, or not repair it: overdue'
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#blind-daemon
+
   # n2 only reboots, and n3 is another exporter.
   - interval: 1m
     input_series:

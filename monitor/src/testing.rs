@@ -47,6 +47,7 @@ pub fn daemon_policy(budget: usize) -> Policy {
         has_events: true,
         budgets,
         epilog_budget: 1000,
+        lacks: [].into(),
     };
     Policy { daemon: Some(daemon), ..policy() }
 }

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use serde::Serialize;
+use strum::IntoEnumIterator;
 
 use super::{BadInput, output, scan, service};
+use crate::domain::blindness::Blindness;
 use crate::domain::checks::{Check, CheckResults, Status};
 use crate::domain::memory::ID_LIMIT;
 use crate::domain::report::{Finding, FindingKind, Report};
@@ -93,12 +95,23 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     results.checks.extend(settings.checks);
     report.findings.extend(results.findings().cloned());
     report.escalate(&node.config.check.critical);
-    // A missing daemon drains no node, even where `config` findings are critical.
-    if let Err(error) = control::status(&node.config.socket)
-        && let Some(finding) = service::missing_daemon(&node.config, &error)
-    {
-        results.expect_none("daemon", "", [finding.clone()]);
-        report.findings.push(finding);
+    match control::status(&node.config.socket) {
+        Ok(mut watched) => {
+            watched
+                .unchecked
+                .retain(|entry| Blindness::iter().any(|cause| cause.is_cause_of(entry)));
+            for entry in watched.unchecked {
+                results.note("daemon", Status::Failed, entry.clone());
+                report.unchecked.push(entry);
+            }
+        }
+        // A missing daemon drains no node, even where `config` findings are critical.
+        Err(error) => {
+            if let Some(finding) = service::missing_daemon(&node.config, &error) {
+                results.expect_none("daemon", "", [finding.clone()]);
+                report.findings.push(finding);
+            }
+        }
     }
 
     let diagnosis = Diagnosis { report, checks: results.checks, features };

@@ -38,16 +38,18 @@ pub fn run(shared: Shared, Flags { job, earlier_jobs, timeout, strict }: Flags) 
     let late = |_| Err(anyhow!("no result in {}", humantime::format_duration(timeout)));
     let started = std::thread::Builder::new().spawn(work).context("cannot start a thread");
     let answer = started.and_then(|_| receiver.recv_timeout(timeout).unwrap_or_else(late));
-    let EpilogReport { actions, undone } = answer.unwrap_or_else(|error| EpilogReport {
+    let EpilogReport { actions, undone, warnings } = answer.unwrap_or_else(|error| EpilogReport {
         undone: vec![printable(&format!("{error:#}"))],
         ..EpilogReport::default()
     });
     // A line that cannot be written must not drain the node.
     let _ = match json {
-        true => output::json(&json!({"schema": SCHEMA, "actions": actions, "undone": undone})),
+        true => output::json(
+            &json!({"schema": SCHEMA, "actions": actions, "undone": undone, "warnings": warnings}),
+        ),
         false => actions.iter().try_for_each(|line| output::line(line)),
     };
-    undone.iter().for_each(|line| tell(line));
+    warnings.iter().chain(&undone).for_each(|line| tell(line));
     if strict && !undone.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 

@@ -107,6 +107,10 @@ impl Logger {
         }
     }
 
+    pub fn request_review(&mut self) {
+        self.unreviewed = true;
+    }
+
     /// Returns the findings that are new.
     pub fn review(&mut self, model: &Model, now: Time) -> Vec<Finding> {
         let had_pressure = self.findings.iter().any(|(kind, _)| *kind == FindingKind::KmemPressure);

@@ -6,6 +6,7 @@ mod logger;
 mod settings;
 mod systemd;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -21,9 +22,10 @@ use self::logger::Logger;
 pub use self::settings::Loader;
 use self::settings::Settings;
 use self::systemd::Notifier;
+use crate::domain::action::Repair;
 use crate::domain::error::TaskError;
 use crate::domain::ids::Time;
-use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task};
+use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task, TaskId};
 use crate::execute::has_reclaim_records;
 use crate::kernel::ebpf::descent::DESCENT_PROBES;
 use crate::kernel::ebpf::files::FILES_PROBE;
@@ -56,7 +58,9 @@ struct Daemon {
     model: Model,
     metrics: Arc<Metrics>,
     logger: Logger,
-    tasks: JoinSet<Input>,
+    tasks: JoinSet<(TaskId, Input)>,
+    /// The model's warnings, as last published.
+    warnings: Vec<String>,
     publish_due: Option<Time>,
     trim_due: Option<Time>,
     notifier: Notifier,
@@ -142,6 +146,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         metrics,
         logger: Logger::default(),
         tasks: JoinSet::new(),
+        warnings: Vec::new(),
         publish_due: None,
         trim_due: None,
         notifier: Notifier::new(now()),
@@ -158,7 +163,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
                 Err(error) => break Err(error.context("cannot read events")),
             },
             Some(done) = daemon.tasks.join_next() => match done {
-                Ok(input) => daemon.apply(input),
+                Ok(returned) => daemon.on_returned(returned),
                 Err(panic) => break Err(panic.into()),
             },
             Some(call) = calls.recv() => calls::answer(call, services.clone(), daemon.node.clone(), &daemon.model),
@@ -185,8 +190,8 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let shutdown = daemon.node.executor.shutdown.clone();
     spawn_blocking(move || shutdown.request()).await?;
     let finish = async {
-        while let Some(Ok(input)) = daemon.tasks.join_next().await {
-            daemon.apply(input);
+        while let Some(Ok(returned)) = daemon.tasks.join_next().await {
+            daemon.on_returned(returned);
         }
     };
     tokio::time::timeout(STOP_TIMEOUT, finish).await.ok();
@@ -208,8 +213,32 @@ fn policy(node: &Node, has_events: bool) -> Policy {
         has_events,
         budgets: config.budget.0.clone(),
         epilog_budget: config.epilog.budget,
+        lacks: lacks(node),
     };
     node.policy(Some(daemon), true)
+}
+
+/// Why each of the repairs that cannot work here cannot. Call it once the probes are attached.
+fn lacks(node: &Node) -> BTreeMap<Repair, String> {
+    let mut lacks = BTreeMap::new();
+    let mut note = |repairs: &[Repair], lack: &str| {
+        lacks.extend(repairs.iter().map(|&repair| (repair, lack.to_owned())))
+    };
+    match node.descent.get().map(|descent| &descent.files) {
+        None => note(
+            &[Repair::KillOrphans, Repair::Purge],
+            "the daemon runs without the probes that follow descent",
+        ),
+        Some(Err(reason)) => note(&[Repair::Purge], &format!("no file is traced: {reason}")),
+        Some(Ok(_)) => {}
+    }
+    if !kernel::task::can_signal() {
+        note(
+            &[Repair::Kill, Repair::KillOrphans, Repair::KillOutside],
+            "this kernel cannot signal a process by a handle",
+        );
+    }
+    lacks
 }
 
 /// What the daemon can see with the probes that are attached.
@@ -285,7 +314,15 @@ impl Daemon {
         let now = now();
         for task in self.model.plan(now) {
             let (node, roots) = (self.node.clone(), self.model.roots().clone());
-            self.tasks.spawn_blocking(move || node.perform(task, &roots));
+            let id = self.model.on_started(&task, now);
+            self.tasks.spawn_blocking(move || (id, node.perform(task, &roots)));
+        }
+        // No input tells that a task has become overdue.
+        let warnings = self.model.warnings();
+        if warnings != self.warnings {
+            self.warnings = warnings;
+            self.logger.request_review();
+            self.publish_due = Some(now);
         }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
             self.metrics.publish(&self.model, &self.node.config.job_metrics);
@@ -322,6 +359,11 @@ impl Daemon {
             self.model.apply(input, now());
             next = self.model.record_descent();
         }
+    }
+
+    fn on_returned(&mut self, (id, input): (TaskId, Input)) {
+        self.model.on_returned(id);
+        self.apply(input);
     }
 
     fn on_batch(&mut self, batch: Batch) {

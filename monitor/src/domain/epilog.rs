@@ -156,6 +156,9 @@ pub struct EpilogReport {
     pub actions: Vec<String>,
     /// A line for each action that is enforced and was not carried out.
     pub undone: Vec<String>,
+    /// Why something that the job left may have been missed. These fail no call.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 impl EpilogReport {

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use strum::IntoEnumIterator;
 
+use super::blindness::Blindness;
 use super::report::{Excuse, Finding, FindingKind, Report, State};
 use super::text::shorten;
 
@@ -52,7 +53,10 @@ impl Verdict {
         let not_checked = BTreeSet::from_iter(report.unchecked.iter().map(|one| check_name(one)));
         let health = if worst.is_some_and(Finding::drains) {
             Health::Critical
-        } else if worst.is_some() || lacks_daemon || not_checked.contains(CONFIG_CHECK) {
+        } else if worst.is_some()
+            || lacks_daemon
+            || report.unchecked.iter().any(|entry| is_warning(entry))
+        {
             Health::Warning
         } else {
             Health::Ok
@@ -71,13 +75,16 @@ impl Verdict {
         }
         let evidence = match worst {
             Some(finding) => Some(format!("{}: {}", finding.subject(), finding.evidence)),
-            None => (report.unchecked.iter())
-                .min_by_key(|entry| check_name(entry) != CONFIG_CHECK)
-                .cloned(),
+            None => (report.unchecked.iter()).min_by_key(|entry| !is_warning(entry)).cloned(),
         };
         let evidence = evidence.map(|text| shorten(&text, MAX_EVIDENCE));
         Self { health, summary: parts.join("; "), undecided, evidence }
     }
+}
+
+/// Whether this entry of `unchecked` keeps a node from being OK.
+fn is_warning(entry: &str) -> bool {
+    check_name(entry) == CONFIG_CHECK || Blindness::iter().any(|cause| cause.is_cause_of(entry))
 }
 
 /// The kinds that drain the node come first.
@@ -222,12 +229,17 @@ mod tests {
     }
 
     #[test]
-    fn a_config_that_is_not_in_force_and_a_missing_daemon_only_warn() {
-        let unchecked = vec!["config: the last reload failed".to_owned()];
-        assert_eq!(
-            judge(Report { unchecked, ..Report::default() }, &Vec::from_iter(FindingKind::iter())),
-            "Warning: no findings, 0 running; not checked: config"
-        );
+    fn a_config_that_is_not_in_force_and_a_blind_or_missing_daemon_only_warn() {
+        for name in ["config", "overdue", "untraced", "enforce"] {
+            let unchecked = vec![format!("{name}: secret")];
+            assert_eq!(
+                judge(
+                    Report { unchecked, ..Report::default() },
+                    &Vec::from_iter(FindingKind::iter())
+                ),
+                format!("Warning: no findings, 0 running; not checked: {name}")
+            );
+        }
         let verdict = Verdict::of(&Report::default(), &FindingKind::iter().collect(), true);
         assert_eq!(verdict.health, Health::Warning);
     }

@@ -3,6 +3,7 @@
 pub mod action;
 pub mod allocation;
 
+pub mod blindness;
 pub mod checks;
 pub mod controller;
 pub mod descent;

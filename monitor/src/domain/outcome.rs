@@ -236,6 +236,10 @@ pub struct Failure {
     pub error: String,
 }
 
+impl Failure {
+    pub const WRITE_AUDIT_LOG: &str = "write the audit log";
+}
+
 impl Outcome {
     pub fn failed(operation: &'static str, object: impl Display, error: impl Display) -> Self {
         Self::Failed(Failure { operation, object: object.to_string(), error: format!("{error:#}") })

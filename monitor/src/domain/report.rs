@@ -310,5 +310,4 @@ pub struct Totals {
     pub leaked_cgroups: BTreeMap<(&'static str, String), usize>,
     pub jobs: BTreeMap<(&'static str, &'static str), usize>,
     pub findings: BTreeMap<FindingKind, usize>,
-    pub unchecked: usize,
 }

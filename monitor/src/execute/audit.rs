@@ -145,7 +145,7 @@ impl Audit {
         (LineFile::open(path).and_then(|mut file| file.append(records)))
             .inspect_err(|_| _ = self.failures.fetch_add(1, Ordering::Relaxed))
             .map_err(|error| Failure {
-                operation: "write the audit log",
+                operation: Failure::WRITE_AUDIT_LOG,
                 object: format!("{path:?}"),
                 error: error.to_string(),
             })

@@ -41,6 +41,7 @@ mod tests {
             has_events: true,
             budgets,
             epilog_budget: 0,
+            lacks: [].into(),
         };
         let mut model = node.model(node.policy(Some(daemon), true)).unwrap();
         let scan = model.plan(now()).into_iter().find(|task| matches!(task, Task::Scan));

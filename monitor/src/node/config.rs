@@ -42,6 +42,8 @@ pub struct Config {
     pub grace: Duration,
     #[serde(deserialize_with = "interval")]
     pub scan_interval: Duration,
+    #[serde(deserialize_with = "interval")]
+    pub overdue_after: Duration,
     pub enforce: BTreeSet<Repair>,
     /// Whether `--enforce` has replaced the file's `enforce`.
     #[serde(skip)]
@@ -219,6 +221,7 @@ impl Default for Config {
         Self {
             grace: Duration::from_mins(1),
             scan_interval: Duration::from_mins(10),
+            overdue_after: Duration::from_mins(1),
             enforce: BTreeSet::new(),
             enforce_is_from_flag: false,
             cgroup_roots: Vec::new(),
@@ -387,6 +390,7 @@ impl Config {
             critical: self.check.critical.clone(),
             seek_kill_proof,
             stuck_after: self.kill.stuck_after,
+            overdue_after: self.overdue_after,
             ask_intervals: registry
                 .iter()
                 .filter_map(|one| Some((one, registry.driver(one).controller()?.ask_interval())))

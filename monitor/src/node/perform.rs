@@ -59,7 +59,7 @@ impl Node {
             Task::ReadDetails(jobs) => {
                 let supervisors = self.supervisors();
                 let read = |job| observe::details::read(roots, registry, &supervisors, job);
-                Input::Details(jobs.iter().filter_map(read).collect())
+                Input::Details(jobs.iter().map(read).collect())
             }
             Task::WriteHistory(entries) if entries.is_empty() => Input::HistoryWritten(Ok(())),
             Task::WriteHistory(entries) => {

@@ -19,7 +19,7 @@ pub fn read(
     registry: &Registry,
     supervisors: &Supervisors,
     job: &JobTarget,
-) -> Option<(JobKey, JobDetails, bool)> {
+) -> (JobKey, JobDetails, bool) {
     let (key, id) = (&job.key, &job.id);
     let processes = registry.driver(key.scheduler).supervisor_processes();
     let children = supervisors
@@ -51,7 +51,7 @@ pub fn read(
         cpus: used.cpus,
         limit_bytes: used.limit_bytes,
     };
-    Some((key.clone(), details, task.is_some() || key.scheduler.releases_its_jobs()))
+    (key.clone(), details, task.is_some() || key.scheduler.releases_its_jobs())
 }
 
 fn members(roots: &Roots, job: &JobTarget) -> Option<BTreeSet<Pid>> {

@@ -10,9 +10,11 @@ mod controllers;
 mod coverage;
 mod epilogs;
 mod history;
+mod impediments;
 mod jobs;
 mod leftovers;
 mod memory;
+mod overdue;
 mod policy;
 mod processes;
 mod report;
@@ -26,9 +28,12 @@ use self::agenda::Agenda;
 use self::coverage::Coverage;
 use self::epilogs::Epilogs;
 use self::history::Recorder;
+use self::impediments::Impediments;
 use self::jobs::{Jobs, NodeState, OtherSubjects};
 use self::leftovers::Leftovers;
 use self::memory::Memory;
+pub use self::overdue::TaskId;
+use self::overdue::TasksUnderWay;
 pub use self::policy::{DaemonPolicy, LeftoverPolicy, MAX_JOBS, MemoryPolicy, Policy, UsagePolicy};
 use self::processes::Processes;
 pub use self::task::{Input, Task};
@@ -56,6 +61,8 @@ pub struct Model {
     leftovers: Leftovers,
     epilogs: Epilogs,
     coverage: Coverage,
+    under_way: TasksUnderWay,
+    impediments: Impediments,
     wake_at: Option<Time>,
 }
 
@@ -69,6 +76,8 @@ impl Model {
             leftovers: Leftovers::new(now),
             epilogs: Epilogs::default(),
             coverage: Coverage::default(),
+            under_way: TasksUnderWay::default(),
+            impediments: Impediments::default(),
             node: NodeState::new(policy, roots),
             wake_at: Some(now),
         }
@@ -112,8 +121,26 @@ impl Model {
                 break;
             }
         }
+        self.under_way.plan(&mut agenda);
+        for task in &mut agenda.tasks {
+            if let Task::AnswerEpilogs(answers) = task {
+                let reports = answers.iter_mut().filter_map(|(_, answer)| answer.as_mut().ok());
+                reports.for_each(|report| report.warnings.extend(self.warnings()));
+            }
+        }
         self.wake_at = agenda.wake_at;
         agenda.tasks
+    }
+
+    /// Has the task reported if it takes too long. Give the id to [`Self::on_returned`].
+    pub fn on_started(&mut self, task: &Task, now: Time) -> TaskId {
+        let (id, overdue_at) = self.under_way.add(task, self.node.policy.overdue_after, now);
+        self.wake_at = Some(self.wake_at.map_or(overdue_at, |time| time.min(overdue_at)));
+        id
+    }
+
+    pub fn on_returned(&mut self, id: TaskId) {
+        self.under_way.remove(id);
     }
 
     /// When to call [`Self::plan`] next, if no input comes before.
@@ -288,6 +315,7 @@ impl Model {
     }
 
     fn on_result(&mut self, result: &ActionResult, now: Time) {
+        self.impediments.on_result(result);
         let Self { node, jobs, history, processes, memory, leftovers, epilogs, .. } = self;
         let ActionResult { action, effect, .. } = result;
         if !result.uses_budget() {

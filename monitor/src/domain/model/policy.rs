@@ -34,6 +34,8 @@ pub struct Policy {
     pub seek_kill_proof: bool,
     /// How long a killed process may take to go before it is reported as stuck.
     pub stuck_after: Duration,
+    /// How long one of our own tasks may take before it is reported.
+    pub overdue_after: Duration,
     /// The least time between two questions to each controller.
     pub ask_intervals: BTreeMap<Scheduler, Duration>,
     /// How long a user may have processes and no job. `None` if that is allowed here.
@@ -53,6 +55,9 @@ pub struct DaemonPolicy {
     pub budgets: BTreeMap<Repair, usize>,
     /// The same for each repair that epilogs ask for.
     pub epilog_budget: usize,
+
+    /// What this kernel or this daemon lacks, for each repair that it cannot carry out.
+    pub lacks: BTreeMap<Repair, String>,
 }
 
 impl Policy {

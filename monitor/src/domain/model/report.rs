@@ -167,8 +167,21 @@ impl Model {
         std::mem::take(&mut self.processes.state.descent.changes)
     }
 
+    /// Why the daemon itself may be missing faults, or not repairing them. These name no job or user.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::from_iter(self.under_way.describe_overdue());
+        warnings.extend(self.impediments.describe(&self.node.policy));
+        warnings
+    }
+
+    /// Whether jobs can end unseen.
+    pub fn is_stalled(&self) -> bool {
+        self.under_way.is_stalled()
+    }
+
     pub fn unchecked(&self) -> Vec<String> {
         let mut unchecked = self.node.policy.config_problems.clone();
+        unchecked.extend(self.warnings());
         unchecked.extend(self.node.settings.unchecked());
         unchecked.extend(self.processes.state.owners.gaps.iter().cloned());
         unchecked.extend(self.history.failure.iter().map(|error| format!("history: {error}")));
@@ -251,7 +264,7 @@ impl Model {
     }
 
     pub fn totals(&self) -> Totals {
-        let mut totals = Totals { unchecked: self.unchecked().len(), ..Totals::default() };
+        let mut totals = Totals::default();
         for root in self.node.roots.iter() {
             totals.cgroups.insert(root.label.clone(), self.node.inventory.count(root.hierarchy));
         }

@@ -1,5 +1,7 @@
 //! What the model asks to have done, and what it is told.
 
+use strum::EnumDiscriminants;
+
 use crate::domain::action::{Action, ActionResult};
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
@@ -22,7 +24,8 @@ use crate::domain::roots::CgroupRef;
 use crate::domain::supervisors::Supervisors;
 use crate::domain::usage::Measurement;
 
-#[derive(Debug)]
+#[derive(Debug, EnumDiscriminants)]
+#[strum_discriminants(name(TaskKind), derive(PartialOrd, Ord, strum::EnumIter))]
 pub enum Task {
     /// Carry out these repairs, which share their readings and their holds of a lock.
     Act(Vec<Action>),

@@ -139,6 +139,9 @@ impl Server {
                 Ok(text) => reply(StatusCode::OK, prometheus::TEXT_FORMAT, text),
                 Err(error) => reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
             },
+            "/healthz" if self.metrics.is_stalled() => {
+                reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "a reading of the jobs is overdue\n")
+            }
             "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
             "/readyz" if self.metrics.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
             "/readyz" => {

@@ -17,6 +17,7 @@ use strum::{IntoEnumIterator, VariantArray, VariantNames};
 use self::jobs::JobSeries;
 use super::config::JobMetricsConfig;
 use crate::domain::action::{Action, Operation, Repair};
+use crate::domain::blindness::Blindness;
 use crate::domain::event::{Change, MkdirErrno};
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::{Input, Model};
@@ -28,7 +29,7 @@ use crate::domain::usage::OwnUsage;
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
-const VARIABLE_SERIES: usize = 60;
+const VARIABLE_SERIES: usize = 56;
 /// With more hierarchies than this, there is no room for a zero in each hierarchy for a scheduler that is not in use.
 const FEW_HIERARCHIES: usize = 8;
 
@@ -47,6 +48,8 @@ fn counted_for_leaks(model: &Model) -> impl Iterator<Item = &'static str> {
 pub struct Metrics {
     registry: Registry,
     ready: AtomicBool,
+    stalled: AtomicBool,
+    blind: IntGaugeVec,
     events: IntCounterVec,
     pub events_lost: IntCounter,
     probes: IntGaugeVec,
@@ -158,6 +161,12 @@ impl Metrics {
                 Counter::new("census_cpu_seconds_total", "CPU time spent reading memory cgroups.")?,
             )?,
             ready: AtomicBool::new(false),
+            stalled: AtomicBool::new(false),
+            blind: gauge(
+                "blind",
+                &["cause"],
+                "Reasons why the daemon may miss a fault, or not repair it.",
+            )?,
             events: counter("events_total", &["event"], "Cgroup events within the roots.")?,
             events_lost: register(
                 &registry,
@@ -249,6 +258,10 @@ impl Metrics {
         self.ready.load(Ordering::Relaxed)
     }
 
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.load(Ordering::Relaxed)
+    }
+
     pub fn set_probe(&self, probe: &str, attached: bool) {
         set(&self.probes, &[probe], attached);
     }
@@ -335,8 +348,17 @@ impl Metrics {
         }
     }
 
-    /// Before the first scan these gauges are absent, since a zero would be a guess.
     pub fn publish(&self, model: &Model, config: &JobMetricsConfig) {
+        let unchecked = model.unchecked();
+        for cause in Blindness::iter() {
+            set(
+                &self.blind,
+                &[cause.name()],
+                unchecked.iter().filter(|entry| cause.is_cause_of(entry)).count(),
+            );
+        }
+        self.stalled.store(model.is_stalled(), Ordering::Relaxed);
+        // Before the first scan the other gauges are absent, since a zero would be a guess.
         if !model.is_ready() {
             return;
         }
@@ -364,7 +386,7 @@ impl Metrics {
         for kind in FindingKind::iter() {
             set(&self.findings, &[kind.name()], *totals.findings.get(&kind).unwrap_or(&0));
         }
-        set(&self.unchecked, &[], totals.unchecked);
+        set(&self.unchecked, &[], unchecked.len());
         model.followed_processes().inspect(|&count| set(&self.followed, &[], count));
         self.publish_memory(model);
         let series = |(jobs, omitted)| JobSeries::new(config, jobs, omitted);

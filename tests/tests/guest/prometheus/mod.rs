@@ -110,8 +110,10 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     });
 
     let (old, _half_attached) = (Steward::new("grace = '1s'"), attach_in_part());
-    let _old_daemon = serve(&old, OLD_NODE, "--no-ebpf --cgroup-root /cgroup");
-    fleet.raise(&["ProbeDetached", "PartialAttach"], || prometheus.scrape(&[NODE, OLD_NODE]));
+    let _old_daemon = serve(&old, OLD_NODE, "--no-ebpf --enforce purge --cgroup-root /cgroup");
+    fleet.raise(&["ProbeDetached", "PartialAttach", "Blind"], || {
+        prometheus.scrape(&[NODE, OLD_NODE])
+    });
     fleet.raise(&["Down"], || prometheus.scrape(&[NODE, OLD_NODE, DEAD_NODE]));
 
     fleet.raise(&["LeakGrowing"], || (100..160).for_each(|job| drop(tree.plant(job))));

@@ -27,6 +27,8 @@ const MUCH_PROGRESS: usize = 100;
 const INTERVAL_PER_DIRECTORY: Duration = Duration::from_micros(200);
 /// On a node that is much slower than that, a huge job still leaves the others most of the time.
 const INTERVAL_PER_INSPECTION: u32 = 3;
+/// An inspection that was slow may only have been held up, so it puts the next off for no longer.
+const MAX_PAUSE: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobState {
@@ -201,7 +203,7 @@ impl Job {
     pub fn min_interval(&self) -> Duration {
         let usual = INTERVAL_PER_DIRECTORY * u32::try_from(size(&self.trees)).unwrap_or(u32::MAX);
         match self.is_huge() {
-            true => usual.max(self.inspection_time * INTERVAL_PER_INSPECTION),
+            true => usual.max((self.inspection_time * INTERVAL_PER_INSPECTION).min(MAX_PAUSE)),
             false => usual,
         }
     }

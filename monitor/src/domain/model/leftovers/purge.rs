@@ -4,6 +4,8 @@
 //! has passed it is asked again, since the job may have been requeued, and also whether the job's
 //! user has any job here.
 
+use std::cmp::Reverse;
+
 use super::findings::LeftoverView;
 use super::state::{LeftoverState, kept_until};
 use crate::domain::action::{Action, ActionResult, Operation, Purge, Repair};
@@ -47,12 +49,10 @@ impl PurgePlanner {
         if self.is_busy || ripe_groups.is_empty() {
             return;
         }
-        // A job with many files takes longest, so it comes last.
+        // The budget may not last for all of them, so the largest goes first.
         ripe_groups.sort_by_cached_key(|(jobs, _)| {
-            jobs.iter()
-                .filter_map(|job| leftovers.last_summary(job.instance))
-                .map(|summary| summary.deletable)
-                .sum::<usize>()
+            let summaries = jobs.iter().filter_map(|job| leftovers.last_summary(job.instance));
+            Reverse(summaries.map(|summary| summary.bytes).sum::<u64>())
         });
         let Some(budget_free_at) = node.budget_free_at(Repair::Purge, agenda.now) else { return };
         for (jobs, ripe) in ripe_groups {

@@ -17,6 +17,8 @@ const MAX_INTERVAL: Duration = Duration::from_mins(1);
 /// Any survey walks the records of all jobs. Repeated ones take a hundredth of the time.
 const USUAL_COST_RATIO: u32 = 100;
 const MIN_COST_RATIO: u32 = 3;
+/// A survey that was slow may only have been held up, so the next comes after this at the latest.
+const MAX_PAUSE: Duration = Duration::from_mins(10);
 
 pub struct SurveyPlanner {
     /// When the survey under way began, and its jobs.
@@ -64,10 +66,10 @@ impl SurveyPlanner {
         now: Time,
     ) {
         let Some((began, asked)) = self.under_way.take() else { return };
-        self.not_before = now + now.since(began) * MIN_COST_RATIO;
+        self.not_before = now + (now.since(began) * MIN_COST_RATIO).min(MAX_INTERVAL);
         if self.all_due <= began {
             let interval = node.policy.grace.clamp(MIN_INTERVAL, MAX_INTERVAL);
-            self.all_due = now + interval.max(now.since(began) * USUAL_COST_RATIO);
+            self.all_due = now + (now.since(began) * USUAL_COST_RATIO).clamp(interval, MAX_PAUSE);
         }
         let LeftoverState { jobs, surveys, failure, .. } = leftovers;
         *failure = found.as_ref().err().cloned();

@@ -8,10 +8,6 @@ use crate::domain::memory::{Cause, Census};
 use crate::domain::outcome::Busy;
 
 impl World {
-    fn go_on(&mut self, story: impl IntoIterator<Item = Step>) {
-        story.into_iter().for_each(|step| self.apply(step));
-    }
-
     fn enforcing(mut self, repairs: impl Into<BTreeSet<Repair>>) -> Self {
         self.model.node.policy.enforce = repairs.into();
         self

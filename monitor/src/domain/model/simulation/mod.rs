@@ -4,6 +4,7 @@ mod callers;
 mod controller;
 mod drains;
 mod epilogs;
+mod hangs;
 mod health;
 mod memory;
 mod processes;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use self::callers::Callers;
 use self::controller::Queries;
+use self::hangs::Hang;
 use super::*;
 use crate::domain::action::{Action, Reattachment, Repair};
 use crate::domain::checks::CheckResults;
@@ -135,6 +137,7 @@ struct World {
     unreadable: bool,
     looks: u32,
     callers: Callers,
+    hang: Hang,
     queries: Queries,
     events: Vec<Event>,
     tasks: Vec<Task>,
@@ -184,6 +187,7 @@ impl World {
             unreadable: false,
             looks: 0,
             callers: Callers::default(),
+            hang: Hang::default(),
             queries: Queries::default(),
             events,
             tasks,
@@ -292,8 +296,12 @@ impl World {
                 }
                 _ => {}
             }
-            self.tasks.push(task);
+            self.tasks.extend(self.hang.on_task(task, &mut self.model, self.now));
         }
+    }
+
+    fn go_on(&mut self, story: impl IntoIterator<Item = Step>) {
+        story.into_iter().for_each(|step| self.apply(step));
     }
 
     fn set_budget(&mut self, repair: Repair, per_minute: usize) {
@@ -542,9 +550,10 @@ impl World {
                 panic!("{task:?} without a reading")
             }
             Task::ReadMemory { .. } => Input::Memory(Err(TaskError::new("none"))),
-            task @ (Task::ReadDetails(_) | Task::WriteHistory(_)) => {
-                panic!("{task:?} without a history")
-            }
+            Task::ReadDetails(jobs) => Input::Details(
+                jobs.into_iter().map(|job| (job.key, JobDetails::default(), true)).collect(),
+            ),
+            Task::WriteHistory(_) => Input::HistoryWritten(Ok(())),
         }
     }
 

@@ -101,7 +101,7 @@ struct SimulatedJob {
     is_shared: bool,
 }
 
-struct World {
+pub struct World {
     model: Model,
     now: Time,
     serial: u32,
@@ -115,6 +115,7 @@ struct World {
     pending: Vec<Uid>,
     saved: Vec<SavedDescent>,
     callers: Callers,
+    hang: Hang,
     queries: Queries,
     map_full: bool,
     controller_down: bool,
@@ -152,6 +153,7 @@ impl World {
             pending: Vec::new(),
             saved: Vec::new(),
             callers: Callers::default(),
+            hang: Hang::default(),
             queries: Queries::default(),
             map_full: false,
             controller_down: false,
@@ -296,7 +298,7 @@ impl World {
                 }
                 _ => {}
             }
-            self.tasks.push(task);
+            self.tasks.extend(self.hang.on_task(task, &mut self.model, self.now));
         }
     }
 
@@ -651,6 +653,36 @@ impl World {
         let findings =
             self.model.report(self.now).findings.into_iter().filter(|one| !one.provisional);
         findings.map(|finding| format!("{} {}", finding.kind.name(), finding.subject())).collect()
+    }
+}
+
+impl super::hangs::Story for World {
+    fn begin() -> Self {
+        let mut world = Self::keeping_nothing();
+        world.apply(Step::RunNormally(1));
+        world
+    }
+
+    fn tell_once(&mut self) {
+        use self::Step::*;
+        self.go_on([
+            Launch(0),
+            DropEvent,
+            MakeFile(0),
+            RunNormally(5),
+            Launch(2),
+            MakeFile(1),
+            RunNormally(5),
+        ]);
+        self.go_on([CallEpilog(2), RunNormally(5), LoseSupervisor(0), Cancel(0), RunNormally(700)]);
+    }
+
+    fn hang(&mut self) -> &mut Hang {
+        &mut self.hang
+    }
+
+    fn model(&self) -> &Model {
+        &self.model
     }
 }
 

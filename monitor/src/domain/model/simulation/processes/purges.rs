@@ -175,3 +175,21 @@ fn files_that_stay_for_ever_leave_room_for_running_jobs() {
     let kept = world.model.lineages().len();
     assert!((2048..2060).contains(&kept), "{kept}");
 }
+
+#[test]
+fn the_largest_leftovers_go_first() {
+    let mut world = World::keeping_nothing();
+    world.go_on([
+        Launch(0),
+        MakeFile(0),
+        Exit(0),
+        Launch(2),
+        MakeFile(0),
+        MakeFile(0),
+        Exit(0),
+        RunNormally(5),
+    ]);
+    world.go_on([LoseSupervisor(0), Cancel(0), LoseSupervisor(2), Cancel(2), RunNormally(59)]);
+    let Task::Act(purges) = world.run_until(|task| acts_by(task, Repair::Purge)) else { panic!() };
+    assert_eq!(purges[0].subject().job(), Some(&key(2)));
+}
