@@ -83,10 +83,13 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
     if child.pid == parent.pid {
         return None;
     }
-    let inherited = parent.entry();
+    // An `Option` here has made the compiler read uninitialised stack, which RHEL 8 refuses.
+    let inherited = parent.entry().unwrap_or_default();
     let mut program = [0; 2];
     if supervisor_program(task, settings, &mut program).is_none() {
-        child.set(inherited?);
+        if inherited.lineage != 0 {
+            child.set(inherited);
+        }
         return None;
     }
     // SAFETY: the slot is valid, and this CPU's alone until the program returns.
@@ -94,8 +97,8 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
     launch.header = header(event::LAUNCH);
     launch.title.fill(0);
     let title_checksum = read_title(task, launch)?;
-    if let Some(entry) = inherited.filter(|entry| entry.title_checksum == title_checksum) {
-        child.set(entry);
+    if inherited.title_checksum == title_checksum {
+        child.set(inherited);
         return None;
     }
     let entry = Entry { lineage: new_lineage(), pid: 0, title_checksum };

@@ -28,7 +28,8 @@ enum Task {
     Setup,
     /// Build the kernel programs into the object that the daemon embeds.
     BuildEbpf {
-        /// Change nothing, and fail if the committed object does not match its source.
+        /// Change nothing, and fail if the committed object does not match its source or reads
+        /// uninitialised stack.
         #[arg(long)]
         check: bool,
     },

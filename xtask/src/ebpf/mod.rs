@@ -1,5 +1,7 @@
 //! Builds the eBPF object, so that the same source gives the same bytes on any machine.
 
+mod stack;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,6 +14,10 @@ use crate::shell::{cache, cargo, cargo_build, executables, read, run, workspace}
 const OBJECT: &str = "monitor/src/kernel/ebpf/programs.o";
 
 pub fn build(check: bool) -> Result<()> {
+    if check {
+        stack::check(&fs::read(OBJECT)?)?;
+        println!("{OBJECT} reads no uninitialised stack");
+    }
     let toolchain = ebpf_toolchain()?;
     let (_, linked) = executables(&mut bpf_cargo("build", &toolchain)?)?
         .pop()
@@ -31,6 +37,7 @@ pub fn build(check: bool) -> Result<()> {
     } else {
         fs::write(OBJECT, &built)?;
         println!("wrote {OBJECT}, {} bytes", built.len());
+        stack::check(&built)?;
     }
     Ok(())
 }
