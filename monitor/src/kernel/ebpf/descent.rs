@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use aya::maps::{Array, HashMap, MapData};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::descent::{Entry, MAX_ACCOUNTS, MAX_PROGRAMS, PID_BITS, Prefix, Settings, key};
@@ -39,7 +39,20 @@ struct Maps {
 }
 
 impl Programs {
+    /// A failure leaves none of these probes attached, and none of those on files, which need them.
     pub fn follow_descent(
+        &mut self,
+        attached: &Attached,
+        schedulers: &Schedulers,
+        trusted: &BTreeSet<Uid>,
+    ) -> Result<DescentMap> {
+        self.start_descent(attached, schedulers, trusted).inspect_err(|_| {
+            self.unload(DESCENT_PROBES);
+            self.detach_from_files();
+        })
+    }
+
+    fn start_descent(
         &mut self,
         attached: &Attached,
         schedulers: &Schedulers,
@@ -51,9 +64,7 @@ impl Programs {
         }
         self.prepare(&START)?;
         for name in DESCENT_PROBES {
-            let tracepoint = format!("sched_process_{name}");
-            (self.attach_tracepoint(name, &tracepoint))
-                .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
+            self.attach_tracepoint(name, &format!("sched_process_{name}"))?;
         }
         let (entries, settings) = (self.take_map("DESCENT")?, self.take_map("SETTINGS")?);
         let capacity = self.sizes.processes as usize;

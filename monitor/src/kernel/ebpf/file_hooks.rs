@@ -7,9 +7,11 @@ use anyhow::{Context, Result, ensure};
 use aya::Btf;
 use aya::programs::{Lsm, ProgramFd};
 use cgsteward_ebpf::Field;
+use tracing::warn;
 
 use super::Programs;
 use super::probes::TASK;
+use super::refusal::{RefusedProgram, explain_load};
 use super::tmpfs::DESCRIBE;
 use crate::kernel::system;
 
@@ -27,8 +29,12 @@ const PROBES: [(&str, &str, &str); 10] = [
     ("file_create", "security_inode_init_security", "d_instantiate"),
     ("segment_create", "security_shm_alloc", "shm_alloc_security"),
 ];
-const NAMESPACE: &[Field] = &[Field::TaskNamespaces, Field::NamespacesIpc, Field::IpcNumber];
-const CREDENTIALS: &[Field] = &[Field::TaskCredentials, Field::TaskRealCredentials];
+/// What these programs read, besides all that `describe_file` does.
+pub(super) const FIELDS: &[&[Field]] = &[
+    TASK,
+    &[Field::TaskNamespaces, Field::NamespacesIpc, Field::IpcNumber],
+    &[Field::TaskCredentials, Field::TaskRealCredentials, Field::FileMode],
+];
 /// If the kernel skips one of these, a job has a process whose files are not known to be the job's.
 const LINEAGE_PROBES: [&str; 2] = ["fork", "attach"];
 
@@ -54,32 +60,41 @@ impl FileHooks {
 }
 
 impl Programs {
+    /// Attaches all of one set, or none.
     pub(super) fn attach_to_files(&mut self, types: Option<&Btf>) -> Result<FileHooks> {
         ensure!(self.sizes.files > 0, "`max_files` under [leftovers] is 0");
-        self.layout.require(&[TASK, NAMESPACE, CREDENTIALS, &[Field::FileMode]])?;
+        self.layout.require(FIELDS)?;
         self.prepare(&DESCRIBE)?;
-        // All are loaded before one is attached, so that the two sets never run together.
-        if self.load_lsm_programs(types).is_ok() {
-            for (probe, _, hook) in PROBES {
-                (self.lsm_program(probe)?.attach())
-                    .with_context(|| format!("cannot attach to the LSM hook {hook}"))?;
-            }
-            return Ok(FileHooks::Lsm);
+        let Err(error) = self.attach_lsm_programs(types) else { return Ok(FileHooks::Lsm) };
+        // The two sets must never run together.
+        self.detach_from_files();
+        if error.is::<RefusedProgram>() {
+            warn!("trying fentry in place of the BPF LSM: {error}");
         }
-        for (probe, function, _) in PROBES {
-            (self.attach_fentry(probe, function, types))
-                .with_context(|| format!("fentry does not attach to {function}"))?;
-        }
+        (PROBES.iter())
+            .try_for_each(|(probe, function, _)| self.attach_fentry(probe, function, types))
+            .inspect_err(|_| self.detach_from_files())?;
         Ok(FileHooks::Fentry)
     }
 
-    fn load_lsm_programs(&mut self, types: Option<&Btf>) -> Result<()> {
+    pub(super) fn detach_from_files(&mut self) {
+        for hooks in [FileHooks::Lsm, FileHooks::Fentry] {
+            self.unload(PROBES.map(|(probe, ..)| hooks.program(probe)));
+        }
+    }
+
+    fn attach_lsm_programs(&mut self, types: Option<&Btf>) -> Result<()> {
         // Otherwise they would attach, and never be called.
         ensure!(system::security_modules()?.iter().any(|name| name == "bpf"), "bpf is not active");
         let types = types.context("no BTF")?;
-        PROBES
-            .iter()
-            .try_for_each(|(probe, _, hook)| Ok(self.lsm_program(probe)?.load(hook, types)?))
+        for (probe, _, hook) in PROBES {
+            let loaded = self.lsm_program(probe)?.load(hook, types);
+            explain_load(&FileHooks::Lsm.program(probe), loaded)?;
+        }
+        for (probe, ..) in PROBES {
+            self.lsm_program(probe)?.attach()?;
+        }
+        Ok(())
     }
 
     fn lsm_program(&mut self, probe: &str) -> Result<&mut Lsm> {

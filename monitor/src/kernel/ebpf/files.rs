@@ -70,6 +70,10 @@ pub struct LineageFiles {
 impl Programs {
     /// Nothing is recorded before this, nor without descent.
     pub fn trace_files(&mut self, attached: &Attached) -> Result<FileMap> {
+        self.start_tracing(attached).inspect_err(|_| self.detach_from_files())
+    }
+
+    fn start_tracing(&mut self, attached: &Attached) -> Result<FileMap> {
         let hooks = attached.files.as_ref().map_err(|reason| anyhow!("{reason}"))?;
         let (probes, capacity) = (self.file_probes(*hooks)?, self.sizes.files);
         // One job cannot keep another's files from being traced.

@@ -11,6 +11,7 @@ pub mod feed;
 pub mod file_hooks;
 pub mod files;
 pub mod probes;
+mod refusal;
 pub mod tmpfs;
 
 use std::sync::MutexGuard;
@@ -25,6 +26,7 @@ use zerocopy::FromBytes;
 
 use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
+use self::refusal::explain_load;
 use crate::domain::ids::FileId;
 use crate::domain::path::CgroupPath;
 
@@ -90,14 +92,25 @@ impl Programs {
         Ok(map.with_context(|| format!("the object has no map {name}"))?.try_into()?)
     }
 
+    /// Detaches and unloads whichever of these programs are loaded.
+    fn unload(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) {
+        for name in names {
+            // This fails only for a program that is not loaded.
+            let _ = match self.ebpf.program_mut(name.as_ref()) {
+                Some(Program::RawTracePoint(program)) => program.unload(),
+                Some(Program::FEntry(program)) => program.unload(),
+                Some(Program::Lsm(program)) => program.unload(),
+                _ => Ok(()),
+            };
+        }
+    }
+
     /// Loads it, unless that has been done.
     fn prepare(&mut self, &OnDemand { name, fields }: &OnDemand) -> Result<()> {
         self.layout.require(fields)?;
         let program: &mut RawTracePoint = self.program(name)?.try_into()?;
         if program.fd().is_err() {
-            program
-                .load()
-                .with_context(|| format!("the kernel does not take the program {name}"))?;
+            explain_load(name, program.load())?;
         }
         Ok(())
     }
@@ -134,7 +147,7 @@ fn file_id(device: u32, inode: u64) -> FileId {
     FileId { device: rustix::fs::makedev(device >> 20, device % (1 << 20)), inode }
 }
 
-/// Shortens an error to what failed and the kernel's answer, without the verifier's log.
+/// Shortens an error to what failed and the kernel's answer.
 pub fn brief(error: &anyhow::Error) -> anyhow::Error {
     match error.chain().len() {
         1 => anyhow!("{error}"),

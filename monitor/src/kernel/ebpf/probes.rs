@@ -6,6 +6,7 @@ use aya::programs::{FEntry, FExit, KProbe, RawTracePoint};
 use cgsteward_ebpf::Field;
 
 use super::file_hooks::FileHooks;
+use super::refusal::explain_load;
 use super::{Feed, Programs};
 
 pub struct Probe {
@@ -101,8 +102,7 @@ impl Programs {
         self.layout.require(probe.fields)?;
         match probe.hook {
             Hook::Tracepoint(name) => {
-                (self.attach_tracepoint(probe.name, name).map(|()| "tracepoint"))
-                    .with_context(|| format!("cannot attach to the tracepoint {name}"))
+                self.attach_tracepoint(probe.name, name).map(|()| "tracepoint")
             }
             Hook::Entry(function) | Hook::Exit(function) => {
                 let trampoline = match probe.hook {
@@ -117,34 +117,37 @@ impl Programs {
         }
     }
 
-    pub(super) fn attach_tracepoint(&mut self, program: &str, tracepoint: &str) -> Result<()> {
-        let program: &mut RawTracePoint = self.program(program)?.try_into()?;
-        program.load()?;
-        Ok(program.attach(tracepoint).map(drop)?)
+    pub(super) fn attach_tracepoint(&mut self, name: &str, tracepoint: &str) -> Result<()> {
+        let program: &mut RawTracePoint = self.program(name)?.try_into()?;
+        explain_load(name, program.load())?;
+        (program.attach(tracepoint).map(drop))
+            .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))
     }
 
     /// This costs less than a kprobe, but arm64 has it only from Linux 6.4.
     pub(super) fn attach_fentry(
         &mut self,
-        program: &str,
+        name: &str,
         function: &str,
         types: Option<&Btf>,
     ) -> Result<()> {
-        let program: &mut FEntry = self.program(program)?.try_into()?;
-        program.load(function, types.context("no BTF")?)?;
-        Ok(program.attach().map(drop)?)
+        let program: &mut FEntry = self.program(name)?.try_into()?;
+        explain_load(name, program.load(function, types.context("no BTF")?))?;
+        (program.attach().map(drop))
+            .with_context(|| format!("fentry does not attach to {function}"))
     }
 
-    fn attach_fexit(&mut self, program: &str, function: &str, types: Option<&Btf>) -> Result<()> {
-        let program: &mut FExit = self.program(program)?.try_into()?;
-        program.load(function, types.context("no BTF")?)?;
+    fn attach_fexit(&mut self, name: &str, function: &str, types: Option<&Btf>) -> Result<()> {
+        let program: &mut FExit = self.program(name)?.try_into()?;
+        explain_load(name, program.load(function, types.context("no BTF")?))?;
         Ok(program.attach().map(drop)?)
     }
 
     fn attach_kprobe(&mut self, probe: &Probe, function: &str) -> Result<()> {
         self.layout.require(&[REGISTERS])?;
-        let program: &mut KProbe = self.program(&format!("{}_kprobe", probe.name))?.try_into()?;
-        program.load()?;
+        let name = format!("{}_kprobe", probe.name);
+        let program: &mut KProbe = self.program(&name)?.try_into()?;
+        explain_load(&name, program.load())?;
         Ok(program.attach(function, 0).map(drop)?)
     }
 }

@@ -76,6 +76,28 @@ fn a_missing_field_costs_only_the_probes_that_read_it() {
 }
 
 #[test]
+fn a_refused_program_is_named_with_the_verifiers_reason_and_its_companions_are_detached() {
+    let start = |names: &[(&str, &str)]| {
+        let (_btf, steward) = (AlteredBtf::rename(names), Steward::new("[leftovers]"));
+        let daemon = steward.daemon("");
+        let links =
+            sh(&format!("grep -s ^link_type /proc/{}/fdinfo/* | wc -l", daemon.process.pid()));
+        assert_eq!(links, daemon.metric("probe_attached").to_string());
+        (links, steward.log())
+    };
+    // The probes on files then take a device's number for a pointer.
+    let (links, log) = start(&[("i_sb", "gone"), ("i_rdev", "i_sb")]);
+    let refusal = log.lines().find(|line| line.contains("without the probes on files")).unwrap();
+    assert!(refusal.contains("the kernel refused to load the program file_open: "), "{log}");
+    assert!(refusal.contains("; its verifier said: ") && !refusal.contains("processed"), "{log}");
+    assert_eq!(links, "10");
+
+    // Descent fails after the probes on files have been attached.
+    let (links, log) = start(&[("exe_file", "hidden")]);
+    assert!(log.contains("running without descent") && links == "7", "{links}: {log}");
+}
+
+#[test]
 fn without_pidfd_open_strays_die_and_a_job_ends_with_its_owner() {
     let (tree, task, steward) = (SlurmTree::new(), fake::task(), with_squeue("true", ""));
     tree.plant_with(1, task.pid());

@@ -8,7 +8,9 @@ use super::*;
 use crate::kernel::ebpf::cache::{FILE_PATH, FOLIOS};
 use crate::kernel::ebpf::census::{CENSUS, PAGE_COUNTS};
 use crate::kernel::ebpf::descent::START;
+use crate::kernel::ebpf::file_hooks;
 use crate::kernel::ebpf::probes::{PROBES, REGISTERS};
+use crate::kernel::ebpf::tmpfs::DESCRIBE;
 
 const RHEL_8_6: &str = "
     cgroup_subsys_state cgroup ss sibling*2 children*2 flags serial_nr parent
@@ -17,11 +19,18 @@ const RHEL_8_6: &str = "
     css_set subsys*14 dfl_cgrp
     kernfs_node parent name priv (id)
     kernfs_root kn next_generation
-    task_struct state tgid group_leader start_time real_start_time comm*2 cgroups mm fs signal
+    task_struct state tgid group_leader start_time real_start_time real_cred cred comm*2 cgroups mm fs files nsproxy signal
     signal_struct sigcnt live
     path mnt dentry
     fs_struct users root:path
-    file f_u*2 f_path:path
+    file f_u*2 f_path:path f_inode f_mode
+    fdtable max_fds fd
+    files_struct count fdt
+    nsproxy count uts_ns ipc_ns
+    ns_common stashed ops inum
+    ipc_namespace count user_ns ns:ns_common
+    kern_ipc_perm lock deleted id key uid
+    shmid_kernel shm_perm:kern_ipc_perm shm_file shm_nattch
     mm_struct (arg_start) (arg_end) (env_end) (exe_file)
     page_counter usage max
     mem_cgroup css:cgroup_subsys_state memory:page_counter nodeinfo
@@ -30,14 +39,15 @@ const RHEL_8_6: &str = "
     page flags (lru) (mapping) (index) (memcg_data)
     folio
     address_space host
-    inode i_mode i_sb i_ino (i_dentry) i_flctx
+    inode i_mode i_uid i_sb i_ino (i_nlink) i_blocks (i_dentry) i_writecount i_readcount i_flctx
     file_lock_context flc_lock flc_flock*2 flc_posix*2 flc_lease*2
     lockref (count)
-    super_block s_list*2 s_dev
+    super_block s_list*2 s_dev s_magic
     qstr hash_len name
     d_u d_alias*2
-    dentry d_flags d_parent d_name:qstr d_u:d_u d_lockref:lockref
+    dentry d_flags d_parent d_name:qstr d_u:d_u d_inode d_lockref:lockref
     pt_regs r8 ax cx dx si di
+    enum bpf_func_id BPF_FUNC_unspec BPF_FUNC_get_current_task_btf
     enum pageflags PG_locked PG_lru PG_head
     enum cgroup_subsys_id cpuset_cgrp_id cpu_cgrp_id cpuacct_cgrp_id io_cgrp_id memory_cgrp_id";
 
@@ -45,7 +55,7 @@ const RHEL_8_6: &str = "
 const RHEL_8_10: &str = "kernfs_root kn id_highbits";
 const RHEL_9_0: &str = "
     kernfs_node parent name priv id
-    task_struct state tgid group_leader start_time start_boottime comm*2 cgroups mm fs signal";
+    task_struct state tgid group_leader start_time start_boottime real_cred cred comm*2 cgroups mm fs files nsproxy signal";
 const RHEL_9_6: &str = "
     cgroup self:cgroup_subsys_state level kn root ancestors
     lru_gen_folio max_seq folios*80 nr_pages*40
@@ -132,9 +142,11 @@ fn encode(tables: &[&str]) -> Vec<u8> {
 /// Each program that could not be loaded, and why.
 fn refused(layout: &Layout) -> Vec<(&'static str, String)> {
     let on_demand =
-        [CENSUS, PAGE_COUNTS, FOLIOS, FILE_PATH, START].map(|one| (one.name, one.fields));
+        [CENSUS, PAGE_COUNTS, FOLIOS, FILE_PATH, START, DESCRIBE].map(|one| (one.name, one.fields));
     let needs = PROBES.iter().map(|probe| (probe.name, probe.fields));
-    let needs = needs.chain(on_demand).chain([("kprobes", &[REGISTERS][..])]);
+    let needs = needs
+        .chain(on_demand)
+        .chain([("files", file_hooks::FIELDS), ("kprobes", &[REGISTERS][..])]);
     needs
         .filter_map(|(name, fields)| Some((name, layout.require(fields).err()?.to_string())))
         .collect()
@@ -162,6 +174,11 @@ fn each_field_is_found_under_the_name_that_it_has_there() {
         (Field::FolioMemcg, [Some(32); 5]),
         (Field::FolioPages, [None, None, None, Some(40), Some(40)]),
         (Field::DentryAlias, [Some(32); 5]),
+        (Field::InodeLinks, [Some(32); 5]),
+        (Field::InodeReaders, [Some(64); 5]),
+        (Field::IpcNumber, [Some(32); 5]),
+        (Field::SegmentOwner, [Some(32); 5]),
+        (Field::TypedTaskHelper, [Some(1); 5]),
         (Field::SecondArgument, [Some(32), Some(32), Some(32), Some(32), Some(8)]),
         (Field::MemorySubsysIndex, [Some(4); 5]),
     ];
@@ -173,12 +190,14 @@ fn each_field_is_found_under_the_name_that_it_has_there() {
 
 #[test]
 fn a_missing_field_costs_only_the_programs_that_read_it() {
-    let refused = refused(&layout(&[RHEL_8_6, "task_struct state tgid group_leader comm cgroups"]));
+    let task = "task_struct state tgid group_leader real_cred cred comm cgroups files nsproxy";
+    let refused = refused(&layout(&[RHEL_8_6, task]));
     let reason =
         "the kernel's BTF has no task_struct.start_boottime or task_struct.real_start_time";
     assert_eq!(
         refused,
-        ["attach", "attach_origin", "oom_kill", "descent_start"].map(|name| (name, reason.into()))
+        ["attach", "attach_origin", "oom_kill", "descent_start", "files"]
+            .map(|name| (name, reason.into()))
     );
 }
 
