@@ -3,20 +3,22 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_ANY;
+use aya_ebpf::helpers::bpf_probe_read_user_buf;
 use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_current_task_btf, bpf_get_prandom_u32,
 };
-use aya_ebpf::helpers::{bpf_get_current_uid_gid, bpf_probe_read_user_buf};
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::descent::{Entry, FROM_KERNEL, Settings, TITLE_BYTES, key};
 use cgsteward_ebpf::event::{self, Header};
+use cgsteward_ebpf::shares::{Pool, Share};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::events::{describe_task, header, submit};
-use crate::kernel::{add, has, member, string, typed_member};
+use crate::kernel::{has, member, real_uid, string, typed_member};
+use crate::shares;
 
 /// The loader sets its size. It is preallocated, as a tracepoint's map must be before Linux 6.1.
 #[map]
@@ -26,9 +28,6 @@ static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 /// The dentry of the daemon's root directory. Until it is set, no lineage starts.
 #[map]
 static ROOT: Array<u64> = Array::with_max_entries(1, 0);
-/// How often a map had no room for a process or a lineage, whose files then go unseen.
-#[map]
-static OVERFLOWS: Array<i64> = Array::with_max_entries(1, 0);
 
 /// A program never runs twice at once on a CPU.
 #[map]
@@ -83,12 +82,11 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
     if child.pid == parent.pid {
         return None;
     }
-    // An `Option` here has made the compiler read uninitialised stack, which RHEL 8 refuses.
-    let inherited = parent.entry().unwrap_or_default();
+    let (inherited, uid) = (parent.entry(), real_uid());
     let mut program = [0; 2];
     if supervisor_program(task, settings, &mut program).is_none() {
         if inherited.lineage != 0 {
-            child.set(inherited);
+            child.set(Entry { share: inherited.share.inherited(uid), ..inherited }, uid);
         }
         return None;
     }
@@ -97,13 +95,14 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
     launch.header = header(event::LAUNCH);
     launch.title.fill(0);
     let title_checksum = read_title(task, launch)?;
+    let mut entry = Entry { title_checksum, share: Share::SUPERVISORS, ..inherited };
     if inherited.title_checksum == title_checksum {
-        child.set(inherited);
+        child.set(entry, uid);
         return None;
     }
-    let entry = Entry { lineage: new_lineage(), pid: 0, title_checksum };
-    parent.set(entry);
-    child.set(entry);
+    entry.lineage = new_lineage();
+    parent.set(entry, uid);
+    child.set(entry, uid);
     describe_task(&mut launch.header, task)?;
     launch.header.lineage = entry.lineage;
     launch.header.task_comm = zerocopy::transmute!(program);
@@ -116,7 +115,10 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
 fn on_exec(task: u64) -> Option<()> {
     let settings = settings()?;
     let process = Process::of(task, settings)?;
-    let entry = process.entry().filter(|entry| entry.title_checksum != 0)?;
+    let entry = process.entry();
+    if entry.title_checksum == 0 {
+        return None;
+    }
     // Replacing the entry could undo an attach that comes at the same moment.
     let slot = DESCENT.get_ptr_mut(process.key)?;
     // SAFETY: the slot is valid. If another process has it by now, that loses only its checksum.
@@ -131,7 +133,7 @@ fn on_exec(task: u64) -> Option<()> {
 fn on_exit(task: u64) -> Option<()> {
     let live: u32 = member(member(task, Field::TaskSignal)?, Field::SignalLive)?;
     if live == 0 {
-        DESCENT.remove(Process::of(task, settings()?)?.key).ok()?;
+        Process::of(task, settings()?)?.remove();
     }
     Some(())
 }
@@ -141,14 +143,16 @@ fn on_exit(task: u64) -> Option<()> {
 #[inline(always)]
 pub fn start_lineage(task: u64) -> Option<(u64, u64)> {
     let process = Process::of(task, settings()?)?;
-    let (old, lineage) = (process.entry().unwrap_or_default(), new_lineage());
-    process.set(Entry { lineage, ..old });
+    let (old, lineage) = (process.entry(), new_lineage());
+    let uid = member(member(task, Field::TaskRealCredentials).unwrap_or(0), Field::CredentialsUid);
+    let uid = uid.unwrap_or(0);
+    process.set(Entry { lineage, share: Share::new(uid, false), ..old }, uid);
     Some((old.lineage, lineage))
 }
 
 #[inline(always)]
-pub fn current_lineage() -> Option<u64> {
-    Some(Process::current(settings()?)?.entry()?.lineage)
+pub fn current_entry() -> Entry {
+    settings().and_then(Process::current).map_or_else(Entry::default, Process::entry)
 }
 
 impl Process {
@@ -178,28 +182,40 @@ impl Process {
         Some(Self { pid, key: key(pid, started.checked_div(settings.nanoseconds_per_tick)?) })
     }
 
+    /// It is all zeros if the process has none. An `Option` here has made the compiler read
+    /// uninitialised stack, which RHEL 8 refuses.
     #[inline(always)]
-    fn entry(self) -> Option<Entry> {
-        let slot = DESCENT.get_ptr(self.key)?;
+    fn entry(self) -> Entry {
+        let Some(slot) = DESCENT.get_ptr(self.key) else { return Entry::default() };
         // SAFETY: the slot is valid, and any bytes make an entry.
         let entry = unsafe { slot.read_volatile() };
-        (entry.pid == self.pid).then_some(entry)
+        if entry.pid == self.pid { entry } else { Entry::default() }
     }
 
-    /// In a full map the process is left with no entry, and never with an old one.
+    /// A process stays in the share that it has. With no room it is left with no entry, and never
+    /// with an old one.
     #[inline(always)]
-    fn set(self, entry: Entry) {
-        if DESCENT.insert(self.key, Entry { pid: self.pid, ..entry }, BPF_ANY.into()).is_err() {
-            let _ = DESCENT.remove(self.key);
-            count_overflow();
+    fn set(self, entry: Entry, uid: u32) {
+        let old = self.entry();
+        let is_new = old.lineage == 0;
+        let share = if is_new { entry.share } else { old.share };
+        let entry = Entry { pid: self.pid, share, padding: [0; 3], ..entry };
+        if is_new && !shares::has_room(Pool::Processes, share)
+            || DESCENT.insert(self.key, entry, BPF_ANY.into()).is_err()
+        {
+            self.remove();
+            shares::note_failure(Pool::Processes, entry.lineage, uid);
+        } else if is_new {
+            shares::count(Pool::Processes, share, 1);
         }
     }
-}
 
-#[inline(always)]
-pub fn count_overflow() {
-    if let Some(count) = OVERFLOWS.get_ptr_mut(0) {
-        add(count, 1);
+    #[inline(always)]
+    fn remove(self) {
+        let entry = self.entry();
+        if entry.lineage != 0 && DESCENT.remove(self.key).is_ok() {
+            shares::count(Pool::Processes, entry.share, -1);
+        }
     }
 }
 
@@ -216,10 +232,8 @@ fn new_lineage() -> u64 {
 }
 
 #[inline(always)]
-#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
 fn is_trusted(settings: &Settings) -> bool {
-    let uid = bpf_get_current_uid_gid() as u32;
-    settings.accounts.contains(&uid)
+    settings.accounts.contains(&real_uid())
 }
 
 #[inline(always)]

@@ -2,15 +2,17 @@
 //! lineages change a file that they did not make.
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_get_current_task;
-use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_uid_gid};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::files::{INITIAL_IPC_NAMESPACE, INODE, Record, SEGMENT, Settings, Tally};
+use cgsteward_ebpf::shares::{Pool, Share};
 
-use crate::descent::{count_overflow, current_lineage};
-use crate::kernel::{add, is_tmpfs, member, typed_member};
+use crate::descent::current_entry;
+use crate::kernel::{add, is_tmpfs, member, real_uid, typed_member};
+use crate::shares;
 
 /// Stands for a process that has no lineage.
 const UNKNOWN: u64 = u64::MAX;
@@ -38,14 +40,24 @@ struct Actor {
     /// Its job's first lineage, or else its own, or [`UNKNOWN`].
     lineage: u64,
     has_job: bool,
+    /// The share that its process is in.
+    own_share: Share,
 }
 
 impl Actor {
     #[inline(always)]
     fn current() -> Self {
-        let own = current_lineage().unwrap_or(UNKNOWN);
+        let entry = current_entry();
+        let own = if entry.lineage == 0 { UNKNOWN } else { entry.lineage };
         let first = first_of(own);
-        Self { lineage: first.unwrap_or(own), has_job: first.is_some() }
+        Self { lineage: first.unwrap_or(own), has_job: first.is_some(), own_share: entry.share }
+    }
+
+    /// What its records and its tally count against.
+    #[inline(always)]
+    fn share(self) -> Share {
+        let share = self.own_share.inherited(real_uid());
+        if self.has_job { share.for_jobs() } else { share }
     }
 
     #[inline(always)]
@@ -157,12 +169,6 @@ fn is_common_property(inode: u64) -> bool {
 }
 
 #[inline(always)]
-#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
-fn real_uid() -> u32 {
-    bpf_get_current_uid_gid() as u32
-}
-
-#[inline(always)]
 fn is_root() -> bool {
     real_uid() == 0
 }
@@ -185,16 +191,21 @@ fn is_stacked() -> bool {
 }
 
 #[inline(always)]
-fn on_create(address: u64, kind: u32, Actor { lineage: maker, .. }: Actor) -> Option<()> {
+fn on_create(address: u64, kind: u32, actor: Actor) -> Option<()> {
+    let maker = actor.lineage;
     if maker == UNKNOWN {
         return None;
     }
-    let (settings, tally) = (TRACING.get(0)?, tally_of(maker)?);
-    let record = Record { maker, user: 0, uses: 0, kind, is_stacked: is_stacked().into() };
-    if tally.made < settings.quota.into() && FILES.insert(address, record, BPF_ANY.into()).is_ok() {
+    let (settings, tally, share) = (TRACING.get(0)?, tally_of(actor)?, actor.share());
+    let record = Record { maker, user: 0, uses: 0, kind, is_stacked: is_stacked().into(), share };
+    if tally.made < settings.quota.into()
+        && shares::has_room(Pool::Files, share)
+        && FILES.insert(address, record, BPF_ANY.into()).is_ok()
+    {
         add(&raw mut tally.made, 1);
+        shares::count(Pool::Files, share, 1);
     } else {
-        tally.missed = 1;
+        shares::note_failure(Pool::Files, maker, real_uid());
     }
     Some(())
 }
@@ -221,7 +232,7 @@ fn note_use(record: *mut Record, actor: Actor) -> Option<()> {
     add((&raw mut record.uses).cast(), 1);
     if record.user == 0 {
         record.user = actor.lineage;
-        add(&raw mut tally_of(actor.lineage)?.used, 1);
+        add(&raw mut tally_of(actor)?.used, 1);
     }
     Some(())
 }
@@ -237,7 +248,7 @@ fn on_change(inode: u64) -> Option<()> {
     if actor.lineage == UNKNOWN || actor.is(maker) {
         return None;
     }
-    let tally = tally_of(actor.lineage)?;
+    let tally = tally_of(actor)?;
     if maker != UNKNOWN && tally.changed_maker == 0 {
         tally.changed_maker = maker;
     } else if tally.changed_maker != maker {
@@ -249,7 +260,7 @@ fn on_change(inode: u64) -> Option<()> {
 #[inline(always)]
 pub fn on_free(address: u64) -> Option<()> {
     // SAFETY: the slot is valid, and any bytes make a record.
-    let Record { maker, user, uses, .. } = unsafe { FILES.get_ptr(address)?.read() };
+    let Record { maker, user, uses, share, .. } = unsafe { FILES.get_ptr(address)?.read() };
     let tally = existing_tally(maker);
     let job_of = |lineage| first_of(lineage).unwrap_or(lineage);
     if let Some(tally) = tally {
@@ -260,6 +271,7 @@ pub fn on_free(address: u64) -> Option<()> {
         add(&raw mut tally.made, -1);
     }
     FILES.remove(address).ok()?;
+    shares::count(Pool::Files, share, -1);
     if uses > 0 {
         add(&raw mut existing_tally(user)?.used, -1);
     }
@@ -285,14 +297,21 @@ fn existing_tally(lineage: u64) -> Option<&'static mut Tally> {
 }
 
 #[inline(always)]
-fn tally_of(lineage: u64) -> Option<&'static mut Tally> {
-    existing_tally(lineage).or_else(|| {
-        // Another CPU may have come first.
-        let _ = TALLIES.insert(lineage, Tally::default(), BPF_NOEXIST.into());
-        let tally = existing_tally(lineage);
-        if tally.is_none() {
-            count_overflow();
-        }
-        tally
-    })
+fn tally_of(actor: Actor) -> Option<&'static mut Tally> {
+    if let Some(tally) = existing_tally(actor.lineage) {
+        return Some(tally);
+    }
+    let share = actor.share();
+    let new = Tally { share, ..Tally::default() };
+    if shares::has_room(Pool::Tallies, share)
+        && TALLIES.insert(actor.lineage, new, BPF_NOEXIST.into()).is_ok()
+    {
+        shares::count(Pool::Tallies, share, 1);
+    }
+    // If that failed, another CPU may have come first.
+    let tally = existing_tally(actor.lineage);
+    if tally.is_none() {
+        shares::note_failure(Pool::Tallies, actor.lineage, real_uid());
+    }
+    tally
 }

@@ -2,7 +2,9 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
-use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_kernel_str_bytes};
+use aya_ebpf::helpers::{
+    bpf_get_current_uid_gid, bpf_probe_read_kernel, bpf_probe_read_kernel_str_bytes,
+};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::cache::{FilePath, PATH_BYTES, PATH_LEVELS};
 use cgsteward_ebpf::census::{CSS_RELEASED, Css, NAME_BYTES};
@@ -50,6 +52,12 @@ pub fn member<T: Plain>(structure: u64, field: Field) -> Option<T> {
 pub fn typed_member<T: Plain>(structure: u64, field: Field) -> T {
     // SAFETY: the verifier checks this against the kernel's types, and a fault reads as zero.
     unsafe { ((structure + lookup(field)) as *const T).read_volatile() }
+}
+
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the real uid is the lower half")]
+pub fn real_uid() -> u32 {
+    bpf_get_current_uid_gid() as u32
 }
 
 #[inline(always)]

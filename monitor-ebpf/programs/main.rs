@@ -12,6 +12,7 @@ mod events;
 mod file_hooks;
 mod files;
 mod kernel;
+mod shares;
 mod tmpfs;
 
 #[unsafe(link_section = "license")]

@@ -5,6 +5,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::shares::Share;
+
 /// A supervisor whose arguments are longer than this starts a lineage of no known job.
 pub const TITLE_BYTES: usize = 256;
 pub const MAX_ACCOUNTS: usize = 16;
@@ -28,6 +30,8 @@ pub struct Entry {
     pub pid: u32,
     /// Of the supervisor's title, until the process calls `exec`. Otherwise zero.
     pub title_checksum: u32,
+    pub share: Share,
+    pub padding: [u16; 3],
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -20,6 +20,8 @@ pub const OOM_KILL: u32 = 7;
 pub const LAUNCH: u32 = 8;
 /// A supervisor's child has called `exec` as a user. It has no cgroup.
 pub const EXEC: u32 = 9;
+/// A lineage has been marked. `errno` and `actor_uid` are the mark's fields, and there is no time.
+pub const UNTRACED: u32 = 10;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

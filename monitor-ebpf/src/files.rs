@@ -6,6 +6,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::cache::FilePath;
+use crate::shares::Share;
 
 // What the address that `describe_file` is given leads to.
 pub const INODE: u32 = 0;
@@ -29,7 +30,8 @@ pub struct Record {
     /// [`INODE`] or [`SEGMENT`].
     pub kind: u32,
     /// Not zero if a stacked filesystem made it for the task, as an overlay does in its upper directory.
-    pub is_stacked: u32,
+    pub is_stacked: u16,
+    pub share: Share,
 }
 
 /// What is known of one lineage's dealings with files. A flag is set when it is not zero.
@@ -44,18 +46,15 @@ pub struct Tally {
     pub changed_maker: u64,
     /// The lineage has changed a file that has no record, or the files of several other lineages.
     pub changed_older: u16,
-    /// The lineage has made a file for which there was no room.
-    pub missed: u16,
+    /// What the tally itself counts against.
+    pub share: Share,
     /// One of the lineage's files was used by another job or a login, and has gone since.
     pub was_shared: u32,
 }
 
 impl Tally {
     pub fn has_flags(&self) -> bool {
-        self.changed_maker != 0
-            || self.changed_older != 0
-            || self.missed != 0
-            || self.was_shared != 0
+        self.changed_maker != 0 || self.changed_older != 0 || self.was_shared != 0
     }
 }
 

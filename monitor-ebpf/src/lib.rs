@@ -6,6 +6,7 @@ pub mod census;
 pub mod descent;
 pub mod event;
 pub mod files;
+pub mod shares;
 
 /// A fact about the running kernel's structures, which the loader looks up in its BTF.
 ///
@@ -35,6 +36,7 @@ pub enum Field {
     TaskFs,
     TaskCredentials,
     TaskRealCredentials,
+    CredentialsUid,
     SignalLive,
     FsRootDentry,
     MmExecutable,

@@ -11,6 +11,9 @@ use super::processes::ProcessEntry;
 use super::report::State;
 use super::scheduler::Naming;
 
+/// The most lineages whose jobs the daemon knows at once.
+pub const MAX_LINEAGES: usize = 1 << 15;
+
 /// The number that the kernel keeps for a process. Its children inherit it, and it changes whenever
 /// the process is moved to a cgroup. One that we did not see start belongs to no known job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,6 +27,43 @@ pub enum DescentEvent {
     Exec { lineage: Lineage, user: Uid },
     /// An attach has ended one lineage for its task, and started another.
     Move { old: Option<Lineage>, lineage: Lineage, event: Event },
+    /// Something of this lineage's has got no room in a map, for the first time.
+    Untraced { lineage: Lineage, no_room: NoRoom },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NoRoom {
+    pub map: SharedMap,
+    /// The real uid of the process concerned.
+    pub user: Uid,
+}
+
+/// A map in which each user has a share. Its name is a metric's label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum SharedMap {
+    Processes,
+    Files,
+    Lineages,
+}
+
+impl SharedMap {
+    pub fn contents(self) -> &'static str {
+        match self {
+            Self::Processes => "processes",
+            Self::Files => "files",
+            Self::Lineages => "steps and moves between cgroups",
+        }
+    }
+
+    pub fn advice(self) -> &'static str {
+        match self {
+            Self::Processes => "; raise `max_processes` under [ebpf]",
+            Self::Files => "; raise `max_files` under [leftovers]",
+            // The daemon's own table of them has a fixed size.
+            Self::Lineages => "",
+        }
+    }
 }
 
 /// A job, told from the others that have used its slot.
@@ -68,8 +108,16 @@ impl From<JobInstance> for Descent {
 pub struct DescentRecord {
     /// Each process as it was read, and the lineage that it is to get.
     pub seeds: Vec<(ProcessEntry, Lineage)>,
+    /// The lineages of no job whose marks the kernel may drop.
+    pub unmarked: Vec<Lineage>,
     /// What the next daemon needs, if that has changed.
     pub saved: Option<Vec<SavedDescent>>,
+}
+
+impl DescentRecord {
+    pub fn is_empty(&self) -> bool {
+        self.seeds.is_empty() && self.unmarked.is_empty() && self.saved.is_none()
+    }
 }
 
 /// What a daemon starts from.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::descent::Lineage;
+use super::descent::{Lineage, NoRoom, SharedMap};
 use super::evidence::{Process, Tree};
 use super::ids::{Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
@@ -30,13 +30,17 @@ pub struct ProcessTable {
 pub struct KernelLineages {
     pub in_use: HashSet<Lineage>,
     pub processes: usize,
-    pub capacity: usize,
     /// The lineages that have made or used a tmpfs file or a segment that is still there.
     pub of_files: HashSet<Lineage>,
     /// The lineages that have no such file, but did something to a file that would stop a purge of
     /// their job's files.
     pub flagged: HashSet<Lineage>,
-    pub files_are_full: bool,
+    /// The lineages of which something got no room in a map.
+    pub untraced: Vec<(Lineage, NoRoom)>,
+    /// Whether there is no room to add to those.
+    pub are_marks_full: bool,
+    /// These count from the daemon's start.
+    pub failed_inserts: BTreeMap<SharedMap, u64>,
     /// How often the probes have missed something since they were attached.
     pub misses: u64,
 }

@@ -97,6 +97,12 @@ pub fn numa_nodes() -> Vec<usize> {
     parse_list(&online).filter(|nodes| !nodes.is_empty()).unwrap_or_else(|| vec![0])
 }
 
+/// All that the node has, whichever of them are online or ours.
+pub fn cpu_count() -> u32 {
+    let present = fs::read_to_string("/sys/devices/system/cpu/present").unwrap_or_default();
+    parse_list(&present).and_then(|cpus| cpus.len().try_into().ok()).unwrap_or(1)
+}
+
 /// The cores within the `permitted` CPUs, without those that have a `reserved` one.
 pub fn cores(permitted: Option<&str>, reserved: &[usize]) -> io::Result<Vec<Core>> {
     let list =

@@ -22,6 +22,7 @@ use crate::domain::values::{duration, interval, mebibytes};
 use crate::execute::KillConfig;
 use crate::kernel::accounts::{GroupName, UserName};
 use crate::kernel::ebpf::MapSizes;
+use crate::kernel::system::cpu_count;
 use crate::observe::history::HistoryFile;
 use crate::observe::process_table::Exemptions;
 use crate::scheduler::htcondor::Htcondor;
@@ -258,8 +259,14 @@ impl Default for EpilogConfig {
 
 impl Default for EbpfConfig {
     fn default() -> Self {
-        Self { enabled: true, ring_buffer_bytes: 2 << 20, max_processes: 16_384 }
+        let max_processes = default_max_processes(cpu_count());
+        Self { enabled: true, ring_buffer_bytes: 2 << 20, max_processes }
     }
+}
+
+/// The kernel's own default for `pid_max` grows by as much for each CPU.
+fn default_max_processes(cpus: u32) -> u32 {
+    cpus.saturating_mul(1024).clamp(1 << 14, 1 << 20)
 }
 
 impl Config {
@@ -416,6 +423,7 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::node::leftovers::default_max_files;
 
     fn error(text: &str) -> String {
         Config::parse(text.as_bytes()).unwrap_err().to_string()
@@ -451,6 +459,15 @@ mod tests {
     fn a_file_as_editors_save_it_reads_like_a_clean_one() {
         let config = Config::parse(b"\xef\xbb\xbf# caf\xe9\r\ngrace = \"5s\"").unwrap();
         assert_eq!(config.grace, Duration::from_secs(5));
+    }
+
+    #[test]
+    fn the_maps_grow_with_the_nodes_cpus() {
+        assert_eq!(
+            [2, 96, 256, 4096].map(default_max_processes),
+            [16_384, 98_304, 262_144, 1 << 20]
+        );
+        assert_eq!([2, 96, 256].map(default_max_files), [131_072, 196_608, 262_144]);
     }
 
     #[test]

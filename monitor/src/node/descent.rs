@@ -31,9 +31,10 @@ impl Descent {
     pub fn start(node: &Node, attached: &Attached, has_socket: bool) -> Result<Self> {
         let map =
             node.programs()?.follow_descent(attached, &node.registry, &node.registry.trusted)?;
+        let files = node.programs()?.trace_files(attached, map.shares.clone());
         Ok(Self {
             map,
-            files: node.programs()?.trace_files(attached).map_err(|error| brief(&error)),
+            files: files.map_err(|error| brief(&error)),
             file: has_socket.then(|| node.config.socket.with_added_extension("descent")),
             traced_since: process::ticks_now(),
         })
@@ -48,7 +49,8 @@ impl Descent {
         RestoredDescent { saved, traced_since: self.traced_since }
     }
 
-    pub fn record(&self, DescentRecord { seeds, saved }: DescentRecord) {
+    pub fn record(&self, DescentRecord { seeds, unmarked, saved }: DescentRecord) {
+        unmarked.into_iter().for_each(|lineage| self.map.shares.unmark(lineage));
         for (entry, lineage) in &seeds {
             observe::descent::seed(&self.map, entry, *lineage);
         }

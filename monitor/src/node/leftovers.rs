@@ -22,6 +22,7 @@ use crate::domain::supervisors::Liveness;
 use crate::domain::values::{duration, mebibytes};
 
 use crate::kernel::ebpf::files::FileMap;
+use crate::kernel::system::cpu_count;
 use crate::observe::leftovers::{ExemptPaths, LeftoverReader};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -43,9 +44,14 @@ impl Default for LeftoversConfig {
             report_above_mebibytes: 64,
             keep_for,
             exempt_paths: ExemptPaths::default(),
-            max_files: 1 << 17,
+            max_files: default_max_files(cpu_count()),
         }
     }
+}
+
+/// A purge takes about 1 KiB for each file, and the unit gives the daemon 1 GiB.
+pub(super) fn default_max_files(cpus: u32) -> u32 {
+    cpus.saturating_mul(2048).clamp(1 << 17, 1 << 18)
 }
 
 impl LeftoversConfig {

@@ -161,6 +161,9 @@ impl Node {
         let mut reader = self.process_reader(roots);
         let mut table =
             reader.table(|named| SupervisorCache::new(&self.registry).read_only(named))?;
+        if let Some((descent, lineages)) = self.descent.get().zip(table.kernel.as_mut()) {
+            descent.map.shares.read(lineages)?;
+        }
         if let Some((files, lineages)) = self.file_map().zip(table.kernel.as_mut()) {
             files.sweep(lineages)?;
         }

@@ -27,7 +27,7 @@ struct SavedFile {
 
 /// Also removes the entry of any process that was moved or seeded while it exited.
 pub fn sweep(map: &DescentMap) -> KernelLineages {
-    let mut found = KernelLineages { capacity: map.capacity(), ..KernelLineages::default() };
+    let mut found = KernelLineages::default();
     for (process, lineage) in map.entries() {
         if process::has_ended(process) {
             map.remove(process);
@@ -49,7 +49,7 @@ pub fn seed(map: &DescentMap, entry: &ProcessEntry, lineage: Lineage) {
     entry.lineage.inspect(|_| map.remove(id));
     let cgroups = process::cgroup_file(entry.thread).map(|text| Printable(&text).to_string());
     if cgroups.is_ok_and(|cgroups| cgroups == entry.location.cgroups) {
-        map.insert_new(id, lineage);
+        map.insert_new(id, lineage, entry.process.uid);
     }
 }
 

@@ -184,6 +184,7 @@ impl Model {
         unchecked.extend(self.warnings());
         unchecked.extend(self.node.settings.unchecked());
         unchecked.extend(self.processes.state.owners.gaps.iter().cloned());
+        unchecked.extend(self.processes.state.descent.describe_untraced());
         unchecked.extend(self.history.failure.iter().map(|error| format!("history: {error}")));
         unchecked
             .extend(self.leftovers.state.failure.iter().map(|error| format!("leftovers: {error}")));

@@ -1,15 +1,17 @@
 //! The kernel's map from each process to its lineage.
 
 use std::collections::{BTreeSet, HashSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use aya::maps::{Array, HashMap, MapData};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::descent::{Entry, MAX_ACCOUNTS, MAX_PROGRAMS, PID_BITS, Prefix, Settings, key};
+use cgsteward_ebpf::shares::{Pool, Share};
 use zerocopy::transmute;
 
 use super::probes::{Attached, TASK};
+use super::shares::Shares;
 use super::{OnDemand, Programs};
 use crate::domain::descent::Lineage;
 use crate::domain::ids::{Pid, ProcessId, Uid};
@@ -26,11 +28,15 @@ pub(super) const START: OnDemand = OnDemand {
         &[Field::TaskSignal, Field::SignalLive, Field::TaskFs, Field::FsRootDentry],
         &[Field::TaskMm, Field::MmExecutable, Field::FileDentry, Field::DentryName],
         &[Field::MmArgumentsStart, Field::MmArgumentsEnd, Field::MmEnvironmentEnd],
+        &[Field::TaskRealCredentials, Field::CredentialsUid],
     ],
 };
 const BPF_NOEXIST: u64 = 1;
 
-pub struct DescentMap(Mutex<Maps>);
+pub struct DescentMap {
+    maps: Mutex<Maps>,
+    pub shares: Arc<Shares>,
+}
 
 struct Maps {
     entries: HashMap<MapData, u64, [u8; size_of::<Entry>()]>,
@@ -68,7 +74,8 @@ impl Programs {
         }
         let (entries, settings) = (self.take_map("DESCENT")?, self.take_map("SETTINGS")?);
         let capacity = self.sizes.processes as usize;
-        let map = DescentMap(Mutex::new(Maps { entries, settings, capacity }));
+        let maps = Mutex::new(Maps { entries, settings, capacity });
+        let map = DescentMap { maps, shares: Arc::new(self.take_shares()?) };
         map.configure(schedulers, trusted)?;
         ensure!(self.run(&START, &[])? == 1, "cannot read our own root directory");
         Ok(map)
@@ -77,7 +84,7 @@ impl Programs {
 
 impl DescentMap {
     fn maps(&self) -> MutexGuard<'_, Maps> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.maps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Tells the programs what a supervisor is.
@@ -99,14 +106,14 @@ impl DescentMap {
         Ok(self.maps().settings.set(0, bytes, 0)?)
     }
 
-    pub fn get(&self, process: ProcessId) -> Option<Lineage> {
+    fn entry(&self, process: ProcessId) -> Option<Entry> {
         let key = key(process.pid.0, process.start_ticks);
         let entry: Entry = transmute!(self.maps().entries.get(&key, 0).ok()?);
-        (entry.pid == process.pid.0).then_some(Lineage(entry.lineage))
+        (entry.pid == process.pid.0).then_some(entry)
     }
 
-    pub fn capacity(&self) -> usize {
-        self.maps().capacity
+    pub fn get(&self, process: ProcessId) -> Option<Lineage> {
+        self.entry(process).map(|entry| Lineage(entry.lineage))
     }
 
     /// It may miss a process that comes meanwhile.
@@ -124,15 +131,24 @@ impl DescentMap {
     }
 
     pub fn remove(&self, process: ProcessId) {
-        // It may have no entry.
-        self.maps().entries.remove(&key(process.pid.0, process.start_ticks)).ok();
+        let Some(entry) = self.entry(process) else { return };
+        if self.maps().entries.remove(&key(process.pid.0, process.start_ticks)).is_ok() {
+            self.shares.count(Pool::Processes, entry.share, -1);
+        }
     }
 
-    /// Does nothing if the process has an entry, or if the map is full.
-    pub fn insert_new(&self, process: ProcessId, Lineage(lineage): Lineage) {
-        let entry = Entry { lineage, pid: process.pid.0, title_checksum: 0 };
+    /// Adds a process of this user's job, unless it has an entry. With no room, it marks the lineage.
+    pub fn insert_new(&self, process: ProcessId, lineage: Lineage, user: Uid) {
+        let (pid, share) = (process.pid.0, Share::new(user.0, true));
+        let entry = Entry { lineage: lineage.0, pid, share, ..Entry::default() };
         let bytes: [u8; size_of::<Entry>()] = transmute!(entry);
-        self.maps().entries.insert(key(entry.pid, process.start_ticks), bytes, BPF_NOEXIST).ok();
+        if self.shares.has_room(Pool::Processes, share)
+            && self.maps().entries.insert(key(pid, process.start_ticks), bytes, BPF_NOEXIST).is_ok()
+        {
+            self.shares.count(Pool::Processes, share, 1);
+        } else if self.entry(process).is_none() {
+            self.shares.note_failure(Pool::Processes, lineage, user);
+        }
     }
 }
 

@@ -10,11 +10,13 @@ use aya_log::EbpfLogger;
 use bytes::Bytes;
 use cgsteward_ebpf::descent::TITLE_BYTES;
 use cgsteward_ebpf::event::{self, Header};
+use cgsteward_ebpf::shares::Mark;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use zerocopy::FromBytes;
 
 use super::path_from_last_name;
+use super::shares::no_room;
 use crate::domain::descent::{DescentEvent, Lineage};
 use crate::domain::event::{Actor, Change, Event, FailedMkdir, FinalUsage, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
@@ -63,6 +65,10 @@ impl Batch {
             event::LAUNCH => self.launches.extend(launch(header, text)),
             event::EXEC => {
                 self.descents.push(DescentEvent::Exec { lineage, user: Uid(header.actor_uid) });
+            }
+            event::UNTRACED => {
+                let no_room = no_room(Mark { pool: header.errno, uid: header.actor_uid })?;
+                self.descents.push(DescentEvent::Untraced { lineage, no_room });
             }
             _ => {
                 let event = decode(header, text)?;

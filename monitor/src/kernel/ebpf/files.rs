@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow};
 use aya::maps::{Array, HashMap, MapData};
 use aya::programs::ProgramFd;
 use cgsteward_ebpf::files::{Record, SEGMENT, Settings, Tally};
+use cgsteward_ebpf::shares::Pool;
 use zerocopy::transmute;
 
 use super::probes::Attached;
+use super::shares::Shares;
 use super::tmpfs::Described;
 use super::{LendPrograms, Programs};
 use crate::domain::descent::Lineage;
@@ -22,11 +24,10 @@ pub const FILES_PROBE: &str = "files";
 
 pub struct FileMap {
     records: HashMap<MapData, u64, [u8; size_of::<Record>()]>,
-    overflows: Array<MapData, u64>,
+    shares: Arc<Shares>,
     written: Mutex<Written>,
     probes: Vec<ProgramFd>,
     capacity: u32,
-    max_lineages: usize,
 }
 
 /// The maps that the daemon changes.
@@ -54,12 +55,11 @@ pub struct Traced {
 }
 
 /// What the probes have seen of one lineage, apart from its records.
-#[derive(Default)]
 pub struct LineageFiles {
     /// How many of the records it made.
     pub made: usize,
-    /// It made a file for which there was no room.
-    pub has_missed_one: bool,
+    /// One of its files or processes got no room in the maps.
+    pub is_untraced: bool,
     /// One of its files was used by a stranger, and has gone since.
     pub was_shared: bool,
     /// Another lineage whose file it has changed, which may be the same job's.
@@ -69,25 +69,24 @@ pub struct LineageFiles {
 
 impl Programs {
     /// Nothing is recorded before this, nor without descent.
-    pub fn trace_files(&mut self, attached: &Attached) -> Result<FileMap> {
-        self.start_tracing(attached).inspect_err(|_| self.detach_from_files())
+    pub fn trace_files(&mut self, attached: &Attached, shares: Arc<Shares>) -> Result<FileMap> {
+        self.start_tracing(attached, shares).inspect_err(|_| self.detach_from_files())
     }
 
-    fn start_tracing(&mut self, attached: &Attached) -> Result<FileMap> {
+    fn start_tracing(&mut self, attached: &Attached, shares: Arc<Shares>) -> Result<FileMap> {
         let hooks = attached.files.as_ref().map_err(|reason| anyhow!("{reason}"))?;
         let (probes, capacity) = (self.file_probes(*hooks)?, self.sizes.files);
-        // One job cannot keep another's files from being traced.
+        // This is less than a user's share, so that one job leaves room for the user's others.
         let settings = Settings { quota: capacity.div_ceil(2), daemon: std::process::id() };
         let settings: [u8; size_of::<Settings>()] = transmute!(settings);
         self.take_map::<Array<_, [u8; size_of::<Settings>()]>>("TRACING")?.set(0, settings, 0)?;
         let (tallies, first) = (self.take_map("TALLIES")?, self.take_map("FIRST")?);
         Ok(FileMap {
             records: self.take_map("FILES")?,
-            overflows: self.take_map("OVERFLOWS")?,
+            shares,
             written: Mutex::new(Written { tallies, first, unused: HashSet::new() }),
             probes,
             capacity,
-            max_lineages: self.sizes.processes as usize,
         })
     }
 }
@@ -98,9 +97,9 @@ impl FileMap {
     }
 
     /// How often the probes have missed something: the calls that the kernel skipped, which it counts
-    /// from Linux 5.12, and the processes and lineages for which a map had no room.
+    /// from Linux 5.12, and the failed inserts that cannot be put down to a lineage.
     pub fn misses(&self) -> Result<u64> {
-        let mut misses = self.overflows.get(&0, 0)?;
+        let mut misses = self.shares.overflows()?;
         for probe in &self.probes {
             let facts =
                 fs::read_to_string(format!("/proc/self/fdinfo/{}", probe.as_fd().as_raw_fd()))?;
@@ -110,14 +109,30 @@ impl FileMap {
         Ok(misses)
     }
 
-    /// Tells the probes which lineages are one job's. Where the map is full, a job's use of its own
-    /// file may count as another's. With no `first`, the lineage is forgotten.
+    /// Tells the probes which lineages are one job's. With no `first`, the lineage is forgotten.
     pub fn set_job_lineage(&self, lineage: Lineage, first: Option<Lineage>) {
         let mut written = self.written();
-        let _ = match first {
-            Some(first) => written.first.insert(lineage.0, first.0, 0),
-            None => written.first.remove(&lineage.0).and(written.tallies.remove(&lineage.0)),
-        };
+        match first {
+            Some(first) => {
+                // A sweep would drop this lineage's flags, as it does those of a lineage with no job.
+                if written.first.insert(lineage.0, first.0, 0).is_err() {
+                    self.shares.note_overflow(Pool::Tallies);
+                }
+            }
+            None => {
+                written.first.remove(&lineage.0).ok();
+                self.remove_tally(&mut written, lineage.0);
+            }
+        }
+    }
+
+    fn remove_tally(&self, written: &mut Written, lineage: u64) {
+        if let Ok(bytes) = written.tallies.get(&lineage, 0)
+            && written.tallies.remove(&lineage).is_ok()
+        {
+            let tally: Tally = transmute!(bytes);
+            self.shares.count(Pool::Tallies, tally.share, -1);
+        }
     }
 
     /// Adds the lineages that have a tally, and drops the tallies that no job can need. That takes two
@@ -125,24 +140,21 @@ impl FileMap {
     pub fn sweep(&self, lineages: &mut KernelLineages) -> Result<()> {
         let mut written = self.written();
         let tallies = Vec::from_iter(written.tallies.iter().flatten());
-        let (was_unused, mut records) = (std::mem::take(&mut written.unused), 0);
+        let was_unused = std::mem::take(&mut written.unused);
         for &(lineage, bytes) in &tallies {
             let tally: Tally = transmute!(bytes);
-            records += tally.made;
             if tally.made > 0 || tally.used > 0 {
                 lineages.of_files.insert(Lineage(lineage));
             } else if written.first.get(&lineage, 0).is_ok() {
                 lineages.flagged.extend(tally.has_flags().then_some(Lineage(lineage)));
             } else if !lineages.in_use.contains(&Lineage(lineage)) {
                 if was_unused.contains(&lineage) {
-                    written.tallies.remove(&lineage).ok();
+                    self.remove_tally(&mut written, lineage);
                 } else {
                     written.unused.insert(lineage);
                 }
             }
         }
-        lineages.files_are_full =
-            records >= self.capacity.into() || tallies.len() >= self.max_lineages;
         lineages.misses = self.misses()?;
         Ok(())
     }
@@ -153,13 +165,11 @@ impl FileMap {
     }
 
     pub fn of_lineage(&self, lineage: Lineage) -> LineageFiles {
-        let Ok(bytes) = self.written().tallies.get(&lineage.0, 0) else {
-            return LineageFiles::default();
-        };
-        let tally: Tally = transmute!(bytes);
+        let bytes = self.written().tallies.get(&lineage.0, 0);
+        let tally: Tally = bytes.map_or_else(|_| Tally::default(), |bytes| transmute!(bytes));
         LineageFiles {
             made: tally.made.try_into().unwrap_or(0),
-            has_missed_one: tally.missed != 0,
+            is_untraced: self.shares.is_marked(lineage),
             was_shared: tally.was_shared != 0,
             changed_maker: (tally.changed_maker != 0).then_some(Lineage(tally.changed_maker)),
             has_changed_older: tally.changed_older != 0,

@@ -12,6 +12,7 @@ pub mod file_hooks;
 pub mod files;
 pub mod probes;
 mod refusal;
+pub mod shares;
 pub mod tmpfs;
 
 use std::sync::MutexGuard;
@@ -22,11 +23,13 @@ use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun, VerifierLogLevel};
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::cache::FilePath;
+use cgsteward_ebpf::shares::Pool;
 use zerocopy::FromBytes;
 
 use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
 use self::refusal::explain_load;
+use crate::domain::descent::MAX_LINEAGES;
 use crate::domain::ids::FileId;
 use crate::domain::path::CgroupPath;
 
@@ -51,6 +54,17 @@ pub struct MapSizes {
     pub files: u32,
 }
 
+impl MapSizes {
+    /// In the order of [`Pool`].
+    fn capacities(self) -> [u32; Pool::COUNT] {
+        if self.files == 0 {
+            [self.processes, 1, 1]
+        } else {
+            [self.processes, self.files, self.processes]
+        }
+    }
+}
+
 /// A program that is attached to nothing, and that we run ourselves.
 struct OnDemand {
     name: &'static str,
@@ -62,18 +76,20 @@ impl Programs {
         let layout = Layout::read().context("cannot read the kernel's BTF")?;
         // If this fails and matters, so does the load.
         super::system::unlimit_locked_memory().ok();
-        let lineages = if sizes.files == 0 { 1 } else { sizes.processes };
+        let capacities @ [processes, files, tallies] = sizes.capacities();
+        let lineages = if sizes.files == 0 { 1 } else { MAX_LINEAGES.try_into()? };
         let loaded = EbpfLoader::new()
             // The object has no CO-RE relocations.
             .btf(None)
             // Any signal makes a load fail, and aya's second try with a whole log is ten times as slow.
             .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("FIELDS", &layout.table(), true)
+            .override_global("CAPACITIES", &capacities, true)
             .map_max_entries("EVENTS", sizes.ring_buffer_bytes)
             .map_max_entries("AYA_LOGS", LOG_BYTES)
-            .map_max_entries("DESCENT", sizes.processes)
-            .map_max_entries("FILES", sizes.files.max(1))
-            .map_max_entries("TALLIES", lineages)
+            .map_max_entries("DESCENT", processes)
+            .map_max_entries("FILES", files)
+            .map_max_entries("TALLIES", tallies)
             .map_max_entries("FIRST", lineages)
             .load(aya::include_bytes_aligned!("programs.o"));
         let ebpf = loaded.context(match super::is_root() {

@@ -95,7 +95,7 @@ impl LeftoverReader<'_> {
         let mut recorded = 0;
         for of_lineage in creator.lineages.iter().map(|&lineage| files.of_lineage(lineage)) {
             recorded += of_lineage.made;
-            is_incomplete |= of_lineage.has_missed_one;
+            is_incomplete |= of_lineage.is_untraced;
             survey.was_shared |= of_lineage.was_shared;
             survey.has_changed_older |=
                 of_lineage.has_changed_older || of_lineage.changed_maker.is_some_and(is_stranger);

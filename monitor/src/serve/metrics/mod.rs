@@ -77,6 +77,7 @@ pub struct Metrics {
     scan_duration: GaugeVec,
     unchecked: IntGaugeVec,
     followed: IntGaugeVec,
+    failed_inserts: IntCounterVec,
     audit_failures: IntCounter,
     enforcing: IntGaugeVec,
     reloaded: IntGaugeVec,
@@ -110,6 +111,11 @@ impl Metrics {
             census_taken: Mutex::default(),
             unchecked: gauge("checks_not_run", &[], "Checks of settings that could not run.")?,
             followed: gauge("descent_processes", &[], "Processes in the kernel's map of descent.")?,
+            failed_inserts: counter(
+                "map_insert_failures_total",
+                &["map"],
+                "Entries for which a kernel map had no room.",
+            )?,
             scan_duration: duration("scan_duration_seconds", "How long the last scan took.")?,
             audit_failures: register(
                 &registry,
@@ -337,6 +343,12 @@ impl Metrics {
                 self.census_duration.with_label_values::<&str>(&[]).set(reading.cost.as_secs_f64());
                 *self.census_taken() = Some(Instant::now());
                 self.publish_owners(model, reading);
+            }
+            Input::Processes(Ok(table)) => {
+                for (map, &count) in table.kernel.iter().flat_map(|it| &it.failed_inserts) {
+                    let counter = self.failed_inserts.with_label_values(&[<&str>::from(map)]);
+                    counter.inc_by(count.saturating_sub(counter.get()));
+                }
             }
             Input::PlacementChecked(jobs) => self.placement_checks.inc_by(jobs.len() as u64),
             Input::MkdirFailed(mkdir) => {

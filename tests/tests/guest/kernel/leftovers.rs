@@ -9,15 +9,16 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use cgsteward_tests::cgroup::{SlurmTree, destroy};
+use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make, mount};
 use cgsteward_tests::fake::{self, ALICE, Running, Supervisor};
 use cgsteward_tests::fault::{Calls, Trap};
 use cgsteward_tests::kernel::{AlteredBtf, Need, lacks};
 use cgsteward_tests::leftovers::{Tmpfs, name, segments};
 use cgsteward_tests::steward::{Daemon, Steward, text};
-use cgsteward_tests::{is_alive, kill, read, sh, stat, try_sh, wait_until, write};
+use cgsteward_tests::{is_alive, kill, pids_of, read, sh, stat, try_sh, wait_until, write};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::epilog::{EPILOG, call, caller};
 use super::{Stall, with_squeue};
 
 const PURGED: &str = "repairs_total{action='purge',result='done'}";
@@ -231,7 +232,7 @@ fn a_crash_leaves_nothing_in_sight_and_the_next_daemon_finishes_or_undoes_the_pu
     for (job, calls, left, result) in
         [(1, Calls::Rmdir, "", "done"), (2, Calls::Open, STAGED, "refused")]
     {
-        let crash = || cgsteward_tests::pids_of("cgsteward").into_iter().for_each(kill);
+        let crash = || pids_of("cgsteward").into_iter().for_each(kill);
         drop(interrupt_purge(&steward, job, calls, crash));
         assert_eq!(sh("ls /mnt"), "");
         assert!(tmpfs.names().contains("/db/part2"));
@@ -327,6 +328,63 @@ fn crowd(count: usize, left: usize, keys: &str) {
 #[test]
 fn a_job_with_too_many_files_keeps_them_all_and_no_others_from_being_traced() {
     crowd(300, 300, "max_files = 200");
+}
+
+#[test]
+fn one_users_excess_is_counted_and_named_and_leaves_anothers_job_traced() {
+    let keys = "max_files = 200\n[ebpf]\nmax_processes = 128";
+    let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", keys));
+    let daemon = steward.daemon("--enforce purge,kill_orphans");
+    let failures = |map: &str| daemon.metric(&format!("map_insert_failures_total{{map='{map}'}}"));
+    let sleep = |count| format!("for n in $(seq {count}); do sleep 5900 & done");
+    let mut greedy = Supervisor::of(1);
+    greedy.run(&format!("echo >/mnt/marker; {}", sleep(100)));
+    let session = make(mount("memory").join("session"));
+    for login in 1..=2 {
+        let files = format!("for n in $(seq 150); do : >/mnt/login{login}.$n; done");
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("read _; {files}; {}", sleep(20))]).uid(ALICE);
+        let mut shell = Running::start(shell.stdin(std::process::Stdio::piped()));
+        attach(&session, shell.pid());
+        assert!(shell.0.wait().unwrap().success());
+    }
+    wait_until("them to be named", || {
+        let unchecked = daemon.status().0["unchecked"].to_string();
+        ["processes of slurm job 1", "files of uid 1000 outside a job"].iter().all(|whose| {
+            unchecked.contains(&format!("untraced: there was no room for all the {whose}"))
+        })
+    });
+
+    let mut modest = Supervisor::of_user(2, 1001);
+    modest.run("echo >/mnt/junk");
+    let orphan = modest.leave_daemon(5901);
+    drop(modest);
+    daemon.wait_for_metric(PURGED, 1);
+    assert!(!is_alive(orphan) && !Path::new("/mnt/junk").exists());
+    // Her logins have two thirds of a half of the records at most.
+    assert!(failures("processes") >= 40.0 && failures("files") >= 233.0);
+    assert_eq!(failures("lineages"), 0.0);
+
+    wait_until("her processes", || pids_of("sleep 5900").len() == 140);
+    pids_of("sleep 5900").into_iter().for_each(kill);
+    wait_until("them to end", || pids_of("sleep 5900").is_empty());
+    sh("rm /mnt/login*");
+    drop(greedy);
+    let (succeeded, said) = call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
+    assert!(
+        succeeded && said.starts_with("untraced: ") && said.contains("kept all that"),
+        "{said}"
+    );
+
+    // All that has gone has left her shares, or this job would not fit.
+    Supervisor::of(3).run("for n in $(seq 90); do : >/mnt/next$n; done; for n in $(seq 40); do sleep 5902 & all=\"$all $!\"; done; kill -9 $all; wait");
+    daemon.wait_for_metric(PURGED, 2);
+    assert_eq!(
+        (tmpfs.names().as_str(), reasons(&steward)["marker"].as_str()),
+        ("marker", "incomplete")
+    );
+    destroy(&session);
+    sh("rm /tmp/asked");
 }
 
 #[test]

@@ -7,14 +7,15 @@ use std::time::Duration;
 use super::user_check::{TOO_SLOW, UserCheck};
 use crate::domain::action::{Action, ActionResult, EndedJob, Operation, OrphanKill, Repair};
 use crate::domain::epilog::{
-    CgroupsLeft, DescendantsLeft, Epilog, EpilogAnswer, EpilogError, EpilogReading, EpilogReport,
-    Reach, SlotUse,
+    CgroupsLeft, DescendantQuery, DescendantsLeft, Epilog, EpilogAnswer, EpilogError,
+    EpilogReading, EpilogReport, Reach, SlotUse,
 };
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::model::controllers::Controllers;
 use crate::domain::model::jobs::NodeState;
 use crate::domain::model::policy::Policy;
+use crate::domain::model::processes::ProcessState;
 use crate::domain::outcome::{Busy, Outcome, PossibleJob, Refusal};
 use crate::domain::proof::job_end::EndProof;
 use crate::domain::scheduler::SignOfLife;
@@ -188,6 +189,22 @@ impl Call {
     pub fn report(&mut self, line: String) {
         if let Some(Ok(report)) = &mut self.unsent_answer {
             report.actions.push(line);
+        }
+    }
+
+    /// A user's excess is no fault of the node's, and so fails no call.
+    pub fn report_untraced(&mut self, jobs: &[DescendantQuery], processes: &ProcessState) {
+        let Some(Ok(report)) = &mut self.unsent_answer else { return };
+        for DescendantQuery { instance, id, .. } in jobs {
+            let Some(map) = processes.descent.lacked_room_in(instance) else { continue };
+            let line = format!(
+                "untraced: there was no room for all the {} of {} job {id}, so its files stay, and orphans may have been missed",
+                map.contents(),
+                instance.job.scheduler.name
+            );
+            if !report.warnings.contains(&line) {
+                report.warnings.push(line);
+            }
         }
     }
 

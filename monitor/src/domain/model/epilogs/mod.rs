@@ -194,7 +194,12 @@ impl Epilogs {
             Work::Read => {
                 let epilogs = ids.iter().map(|id| self.calls[id].epilog.clone()).collect();
                 let max_directories = if kind.is_huge { usize::MAX } else { HUGE };
-                Task::ReadForEpilogs(targets::queries(node, processes, epilogs, max_directories))
+                let queries = targets::queries(node, processes, epilogs, max_directories);
+                for query in &queries {
+                    let call = self.calls.entry(query.epilog.call);
+                    call.and_modify(|call| call.report_untraced(&query.descendants, processes));
+                }
+                Task::ReadForEpilogs(queries)
             }
             Work::Survey => self.survey(&ids, processes),
             Work::Repair(repair) => {

@@ -5,9 +5,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::blind_spots::BlindSpots;
+use super::untraced::{Marks, NAMED_FOR};
 use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
 use crate::domain::descent::{
-    Descent, DescentRecord, JobInstance, Lineage, RestoredDescent, SavedDescent,
+    Descent, DescentRecord, JobInstance, Lineage, MAX_LINEAGES, NoRoom, RestoredDescent,
+    SavedDescent, SharedMap,
 };
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
@@ -21,7 +23,6 @@ use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::{Scheduler, Schedulers, SignOfLife, Unaskable};
 use crate::domain::text::shorten;
 
-const MAX_LINEAGES: usize = 1 << 15;
 /// The most lineages that are kept only for their leftover files, which can stay for ever.
 const MAX_OF_FILES: usize = 1 << 11;
 const MAX_MOVE_LENGTH: usize = 240;
@@ -35,6 +36,9 @@ pub struct DescentTable {
     saved: Option<Vec<SavedDescent>>,
     last_seed: u64,
     blind_spots: BlindSpots,
+    marks: Marks,
+    /// When the last reading began.
+    read_at: Option<Time>,
     /// Updates for the kernel's map from each lineage to its job's first. `None` deletes an entry.
     pub changes: Vec<(Lineage, Option<Lineage>)>,
 }
@@ -66,6 +70,10 @@ pub struct JobFacts {
     first: Option<Lineage>,
     /// Set once a file of the job's, or a use of one, may have gone unseen.
     unseen: Option<Kept>,
+    /// The first map that had no room for the job, and when the job was last seen since.
+    untraced: Option<(SharedMap, Time)>,
+    /// How many lineages of the job's the table has.
+    lineages: usize,
 }
 
 impl JobFacts {
@@ -85,6 +93,11 @@ impl JobFacts {
 
     fn mark(&mut self, reason: Kept) {
         self.unseen.get_or_insert(reason);
+    }
+
+    fn mark_untraced(&mut self, map: SharedMap, now: Time) {
+        self.mark(Kept::Incomplete);
+        self.untraced.get_or_insert((map, now));
     }
 
     fn add_user(&mut self, user: Uid) {
@@ -122,6 +135,9 @@ impl DescentTable {
         is_wanted: impl Fn(&JobInstance) -> bool,
     ) -> BTreeMap<JobInstance, FileCreator> {
         let mut creators = BTreeMap::<_, FileCreator>::new();
+        // An untraced task may have made its part of the array's data, with no record of that.
+        let untraced = self.instances.iter().filter(|(_, facts)| facts.untraced.is_some());
+        let untraced_arrays = BTreeSet::from_iter(untraced.filter_map(|(it, _)| self.array_of(it)));
         for (lineage, instance) in self.iter().filter(|(_, instance)| is_wanted(instance)) {
             let creator = creators.entry(instance.clone()).or_default();
             creator.lineages.insert(lineage);
@@ -133,6 +149,9 @@ impl DescentTable {
                 Some(facts) => facts.unseen.or(self.blind_spots.has_gap().then_some(Kept::Gap)),
                 None => Some(Kept::Incomplete),
             };
+            if self.array_of(instance).is_some_and(|array| untraced_arrays.contains(&array)) {
+                creator.unseen.get_or_insert(Kept::Incomplete);
+            }
             creator.misses = self.blind_spots.misses;
         }
         creators
@@ -141,6 +160,35 @@ impl DescentTable {
     /// An event has been lost, or could not be kept.
     pub fn note_gap(&mut self, now: Time) {
         self.blind_spots.note_gap(now);
+    }
+
+    pub fn on_untraced(&mut self, lineage: Lineage, no_room: NoRoom, now: Time) {
+        self.marks.add(lineage, no_room, now);
+        if let Some(instance) = self.get(Some(lineage)).map(|descent| descent.instance.clone()) {
+            self.marks.claim_for_job(lineage);
+            self.facts_mut(&instance).mark_untraced(no_room.map, now);
+        }
+    }
+
+    /// Returns the lineages whose marks no job can need. Like a lineage, a mark waits for two readings.
+    pub fn forget_marks(&mut self, before: Time) -> Vec<Lineage> {
+        self.marks.forget(before, |lineage| self.lineages.contains_key(&lineage))
+    }
+
+    /// The map that had no room for the job, unless the job has long been gone.
+    pub fn lacked_room_in(&self, instance: &JobInstance) -> Option<SharedMap> {
+        let (map, seen) = self.facts(instance)?.untraced?;
+        self.read_at.is_none_or(|read_at| read_at < seen + NAMED_FOR).then_some(map)
+    }
+
+    /// The entries of `unchecked` that say who has gone untraced.
+    pub fn describe_untraced(&self) -> Vec<String> {
+        let untraced = self.instances.iter().filter(|(_, facts)| facts.untraced.is_some());
+        let jobs = untraced.filter_map(|(instance, facts)| {
+            let name = format!("{} job {}", instance.job.scheduler.name, facts.id);
+            Some((name, self.lacked_room_in(instance)?))
+        });
+        self.marks.describe(jobs)
     }
 
     pub fn has_job(&self, job: &JobKey) -> bool {
@@ -215,6 +263,8 @@ impl DescentTable {
             last_life: None,
             first: None,
             unseen: is_older.then_some(Kept::Incomplete),
+            untraced: None,
+            lineages: 0,
         })
     }
 
@@ -225,7 +275,17 @@ impl DescentTable {
             return None;
         }
         let instance = known.descent.instance.clone();
+        let (room, mark) = (MAX_LINEAGES - self.lineages.len(), self.marks.claim_for_job(lineage));
         let facts = self.facts_mut(&instance);
+        // A job may have as many as there is room left, so that it leaves some for the others.
+        if facts.lineages >= room {
+            facts.mark_untraced(SharedMap::Lineages, known.used);
+            return None;
+        }
+        if let Some(map) = mark {
+            facts.mark_untraced(map, known.used);
+        }
+        facts.lineages += 1;
         // A login stands for itself, so that the probes note its use of the job's files.
         let first = if known.is_login { lineage } else { *facts.first.get_or_insert(lineage) };
         self.lineages.insert(lineage, known);
@@ -320,6 +380,10 @@ impl DescentTable {
         now: Time,
     ) -> (Vec<Option<Descent>>, DescentRecord) {
         let restored = std::mem::take(&mut self.restored);
+        self.read_at = Some(table.began);
+        for &(lineage, no_room) in table.kernel.iter().flat_map(|kernel| &kernel.untraced) {
+            self.on_untraced(lineage, no_room, now);
+        }
         let mut descents = inherit(&table.entries, |entry| {
             let known = self.get(entry.lineage).cloned().or_else(|| {
                 let (cgroups, descent) = restored.get(&entry.process.id)?;
@@ -367,10 +431,14 @@ impl DescentTable {
 
     /// A task whose launch we did not see tells the job's user, if nothing better does.
     fn learn(&mut self, entry: &ProcessEntry, descent: &Descent, is_unseen_task: bool) {
-        let is_older = self.blind_spots.predates_probes(entry.process.id);
+        let (is_older, read_at) =
+            (self.blind_spots.predates_probes(entry.process.id), self.read_at);
         let (facts, in_job) = (self.facts_mut(&descent.instance), entry.location.job.as_ref());
         if is_older {
             facts.mark(Kept::Incomplete);
+        }
+        if let Some(((_, seen), read_at)) = facts.untraced.as_mut().zip(read_at) {
+            *seen = read_at;
         }
         if facts.users.is_empty() {
             let owner = in_job.and_then(|job| job.user);
@@ -407,7 +475,10 @@ impl DescentTable {
                 kept.insert(lineage);
             } else if let Some(kernel) = &table.kernel {
                 let has_files = kernel.of_files.contains(&lineage);
-                if has_files || kernel.flagged.contains(&lineage) {
+                // An untraced job can be requeued, and what it made the first time has no record.
+                let stands_for_untraced_job = (self.instances.get(&known.descent.instance))
+                    .is_some_and(|facts| facts.untraced.is_some() && facts.first == Some(lineage));
+                if has_files || stands_for_untraced_job || kernel.flagged.contains(&lineage) {
                     of_files.push((has_files, bytes(&known.descent.instance), known.used, lineage));
                 }
             }
@@ -428,7 +499,10 @@ impl DescentTable {
         let unused = self
             .lineages
             .extract_if(|lineage, _| !kept.contains(lineage) && !firsts.contains(lineage));
-        self.changes.extend(unused.map(|(lineage, _)| (lineage, None)));
+        for (lineage, known) in unused {
+            self.changes.push((lineage, None));
+            self.instances.entry(known.descent.instance).and_modify(|facts| facts.lineages -= 1);
+        }
         for facts in self.instances.values_mut() {
             facts.first.take_if(|first| !firsts.contains(first));
         }

@@ -10,6 +10,7 @@ mod orphans;
 mod outside;
 mod owners;
 mod reading;
+mod untraced;
 
 pub use self::ended::{ProcessState, SilentJob};
 use self::findings::verdict_on_user;
@@ -100,6 +101,10 @@ impl Processes {
             DescentEvent::Move { old, lineage, event } => {
                 descent.on_move((old, lineage, &event), &node.jobs, &node.policy, now);
             }
+            DescentEvent::Untraced { lineage, no_room } => {
+                descent.on_untraced(lineage, no_room, now);
+                self.reading.request();
+            }
         }
         if descent.is_half_full() {
             self.reading.request();
@@ -139,7 +144,7 @@ impl Processes {
                 return None;
             }
         };
-        let (descents, record) = state.descent.attribute(&mut table, &node.policy.trusted, now);
+        let (descents, mut record) = state.descent.attribute(&mut table, &node.policy.trusted, now);
         let reading =
             Reading { table, descents, earlier_jobs: std::mem::take(&mut state.owners.present) };
         state.owners.update(node, &state.descent, &reading);
@@ -154,8 +159,8 @@ impl Processes {
 
         let before = std::mem::replace(&mut self.reading.last_reading, reading.table.began);
         state.descent.forget_unused(&reading.table, before, &reading.descents, leftover_bytes);
-        self.reading.record =
-            (!record.seeds.is_empty() || record.saved.is_some()).then_some(record);
+        record.unmarked = state.descent.forget_marks(before);
+        self.reading.record = (!record.is_empty()).then_some(record);
         state.owners.groups().for_each(|group| self.reading.watch(group, grace, now));
         Some(reading)
     }

@@ -217,14 +217,9 @@ fn without_cgroups(table: &ProcessTable) -> BTreeMap<JobKey, RunningJob> {
 }
 
 fn gaps(table: &ProcessTable) -> Vec<String> {
-    let full = table.kernel.as_ref().filter(|kernel| kernel.processes >= kernel.capacity);
     let gaps = [
-        full.map(|kernel| {
-            let limit = kernel.capacity;
-            format!("descent: over {limit} processes; raise `max_processes` under [ebpf]")
-        }),
-        (table.kernel.as_ref().is_some_and(|kernel| kernel.files_are_full))
-            .then(|| "leftovers: too many files; raise `max_files` under [leftovers]".to_owned()),
+        (table.kernel.as_ref().is_some_and(|kernel| kernel.are_marks_full))
+            .then(|| "untraced: so much got no room that any job may be among it".to_owned()),
         (table.unreadable > 0).then(|| "devices: some processes' files cannot be read".to_owned()),
     ];
     gaps.into_iter().flatten().collect()

@@ -40,6 +40,7 @@ pub const FIELDS: [(Field, Source, &[&str]); Field::COUNT] = [
     (Field::TaskFs, Offset, &["task_struct.fs"]),
     (Field::TaskCredentials, Offset, &["task_struct.cred"]),
     (Field::TaskRealCredentials, Offset, &["task_struct.real_cred"]),
+    (Field::CredentialsUid, Offset, &["cred.uid"]),
     (Field::SignalLive, Offset, &["signal_struct.live"]),
     (Field::FsRootDentry, Offset, &["fs_struct.root.dentry"]),
     (Field::MmExecutable, Offset, &["mm_struct.exe_file"]),

@@ -20,6 +20,7 @@ const RHEL_8_6: &str = "
     kernfs_node parent name priv (id)
     kernfs_root kn next_generation
     task_struct state tgid group_leader start_time real_start_time real_cred cred comm*2 cgroups mm fs files nsproxy signal
+    cred usage uid
     signal_struct sigcnt live
     path mnt dentry
     fs_struct users root:path

@@ -3,6 +3,7 @@
 
 mod epilogs;
 mod purges;
+mod untraced;
 
 use super::*;
 use crate::domain::action::{EndedJob, OrphanKill, OutsideKill, Purge};
@@ -445,12 +446,7 @@ impl World {
             supervisors: self.supervisors(),
             running,
             users: BTreeMap::new(),
-            kernel: Some(KernelLineages {
-                in_use,
-                capacity: 1,
-                of_files,
-                ..KernelLineages::default()
-            }),
+            kernel: Some(KernelLineages { in_use, of_files, ..KernelLineages::default() }),
             unreadable: 0,
         }
     }
