@@ -371,10 +371,7 @@ fn one_users_excess_is_counted_and_named_and_leaves_anothers_job_traced() {
     sh("rm /mnt/login*");
     drop(greedy);
     let (succeeded, said) = call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
-    assert!(
-        succeeded && said.starts_with("untraced: ") && said.contains("kept all that"),
-        "{said}"
-    );
+    assert!(succeeded && said.contains("untraced: ") && said.contains("kept all that"), "{said}");
 
     // All that has gone has left her shares, or this job would not fit.
     Supervisor::of(3).run("for n in $(seq 90); do : >/mnt/next$n; done; for n in $(seq 40); do sleep 5902 & all=\"$all $!\"; done; kill -9 $all; wait");

@@ -98,8 +98,9 @@ impl Callers {
     pub fn last_answer(&self) -> Vec<String> {
         match self.calls.last().unwrap().answer.as_ref().expect("no answer yet") {
             Ok(report) => report
-                .actions
+                .warnings
                 .iter()
+                .chain(&report.actions)
                 .cloned()
                 .chain(report.undone.iter().map(|line| format!("!{line}")))
                 .collect(),
