@@ -112,8 +112,9 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
             [&config.allocator.group, &config.reader_group].map(|group| group.as_ref()?.gid());
         control::Groups { allocators, readers }
     };
-    let socket = control::listen(&config.socket, call_sender, groups)
-        .inspect_err(|error| warn!("no control socket: {error:#}"));
+    let socket =
+        control::listen(&config.socket, call_sender, groups, kernel::accounts::groups_if_answered)
+            .inspect_err(|error| warn!("no control socket: {error:#}"));
     // A daemon that cannot have the socket leaves the jobs to the one that has it.
     let allocator = match &socket {
         Ok(_) => calls::start_allocator(&nodes, metrics.clone(), input_sender.clone())

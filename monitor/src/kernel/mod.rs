@@ -2,6 +2,7 @@
 
 pub mod accounts;
 pub mod bins;
+pub mod bounded;
 pub mod devices;
 pub mod dir;
 pub mod ebpf;

@@ -17,7 +17,7 @@ use self::callers::Callers;
 use self::config::Config;
 use self::descent::Descent;
 
-use crate::domain::history::History;
+use crate::domain::history::{History, JobHistory};
 use crate::domain::memory::MemcgReading;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
 
@@ -116,7 +116,11 @@ impl Node {
     pub fn history(&self, id: Option<&str>) -> Result<History> {
         let (mut history, mut names) = (self.config.history_file().read()?, BTreeMap::new());
         history.jobs.retain(|job| id.is_none_or(|id| job.has_id(id)));
-        for job in history.jobs.iter_mut().filter(|job| job.user.is_none()) {
+        // A job that ran while the directory did not answer has its uid for a name.
+        let lacks_name = |job: &&mut JobHistory| {
+            job.user.is_none() || job.user == job.uid.map(|uid| uid.0.to_string())
+        };
+        for job in history.jobs.iter_mut().filter(lacks_name) {
             let name =
                 |uid| names.entry(uid).or_insert_with(|| kernel::accounts::user_name(uid)).clone();
             job.user = job.uid.map(name);

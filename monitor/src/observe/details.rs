@@ -41,17 +41,20 @@ pub fn read(
         .filter(|_| processes.is_some())
         .and_then(|(task, _)| title::user_environment(task).ok()?);
     let uid = task.map(|(_, uid)| uid);
+    let name = uid.and_then(accounts::name_if_answered);
+    // The uid stands in for the name until a later reading gets an answer.
+    let is_whole = name.is_some() || key.scheduler.releases_its_jobs();
     let used = usage::measure(roots, registry, slice::from_ref(job), false).pop();
     let used = used.map(|measured| measured.used).unwrap_or_default();
     let details = JobDetails {
         id: None,
         array_id: processes.zip(environment).and_then(|(all, words)| all.array_id(id, &words)),
         uid,
-        user: uid.map(accounts::user_name),
+        user: name.or(uid.map(|uid| uid.0.to_string())),
         cpus: used.cpus,
         limit_bytes: used.limit_bytes,
     };
-    (key.clone(), details, task.is_some() || key.scheduler.releases_its_jobs())
+    (key.clone(), details, is_whole)
 }
 
 fn members(roots: &Roots, job: &JobTarget) -> Option<BTreeSet<Pid>> {

@@ -4,22 +4,13 @@
 //! NSS can answer "no such user" during an outage, so a name that is not found may still be in use.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, bail};
-use nix::errno::Errno;
-use nix::unistd::{Group, User};
 use serde::Deserialize;
 
+use super::directory::{LookupFailure, Question, ask};
 use crate::domain::ids::Uid;
-
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_OVERDUE_LOOKUPS: usize = 4;
-
-/// The threads of the lookups that took too long. NSS has no way to cancel a lookup.
-static OVERDUE_LOOKUPS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 enum Database {
@@ -27,14 +18,6 @@ enum Database {
     Users,
     #[strum(serialize = "group")]
     Groups,
-}
-
-/// Why a name has no current uid or gid.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum LookupFailure {
-    NotAskedYet,
-    NotFound,
-    Unanswered(String),
 }
 
 /// The name of a user or a group, with the result of looking it up.
@@ -122,13 +105,12 @@ impl AccountName {
     /// Asks NSS, and waits a few seconds at most. A user who is not found keeps the last uid.
     pub fn look_up(&mut self) {
         let (name, number) = (self.name.clone(), self.name.parse().ok());
-        let answer = match self.database {
+        let question = match self.database {
             Database::Users if number.is_some() => return,
-            Database::Users => ask_nss(move || Ok(User::from_name(&name)?.map(|it| it.uid.into()))),
-            Database::Groups => {
-                ask_nss(move || Ok(Group::from_name(&name)?.map(|it| it.gid.into())))
-            }
+            Database::Users => Question::UserNamed(name),
+            Database::Groups => Question::GroupNamed(name),
         };
+        let answer = ask(question).map(|record| record.id);
         // A group's name can be all digits, so a number is its gid only if no group has that name.
         self.record(answer.or_else(|failure| number.ok_or(failure)));
     }
@@ -189,7 +171,7 @@ impl UserSet {
         Self { users: users.to_vec(), answers: Mutex::default() }
     }
 
-    /// While one of the names is unknown, the first call for each uid can wait on the network.
+    /// While one of the names is unknown, the first call for each uid makes a lookup.
     pub fn membership(&self, uid: Uid) -> Membership {
         self.known_membership(uid).unwrap_or_else(|| {
             let answer = self.compare_with_unknown_names(uid);
@@ -212,7 +194,7 @@ impl UserSet {
     /// A uid that has a name is another user's, unless the directory has just come back. The
     /// unknown names are looked up again to see that, since one account can have several spellings.
     fn compare_with_unknown_names(&self, uid: Uid) -> Membership {
-        let Ok(owner) = ask_nss(move || User::from_uid(uid.0.into())) else {
+        let Ok(owner) = ask(Question::User(uid)) else {
             return Membership::Possible;
         };
         for mut user in self.users.iter().filter(|user| user.0.is_unknown()).cloned() {
@@ -228,41 +210,6 @@ impl UserSet {
             }
         }
         Membership::NotMember
-    }
-}
-
-fn ask_nss<T: Send + 'static>(
-    lookup: impl FnOnce() -> nix::Result<Option<T>> + Send + 'static,
-) -> Result<T, LookupFailure> {
-    ask_within(LOOKUP_TIMEOUT, &OVERDUE_LOOKUPS, lookup)
-}
-
-/// Runs the lookup on a thread of its own, which is left behind in `overdue` if it takes too long.
-fn ask_within<T: Send + 'static>(
-    timeout: Duration,
-    overdue: &Mutex<Vec<JoinHandle<()>>>,
-    lookup: impl FnOnce() -> nix::Result<Option<T>> + Send + 'static,
-) -> Result<T, LookupFailure> {
-    let no_answer = || LookupFailure::Unanswered("no answer came in time".to_owned());
-    let overdue = || overdue.lock().unwrap_or_else(PoisonError::into_inner);
-    overdue().retain(|thread| !thread.is_finished());
-    if overdue().len() >= MAX_OVERDUE_LOOKUPS {
-        return Err(no_answer());
-    }
-    let (sender, receiver) = mpsc::channel();
-    let thread = thread::Builder::new().spawn(move || drop(sender.send(lookup())));
-    let thread = thread.map_err(|error| LookupFailure::Unanswered(error.to_string()))?;
-    match receiver.recv_timeout(timeout) {
-        Ok(Ok(Some(found))) => Ok(found),
-        // getpwnam(3) lists these errors as ways to say that there is no such entry.
-        Ok(Ok(None) | Err(Errno::ENOENT | Errno::ESRCH | Errno::EBADF | Errno::EPERM)) => {
-            Err(LookupFailure::NotFound)
-        }
-        Ok(Err(error)) => Err(LookupFailure::Unanswered(error.desc().to_owned())),
-        Err(_) => {
-            overdue().push(thread);
-            Err(no_answer())
-        }
     }
 }
 
@@ -332,21 +279,5 @@ mod tests {
             assert!(!account.is_unknown() && account.problem().is_none());
         }
         assert_eq!(account.id, Some(7));
-    }
-
-    #[test]
-    fn lookups_that_hang_are_given_up_and_leave_few_threads() {
-        let (overdue, mut directory) = (Mutex::default(), Vec::new());
-        for _ in 0..2 * MAX_OVERDUE_LOOKUPS {
-            let (answer, question) = mpsc::channel::<u32>();
-            directory.push(answer);
-            let result = ask_within(Duration::ZERO, &overdue, move || Ok(question.recv().ok()));
-            assert!(matches!(result, Err(LookupFailure::Unanswered(_))));
-        }
-        assert_eq!(overdue.lock().unwrap().len(), MAX_OVERDUE_LOOKUPS);
-        drop(directory);
-        cgsteward_tests::wait_until("an answer", || {
-            ask_within(LOOKUP_TIMEOUT, &overdue, || Ok(Some(7))) == Ok(7)
-        });
     }
 }

@@ -4,6 +4,7 @@ mod exempt;
 mod listing;
 mod survey;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -30,6 +31,9 @@ pub struct LeftoverReader<'a> {
     exempt_paths: &'a ExemptPaths,
     exemptions: Exemptions,
     host: HostFiles,
+    /// The names that `exempt_paths` was expanded with. If a lookup failed for only some tasks of an
+    /// array, the files of the others would go without theirs.
+    user_names: RefCell<BTreeMap<Uid, String>>,
 }
 
 /// A file or a segment that the host can see.
@@ -51,7 +55,7 @@ impl<'a> LeftoverReader<'a> {
             "cannot see the host's files through /proc/1/root; run on the host, as root",
         )?;
         let host = HostFiles::read().context("cannot read the host's mounts")?;
-        Ok(Self { files, programs, exempt_paths, exemptions, host })
+        Ok(Self { files, programs, exempt_paths, exemptions, host, user_names: RefCell::default() })
     }
 
     /// Reads the files of one user's jobs afresh and as one, through the mounts that the host has now.

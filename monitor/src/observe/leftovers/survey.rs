@@ -115,7 +115,11 @@ impl LeftoverReader<'_> {
         if self.exemptions.covers_files_of(owner) {
             return None;
         }
-        let name = || Some(accounts::user_name(owner)).filter(|name| *name != owner.0.to_string());
+        let name = || {
+            let mut names = self.user_names.borrow_mut();
+            let name = names.entry(owner).or_insert_with(|| accounts::user_name(owner));
+            (*name != owner.0.to_string()).then(|| name.clone())
+        };
         let paths = self.exempt_paths.of(owner, name);
         if paths.contains(&PathBuf::from("/")) { None } else { Some(paths) }
     }

@@ -72,7 +72,7 @@ impl Exemptions {
         uid == Uid::ROOT || uid < self.first_user || uid == accounts::NOBODY
     }
 
-    /// While an exempt user is unknown, the first call for each uid can wait on the network.
+    /// While an exempt user is unknown, the first call for each uid makes a lookup.
     pub fn covers_files_of(&self, uid: Uid) -> bool {
         self.is_system(uid)
             || self.may_overlook_jobs
@@ -161,6 +161,7 @@ pub fn is_listed(program: &Path, names: &[PathBuf]) -> bool {
 mod tests {
     use super::*;
     use crate::node::config::Config;
+    use crate::testing::stall::in_own_process;
 
     #[test]
     fn an_unresolved_name_spares_the_processes_that_it_may_cover() {
@@ -179,5 +180,21 @@ mod tests {
         ] {
             assert_eq!(spared(text), [unresolved(what), unresolved(what)]);
         }
+    }
+
+    #[test]
+    fn a_user_who_may_be_exempt_is_spared_while_the_directory_hangs() {
+        in_own_process(|stall| {
+            let spared = |text: &str| {
+                let mut config = Config::parse(text.as_bytes()).unwrap();
+                config.look_up_accounts();
+                config.exemptions().of_user(Uid::ROOT)
+            };
+            let texts = ["outside.exempt_groups = [4000000123]", "kill.exempt_users = ['no one']"];
+            assert_eq!(texts.map(spared), [None, None]);
+            stall.begin();
+            let expected = [Spared::Unreadable("groups"), Spared::Unresolved("an exempt user")];
+            assert_eq!(texts.map(spared), expected.map(Some));
+        });
     }
 }

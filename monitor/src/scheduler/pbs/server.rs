@@ -1,6 +1,7 @@
 //! Asks PBS's server which jobs it counts as alive.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -65,9 +66,16 @@ impl<'a> Server<'a> {
     /// The server leaves a suspended job out of its node's, so the spool's are added.
     fn jobs_here(&self) -> Result<BTreeSet<String>> {
         let host = self.conf.node_name.clone().unwrap_or_else(system::host_name);
-        let host = host.split('.').next().unwrap_or_default();
-        let node = self.run("pbsnodes", &["--".to_owned(), host.to_owned()])?;
+        let node = self.run("pbsnodes", &["--".to_owned(), servers_name_for(&host).to_owned()])?;
         Ok(&jobs_of_node(&node)? | &mom::job_ids(&self.conf)?)
+    }
+}
+
+/// The server knows a host by its name without the domain, or by its whole address.
+fn servers_name_for(host: &str) -> &str {
+    match host.split_once('.') {
+        Some((name, _)) if host.parse::<IpAddr>().is_err() => name,
+        _ => host,
     }
 }
 
@@ -143,13 +151,13 @@ pub fn jobs_of_node(text: &str) -> Result<BTreeSet<String>> {
 
 /// Only a manager is shown `euser`, so each account that a job could run as counts.
 fn users_of(text: &str, jobs: usize) -> Result<BTreeSet<Uid>> {
-    let uid = |address: &str| Account::named(address.split('@').next()?).map(|account| account.0);
+    let account = |address: &str| Account::named(address.split('@').next().unwrap_or_default());
     let owners = Vec::from_iter(values(text, "Job_Owner"));
     ensure!(owners.len() >= jobs, "qstat did not print the owner of each job");
     let others = values(text, "User_List").flat_map(|list| list.split(','));
-    let others = others.chain(values(text, "euser")).filter_map(uid).map(Ok);
-    let owner = |owner| uid(owner).context("a job's owner has no account on this node");
-    owners.into_iter().map(owner).chain(others).collect()
+    let others = others.chain(values(text, "euser")).filter_map(|one| account(one).transpose());
+    let owner = |owner| account(owner)?.context("a job's owner has no account on this node");
+    owners.into_iter().map(owner).chain(others).map(|account| Ok(account?.0)).collect()
 }
 
 #[cfg(test)]
@@ -192,5 +200,11 @@ mod tests {
         assert_eq!(users_of(job, 1).unwrap(), [Uid::ROOT].into());
         assert!(users_of(job, 2).is_err());
         assert!(users_of("    Job_Owner = no one@h\n", 1).is_err());
+    }
+
+    #[test]
+    fn a_node_is_asked_for_without_its_domain_but_with_its_whole_address() {
+        let hosts = ["n1", "n1.example.org", "10.0.0.7", "::ffff:10.0.0.7"];
+        assert_eq!(hosts.map(servers_name_for), ["n1", "n1", "10.0.0.7", "::ffff:10.0.0.7"]);
     }
 }

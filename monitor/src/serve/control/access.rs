@@ -1,10 +1,7 @@
 //! Who may ask the daemon for what.
 
-use std::ffi::CString;
-
 use anyhow::{Result, ensure};
-use nix::unistd::{User, geteuid, getgrouplist};
-use tokio::net::unix::UCred;
+use nix::unistd::geteuid;
 
 use super::Request;
 use crate::domain::ids::{Pid, Uid};
@@ -19,6 +16,7 @@ pub struct Groups {
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub uid: Uid,
+    gid: u32,
     /// `None` if it is in a PID namespace that we cannot see into.
     pub pid: Option<Pid>,
     /// Whether the caller is root, or the daemon's own user.
@@ -29,25 +27,24 @@ pub struct Caller {
 
 impl Caller {
     /// Makes a caller with no more rights than its uid gives it.
-    pub(super) fn new(credentials: UCred) -> Self {
-        let uid = Uid(credentials.uid());
+    pub(super) fn new(uid: Uid, gid: u32, pid: Option<i32>) -> Self {
         let is_privileged = uid == Uid::ROOT || uid.0 == geteuid().as_raw();
-        let pid = credentials.pid().and_then(|pid| pid.try_into().ok()).filter(|&pid| pid != 0);
+        let pid = pid.and_then(|pid| pid.try_into().ok()).filter(|&pid| pid != 0);
         let (allocates, reads_all) = (is_privileged, is_privileged);
-        Self { uid, pid: pid.map(Pid), is_privileged, allocates, reads_all }
+        Self { uid, gid, pid: pid.map(Pid), is_privileged, allocates, reads_all }
     }
 
-    /// Adds the rights that the caller's groups give. This blocks, since looking up an account can wait on the network.
-    pub(super) fn with_groups(self, gid: u32, groups: Groups) -> Self {
-        let others = || {
-            let user = User::from_uid(self.uid.0.into()).ok()??;
-            getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()
-        };
-        let is_in =
-            |group: u32| group == gid || others().is_some_and(|all| all.contains(&group.into()));
-        let [allocates, reads_all] =
+    /// Gives the caller the rights of its process's group, and of these groups of its account.
+    pub(super) fn grant(&mut self, groups: Groups, own: &[u32]) {
+        let is_in = |group: u32| group == self.gid || own.contains(&group);
+        [self.allocates, self.reads_all] =
             [groups.allocators, groups.readers].map(|group| group.is_some_and(is_in));
-        Self { allocates, reads_all, ..self }
+    }
+
+    /// Whether the groups of its account could give it a right that it lacks.
+    pub(super) fn may_gain_from(&self, groups: Groups) -> bool {
+        groups.allocators.is_some() && !self.allocates
+            || groups.readers.is_some() && !self.reads_all
     }
 
     pub(super) fn is_in_a_group(&self) -> bool {
@@ -85,6 +82,7 @@ mod tests {
     fn only_a_reader_may_list_processes_or_files_and_neither_group_may_reload() {
         let member = |allocates, reads_all| Caller {
             uid: Uid(1000),
+            gid: 1000,
             pid: None,
             is_privileged: false,
             allocates,

@@ -2,6 +2,9 @@
 
 mod access;
 mod server;
+mod shares;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -178,16 +181,5 @@ impl Peer {
 
     async fn next_frame(&mut self) -> Result<bytes::BytesMut> {
         Ok(self.0.next().await.context("the connection was closed")??)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_field_that_a_request_does_not_have_is_ignored() {
-        let request = serde_json::from_str(r#"{"request":"status","kinds":["leaked"]}"#);
-        assert!(matches!(request, Ok(Request::Status)));
     }
 }

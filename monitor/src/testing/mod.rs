@@ -1,5 +1,7 @@
 //! What the unit tests share.
 
+pub mod stall;
+
 use std::time::Duration;
 
 use proptest::test_runner::{Config, RngSeed};
