@@ -39,6 +39,9 @@ pub enum Doubt {
     SupervisorAncestor { pid: Pid, ancestor: Pid, comm: String },
     #[error("cannot read {what}: {error}")]
     Unreadable { what: String, error: String },
+    /// The text names files whose filesystem gave no answer in time.
+    #[error("cannot read {0}: the filesystem does not answer")]
+    Hung(String),
     /// A reason that is particular to its scheduler.
     #[error("{0}")]
     Other(&'static str),

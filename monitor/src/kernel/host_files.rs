@@ -26,6 +26,7 @@ pub struct HostFiles {
 pub struct Location {
     pub(super) mount_id: u64,
     pub(super) mount_point: PathBuf,
+    pub(super) is_behind_remote: bool,
     pub(super) names: PathBuf,
     pub(super) inode: u64,
 }
@@ -34,6 +35,14 @@ pub struct Location {
 pub fn open_root() -> io::Result<OwnedFd> {
     let root = Path::new(HOST).join("root");
     Ok(fs::open(root, LOOK_UP.difference(OFlags::NOFOLLOW), Mode::empty())?)
+}
+
+fn open_on_host(path: &Path) -> io::Result<OwnedFd> {
+    let mut found = open_root()?;
+    for name in path.iter().skip(1) {
+        found = fs::openat(&found, name, LOOK_UP, Mode::empty())?;
+    }
+    Ok(found)
 }
 
 impl HostFiles {
@@ -56,6 +65,7 @@ impl HostFiles {
             Some(Location {
                 mount_id: mount.id,
                 mount_point: mount.mount_point.clone(),
+                is_behind_remote: mount.is_behind_remote,
                 names: path.strip_prefix(OsStr::from_bytes(&mount.root)).ok()?.to_owned(),
                 inode: id.inode,
             })
@@ -71,10 +81,12 @@ impl Location {
 
     /// Gives an `O_PATH` descriptor of what has these names below the mount point, on that mount.
     pub(super) fn look_up(&self, names: &Path) -> io::Result<OwnedFd> {
-        let mut found = open_root()?;
-        for name in self.mount_point.iter().skip(1) {
-            found = fs::openat(&found, name, LOOK_UP, Mode::empty())?;
-        }
+        let found = if self.is_behind_remote {
+            let mount_point = self.mount_point.clone();
+            mounts::REMOTE_PATHS.call(move || open_on_host(&mount_point))?
+        } else {
+            open_on_host(&self.mount_point)?
+        };
         self.check_mount(&found)?;
         names.iter().try_fold(found, |parent, name| self.look_up_in(&parent, name))
     }

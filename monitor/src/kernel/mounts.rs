@@ -1,5 +1,6 @@
 //! Finds the cgroup hierarchies from the mount table.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::io;
@@ -12,12 +13,33 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
+use super::bounded::{Bounded, FILE_PATIENCE, Hung};
 use super::process::{self, Membership};
 use crate::domain::ids::{HierarchyId, Pid};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::{Root, Roots};
 
 const TABLE: &str = "/proc/self/mountinfo";
+/// A lookup in one of these waits for no server and no program.
+const LOCAL_KINDS: [&str; 14] = [
+    "btrfs",
+    "cgroup",
+    "cgroup2",
+    "devtmpfs",
+    "ext2",
+    "ext3",
+    "ext4",
+    "hugetlbfs",
+    "proc",
+    "ramfs",
+    "rootfs",
+    "sysfs",
+    "tmpfs",
+    "xfs",
+];
+
+/// For the way to a mount that [`Mount::is_behind_remote`].
+pub(super) static REMOTE_PATHS: Bounded = Bounded::occasional(FILE_PATIENCE);
 
 pub struct Mount {
     pub id: u64,
@@ -26,6 +48,8 @@ pub struct Mount {
     pub root: Vec<u8>,
     pub mount_point: PathBuf,
     pub kind: Vec<u8>,
+    /// Whether it is local, and the way to it leads through a filesystem that can hang, such as NFS.
+    pub is_behind_remote: bool,
     /// Those of the filesystem, not of the mount.
     options: Vec<u8>,
 }
@@ -34,10 +58,7 @@ pub struct Mount {
 pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
     let table = fs::read(TABLE).with_context(|| format!("cannot read {TABLE}"))?;
     let own = process::cgroups(Pid(std::process::id())).context("cannot read /proc/self/cgroup")?;
-    let mut mounts = parse(&table, &own);
-    // One that lies under a later mount cannot be reached.
-    mounts
-        .retain(|root| fs::metadata(&root.mount_point).is_ok_and(|seen| seen.dev() == root.device));
+    let mounts = reachable(&table, &own)?;
     if confined_to.is_empty() {
         return Ok(Roots::new(mounts));
     }
@@ -46,6 +67,29 @@ pub fn discover(confined_to: &[PathBuf]) -> Result<Roots> {
         roots.extend(confine(dir, &mounts).with_context(|| format!("cgroup root {dir:?}"))?);
     }
     Ok(Roots::new(roots))
+}
+
+/// Leaves out each cgroup mount that lies under a later mount, and each that hangs and is a second
+/// view of another. To leave out the only view would hide a part of each job.
+fn reachable(table: &[u8], own: &[Membership]) -> Result<Vec<Root>> {
+    let mounts = all(table);
+    let behind_remote = mounts.iter().filter(|mount| mount.is_behind_remote);
+    let behind_remote = BTreeSet::from_iter(behind_remote.map(|mount| mount.mount_point.clone()));
+    let (mut reached, mut hung) = (Vec::new(), Vec::new());
+    for root in parse(mounts, own) {
+        let path = root.mount_point.clone();
+        let may_hang = behind_remote.contains(&path);
+        match if may_hang { REMOTE_PATHS.call(move || path.metadata()) } else { path.metadata() } {
+            Ok(seen) if seen.dev() == root.device => reached.push(root),
+            Err(error) if Hung::caused(&error) => hung.push(root),
+            _ => {}
+        }
+    }
+    for root in hung {
+        let shows_it = |other: &Root| other.device == root.device && root.top.is_within(&other.top);
+        ensure!(reached.iter().any(shows_it), "the way to {:?} hangs", root.mount_point);
+    }
+    Ok(reached)
 }
 
 /// Notices each change to the roots from the moment that it is made.
@@ -122,13 +166,23 @@ pub fn all(table: &[u8]) -> Vec<Mount> {
             root: unescape(root),
             mount_point: OsString::from_vec(unescape(mount_point)).into(),
             kind: kind.to_vec(),
+            is_behind_remote: false,
             options: options.to_vec(),
         })
     };
-    table.split(|&byte| byte == b'\n').filter_map(mount).collect()
+    let mut mounts = Vec::from_iter(table.split(|&byte| byte == b'\n').filter_map(mount));
+    let is_local = |mount: &Mount| LOCAL_KINDS.iter().any(|kind| kind.as_bytes() == mount.kind);
+    // If the root filesystem hangs, so does everything on the node.
+    let remote =
+        mounts.iter().filter(|mount| !is_local(mount) && mount.mount_point != Path::new("/"));
+    let remote = BTreeSet::from_iter(remote.map(|mount| mount.mount_point.clone()));
+    for mount in mounts.iter_mut().filter(|mount| is_local(mount)) {
+        mount.is_behind_remote = mount.mount_point.ancestors().any(|path| remote.contains(path));
+    }
+    mounts
 }
 
-fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
+fn parse(mounts: Vec<Mount>, own: &[Membership]) -> Vec<Root> {
     let root = |mount: Mount| {
         let mounted = |name: &str| {
             mount.options.split(|&byte| byte == b',').any(|option| option == name.as_bytes())
@@ -153,7 +207,7 @@ fn parse(table: &[u8], own: &[Membership]) -> Vec<Root> {
             recursive_protection: mounted("memory_recursiveprot"),
         })
     };
-    all(table).into_iter().filter_map(root).collect()
+    mounts.into_iter().filter_map(root).collect()
 }
 
 /// The kernel writes a blank or a backslash as a backslash and three octal digits.
@@ -170,6 +224,7 @@ fn unescape(field: &[u8]) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::stall::in_own_process;
 
     #[test]
     fn joined_named_and_bound_hierarchies_are_each_found_once() {
@@ -182,7 +237,7 @@ mod tests {
 ";
         let own =
             process::parse_cgroups(b"5:freezer:/\n2:cpu,cpuacct:/a:b\n1:name=systemd:/\n0::/\n");
-        let roots = Roots::new(parse(table, &own));
+        let roots = Roots::new(parse(all(table), &own));
         let found: Vec<_> = (roots.iter())
             .map(|root| {
                 format!("{} {} {} {}", root.hierarchy.0, root.label, root.top, root.show(&root.top))
@@ -195,5 +250,24 @@ mod tests {
             "5 freezer / /cgroup/my freezer",
         ];
         assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn a_cgroup_mount_behind_a_hung_filesystem_is_left_out_only_if_another_shows_it() {
+        in_own_process(|stall| {
+            let device = fs::metadata("/proc").unwrap().dev();
+            let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+            let hung = format!(
+                "1 0 0:90 / / rw - overlay overlay rw\n2 1 0:91 / /hung rw - nfs4 head:/ rw\n\
+                 3 2 {device} /pod /hung/cgroup rw - cgroup2 cgroup2 rw\n"
+            );
+            let both = format!("{hung}4 1 {device} / /proc rw - cgroup2 cgroup2 rw\n");
+            let flags = all(both.as_bytes()).into_iter().map(|mount| mount.is_behind_remote);
+            assert_eq!(Vec::from_iter(flags), [false, false, true, false]);
+            stall.begin();
+            let [root] = &reachable(both.as_bytes(), &[]).unwrap()[..] else { panic!("not one") };
+            assert_eq!(root.mount_point, Path::new("/proc"));
+            assert!(reachable(hung.as_bytes(), &[]).is_err());
+        });
     }
 }

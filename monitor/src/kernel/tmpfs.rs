@@ -74,6 +74,7 @@ impl Walk<'_> {
         Location {
             mount_id: self.mount.id,
             mount_point: self.mount.mount_point.clone(),
+            is_behind_remote: self.mount.is_behind_remote,
             names,
             inode,
         }

@@ -183,6 +183,7 @@ impl Model {
         let mut unchecked = self.node.policy.config_problems.clone();
         unchecked.extend(self.warnings());
         unchecked.extend(self.node.settings.unchecked());
+        unchecked.extend(self.node.hung_files());
         unchecked.extend(self.processes.state.owners.gaps.iter().cloned());
         unchecked.extend(self.processes.state.descent.describe_untraced());
         unchecked.extend(self.history.failure.iter().map(|error| format!("history: {error}")));

@@ -42,6 +42,10 @@ fn try_check(config: &Pbs, checker: &mut Checker) -> Result<()> {
     checker.result.note("PBS", Status::Passed, spool);
 
     match &events {
+        Some(_) if hook::makes_slices(&conf, &config.hook)? => {
+            let detail = "it is older than OpenPBS 20, so its jobs' cgroups are not recognised";
+            checker.result.note("PBS hook", Status::Unchecked, detail);
+        }
         Some(events) => {
             let on_v2 = !checker.is_v1() && !checker.options.confined;
             let works = !on_v2 || hook::knows_v2(&conf, &config.hook)?;

@@ -5,9 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::kernel::bounded::{Bounded, FILE_PATIENCE};
 use crate::kernel::file_lock;
 
 const MAX_BYTES: usize = 1 << 20;
+
+/// PBS's files are part of each reading of the supervisors, on which every scheduler's jobs wait.
+pub static FILES: Bounded = Bounded::new(FILE_PATIENCE);
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Conf {
@@ -46,8 +50,12 @@ impl Conf {
 
 /// One of PBS's small text files.
 pub fn read_text(file: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    file_lock::open(file)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    let file = file.to_owned();
+    let bytes = FILES.call(move || {
+        let mut bytes = Vec::new();
+        file_lock::open(&file)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    })?;
     if bytes.len() > MAX_BYTES {
         return Err(io::Error::other("it is larger than 1 MiB"));
     }

@@ -60,6 +60,12 @@ pub fn knows_v2(conf: &Conf, hook: &str) -> Result<bool> {
     Ok(read(conf, hook, "PY")?.is_none_or(|script| script.contains("subtree_control")))
 }
 
+/// Before release 20 the hook made a slice for each job, which is a layout that we do not recognise.
+pub fn makes_slices(conf: &Conf, hook: &str) -> Result<bool> {
+    let script = read(conf, hook, "PY")?.unwrap_or_default();
+    Ok(script.contains("['cgroup_prefix'] + '.slice'") && !script.contains(".service/jobid"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -69,5 +75,17 @@ mod tests {
         let unit = |json| serde_json::from_str::<HookConfig>(json).unwrap().unit();
         assert_eq!(unit(r#"{"cgroup": {}}"#), "pbs_jobs.service");
         assert_eq!(unit(r#"{"cgroup_prefix": ".my-site/a.b"}"#), r"\x2emy\x2dsite-a.b.service");
+    }
+
+    #[test]
+    fn the_hook_of_release_19_is_told_from_later_ones() {
+        let home = tempfile::tempdir().unwrap();
+        let conf = Conf::parse(&format!("PBS_HOME={}", home.path().display())).unwrap();
+        std::fs::create_dir_all(conf.mom_priv.join("hooks")).unwrap();
+        for (suffix, expected) in [(".slice", true), (".service/jobid", false)] {
+            let script = format!("top = cfg['cgroup_prefix'] + '{suffix}'");
+            std::fs::write(conf.mom_priv.join("hooks/own.PY"), script).unwrap();
+            assert_eq!(makes_slices(&conf, "own").unwrap(), expected);
+        }
     }
 }

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::conf::{Conf, read_text};
+use super::conf::{Conf, FILES, read_text};
 use super::{Pbs, layout};
 use crate::domain::ids::Uid;
 use crate::domain::supervisors::{Doubt, JobListing};
 use crate::domain::text::printable;
+use crate::kernel::bounded::Hung;
 use crate::kernel::process::{self, Stat};
 use crate::kernel::{OrGone, file_lock};
 use crate::scheduler::daemons::runs;
@@ -23,6 +24,9 @@ pub const PROGRAM: &str = "pbs_mom";
 const STARTING: Duration = Duration::from_mins(5);
 
 pub fn unreadable(what: &str, error: &anyhow::Error) -> Doubt {
+    if error.downcast_ref().is_some_and(Hung::caused) {
+        return Doubt::Hung(what.to_owned());
+    }
     Doubt::Unreadable { what: what.to_owned(), error: printable(&format!("{error:#}")) }
 }
 
@@ -76,16 +80,19 @@ pub fn job_ids(conf: &Conf) -> Result<BTreeSet<String>> {
 
 fn stems(
     directory: &Path,
-    suffixes: &[&str],
-    counts: impl Fn(&fs::DirEntry) -> bool,
+    suffixes: &'static [&str],
+    counts: fn(&fs::DirEntry) -> bool,
 ) -> io::Result<Vec<String>> {
-    let entries = fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>()?;
-    let stem = |entry: fs::DirEntry| {
+    let stem = move |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
         let (stem, suffix) = name.rsplit_once('.')?;
         (suffixes.contains(&suffix) && counts(&entry)).then(|| stem.to_owned())
     };
-    Ok(entries.into_iter().filter_map(stem).collect())
+    let directory = directory.to_owned();
+    FILES.call(move || {
+        let entries = fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.into_iter().filter_map(stem).collect())
+    })
 }
 
 pub fn is_mom(process: &Stat) -> io::Result<bool> {
@@ -96,7 +103,8 @@ pub fn is_mom(process: &Stat) -> io::Result<bool> {
 /// not inherit its lock.
 pub fn find(conf: &Conf) -> io::Result<Option<Stat>> {
     let find = || {
-        let Some(pid) = file_lock::record_lock_holder(&conf.mom_priv.join("mom.lock"))? else {
+        let lock = conf.mom_priv.join("mom.lock");
+        let Some(pid) = FILES.call(move || file_lock::record_lock_holder(&lock))? else {
             return Ok(None);
         };
         let holder = process::stat(pid)?;
@@ -112,5 +120,25 @@ pub fn check(config: &Pbs, conf: &Conf) -> Result<Stat, Doubt> {
         Some(mom) if matches!(mom.state, 'T' | 't') => Err(Doubt::Other("pbs_mom is stopped")),
         Some(mom) if mom.age() < config.mom_start_time => Err(Doubt::Other("pbs_mom is starting")),
         Some(mom) => Ok(mom),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::stall::in_own_process;
+
+    #[test]
+    fn a_spool_that_hangs_may_list_any_job() {
+        in_own_process(|stall| {
+            let conf = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&conf, format!("PBS_HOME={}", stall.directory().display())).unwrap();
+            let config = Pbs { conf: conf.path().to_owned(), ..Pbs::default() };
+            assert!(matches!(listing(&config), JobListing::Idle(_)));
+            stall.begin();
+            for _ in 0..1000 {
+                assert!(matches!(listing(&config), JobListing::Doubtful(Doubt::Hung(_))));
+            }
+        });
     }
 }

@@ -26,6 +26,7 @@ use crate::domain::scheduler::{Naming, ProofOfEnd, Rules, Schedulers, SignOfLife
 use crate::domain::supervisors::{Doubt, JobListing, Liveness, Supervisors};
 use crate::domain::text::printable;
 use crate::kernel::accounts::UserName;
+use crate::kernel::bounded::{Bounded, FILE_PATIENCE, Hung};
 use crate::kernel::tree::members_of;
 use crate::kernel::{OrGone, process};
 
@@ -45,6 +46,12 @@ pub struct SiteLayout {
     /// the account's uid changes.
     #[serde(skip)]
     rules: Arc<OnceLock<LeakedRules>>,
+    #[serde(skip, default = "files")]
+    files: Arc<Bounded>,
+}
+
+fn files() -> Arc<Bounded> {
+    Arc::new(Bounded::new(FILE_PATIENCE))
 }
 
 struct LeakedRules(&'static Rules);
@@ -57,7 +64,7 @@ impl std::fmt::Debug for LeakedRules {
 
 impl PartialEq for SiteLayout {
     fn eq(&self, other: &Self) -> bool {
-        let Self { name, path, supervisor, alive_file, account, rules: _ } = self;
+        let Self { name, path, supervisor, alive_file, account, rules: _, files: _ } = self;
         (name, path, supervisor, alive_file, account)
             == (&other.name, &other.path, &other.supervisor, &other.alive_file, &other.account)
     }
@@ -152,10 +159,17 @@ impl SiteLayout {
     }
 
     fn find_life(&self, job: &JobKey, trees: &[Tree], roots: &Roots) -> io::Result<Liveness> {
-        if let Some(file) = &self.alive_file {
-            let file = PathBuf::from(file.replace("{job}", &job.name.to_string()));
-            if file.symlink_metadata().or_gone()?.is_some() {
-                return Ok(Liveness::Active(printable(&format!("{} exists", file.display()))));
+        let mut without_file = Liveness::Absent;
+        if let Some(pattern) = &self.alive_file {
+            let file = PathBuf::from(pattern.replace("{job}", &job.name.to_string()));
+            let evidence = printable(&format!("{} exists", file.display()));
+            match self.files.call(move || file.symlink_metadata().or_gone()) {
+                Ok(Some(_)) => return Ok(Liveness::Active(evidence)),
+                Ok(None) => {}
+                Err(error) if Hung::caused(&error) => {
+                    without_file = Liveness::Unknown(Doubt::Hung(printable(pattern)));
+                }
+                Err(error) => return Err(error),
             }
         }
         let life = match (&self.supervisor, &self.alive_file) {
@@ -167,7 +181,7 @@ impl SiteLayout {
             )),
             (None, None) => Liveness::Active("it has a process".to_owned()),
         };
-        Ok(life)
+        Ok(if life == Liveness::Absent { without_file } else { life })
     }
 }
 
@@ -254,6 +268,7 @@ impl Driver for SiteLayout {
 mod tests {
     use super::*;
     use crate::node::config::Config;
+    use crate::testing::stall::in_own_process;
 
     const FLUX: &str = include_str!("../../../layouts/flux.toml");
     const OAR: &str = include_str!("../../../layouts/oar.toml");
@@ -306,5 +321,34 @@ mod tests {
             assert!(error(name, "b/{job}", "").starts_with("line 5: "), "{name}");
         }
         assert!(error("own", "b/{job}", "alive_file = '/run/a'").starts_with("line 7: "));
+    }
+
+    #[test]
+    fn an_alive_file_that_hangs_makes_only_its_own_layouts_jobs_unknown() {
+        in_own_process(|stall| {
+            let stanza = |name: &str, directory: &Path| {
+                std::fs::write(directory.join("1"), "").unwrap();
+                let file = directory.join("{job}");
+                format!(
+                    "[[layout]]\nname = '{name}'\npath = '{name}/{{job}}'\nalive_file = {file:?}\n"
+                )
+            };
+            let disk = tempfile::tempdir().unwrap();
+            let text = stanza("far", &stall.directory()) + &stanza("near", disk.path());
+            let registry = Config::parse(text.as_bytes()).unwrap().registry();
+            let life = |path: String| {
+                let job = registry.job_of(&CgroupPath::new(path)).unwrap().key;
+                let node = (&Roots::default(), &Supervisors::default());
+                registry.driver(job.scheduler).liveness(&job, &[], node).liveness
+            };
+            let runs = |path: &str| matches!(life(path.to_owned()), Liveness::Active(_));
+            stall.begin();
+            for id in 1..=1000 {
+                assert!(matches!(life(format!("/far/{id}")), Liveness::Unknown(Doubt::Hung(_))));
+            }
+            assert!(runs("/near/1") && life("/near/2".into()) == Liveness::Absent);
+            stall.end();
+            cgsteward_tests::wait_until("the job to be seen again", || runs("/far/1"));
+        });
     }
 }

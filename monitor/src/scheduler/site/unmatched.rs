@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::domain::layout::is_systemd_unit;
+use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::text::printable;
@@ -19,11 +20,18 @@ pub fn unmatched_trees(roots: &Roots, schedulers: &Schedulers) -> Vec<String> {
     let mut examples = BTreeMap::new();
     for root in roots.iter() {
         let Ok(mut walk) = Dir::open(root, &root.top).map(Walk::new) else { continue };
+        // A copy's own place is no part of a cgroup's path, and nor is the name of a v1 hierarchy in it.
+        let mut start = if root.is_copy { root.top.clone() } else { CgroupPath::root() };
         while let Some(entered) = walk.enter_next().map(|dir| dir.map(drop)).transpose() {
             let Ok(()) = entered else { continue };
             let path = walk.path(&root.top);
             let is_known = schedulers.classify(&path).is_some();
-            let pattern = pattern(&String::from_utf8_lossy(path.as_bytes())).filter(|_| !is_known);
+            if root.is_copy && walk.names().len() == 1 {
+                start =
+                    if walk.dir().has("release_agent") { path.clone() } else { root.top.clone() };
+            }
+            let own_path = String::from_utf8_lossy(path.below(&start).unwrap_or_default());
+            let pattern = pattern(&own_path).filter(|_| !is_known);
             if is_known || pattern.is_some() || walk.names().len() >= MAX_DEPTH {
                 walk.skip_children();
             }
@@ -95,5 +103,18 @@ mod tests {
         ] {
             assert_eq!(pattern(path).unwrap_or_default(), expected, "{path}");
         }
+    }
+
+    #[test]
+    fn the_path_that_is_suggested_for_a_copy_starts_at_its_hierarchy() {
+        let copy = tempfile::tempdir().unwrap();
+        for job in ["oar.slice/oar-j7.slice", "memory/torque/12.head"] {
+            std::fs::create_dir_all(copy.path().join(job)).unwrap();
+        }
+        std::fs::write(copy.path().join("memory/release_agent"), "").unwrap();
+        let roots = crate::kernel::mounts::discover(&[copy.path().to_owned()]).unwrap();
+        let notes = unmatched_trees(&roots, &crate::testing::schedulers());
+        let paths = Vec::from_iter(notes.iter().map(|note| note.split_once("path = ").unwrap().1));
+        assert_eq!(paths, ["'oar.slice/oar-j{job}.slice'", "'torque/{job}'"]);
     }
 }

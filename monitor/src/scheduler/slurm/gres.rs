@@ -44,7 +44,13 @@ fn expand(pattern: &str) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
+    use crate::domain::epilog::UnseenJobs;
+    use crate::scheduler::slurm::Slurm;
+    use crate::scheduler::{Controller, Driver};
+    use crate::testing::stall::in_own_process;
 
     fn files_in(text: &str) -> Vec<PathBuf> {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -59,5 +65,20 @@ mod tests {
         let expected = ["/a0", "/a1", "/a04", "/b", "/c9x", "/c10x", "/d"];
         assert_eq!(files_in(text), expected.map(PathBuf::from));
         assert_eq!(files_in("Name=gpu File=/a[0-4000000000]").len(), MAX_FILES);
+    }
+
+    #[test]
+    fn a_config_that_hangs_keeps_its_devices_and_rules_out_no_job() {
+        in_own_process(|stall| {
+            let (conf, trusted) = (stall.directory().join("slurm.conf"), BTreeSet::new());
+            std::fs::write(&conf, "PrologFlags=Contain").unwrap();
+            std::fs::write(conf.with_file_name("gres.conf"), "Name=gpu File=/a").unwrap();
+            let slurm = Slurm { conf: Some(conf), ..Slurm::default() };
+            assert_eq!(slurm.devices(&[], &trusted), [PathBuf::from("/a")]);
+            assert!(matches!(slurm.unseen_jobs(&trusted), UnseenJobs::Impossible));
+            stall.begin();
+            assert_eq!(slurm.devices(&[], &trusted), [PathBuf::from("/a")]);
+            assert!(matches!(slurm.unseen_jobs(&trusted), UnseenJobs::AskController));
+        });
     }
 }

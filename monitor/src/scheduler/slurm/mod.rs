@@ -13,6 +13,7 @@ pub mod stepd;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -31,6 +32,12 @@ use crate::domain::roots::Roots;
 use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
 use crate::domain::supervisors::{JobListing, Supervisors};
 use crate::domain::values::interval;
+use crate::kernel::bounded::{Bounded, FILE_PATIENCE};
+
+/// Sites often keep Slurm's config on NFS. This is for the readings that other work waits for.
+static FILES: Bounded = Bounded::new(FILE_PATIENCE);
+/// The devices of the last reading that did not hang.
+static LAST_DEVICES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 static SLURM: Rules = Rules {
     name: "slurm",
@@ -122,9 +129,17 @@ impl Driver for Slurm {
     }
 
     fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> Vec<PathBuf> {
-        let file = cluster::conf_among(self, daemons, trusted);
-        let gres = file.and_then(|file| Conf::read(&file.with_file_name("gres.conf")).ok());
-        gres.as_ref().map(gres::files).unwrap_or_default()
+        let (config, daemons, trusted) = (self.clone(), daemons.to_vec(), trusted.clone());
+        let found = FILES.call(move || {
+            let file = cluster::conf_among(&config, &daemons, &trusted);
+            let gres = file.and_then(|file| Conf::read(&file.with_file_name("gres.conf")).ok());
+            Ok(gres.as_ref().map(gres::files).unwrap_or_default())
+        });
+        let mut last = LAST_DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Ok(found) = found {
+            *last = found;
+        }
+        last.clone()
     }
 
     fn check_settings(&self, checker: &mut Checker) -> Result<()> {
@@ -144,8 +159,12 @@ impl Controller for Slurm {
     /// Each of these flags gives every allocation an extern step on each of its nodes. Without them,
     /// an allocation has no process between its steps.
     fn unseen_jobs(&self, trusted: &BTreeSet<Uid>) -> UnseenJobs {
-        let conf = cluster::conf_to_check(self, trusted).and_then(|file| Conf::read(&file).ok());
-        let flags = conf.map(|conf| conf.word("PrologFlags")).unwrap_or_default();
+        let (config, trusted) = (self.clone(), trusted.clone());
+        let flags = FILES.call(move || {
+            let file = cluster::conf_to_check(&config, &trusted);
+            Ok(file.and_then(|file| Conf::read(&file).ok()).map(|conf| conf.word("PrologFlags")))
+        });
+        let flags = flags.ok().flatten().unwrap_or_default();
         if flags.split(',').any(|flag| ["contain", "x11", "runinjob"].contains(&flag)) {
             UnseenJobs::Impossible
         } else {

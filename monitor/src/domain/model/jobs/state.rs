@@ -1,6 +1,6 @@
 //! What is known of the node's cgroups and jobs. The other subjects build on this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::job::{Job, JobState};
@@ -8,6 +8,7 @@ use super::schedules::{InspectionQueue, PlacementQueue};
 use crate::domain::action::{Action, Repair};
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
 use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
+use crate::domain::health::FILESYSTEM_CHECK;
 use crate::domain::ids::Time;
 use crate::domain::inventory::Inventory;
 use crate::domain::job::JobKey;
@@ -18,6 +19,7 @@ use crate::domain::model::task::Task;
 use crate::domain::proof::job_end::{EndProof, Unproved, prove_end};
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::{Scheduler, Unaskable};
+use crate::domain::supervisors::{Doubt, Liveness};
 
 pub struct NodeState {
     pub policy: Policy,
@@ -144,6 +146,18 @@ impl NodeState {
     /// The jobs that an inspection has found. The others are known only from an event so far.
     pub fn seen_jobs(&self) -> impl Iterator<Item = (&JobKey, &Job)> {
         self.all_jobs().filter(|(_, job)| !job.trees.is_empty() || job.placement().has_escapes())
+    }
+
+    /// An entry for a report's `unchecked` list, for each set of files whose hang leaves a job unknown.
+    pub fn hung_files(&self) -> BTreeSet<String> {
+        let entry = |(key, job): (&JobKey, &Job)| match &job.inspected {
+            Some((_, Liveness::Unknown(doubt @ Doubt::Hung(_)))) => Some(format!(
+                "{FILESYSTEM_CHECK}: {} jobs are unknown: {doubt}",
+                key.scheduler.name
+            )),
+            _ => None,
+        };
+        self.all_jobs().filter_map(entry).collect()
     }
 
     pub fn check_input(&self) -> CheckInput {

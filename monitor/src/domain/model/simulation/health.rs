@@ -205,3 +205,16 @@ fn the_advice_for_a_stray_fits_the_controllers_answer_and_the_way_the_daemon_was
     world.model.node.policy.enforce.insert(Repair::Kill);
     assert_eq!(world.advice(), "the daemon kills them once its budget is above 0");
 }
+
+#[test]
+fn files_that_hang_are_a_warning_until_they_answer() {
+    let mut world = World::with_stray(PBS_JOB);
+    world.mom_down = true;
+    world.run_normally(GRACE * 10);
+    let verdict = world.verdict();
+    assert_eq!(verdict.health, Health::Warning);
+    assert!(verdict.summary.starts_with("no findings, 0 running; not checked: filesystem"));
+    world.mom_down = false;
+    world.run_normally(GRACE * 10);
+    assert!(!world.verdict().summary.contains("filesystem"));
+}

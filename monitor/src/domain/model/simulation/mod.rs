@@ -455,7 +455,7 @@ impl World {
         }
         let listed = self.jobs[PBS_JOB].supervisor.map(|_| key(PBS_JOB).name);
         let listing = match self.mom_down {
-            true => JobListing::Doubtful(Doubt::Other("down")),
+            true => JobListing::Doubtful(Doubt::Hung("its spool".into())),
             false => JobListing::Current(listed.into_iter().collect()),
         };
         supervisors.add_listing(key(PBS_JOB).scheduler, listing);
