@@ -8,13 +8,14 @@ use std::process::{Child, Command};
 
 use rustix::io::Errno;
 use rustix::process::{
-    PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal,
+    PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open, pidfd_send_signal,
     set_parent_process_death_signal,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::process;
 use crate::domain::ids::Pid;
 
 /// A pidfd or an open `/proc/PID`, neither of which can reach a later process with the same pid.
@@ -62,6 +63,30 @@ pub fn signal_child(child: &mut Child, signal: i32) -> io::Result<()> {
         Some(_) => Ok(()),
         None => Ok(kill_process(raw(Pid(child.id()))?, named(signal)?)?),
     }
+}
+
+/// Kills the process group that a child of ours leads, and the child's descendants in other groups.
+/// The child must not have been waited for, so that no other process or group can have its number.
+pub fn kill_with_descendants(child: Pid) {
+    let Ok(group) = raw(child) else { return };
+    // Any of these processes may have ended meanwhile, so no failure matters.
+    kill_process_group(group, Signal::STOP).ok();
+    let (mut parents, mut descendants) = (vec![child], Vec::new());
+    while let Some(parent) = parents.pop() {
+        for pid in process::children(parent).unwrap_or_default() {
+            if let Ok(handle) = Handle::open(pid)
+                && process::stat(pid).is_ok_and(|stat| stat.parent == parent)
+            {
+                handle.send(libc::SIGSTOP).ok();
+                descendants.push(handle);
+                parents.push(pid);
+            }
+        }
+    }
+    descendants.iter().for_each(|handle| drop(handle.send(libc::SIGKILL)));
+    kill_process_group(group, Signal::KILL).ok();
+    // The child itself may have joined another group.
+    kill_process(group, Signal::KILL).ok();
 }
 
 fn named(signal: i32) -> io::Result<Signal> {
