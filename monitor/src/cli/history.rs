@@ -15,7 +15,7 @@ use crate::node::Node;
 use crate::node::config::Config;
 use crate::serve::control;
 
-/// The most stretches with no daemon that follow a list of jobs.
+/// The most gaps that follow a list of jobs.
 const MAX_GAPS_SHOWN: usize = 5;
 
 #[derive(Args)]
@@ -58,7 +58,8 @@ fn describe_downtime(gaps: &[Gap]) -> Vec<String> {
         return Vec::new();
     }
     let (earlier, latest) = gaps.split_at(gaps.len().saturating_sub(MAX_GAPS_SHOWN));
-    let mut lines = vec!["\nA job that ran only while no daemon did is not listed.".to_owned()];
+    let mut lines =
+        vec!["\nA job that ran only in one of these gaps may not be listed.".to_owned()];
     lines.extend(latest.iter().map(describe_gap));
     if !earlier.is_empty() {
         let more = count(earlier.len(), "earlier gap", "earlier gaps");
@@ -115,6 +116,9 @@ fn describe_gap(Gap { from, until, reason }: &Gap) -> String {
         (None, None) => "for a time".to_owned(),
     };
     let (blind, reason) = match reason {
+        GapReason::NotRecorded if from.is_some() => {
+            return format!("The history lacks entries {when}: the daemon could not write them.");
+        }
         GapReason::NotRecorded => return format!("The history may lack entries from {when}."),
         GapReason::FoundRunning => ("was not watching", "the job is older than the daemon"),
         GapReason::DaemonStopped => ("was not watching", "the daemon was stopped"),

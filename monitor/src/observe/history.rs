@@ -22,6 +22,8 @@ use crate::kernel::{OrGone, now, process, system};
 const FORMAT: u32 = 1;
 /// How much of a file's start or end is searched for a stamp. Every line of ours is shorter.
 const STAMP_SEARCH_BYTES: u64 = 16 << 10;
+/// A longer line is not ours, and is skipped without being held in memory.
+const MAX_LINE_BYTES: u64 = 1 << 20;
 /// Enough of the boot id to tell two boots apart. Every line has it.
 const BOOT_ID_LENGTH: usize = 8;
 
@@ -58,7 +60,19 @@ fn date(ago: Duration) -> String {
 
 /// A line that is torn, or that a later release wrote in a way that we do not know, is left out.
 fn lines(file: impl Read) -> impl Iterator<Item = io::Result<Line>> {
-    BufReader::new(file).split(b'\n').filter_map(|line| line.map(|line| parse(&line)).transpose())
+    let (mut file, mut text) = (BufReader::new(file), Vec::new());
+    let mut next = move || loop {
+        text.clear();
+        let length = file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? as u64;
+        if length == 0 {
+            return Ok(None);
+        } else if length == MAX_LINE_BYTES && !text.ends_with(b"\n") {
+            file.skip_until(b'\n')?;
+        } else if let Some(line) = parse(&text) {
+            return Ok(Some(line));
+        }
+    };
+    std::iter::from_fn(move || next().transpose())
 }
 
 fn parse(line: &[u8]) -> Option<Line> {
@@ -187,6 +201,7 @@ mod tests {
 
     use super::*;
     use crate::domain::history::{Fact, GapReason, JobHistory};
+    use crate::testing::stall::in_own_process;
 
     const FORMAT_1: &str = include_str!("history-format-1.jsonl");
     /// The same format, with the events and fields that are optional in it.
@@ -237,6 +252,20 @@ mod tests {
         raw.write_all(format!("{later}\0\0{}", &FORMAT_1[..30]).as_bytes()).unwrap();
         add(&file, 2);
         assert_eq!(ids(&file), [1, 2]);
+    }
+
+    #[test]
+    fn a_line_of_600_megabytes_is_skipped_in_little_memory() {
+        in_own_process(|_| {
+            let dir = tempfile::tempdir().unwrap();
+            let file = file_in(&dir, u64::MAX);
+            add(&file, 1);
+            File::options().write(true).open(&file.path).unwrap().set_len(600_000_000).unwrap();
+            add(&file, 2);
+            assert_eq!(ids(&file), [1, 2]);
+            let status = procfs::process::Process::myself().unwrap().status().unwrap();
+            assert!(status.vmhwm.unwrap() < 100 << 10, "{:?} KiB", status.vmhwm);
+        });
     }
 
     fn rewrite(file: &HistoryFile, change: impl Fn(&mut Line)) {

@@ -47,8 +47,7 @@ pub fn assemble(
 ) -> History {
     let mut downtime = Downtime::default();
     let entries = entries.into_iter().inspect(|(entry, stamp)| downtime.add(entry, stamp.as_ref()));
-    let (stretches, last_entries) =
-        sort_into_stretches(entries.filter(|(entry, _)| !entry.what.is_about_node()));
+    let (stretches, last_entries) = sort_into_stretches(entries);
     let mut runs = Vec::<Run>::new();
     let mut run_of_stretch = Vec::<usize>::new();
     for stretch in stretches {
@@ -85,7 +84,14 @@ fn sort_into_stretches(
     let mut latest = HashMap::<_, usize>::new();
     let mut owners = HashMap::new();
     let mut last_entries = LastEntries::default();
-    for (Dated { time, what: Entry { scheduler, job, fact } }, stamp) in entries {
+    for (Dated { time, what: entry }, stamp) in entries {
+        if entry.ends_a_loss() {
+            stretches.iter_mut().for_each(|stretch| stretch.note_loss(&time, stamp.as_ref()));
+        }
+        if entry.is_about_node() {
+            continue;
+        }
+        let Entry { scheduler, job, fact } = entry;
         let name = (scheduler.clone(), job.clone());
         let is_start = matches!(fact, Fact::Started { .. });
         if let Some(stamp) = &stamp
@@ -163,6 +169,17 @@ impl Run {
             Fact::Finding(what) => job.findings.push(Dated { time, what }),
             Fact::Action(what) => job.actions.push(Dated { time, what }),
             Fact::Unkillable(what) => job.unkillable.push(Dated { time, what }),
+        }
+    }
+
+    /// The writer with this stamp has dropped entries, among which may be the end of this run.
+    fn note_loss(&mut self, time: &str, writer: Option<&Stamp>) {
+        let is_its_run = (self.stamp.as_ref().zip(writer))
+            .is_some_and(|(own, writer)| own.boot == writer.boot && own.pid == writer.pid);
+        let reason = GapReason::NotRecorded;
+        let is_noted = self.job.unwatched.iter().any(|gap| gap.reason == reason);
+        if is_its_run && self.job.ended.is_none() && !is_noted {
+            self.job.unwatched.push(Gap { from: None, until: Some(time.to_owned()), reason });
         }
     }
 

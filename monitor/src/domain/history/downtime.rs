@@ -1,4 +1,4 @@
-//! Finds the stretches of time in which no daemon watched the node.
+//! Finds the stretches of time in which no daemon watched the node, or its entries were lost.
 
 use super::{Dated, Entry, Fact, Gap, GapReason, Present, Stamp};
 
@@ -26,6 +26,11 @@ impl Downtime {
             }
             Fact::Unwatched { reason: GapReason::DaemonStopped } => {
                 self.stopped = Some(time.clone());
+            }
+            _ if entry.ends_a_loss() => {
+                let (from, until) = (self.last_seen.clone(), Some(time.clone()));
+                let gap = Gap { from, until, reason: GapReason::NotRecorded };
+                self.closed.push((gap, stamp.cloned()));
             }
             _ => {}
         }

@@ -24,7 +24,7 @@ pub struct Dated<T> {
 pub struct History {
     /// The oldest run comes first.
     pub jobs: Vec<JobHistory>,
-    /// The stretches in which no daemon ran, so that a whole job can be missing.
+    /// The stretches in which no daemon ran or entries were lost, so that a whole job can be missing.
     pub unwatched: Vec<Gap>,
 }
 

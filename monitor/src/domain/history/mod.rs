@@ -40,6 +40,11 @@ impl Entry {
     fn is_about_node(&self) -> bool {
         self.scheduler.is_empty()
     }
+
+    /// Whether it says that entries about any job may have been dropped before it.
+    fn ends_a_loss(&self) -> bool {
+        self.is_about_node() && self.fact == Fact::Unwatched { reason: GapReason::NotRecorded }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

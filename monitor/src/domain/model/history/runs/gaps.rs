@@ -19,6 +19,8 @@ impl Runs {
     /// Takes a write that succeeded.
     pub fn on_written(&mut self, now: Time) {
         if std::mem::take(&mut self.has_dropped) {
+            // Whole jobs may be missing. A reader dates the gap from the entry before this one.
+            self.unwritten.insert(0, dropped_until(now));
             let live = self.live().map(|(key, _)| key.clone());
             for key in Vec::from_iter(live.chain(self.just_ended(now))) {
                 self.record_gap(now, &key, GapReason::NotRecorded);
@@ -64,6 +66,9 @@ impl Runs {
 
     /// The daemon stopped watching at this time.
     pub fn on_stop(&mut self, time: Time) {
+        if self.recording && self.has_dropped {
+            self.unwritten.push(dropped_until(time));
+        }
         for key in Vec::from_iter(self.live().map(|(key, _)| key.clone())) {
             self.record_last_loss(&key);
             self.record_gap(time, &key, GapReason::DaemonStopped);
@@ -111,4 +116,8 @@ impl Runs {
             self.record_gap(loss, key, GapReason::EventsLost);
         }
     }
+}
+
+fn dropped_until(time: Time) -> (When, Entry) {
+    (When::At(time), Entry::about_node(Fact::Unwatched { reason: GapReason::NotRecorded }))
 }

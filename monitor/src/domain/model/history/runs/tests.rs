@@ -2,7 +2,9 @@
 
 use super::*;
 use crate::domain::event::Actor;
-use crate::domain::history::{Dated, GapReason, JobHistory, Present, Stamp, Watch, assemble};
+use crate::domain::history::{
+    Dated, Gap, GapReason, History, JobHistory, Present, Stamp, Watch, assemble,
+};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
 use crate::testing::schedulers;
 
@@ -46,6 +48,10 @@ fn oom_kill(runs: &mut Runs, time: u64) {
 
 /// Reads what these daemons wrote one after the other. The last of them still runs.
 fn read<const N: usize>(daemons: [Runs; N]) -> Vec<JobHistory> {
+    read_all(daemons).jobs
+}
+
+fn read_all<const N: usize>(daemons: [Runs; N]) -> History {
     let mut entries = Vec::new();
     for (pid, daemon) in (1..).zip(daemons) {
         for (when, what) in daemon.unwritten {
@@ -58,7 +64,7 @@ fn read<const N: usize>(daemons: [Runs; N]) -> Vec<JobHistory> {
         }
     }
     let is_running = |stamp: &Stamp| stamp.pid.0 as usize == N;
-    assemble(entries, &Present { is_running: &is_running, is_expired: &|_, _| false }).jobs
+    assemble(entries, &Present { is_running: &is_running, is_expired: &|_, _| false })
 }
 
 fn gaps(job: &JobHistory) -> Vec<(Option<&str>, Option<&str>, GapReason)> {
@@ -147,4 +153,44 @@ fn entries_that_a_full_queue_dropped_are_a_gap() {
     runs.unwritten.truncate(3);
     runs.on_written(at(40));
     assert_eq!(gaps(&read([runs])[0]), [(None, Some("040"), GapReason::NotRecorded)]);
+}
+
+#[test]
+fn whole_jobs_that_a_full_queue_dropped_are_a_gap_of_the_node() {
+    let schedulers = schedulers();
+    for is_stopped in [false, true] {
+        let mut runs = daemon(10, true);
+        for id in 0..1500 {
+            let path = CgroupPath::new(format!("/slurm/uid_1/job_{}", id + 1));
+            let (key, time) = (schedulers.job_of(&path).unwrap().key, 1000 + id);
+            runs.on_running(&key, started_at(time), at(time));
+            runs.on_end(&key, at(time));
+        }
+        // The stop's write is the first that succeeds, or an earlier one is.
+        if is_stopped {
+            runs.on_stop(at(5000));
+        } else {
+            let written = std::mem::take(&mut runs.unwritten);
+            runs.on_written(at(5000));
+            runs.unwritten.splice(..0, written);
+        }
+        let History { jobs, unwatched } = read_all([runs]);
+        let last = jobs.iter().filter_map(|job| job.ended.clone()).max();
+        assert!(jobs.len() < 1500);
+        let gap = Gap { from: last, until: Some("5000".into()), reason: GapReason::NotRecorded };
+        assert_eq!(unwatched[0], gap);
+    }
+}
+
+#[test]
+fn a_run_whose_end_was_dropped_is_not_said_to_have_been_watched() {
+    let mut runs = daemon(10, true);
+    find(&mut runs, 20, 1000, 21);
+    let written = std::mem::take(&mut runs.unwritten);
+    runs.unwritten.resize(MAX_UNWRITTEN, written[0].clone());
+    runs.on_end(&dir().key, at(30));
+    runs.unwritten.clear();
+    runs.on_written(at(400));
+    runs.unwritten.splice(..0, written);
+    assert_eq!(gaps(&read([runs])[0]), [(None, Some("400"), GapReason::NotRecorded)]);
 }
