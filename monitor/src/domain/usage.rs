@@ -19,6 +19,8 @@ pub struct ResourceUsage {
     pub memory_bytes: Option<u64>,
     /// Also `None` with no limit.
     pub limit_bytes: Option<u64>,
+    /// The huge number by which cgroup v1 says that there is no limit.
+    pub v1_no_limit: Option<u64>,
     pub peak_bytes: Option<u64>,
     pub anonymous_bytes: Option<u64>,
     pub cache_bytes: Option<u64>,

@@ -76,13 +76,15 @@ pub fn read(tops: &[(&Root, Dir)]) -> ResourceUsage {
         let (_, total) = pressure.lines().next()?.rsplit_once("total=")?;
         total.parse().ok().map(Duration::from_micros)
     };
+    let limit_bytes = tops.iter().find_map(|(root, dir)| limits::memory_limit(root, dir).ok()?);
     ResourceUsage {
         cpu: time("usage_usec", "cpuacct.usage"),
         cpu_user: time("user_usec", "cpuacct.usage_user"),
         cpu_system: time("system_usec", "cpuacct.usage_sys"),
         cpus: cpus.and_then(|list| Some(system::parse_list(&list)?.len() as u64)),
         memory_bytes: number("memory.current").or_else(|| number("memory.usage_in_bytes")),
-        limit_bytes: tops.iter().find_map(|(root, dir)| limits::memory_limit(root, dir).ok()?),
+        limit_bytes,
+        v1_no_limit: if limit_bytes.is_none() { number("memory.limit_in_bytes") } else { None },
         peak_bytes: number("memory.peak").or_else(|| number("memory.max_usage_in_bytes")),
         anonymous_bytes: memory("anon", "total_rss"),
         cache_bytes: memory("file", "total_cache"),

@@ -41,7 +41,7 @@ const JOBSTATS: [Series; 10] = [
     ("cgroup_cpu_user_seconds", "Its CPU time in user mode.", |used| seconds(used.cpu_user)),
     ("cgroup_cpu_system_seconds", "Its CPU time in the kernel.", |used| seconds(used.cpu_system)),
     ("cgroup_cpus", "CPUs in its cpuset.", |used| amount(used.cpus)),
-    ("cgroup_memory_total_bytes", "Its memory limit.", |used| amount(used.limit_bytes)),
+    ("cgroup_memory_total_bytes", "Its memory limit.", jobstats_limit),
     ("cgroup_memory_used_bytes", "Memory charged to it.", |used| amount(used.memory_bytes)),
     ("cgroup_memory_rss_bytes", "Its anonymous memory.", |used| amount(used.anonymous_bytes)),
     ("cgroup_memory_cache_bytes", "Its page cache.", |used| amount(used.cache_bytes)),
@@ -52,6 +52,11 @@ const JOBSTATS: [Series; 10] = [
         amount(used.memory_failures)
     }),
 ];
+
+/// jobstats fails without this series. For no limit, its exporter gives v1's own number, and -1 on v2.
+fn jobstats_limit(used: &ResourceUsage) -> Option<f64> {
+    amount(used.limit_bytes.or(used.v1_no_limit)).or(used.memory_bytes.map(|_| -1.0))
+}
 
 fn seconds(time: Option<Duration>) -> Option<f64> {
     time.map(|time| time.as_secs_f64())
@@ -167,4 +172,42 @@ fn add(registry: &Registry, table: &[Series], names: &[&str], rows: &[Row]) -> R
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::history::JobDetails;
+    use crate::domain::path::CgroupPath;
+    use crate::testing::schedulers;
+
+    #[test]
+    fn jobstats_gets_a_total_for_a_job_with_no_memory_limit() {
+        let total = |limit_bytes, v1_no_limit| {
+            let path = CgroupPath::new("/slurm/uid_1/job_7".to_owned());
+            let memory_bytes = Some(1);
+            let job = Measurement {
+                job: schedulers().job_of(&path).unwrap().key,
+                id: "7".to_owned(),
+                used: ResourceUsage {
+                    memory_bytes,
+                    limit_bytes,
+                    v1_no_limit,
+                    ..Default::default()
+                },
+                parts: Vec::new(),
+                details: JobDetails::default(),
+            };
+            let config =
+                JobMetricsConfig { names: [MetricNames::Jobstats].into(), ..Default::default() };
+            let series = JobSeries::new(&config, vec![job], 0).gather().unwrap();
+            let text = prometheus::TextEncoder.encode_to_string(&series).unwrap();
+            let value = |line: &str| {
+                line.strip_prefix("cgroup_memory_total_bytes{jobid=\"7\"} ")?.parse::<f64>().ok()
+            };
+            text.lines().find_map(value)
+        };
+        let totals = [total(Some(4096), None), total(None, Some(1 << 62)), total(None, None)];
+        assert_eq!(totals, [4096.0, 2f64.powi(62), -1.0].map(Some));
+    }
 }

@@ -53,6 +53,8 @@ fn each_schedulers_jobs_have_series_up_to_the_cap_and_until_they_end() {
         value("cgsteward_job_memory_limit_bytes{job_id='slot1',scheduler='htcondor'}"),
         None
     );
+    let no_limit = if is_v1() { 2f64.powi(62)..f64::MAX } else { -1.0..0.0 };
+    assert!(no_limit.contains(&value("cgroup_memory_total_bytes{jobid='slot1'}").unwrap()));
     daemon.assert_in_the_manual();
 
     steward.text("alloc --job 9");
