@@ -142,3 +142,33 @@ fn a_drain_by_a_person_is_neither_undone_nor_reworded() {
         }
     }
 }
+
+#[test]
+fn slurms_scripts_find_its_commands_beside_the_daemon_that_runs_them() {
+    let prefix = TempDir::new().unwrap();
+    // Another test's child would keep a file that this process writes busy, so a shell writes them.
+    let install = r#"
+mkdir sbin bin own && cp /bin/sh sbin/slurmd
+stand_in() { printf '#!/bin/sh\n%s\n' "$2" >"$1" && chmod +x "$1"; }
+stand_in own/cgsteward "echo '$LINE'"
+stand_in bin/sinfo 'echo idle none'
+stand_in bin/scontrol 'echo "$3"'
+PATH=$PWD/own sbin/slurmd -c '"$CHECK"; true'
+"#;
+    let check = concat!(env!("CARGO_MANIFEST_DIR"), "/health-checks/slurm-health-check");
+    let mut shell = Command::new("sh");
+    shell.args(["-c", install]).current_dir(&prefix);
+    shell.envs([("CHECK", check), ("LINE", CRITICAL), ("SLURMD_NODENAME", "n1")]);
+    let output = shell.output().unwrap();
+    assert_eq!(output.stdout, b"State=DRAIN\n", "{output:?}");
+
+    let script = fs::read_to_string(check).unwrap();
+    let search = script.split("\n\n").find(|part| part.contains("ancestor=$PPID")).unwrap();
+    assert!(include_str!("../hooks/slurm-unkillable-step").contains(search));
+}
+
+#[test]
+fn the_service_sees_a_host_name_that_is_set_after_its_start() {
+    let mut unit = include_str!("../packaging/cgsteward.service").lines();
+    assert!(!unit.any(|line| line.starts_with("ProtectHostname")));
+}
