@@ -8,7 +8,7 @@ use strum::{EnumIter, IntoStaticStr};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Blindness {
-    /// One of the daemon's tasks has not returned.
+    /// One of the daemon's tasks, or a reading of a scheduler's files, has not returned.
     Overdue,
     /// A kernel map had no room for all of a job.
     Untraced,

@@ -11,8 +11,6 @@ use super::report::{Excuse, Finding, FindingKind, Report, State};
 use super::text::shorten;
 
 const MAX_EVIDENCE: usize = 160;
-/// The entry of `unchecked` which says that jobs are unknown because their scheduler's files hang.
-pub const FILESYSTEM_CHECK: &str = "filesystem";
 /// The entry of `unchecked` by which a daemon says that it does not run as its config asks.
 const CONFIG_CHECK: &str = "config";
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::job::{Job, JobState};
 use super::schedules::{InspectionQueue, PlacementQueue};
 use crate::domain::action::{Action, Repair};
+use crate::domain::blindness::Blindness;
 use crate::domain::checks::{CheckInput, CheckResults, JobSummary};
 use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
-use crate::domain::health::FILESYSTEM_CHECK;
 use crate::domain::ids::Time;
 use crate::domain::inventory::Inventory;
 use crate::domain::job::JobKey;
@@ -151,10 +151,10 @@ impl NodeState {
     /// An entry for a report's `unchecked` list, for each set of files whose hang leaves a job unknown.
     pub fn hung_files(&self) -> BTreeSet<String> {
         let entry = |(key, job): (&JobKey, &Job)| match &job.inspected {
-            Some((_, Liveness::Unknown(doubt @ Doubt::Hung(_)))) => Some(format!(
-                "{FILESYSTEM_CHECK}: {} jobs are unknown: {doubt}",
-                key.scheduler.name
-            )),
+            Some((_, Liveness::Unknown(doubt @ Doubt::Hung(_)))) => Some(
+                Blindness::Overdue
+                    .entry(format!("{} jobs are unknown: {doubt}", key.scheduler.name)),
+            ),
             _ => None,
         };
         self.all_jobs().filter_map(entry).collect()

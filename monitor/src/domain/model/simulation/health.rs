@@ -213,8 +213,8 @@ fn files_that_hang_are_a_warning_until_they_answer() {
     world.run_normally(GRACE * 10);
     let verdict = world.verdict();
     assert_eq!(verdict.health, Health::Warning);
-    assert!(verdict.summary.starts_with("no findings, 0 running; not checked: filesystem"));
+    assert!(verdict.summary.starts_with("no findings, 0 running; not checked: overdue"));
     world.mom_down = false;
     world.run_normally(GRACE * 10);
-    assert!(!world.verdict().summary.contains("filesystem"));
+    assert!(!world.verdict().summary.contains("overdue"));
 }
