@@ -1,6 +1,7 @@
 //! Reports each mkdir, rmdir, attach and change of population through a ring buffer.
 
 use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::helpers::{
     bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_ktime_get_ns,
 };
@@ -199,6 +200,16 @@ fn describe_cgroup(record: &mut Record, kind: u32, cgroup: u64) -> Option<()> {
     Some(())
 }
 
+/// Replaces the thread's name by its process's. A supervisor is known by that, and may give each of its
+/// threads another.
+#[inline(always)]
+fn name_process(header: &mut Header) -> Option<()> {
+    (has(Field::TaskLeader) && has(Field::TaskComm)).then_some(())?;
+    // SAFETY: this helper takes no argument and cannot fail.
+    let leader: u64 = member(unsafe { bpf_get_current_task() }, Field::TaskLeader)?;
+    string(leader + lookup(Field::TaskComm), &mut header.actor_comm).map(drop)
+}
+
 #[inline(always)]
 pub fn describe_task(header: &mut Header, task: u64) -> Option<()> {
     let leader: u64 = member(task, Field::TaskLeader)?;
@@ -226,6 +237,7 @@ fn report(
         // SAFETY: the slot is valid, and this CPU's alone until the program returns.
         let record = unsafe { &mut *record };
         describe_cgroup(record, kind, cgroup)?;
+        name_process(&mut record.header);
         record.header.path_length = string(path, &mut record.text[..PATH_BYTES])?;
         add_details(record)?;
         submit_record(record);

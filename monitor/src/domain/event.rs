@@ -84,6 +84,7 @@ pub struct Actor {
     pub pid: Pid,
     /// The real uid.
     pub uid: Uid,
+    /// For a change to a cgroup, the name of the process and not that of the thread.
     pub comm: Bytes,
 }
 
