@@ -143,12 +143,21 @@ impl Supervisor {
     /// Runs a script as the job's user, and waits for it.
     #[track_caller]
     pub fn run(&mut self, script: &str) {
-        let (Running(child), mut status) = (&mut self.0, String::new());
-        let input = child.stdin.as_mut().expect("a pipe");
-        writeln!(input, "exec </dev/null >/dev/null; {script}").expect("it reads");
+        assert_eq!(self.ask(&format!("exec </dev/null >/dev/null; {script}")), "exit status: 0\n");
+    }
+
+    /// It moves itself, from a thread that it has renamed, as a `slurmstepd` of 26.05 can.
+    #[track_caller]
+    pub fn join(&mut self, cgroup: &Path) {
+        assert_eq!(self.ask(&format!("join {}", cgroup.display())), "joined\n");
+    }
+
+    fn ask(&mut self, line: &str) -> String {
+        let (Running(child), mut answer) = (&mut self.0, String::new());
+        writeln!(child.stdin.as_mut().expect("a pipe"), "{line}").expect("it reads");
         let mut output = BufReader::new(child.stdout.as_mut().expect("a pipe"));
-        output.read_line(&mut status).expect("it answers");
-        assert_eq!(status, "exit status: 0\n");
+        output.read_line(&mut answer).expect("it answers");
+        answer
     }
 
     /// Leaves a sleep that has no parent, session or environment of the job's. Returns its pid.

@@ -1,6 +1,6 @@
 //! `cgsteward events`
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -11,10 +11,13 @@ use serde::Serialize;
 use super::{output, tell};
 use crate::domain::event::{Change, Event};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Uid};
+use crate::domain::job::{JobKey, JobName};
 use crate::domain::report::{Finding, FindingKind};
 use crate::domain::roots::Roots;
 use crate::domain::text::Printable;
 use crate::kernel::ebpf::{MapSizes, Programs};
+use crate::kernel::process;
+use crate::kernel::title::{self, Wait};
 use crate::kernel::{mounts, now};
 use crate::node::config::Config;
 use crate::scheduler::Registry;
@@ -73,10 +76,13 @@ pub fn run(config: &Config, flags: &Flags, json: bool) -> Result<()> {
         let socket = config.socket.clone();
         std::thread::spawn(move || follow_findings(&socket, json));
     }
-    let registry = config.registry();
+    let (registry, mut ids) = (config.registry(), JobIds::default());
     loop {
         let batch = feed.wait()?;
-        for line in batch.events.iter().filter_map(|event| Line::new(event, &roots, &registry)) {
+        ids.learn(&batch.events, &registry);
+        for line in
+            batch.events.iter().filter_map(|event| Line::new(event, &roots, &registry, &ids))
+        {
             if json { output::json(&line) } else { output::line(&line.text()) }?;
         }
         if batch.lost > 0 {
@@ -113,9 +119,39 @@ fn follow_findings(socket: &Path, json: bool) -> Result<()> {
     }
 }
 
+/// The ids of the latest jobs whose directories are named by a run id.
+#[derive(Default)]
+pub struct JobIds(BTreeMap<JobKey, JobName>);
+
+impl JobIds {
+    const MAX: usize = 4096;
+
+    /// Takes each id from the title of a supervisor that makes or joins the job's cgroups.
+    pub fn learn(&mut self, events: &[Event], registry: &Registry) {
+        for Event { path, actor, .. } in events {
+            let Some(run) = registry.job_of(path).map(|dir| dir.key) else { continue };
+            let by_supervisor =
+                registry.trusted.contains(&actor.uid) && run.scheduler.is_supervisor(&actor.comm);
+            if !by_supervisor || !run.is_run_id() || self.0.contains_key(&run) {
+                continue;
+            }
+            let title =
+                process::stat(actor.pid).and_then(|stat| title::arguments(stat.id, Wait::Never));
+            let job = title
+                .ok()
+                .flatten()
+                .and_then(|title| registry.job_of_supervisor(&actor.comm, &title));
+            self.0.extend(job.map(|job| (run, job.name)));
+            if self.0.len() > Self::MAX {
+                self.0.pop_first();
+            }
+        }
+    }
+}
+
 impl<'a> Line<'a> {
     /// `None` for an event that touches no root.
-    pub fn new(event: &Event, roots: &'a Roots, registry: &Registry) -> Option<Self> {
+    pub fn new(event: &Event, roots: &'a Roots, registry: &Registry, ids: &JobIds) -> Option<Self> {
         let left = event.job_left(registry, &registry.trusted);
         let job = left.clone().or_else(|| registry.job_of(&event.path).map(|dir| dir.key));
         let (task, from) = match &event.change {
@@ -135,7 +171,7 @@ impl<'a> Line<'a> {
             id: event.id,
             path: event.path.to_string(),
             scheduler: job.as_ref().map(|key| key.scheduler.name),
-            job: job.map(|key| key.name.to_string()),
+            job: job.map(|key| ids.0.get(&key).unwrap_or(&key.name).to_string()),
             pid: event.actor.pid,
             uid: event.actor.uid,
             comm: Printable(&event.actor.comm).to_string(),

@@ -115,13 +115,21 @@ pub fn run(config: Config, flags: &Flags, json: bool) -> Result<()> {
 fn owners(table: &ProcessTable, descent: &[(JobLabel, Vec<ProcessId>)]) -> Vec<Option<JobLabel>> {
     let descent: HashMap<_, _> =
         descent.iter().flat_map(|(job, all)| all.iter().map(move |id| (id, job))).collect();
-    let running: BTreeMap<_, _> =
-        table.running.iter().map(|(key, job)| ((key.scheduler.name, &key.name), job)).collect();
+    let mut running = BTreeMap::new();
+    for (key, job) in &table.running {
+        // The daemon knows a job by its id, where its directory has a run id.
+        for key in key.job_of_run(&job.id).into_iter().chain([key.clone()]) {
+            running.insert((key.scheduler.name, key.name), job);
+        }
+    }
     let own = |entry: &ProcessEntry| {
         let seen = descent.get(&entry.process.id).copied();
         let mut label = match entry.job() {
             Some(key) => seen
-                .filter(|job| job.scheduler == key.scheduler.name && job.name == key.name)
+                .filter(|job| job.scheduler == key.scheduler.name)
+                .filter(|job| {
+                    job.name == key.name || key.is_run_id() && !table.running.contains_key(key)
+                })
                 .cloned()
                 .unwrap_or_else(|| JobLabel {
                     scheduler: key.scheduler.name.to_owned(),
@@ -132,7 +140,7 @@ fn owners(table: &ProcessTable, descent: &[(JobLabel, Vec<ProcessId>)]) -> Vec<O
                 }),
             None => seen?.clone(),
         };
-        let job = running.get(&(label.scheduler.as_str(), &label.name)).copied();
+        let job = running.get(&(label.scheduler.as_str(), label.name.clone())).copied();
         if let Some(job) =
             job.filter(|job| label.supervisor.is_none_or(|own| job.supervisor == Some(own)))
         {

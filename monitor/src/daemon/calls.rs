@@ -16,7 +16,7 @@ use crate::domain::model::{Input, Model};
 use crate::domain::outcome::Outcome;
 use crate::domain::text::printable;
 use crate::kernel::{mounts, now};
-use crate::node::Node;
+use crate::node::{Node, unkillable};
 use crate::serve::control::{Call, Caller, Request, Response};
 use crate::serve::metrics::Metrics;
 
@@ -167,6 +167,10 @@ pub fn answer(call: Call, services: Services, node: Arc<Node>, model: &Model) {
                 let _turn = LEFTOVERS_READER.lock().await;
                 let list = move || node.list_leftovers(&roots, &creators.unwrap_or_default());
                 Response::Leftovers(spawn_blocking(list).await??)
+            }
+            Request::Unkillable { record, run_id } => {
+                let list = move || unkillable::list(&node.config, record, run_id.as_deref());
+                Response::Unkillable(spawn_blocking(list).await??)
             }
             Request::Alloc { job, demand, owner, wait, resumed } => {
                 let (request, hang_up) =

@@ -9,7 +9,7 @@ use super::descent::{JobInstance, Lineage};
 
 use super::evidence::{JobTarget, Tree};
 use super::ids::{ProcessId, Time, Uid};
-use super::job::JobKey;
+use super::job::{JobKey, JobName};
 use super::outcome::Refusal;
 use super::path::CgroupPath;
 use super::scheduler::{Nodes, Scheduler};
@@ -37,6 +37,8 @@ pub struct Epilog {
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub process: ProcessId,
+    /// The run that the call is for, if the scheduler says. See [`JobKey::is_run_id`].
+    pub run_id: Option<JobName>,
     /// The scheduler's process that waits for the call, if the call can outlive it.
     pub runner: Option<ProcessId>,
     /// The scheduler's name for this node.
@@ -59,6 +61,10 @@ pub enum Reach {
 impl Epilog {
     pub fn is_hook(&self) -> bool {
         self.job_id.is_none()
+    }
+
+    pub fn run(&self) -> Option<JobKey> {
+        Some(JobKey { scheduler: self.scheduler, name: self.caller.run_id.clone()? })
     }
 
     /// One host can be several nodes, and the epilog speaks only for its own.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::ids::{CgroupId, HierarchyId, ProcessId, Time, Uid};
 use super::job::JobKey;
@@ -55,7 +55,7 @@ pub struct TreeContents {
     pub newest: CgroupId,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     #[serde(flatten)]
     pub id: ProcessId,
@@ -73,6 +73,32 @@ pub struct Process {
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({}, uid {})", self.id.pid, self.comm, self.uid.0)
+    }
+}
+
+/// A process that has been killed, and cannot die. The field names are a public interface.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UnkillableProcess {
+    pub process: Process,
+    pub scheduler: Option<String>,
+    pub job: Option<String>,
+    /// The kernel functions that it is blocked in, from the innermost on.
+    pub stack: Vec<String>,
+}
+
+impl fmt::Display for UnkillableProcess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MAX_FUNCTIONS: usize = 8;
+        let Self { process, scheduler, job, stack } = self;
+        write!(f, "process {process}")?;
+        if let Some((scheduler, job)) = scheduler.as_ref().zip(job.as_ref()) {
+            write!(f, " of {scheduler} job {job}")?;
+        }
+        let functions = match &stack[..stack.len().min(MAX_FUNCTIONS)] {
+            [] => process.wait_channel.clone().unwrap_or_else(|| "the kernel".to_owned()),
+            functions => functions.join(" < "),
+        };
+        write!(f, " is blocked in {functions}")
     }
 }
 
@@ -131,7 +157,7 @@ pub struct JobSnapshot {
     pub partial: bool,
     pub members: Members,
     pub liveness: Liveness,
-    /// The scheduler's id for a job that has a supervisor, where the directory's name is not that.
+    /// The scheduler's id for the job, where that is known and the directory's name is not that.
     pub id: Option<String>,
 }
 

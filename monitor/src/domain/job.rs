@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::scheduler::Scheduler;
+use super::scheduler::{Naming, Scheduler, SignOfLife};
 
 /// Whose job a directory is.
 ///
@@ -24,6 +24,22 @@ pub enum JobName {
     Number(u32),
     /// Printable ASCII.
     Text(Box<str>),
+}
+
+impl JobKey {
+    /// Whether the name is a run id, which some schedulers give a job's directory in place of the job's
+    /// number. A requeued job gets a new run id, and its supervisors' titles still have its number.
+    pub fn is_run_id(&self) -> bool {
+        matches!(self.name, JobName::Text(_))
+            && self.scheduler.naming == Naming::Job
+            && matches!(self.scheduler.life, SignOfLife::Supervisor(_))
+    }
+
+    /// The key of the job with this id, if this key is a run id and that id is a number.
+    pub fn job_of_run(&self, id: &str) -> Option<Self> {
+        let name = JobName::Number(decimal(id.as_bytes())?);
+        self.is_run_id().then_some(Self { scheduler: self.scheduler, name })
+    }
 }
 
 impl fmt::Display for JobKey {

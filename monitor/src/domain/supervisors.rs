@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::ids::{Pid, ProcessId};
-use super::job::{JobKey, JobName};
+use super::job::{JobKey, JobName, decimal};
 use super::scheduler::{Scheduler, SignOfLife};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +14,23 @@ pub enum Liveness {
     Active(String),
     Absent,
     Unknown(Doubt),
+}
+
+impl Liveness {
+    /// Drops a doubt that only the supervisors of other jobs cause. An id that is no number drops none.
+    pub fn given_id(self, id: &str) -> Self {
+        let (Self::Unknown(Doubt::Unplaced { program, jobs, .. }), Some(id)) =
+            (&self, decimal::<u32>(id.as_bytes()))
+        else {
+            return self;
+        };
+        match jobs.iter().find(|(job, _)| *job == id) {
+            Some(&(_, pid)) => {
+                Self::Unknown(Doubt::Unplaced { pid, program, jobs: vec![(id, pid)] })
+            }
+            None => Self::Absent,
+        }
+    }
 }
 
 /// A process that was proved to run a scheduler's supervisor program.
@@ -34,6 +51,10 @@ pub enum Doubt {
     Unproved { pid: Pid, program: &'static str, flaw: String },
     #[error("{program} {pid} cannot be matched to a job, and may be this one's")]
     Unmatched { pid: Pid, program: &'static str },
+    /// Supervisors are outside their cgroups, as they are while they start and end. `jobs` has the
+    /// number of each one's job, which does not tell a directory that is named by a run id.
+    #[error("{program} {pid} is in no job's cgroup, and may be this one's")]
+    Unplaced { pid: Pid, program: &'static str, jobs: Vec<(u32, Pid)> },
     /// A process of the job descends from a live supervisor, whichever job that one claims.
     #[error("its process {pid} descends from {comm} {ancestor}")]
     SupervisorAncestor { pid: Pid, ancestor: Pid, comm: String },
@@ -51,8 +72,6 @@ pub enum Doubt {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DoubtScope {
     Job(JobKey),
-    /// The jobs whose name is [`JobName::Text`].
-    Unnumbered(Scheduler),
     Scheduler(Scheduler),
     All,
 }
@@ -71,6 +90,8 @@ pub enum JobListing {
 pub struct Supervisors {
     present: BTreeMap<JobKey, Vec<Supervisor>>,
     doubts: BTreeMap<DoubtScope, Doubt>,
+    /// A supervisor that is in no job's cgroup, for each number that the title of one has.
+    unplaced: BTreeMap<Scheduler, BTreeMap<u32, Pid>>,
     listings: BTreeMap<Scheduler, JobListing>,
 }
 
@@ -81,6 +102,10 @@ impl Supervisors {
 
     pub fn add_doubt(&mut self, scope: DoubtScope, doubt: Doubt) {
         self.doubts.entry(scope).or_insert(doubt);
+    }
+
+    pub fn add_unplaced(&mut self, scheduler: Scheduler, job: u32, supervisor: Pid) {
+        self.unplaced.entry(scheduler).or_default().entry(job).or_insert(supervisor);
     }
 
     pub fn add_listing(&mut self, scheduler: Scheduler, listing: JobListing) {
@@ -99,14 +124,21 @@ impl Supervisors {
         {
             return Liveness::Supervised(supervisor.clone());
         }
-        let unnumbered =
-            matches!(job.name, JobName::Text(_)).then_some(DoubtScope::Unnumbered(job.scheduler));
         let scopes =
             [DoubtScope::All, DoubtScope::Job(job.clone()), DoubtScope::Scheduler(job.scheduler)];
-        match scopes.iter().chain(&unnumbered).find_map(|scope| self.doubts.get(scope)) {
-            Some(doubt) => Liveness::Unknown(doubt.clone()),
-            None => Liveness::Absent,
-        }
+        let doubt = scopes.iter().find_map(|scope| self.doubts.get(scope)).cloned();
+        // This doubt comes last, so that `Liveness::given_id` drops no other with it.
+        doubt.or_else(|| self.unplaced(job)).map_or(Liveness::Absent, Liveness::Unknown)
+    }
+
+    fn unplaced(&self, job: &JobKey) -> Option<Doubt> {
+        let of_scheduler = self.unplaced.get(&job.scheduler)?;
+        let (_, &pid) = of_scheduler.first_key_value()?;
+        job.is_run_id().then(|| Doubt::Unplaced {
+            pid,
+            program: job.scheduler.supervisor(),
+            jobs: of_scheduler.clone().into_iter().collect(),
+        })
     }
 
     fn by_listing(&self, job: &JobKey, daemon: &str) -> Liveness {
@@ -169,8 +201,7 @@ impl Supervisors {
     /// Why some job may be alive unseen, if that is so. A supervisor that names its job by number
     /// hides none, though it may not be known which directory is its job's.
     pub fn any_doubt(&self) -> Option<&Doubt> {
-        let hides_a_job = |scope: &DoubtScope| !matches!(scope, DoubtScope::Unnumbered(_));
-        self.doubts.iter().find_map(|(scope, doubt)| hides_a_job(scope).then_some(doubt))
+        self.doubts.values().next()
     }
 
     /// Why nothing can be said of any job, if that is so.

@@ -70,8 +70,8 @@ impl<'a> Preconditions<'a> {
             _ => None,
         };
         let job = match subject {
-            Subject::Job { key, trees, .. } => {
-                Expected::NoLife(LifeCheck { job: key, own_supervisor, trees, epilog })
+            Subject::Job { key, id, trees } => {
+                Expected::NoLife(LifeCheck { job: key, id, own_supervisor, trees, epilog })
             }
             Subject::Parent { .. } | Subject::ReclaimTarget { .. } | Subject::User { .. } => {
                 Expected::Nothing

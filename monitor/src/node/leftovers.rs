@@ -117,7 +117,9 @@ impl Node {
             return None;
         };
         let (supervisors, mut charged) = (self.supervisors(), Vec::new());
-        for dying in reading.ok()?.census.ok()?.dying {
+        let mut census = reading.ok()?.census.ok()?;
+        self.replace_run_ids_from_history(&mut census);
+        for dying in census.dying {
             let job =
                 dying.job_key(&self.registry).filter(|job| supervisors.of(job) == Liveness::Absent);
             if let Some((job, files)) = job.zip(pinning.remove(&dying.id)) {

@@ -7,6 +7,7 @@ pub mod config;
 pub mod descent;
 mod leftovers;
 mod perform;
+pub mod unkillable;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -18,7 +19,7 @@ use self::config::Config;
 use self::descent::Descent;
 
 use crate::domain::history::{History, JobHistory};
-use crate::domain::memory::MemcgReading;
+use crate::domain::memory::{Census, Dying, MemcgReading};
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
 
 use crate::domain::roots::Roots;
@@ -138,7 +139,25 @@ impl Node {
             bail!("no reading")
         };
         model.apply(Input::Memory(reading.clone()), kernel::now());
-        Ok(reading?)
+        let mut reading = reading?;
+        if let Ok(census) = &mut reading.census {
+            census.replace_run_ids(&self.registry, |run| model.id_of_run(run));
+            self.replace_run_ids_from_history(census);
+        }
+        Ok(reading)
+    }
+
+    /// Only the history knows the id of a job whose run id is all that is left of it. If that cannot
+    /// be read, the jobs keep their run ids.
+    fn replace_run_ids_from_history(&self, census: &mut Census) {
+        let has_run_id =
+            |one: &Dying| one.job_key(&self.registry).is_some_and(|job| job.is_run_id());
+        if !census.dying.iter().any(has_run_id) {
+            return;
+        }
+        let jobs = self.config.history_file().read().unwrap_or_default().jobs.into_iter();
+        let ids = BTreeMap::from_iter(jobs.filter_map(|job| Some((job.run_id?, job.id))));
+        census.replace_run_ids(&self.registry, |run| ids.get(&run.name.to_string()).cloned());
     }
 
     /// A model that has seen one scan.

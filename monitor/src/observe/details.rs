@@ -48,6 +48,7 @@ pub fn read(
     let used = used.map(|measured| measured.used).unwrap_or_default();
     let details = JobDetails {
         id: None,
+        run_id: None,
         array_id: processes.zip(environment).and_then(|(all, words)| all.array_id(id, &words)),
         uid,
         user: name.or(uid.map(|uid| uid.0.to_string())),

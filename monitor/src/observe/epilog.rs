@@ -37,8 +37,9 @@ impl EpilogReader<'_> {
         let mut readings = Vec::new();
         for EpilogQuery { epilog, mut cgroups, mut descendants, max_directories } in queries {
             let mut sign_of_life = None;
-            let mut has_ended = |job: &_, own_supervisor| {
-                let check = LifeCheck { job, own_supervisor, trees: &[], epilog: Some(&epilog) };
+            let mut has_ended = |job: &_, id: &str, own_supervisor| {
+                let check =
+                    LifeCheck { job, id, own_supervisor, trees: &[], epilog: Some(&epilog) };
                 match self.registry.check_no_life(check, self.roots, self.supervisors) {
                     Ok(()) => true,
                     Err(reason) => {
@@ -47,8 +48,10 @@ impl EpilogReader<'_> {
                     }
                 }
             };
-            cgroups.retain(|query| has_ended(&query.key, None));
-            descendants.retain(|query| has_ended(&query.instance.job, query.instance.supervisor));
+            cgroups.retain(|query| has_ended(&query.key, &query.id, None));
+            descendants.retain(|query| {
+                has_ended(&query.instance.job, &query.id, query.instance.supervisor)
+            });
 
             let mut reading = EpilogReading {
                 call: epilog.call,

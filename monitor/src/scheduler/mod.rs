@@ -132,6 +132,8 @@ pub type JobLimits = Box<dyn Fn(&Root) -> Result<Limits>>;
 #[derive(Clone, Copy)]
 pub struct LifeCheck<'a> {
     pub job: &'a JobKey,
+    /// The id that its scheduler's commands show, or else the name of its directory.
+    pub id: &'a str,
     /// For a job in a slot that may have a later job by now, the supervisor that it had.
     pub own_supervisor: Option<ProcessId>,
     pub trees: &'a [Tree],
@@ -213,7 +215,7 @@ impl Registry {
         roots: &Roots,
         supervisors: &Supervisors,
     ) -> Result<(), Refusal> {
-        let LifeCheck { job, own_supervisor, trees, epilog } = check;
+        let LifeCheck { job, id, own_supervisor, trees, epilog } = check;
         let supervisors = match epilog {
             Some(epilog) => {
                 check_epilog(epilog, process::has_ended, crate::kernel::now())?;
@@ -227,7 +229,7 @@ impl Registry {
         };
         let liveness =
             self.driver(job.scheduler).liveness(job, trees, (roots, &supervisors)).liveness;
-        check_no_life(job.scheduler, liveness, own_supervisor, &supervisors)
+        check_no_life(job.scheduler, liveness.given_id(id), own_supervisor, &supervisors)
     }
 
     /// Finds the scheduler whose epilog the caller is part of.
@@ -256,6 +258,7 @@ impl Registry {
         let (job, supervisor) = found.context("the caller is not a hook that runs before a job")?;
         let caller = Caller {
             process,
+            run_id: None,
             runner: None,
             node: String::new(),
             supervisor: Some(supervisor.process),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
-use crate::cli::events::Line;
+use crate::cli::events::{JobIds, Line};
 use crate::cli::scan;
 use crate::domain::ids::Time;
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
@@ -67,10 +67,12 @@ fn follow(node: &Node, updates: &SyncSender<Update>) -> Result<()> {
             alarming: false,
         }
     };
+    let mut ids = JobIds::default();
     loop {
         let batch = feed.wait()?;
+        ids.learn(&batch.events, registry);
         let lines =
-            batch.events.iter().rev().filter_map(|event| Line::new(event, &roots, registry));
+            batch.events.iter().rev().filter_map(|event| Line::new(event, &roots, registry, &ids));
         updates.send(Update::Events(lines.take(KEPT_EVENTS).map(row).collect()))?;
     }
 }

@@ -115,7 +115,11 @@ fn sort_into_stretches(
             }
         };
         stretches[index].add(time, fact, stamp);
-        let JobDetails { id, uid, .. } = &stretches[index].details;
+        let JobDetails { id, run_id, uid, .. } = &stretches[index].details;
+        // Whoever finds a directory after its supervisor has gone knows only its run id.
+        if let Some(run_id) = run_id {
+            latest.insert((scheduler.clone(), run_id.clone()), index);
+        }
         let (Some(id), Some(_)) = (id, uid) else { continue };
         let id = (scheduler, id.clone());
         // A user can give their job the id of another's. What is said of that id is then no one's.
@@ -260,9 +264,9 @@ impl Run {
     }
 
     fn finish(self) -> JobHistory {
-        let (job, JobDetails { id, array_id, uid, user, cpus, limit_bytes }) =
+        let (job, JobDetails { id, run_id, array_id, uid, user, cpus, limit_bytes }) =
             (self.job, self.details);
         let (id, limit_bytes) = (id.unwrap_or(job.id), job.limit_bytes.or(limit_bytes));
-        JobHistory { id, array_id, uid, user, cpus, limit_bytes, ..job }
+        JobHistory { id, run_id, array_id, uid, user, cpus, limit_bytes, ..job }
     }
 }

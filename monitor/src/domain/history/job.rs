@@ -33,6 +33,8 @@ pub struct History {
 pub struct JobHistory {
     pub scheduler: String,
     pub id: String,
+    /// The scheduler's id for this run of the job, if it has one and that was seen.
+    pub run_id: Option<String>,
     pub array_id: Option<String>,
     pub uid: Option<Uid>,
     pub user: Option<String>,
@@ -54,6 +56,7 @@ pub struct JobHistory {
 impl JobHistory {
     pub fn has_id(&self, wanted: &str) -> bool {
         is_job_id(wanted, &self.id, self.array_id.as_deref())
+            || self.run_id.as_deref() == Some(wanted)
     }
 
     /// Drops what concerns other users, and says whether the job is this one's.

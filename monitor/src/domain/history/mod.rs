@@ -104,6 +104,9 @@ pub struct TopCgroup {
 pub struct JobDetails {
     /// Only if the name of its directory is not that.
     pub id: Option<String>,
+    /// The scheduler's id for this run of the job, after which its directory may be named.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_id: Option<String>,
     /// Such as `6_5`. It comes from a task's environment, and so is only a label.
     pub array_id: Option<String>,
     pub uid: Option<Uid>,
@@ -119,6 +122,7 @@ impl JobDetails {
         let uid = old.uid.or(newer.uid);
         *self = Self {
             id: newer.id.or(old.id),
+            run_id: newer.run_id.or(old.run_id),
             array_id: newer.array_id.or(old.array_id),
             uid,
             user: newer.user.filter(|_| newer.uid == uid).or(old.user),

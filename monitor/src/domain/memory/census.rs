@@ -199,6 +199,21 @@ impl Census {
         Self { dying, partial }
     }
 
+    /// Names each job by its id, where its directory had a run id for which `id_of` knows one.
+    pub fn replace_run_ids(
+        &mut self,
+        schedulers: &Schedulers,
+        id_of: impl Fn(&JobKey) -> Option<String>,
+    ) {
+        for dying in &mut self.dying {
+            if let Some(run) = dying.job_key(schedulers).filter(JobKey::is_run_id)
+                && let Some(job) = id_of(&run).and_then(|id| run.job_of_run(&id))
+            {
+                dying.job = Some(job.name);
+            }
+        }
+    }
+
     /// The count and the pinned bytes of each owner, the most numerous first.
     pub fn owners(&self) -> Vec<(String, (usize, u64))> {
         let mut owners = BTreeMap::<_, (usize, u64)>::new();

@@ -99,7 +99,7 @@ impl Coverage {
             leftovers.silent_jobs().any(|job| leftovers.current_summary(job).is_none());
         // The files of a job that ended before we started show only once its cgroups are dying.
         let has_untraced_job = (node.jobs_in(|state| state != JobState::Running))
-            .any(|(key, _)| !processes.descent.has_job(key));
+            .any(|(key, _)| !processes.descent.has_job(node.run_ids.job_of(key)));
         if !self.memory || leftovers.failure.is_some() || has_unread_files || has_untraced_job {
             unseen.insert(LeftoverMemory);
         }

@@ -18,6 +18,7 @@ mod overdue;
 mod policy;
 mod processes;
 mod report;
+mod run_ids;
 #[cfg(test)]
 mod simulation;
 mod task;
@@ -39,12 +40,13 @@ use self::processes::Processes;
 pub use self::task::{Input, Task};
 use super::action::{ActionResult, Operation};
 use super::controller::ControllerAnswer;
-use super::descent::JobInstance;
+use super::descent::{DescentEvent, JobInstance};
 use super::error::TaskError;
 use super::event::Event;
 use super::evidence::{Inspection, JobSnapshot, Scan};
 use super::history::{JobDetails, Watch};
 use super::ids::Time;
+use super::memory::MemcgReading;
 use super::processes::ProcessTable;
 use super::roots::Roots;
 use super::supervisors::Supervisors;
@@ -184,7 +186,7 @@ impl Model {
             Input::Measured(measurements) => history.usage.on_measurements(node, measurements, now),
             Input::FinalUsage(usage) => {
                 if let Some(dir) = node.policy.schedulers.job_of(&usage.path) {
-                    history.runs.on_final_usage(&dir, &usage);
+                    history.runs.on_final_usage(&node.under_its_id(dir), &usage);
                 }
             }
             Input::Details(found) => {
@@ -199,17 +201,32 @@ impl Model {
             Input::Found(all) => all.into_iter().for_each(|one| history.runs.on_finding(one, now)),
 
             Input::Descent(event) => {
+                let run = match &event {
+                    DescentEvent::Launch { job, supervisor, .. } => {
+                        node.run_ids.on_title(*supervisor, job)
+                    }
+                    DescentEvent::Exec { .. }
+                    | DescentEvent::Move { .. }
+                    | DescentEvent::Untraced { .. } => None,
+                };
                 if let Some(alive) = processes.on_event(node, &mut history.runs, event, now) {
                     leftovers.state.jobs.remove(&alive);
                 }
+                if let Some((run, job)) = run {
+                    self.on_run_id(&run, job, now);
+                }
             }
             Input::DescentRestored(saved) => {
+                run_ids::restore(node, &saved.saved);
                 processes.state.descent.restore(saved, &node.policy.schedulers)
             }
             Input::DescentRecorded => processes.reading.on_recorded(),
             Input::Processes(table) => self.on_processes(table, now),
 
-            Input::Memory(reading) => {
+            Input::Memory(mut reading) => {
+                if let Ok(MemcgReading { census: Ok(census), .. }) = &mut reading {
+                    census.replace_run_ids(&node.policy.schedulers, |run| node.run_ids.id_of(run));
+                }
                 memory.on_reading(node, reading.ok(), now);
                 leftovers.state.on_census(node, &processes.state, &memory.state);
                 epilogs.wake(now);
@@ -225,7 +242,10 @@ impl Model {
                 leftovers.survey.on_survey(node, &mut leftovers.state, found, now)
             }
 
-            Input::EpilogCalled(epilog) => epilogs.on_call(node, jobs, epilog, now),
+            Input::EpilogCalled(epilog) => {
+                self.learn_run_id_from_epilog(&epilog, now);
+                self.epilogs.on_call(&self.node, &mut self.jobs, epilog, now)
+            }
             Input::ReadForEpilogs(readings) => epilogs.on_readings(node, readings, now),
             Input::SurveyedForEpilogs(found) => {
                 epilogs.on_survey(node, &processes.state, found, now)
@@ -237,10 +257,11 @@ impl Model {
     fn on_event(&mut self, event: &Event, now: Time) {
         let policy = &self.node.policy;
         if let Some(key) = event.job_left(&policy.schedulers, &policy.trusted) {
-            self.history.runs.on_escape(&key, event);
+            self.history.runs.on_escape(self.node.run_ids.job_if_latest(&key), event);
         }
         if let Some(dir) = self.jobs.on_event(&mut self.node, event, now) {
-            self.history.runs.on_event(&dir, event);
+            self.learn_run_id_from_event(&dir.key, event, now);
+            self.history.runs.on_event(&self.node.under_its_id(dir), event);
         }
     }
 
@@ -259,13 +280,16 @@ impl Model {
         self.epilogs.wake(now);
     }
 
-    fn on_snapshot(&mut self, snapshot: JobSnapshot, now: Time) {
+    fn on_snapshot(&mut self, mut snapshot: JobSnapshot, now: Time) {
         let key = snapshot.job.clone();
         if !self.node.jobs.contains_key(&key) {
             return;
         }
-        self.history.runs.on_snapshot(&snapshot);
-        if snapshot.id.is_some() {
+        let job_of_run = run_ids::apply_to_snapshot(&mut self.node, &mut snapshot);
+        self.history.runs.on_snapshot(self.node.run_ids.job_if_latest(&key), &snapshot);
+        if let Some(job) = job_of_run {
+            self.on_run_id(&key, job, now);
+        } else if snapshot.id.is_some() {
             let details = JobDetails { id: snapshot.id.clone(), ..JobDetails::default() };
             self.history.runs.describe(&key, details, now);
         }
@@ -287,13 +311,18 @@ impl Model {
         self.history.on_supervisors(&self.node, supervisors, began);
         self.processes.on_supervisors(supervisors);
         self.leftovers.on_supervisors(supervisors);
-        let (jobs, orphans) = (&self.node.jobs, &self.processes.state.owners.orphans);
+        let (node, orphans) = (&self.node, &self.processes.state.owners.orphans);
         self.history.runs.forget_ended(|key| {
-            jobs.contains_key(key) || orphans.keys().any(|one| one.job == *key)
+            node.cgroups_of(key).is_some() || orphans.keys().any(|one| one.job == *key)
         });
     }
 
     fn on_processes(&mut self, table: Result<ProcessTable, TaskError>, now: Time) {
+        for (run, running) in table.iter().flat_map(|table| &table.running) {
+            if let Some(job) = run.job_of_run(&running.id) {
+                self.on_run_id(run, job, now);
+            }
+        }
         let Self { node, history, processes, leftovers, .. } = self;
         // A job that has not been surveyed yet may have left the most.
         let bytes = |job: &JobInstance| {

@@ -38,6 +38,10 @@ impl Model {
             || self.node.jobs.keys().any(|job| job.scheduler == scheduler)
     }
 
+    pub fn id_of_run(&self, run: &JobKey) -> Option<String> {
+        self.node.run_ids.id_of(run)
+    }
+
     /// Whether a whole scan has come in.
     pub fn is_ready(&self) -> bool {
         self.node.is_scanned()
@@ -123,7 +127,7 @@ impl Model {
             if let Some(orphans) = processes.owners.orphans.get_key_value(instance) {
                 return processes.reported_state(node, SilentJob::orphans(orphans));
             }
-            match node.jobs.get(&instance.job).map(|job| job.reported_state(&instance.job, node)) {
+            match node.cgroups_of(&instance.job).map(|(key, job)| job.reported_state(key, node)) {
                 Some(State::Ended) => State::Ended,
                 _ => State::Unknown,
             }
@@ -205,7 +209,8 @@ impl Model {
     pub fn report(&self, now: Time) -> Report {
         let node = &self.node;
         let describe = |(key, job): (&JobKey, &Job)| {
-            let JobDetails { user, array_id, .. } = self.history.runs.details(key);
+            let JobDetails { user, array_id, .. } =
+                self.history.runs.details(node.run_ids.job_of(key));
             JobReport {
                 user,
                 array_id,

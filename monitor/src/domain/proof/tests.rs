@@ -141,6 +141,7 @@ fn an_end_needs_the_grace_period_and_any_controllers_later_word_and_is_good_for_
 fn an_epilog_proves_an_end_while_its_caller_and_runner_live_and_until_its_timeout() {
     let caller = Caller {
         process: id(1),
+        run_id: None,
         runner: Some(id(2)),
         node: String::new(),
         supervisor: None,

@@ -14,6 +14,8 @@ use crate::domain::supervisors::Doubt;
 #[derive(Default)]
 pub struct PresentJobs {
     jobs: BTreeMap<JobKey, PresentJob>,
+    /// The job of each run id that has a supervisor, by which messages name it.
+    runs: BTreeMap<JobKey, JobKey>,
     /// Why there may be a job that is missing here.
     doubt: Option<Doubt>,
 }
@@ -50,8 +52,10 @@ impl PresentJobs {
     /// Finds each job that has a supervisor, or a process in its cgroups. `trusted` are root and the
     /// schedulers' accounts.
     pub fn in_table(table: &ProcessTable, trusted: &BTreeSet<Uid>) -> Self {
-        let mut present =
-            Self { jobs: BTreeMap::new(), doubt: table.supervisors.any_doubt().cloned() };
+        let running = table.running.iter();
+        let runs = running.filter_map(|(run, job)| Some((run.clone(), run.job_of_run(&job.id)?)));
+        let doubt = table.supervisors.any_doubt().cloned();
+        let mut present = Self { jobs: BTreeMap::new(), runs: runs.collect(), doubt };
         let jobs = inherit(&table.entries, |entry| entry.job().cloned());
         for (entry, job) in table.entries.iter().zip(jobs) {
             if let Some(job) = job {
@@ -94,6 +98,10 @@ impl PresentJobs {
         self.jobs.entry(key.clone()).or_default().users.entry(user).or_default();
     }
 
+    fn by_id(&self, key: &JobKey) -> JobKey {
+        self.runs.get(key).unwrap_or(key).clone()
+    }
+
     /// Fails if one of the jobs is known to be the user's. The job `except` does not count.
     pub fn check_none_is_known_to_be_of(
         &self,
@@ -104,7 +112,7 @@ impl PresentJobs {
             if let Some(&process) = job.users.get(&user)
                 && Some(key) != except
             {
-                return Err(PossibleJob::Own { job: key.clone(), process });
+                return Err(PossibleJob::Own { job: self.by_id(key), process });
             }
         }
         Ok(())
@@ -127,7 +135,7 @@ impl PresentJobs {
                     ControllersWord::NoJob(asked) => job.here_by.is_none_or(|here| here < asked),
                 };
             if job.users.is_empty() && !is_vouched_for && Some(key) != except {
-                return Err(PossibleJob::Anonymous(key.clone()));
+                return Err(PossibleJob::Anonymous(self.by_id(key)));
             }
         }
         match &self.doubt {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::Slurm;
 use super::cluster::{Cluster, conf_to_check};
 use super::keys::Version;
+use super::layout::sluid;
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, ListedUsers, Scope, Verdict};
 use crate::domain::error::TaskError;
 use crate::domain::ids::Uid;
@@ -37,6 +38,33 @@ pub const FINAL_STATES: [&str; 9] = [
     "TIMEOUT",
 ];
 
+/// What a question calls its jobs by.
+#[derive(Clone, Copy)]
+enum Column {
+    Id,
+    /// squeue prints a SLUID from 25.11. An older one prints something else, or nothing, and succeeds.
+    Sluid,
+}
+
+impl Column {
+    fn format(self) -> &'static str {
+        match self {
+            Self::Id => "--format=%A %T",
+            Self::Sluid => "--format=%s %T",
+        }
+    }
+
+    /// Gives the state of each unfinished job in a listing of that format.
+    fn parse(self, listing: &str) -> Result<BTreeMap<String, String>> {
+        let with_text = |(id, state): (u32, String)| (id.to_string(), state);
+        match self {
+            Self::Id => Ok(parse_jobs(listing)?.into_iter().map(with_text).collect()),
+            Self::Sluid => parse_listing(listing, |word| Some(sluid(word.as_bytes())?.to_string()))
+                .context("cannot list the jobs by SLUID"),
+        }
+    }
+}
+
 pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: ControllerQuery) -> ControllerAnswer {
     let lists_users = query.asks_for_users
         && (config.bin_dir.is_some() || conf_to_check(config, trusted).is_some());
@@ -64,13 +92,13 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: ControllerQuery) -> C
             let unfinished = if lists_users {
                 jobs_and_users(&cluster, &nodes, &mut users)?
             } else {
-                unfinished_jobs(&cluster, &scopes, &nodes)?
+                let ids = scopes.keys().copied().filter(|id| !is_sluid(id));
+                unfinished_jobs(&cluster, Column::Id, &Vec::from_iter(ids), &nodes)?
             };
             for (id, state) in unfinished {
-                verdicts
-                    .entry(id.to_string())
-                    .and_modify(|verdict| *verdict = Verdict::Listed(state));
+                verdicts.entry(id).and_modify(|verdict| *verdict = Verdict::Listed(state));
             }
+            find_by_sluid(&cluster, &query, &nodes, &mut verdicts);
             find_comebacks(&cluster, &scopes, &nodes, &mut verdicts);
         }
         Ok(())
@@ -88,19 +116,22 @@ fn jobs_and_users(
     cluster: &Cluster,
     nodes: &[String],
     users: &mut ListedUsers,
-) -> Result<BTreeMap<u32, String>> {
+) -> Result<BTreeMap<String, String>> {
     let nodes = BTreeSet::from_iter(cluster.own_names()?.into_iter().chain(nodes.iter().cloned()));
     let nodelist = format!("--nodelist={}", Vec::from_iter(nodes).join(","));
     parse_jobs_and_users(&squeue(cluster, "--format=%A %T %U", &nodelist)?, users)
 }
 
-fn parse_jobs_and_users(listing: &str, users: &mut ListedUsers) -> Result<BTreeMap<u32, String>> {
+fn parse_jobs_and_users(
+    listing: &str,
+    users: &mut ListedUsers,
+) -> Result<BTreeMap<String, String>> {
     let mut unfinished = BTreeMap::new();
     for line in listing.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let row =
             line.rsplit_once(' ').and_then(|(job, user)| Some((job, Uid(user.parse().ok()?))));
         let (job, user) = row.with_context(|| unreadable(line))?;
-        for (id, state) in parse_jobs(job)? {
+        for (id, state) in Column::Id.parse(job)? {
             users.all.insert(user);
             if state != "COMPLETING" {
                 users.active.insert(user);
@@ -109,6 +140,39 @@ fn parse_jobs_and_users(listing: &str, users: &mut ListedUsers) -> Result<BTreeM
         }
     }
     Ok(unfinished)
+}
+
+fn is_sluid(name: &str) -> bool {
+    sluid(name.as_bytes()).is_some()
+}
+
+/// A job whose directory is named by a SLUID has ended only if it is listed under neither name. Its id
+/// is often not known, and is otherwise only inferred from a stepd's title. A failure here leaves the
+/// other jobs' verdicts as they are.
+fn find_by_sluid(
+    cluster: &Cluster,
+    query: &ControllerQuery,
+    nodes: &[String],
+    verdicts: &mut BTreeMap<String, Verdict>,
+) {
+    let mut ids = BTreeMap::new();
+    for (key, question) in &query.jobs {
+        let is_settled =
+            matches!(verdicts.get(&question.id), Some(Verdict::Listed(_) | Verdict::NoAnswer(_)));
+        if key.is_run_id() && !is_settled {
+            ids.insert(key.name.to_string(), &question.id);
+        }
+    }
+    let sluids = Vec::from_iter(ids.keys().map(String::as_str));
+    let found = unfinished_jobs(cluster, Column::Sluid, &sluids, nodes).map_err(TaskError::new);
+    for (sluid, &id) in &ids {
+        let verdict = match found.as_ref().map(|unfinished| unfinished.get(sluid)) {
+            Err(error) => Verdict::NoAnswer(error.clone()),
+            Ok(Some(state)) => Verdict::Listed(state.clone()),
+            Ok(None) => continue,
+        };
+        verdicts.insert(id.clone(), verdict);
+    }
 }
 
 /// Finds which of the ended jobs are requeued or awaited, where that is asked. A failure here leaves the
@@ -121,6 +185,10 @@ fn find_comebacks(
 ) {
     let mut wanted = scopes.clone();
     wanted.retain(|&id, scope| *scope > Scope::Here && verdicts.get(id) == Some(&Verdict::Ended));
+    for (id, _) in wanted.extract_if(.., |id, _| is_sluid(id)) {
+        let error = TaskError::new("the job's id is not known, and a requeued job has a new SLUID");
+        verdicts.insert(id.to_owned(), Verdict::NoAnswer(error));
+    }
     if wanted.is_empty() {
         return;
     }
@@ -207,33 +275,41 @@ fn names_any(cluster: &Cluster, hostlist: &str, nodes: &[String]) -> Result<bool
 }
 
 /// `squeue --nodelist` loads every job and node of the cluster, and filters them itself. So each
-/// job's own record is tried first, which the controller looks up by its id.
+/// job's own record is tried first, which the controller looks up by its id or its SLUID.
 fn unfinished_jobs(
     cluster: &Cluster,
-    jobs: &BTreeMap<&str, Scope>,
+    column: Column,
+    jobs: &[&str],
     nodes: &[String],
-) -> Result<BTreeMap<u32, String>> {
+) -> Result<BTreeMap<String, String>> {
     if jobs.len() <= MAX_SINGLE_QUERIES {
         let deadline = kernel::now() + SINGLE_QUERIES_TIME;
-        let state = |id: &&str| match id.parse()? {
-            id if kernel::now() < deadline => {
-                Ok(state_on(cluster, id, nodes)?.map(|state| (id, state)))
+        let state = |&job: &&str| {
+            if kernel::now() >= deadline {
+                return Ok(None);
             }
-            _ => Ok(None),
+            Ok(state_on(cluster, column, job, nodes)?.map(|state| (job.to_owned(), state)))
         };
         // If any one job gives `None`, the node's listing is taken for all.
-        let states: Option<BTreeMap<_, _>> = jobs.keys().map(state).collect::<Result<_>>()?;
+        let states: Option<BTreeMap<_, _>> = jobs.iter().map(state).collect::<Result<_>>()?;
         if let Some(mut states) = states {
             states.retain(|_, state| !FINAL_STATES.contains(&state.as_str()));
             return Ok(states);
         }
     }
-    parse_jobs(&squeue(cluster, "--format=%A %T", &format!("--nodelist={}", nodes.join(",")))?)
+    column.parse(&squeue(cluster, column.format(), &format!("--nodelist={}", nodes.join(",")))?)
 }
 
 /// `None` unless the controller has one record of the job, which names one of these nodes.
-fn state_on(cluster: &Cluster, id: u32, nodes: &[String]) -> Result<Option<String>> {
-    let records = match squeue(cluster, "--format=%A %T %N", &format!("--jobs={id}")) {
+fn state_on(
+    cluster: &Cluster,
+    column: Column,
+    id: &str,
+    nodes: &[String],
+) -> Result<Option<String>> {
+    let format = format!("{} %N", column.format());
+    let records = match squeue(cluster, &format, &format!("--jobs={id}")) {
+        // This proves nothing: an squeue before 26.05 says the same of every SLUID.
         Err(error) if error.to_string().contains("Invalid job id") => return Ok(None),
         records => records?,
     };
@@ -270,12 +346,19 @@ fn is_state(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
 }
 
-/// A line that we cannot read could be the job in question, so it voids the listing.
 pub fn parse_jobs(text: &str) -> Result<BTreeMap<u32, String>> {
+    parse_listing(text, |id| id.parse().ok())
+}
+
+/// A line that we cannot read could be the job in question, so it voids the listing.
+fn parse_listing<T: Ord>(
+    text: &str,
+    name: impl Fn(&str) -> Option<T>,
+) -> Result<BTreeMap<T, String>> {
     let mut unfinished = BTreeMap::new();
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let row = line.split_once(' ').filter(|(_, state)| is_state(state));
-        let row = row.and_then(|(id, state)| Some((id.parse().ok()?, state)));
+        let row = row.and_then(|(id, state)| Some((name(id)?, state)));
         let (id, state) = row.with_context(|| unreadable(line))?;
         if !FINAL_STATES.contains(&state) {
             unfinished.insert(id, state.to_owned());
@@ -299,7 +382,7 @@ mod tests {
     fn one_listing_gives_the_jobs_and_their_users() {
         let mut users = ListedUsers::default();
         let jobs = parse_jobs_and_users("1 FAILED 10\n2 COMPLETING 20\n3 RUNNING 30\n", &mut users);
-        assert_eq!(Vec::from_iter(jobs.unwrap().into_keys()), [2, 3]);
+        assert_eq!(Vec::from_iter(jobs.unwrap().into_keys()), ["2", "3"]);
         assert_eq!((&users.all, &users.active), (&[Uid(20), Uid(30)].into(), &[Uid(30)].into()));
         for text in ["1 RUNNING", "1 RUNNING alice", "RUNNING 10", "error: 1"] {
             assert!(parse_jobs_and_users(text, &mut users).is_err(), "{text:?}");
@@ -311,6 +394,17 @@ mod tests {
         let listing = "1000 n[1-2]|Dependency\n1000 |Priority\n10000 n3|None\n\
             1000 n4|JobHeldUser\n1000 n5|ReqNodeNotAvail, May be reserved\n";
         assert_eq!(requested_nodes(listing, Uid(1000)), "n5,n[1-2]");
+    }
+
+    #[test]
+    fn a_job_with_no_sluid_voids_a_listing_by_sluid() {
+        let listing = "s8FXKTA79XAR00 RUNNING\ns8FXKTA79XAR01 FAILED\n";
+        let unfinished = Column::Sluid.parse(listing).unwrap();
+        assert_eq!(Vec::from_iter(unfinished.into_keys()), ["s8FXKTA79XAR00"]);
+        for line in [" RUNNING", "RUNNING", "(null) RUNNING", "7 RUNNING", "s0000000000000 RUNNING"]
+        {
+            assert!(Column::Sluid.parse(&format!("{listing}{line}")).is_err(), "{line:?}");
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::layout::sluid;
 use crate::domain::epilog::{Caller, Reach};
 use crate::domain::ids::{Pid, Uid};
 use crate::kernel::process::{self, Stat};
@@ -41,7 +42,8 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<Caller> {
         let own_cgroup = supervisor.map(|_| "step_extern");
         // An extern step runs the Epilog whenever it ends, though its allocation may live on.
         let reach = if supervisor.is_some() { Reach::Cgroups } else { Reach::Files };
-        return Ok(Caller { process: caller, runner: None, node, supervisor, own_cgroup, reach });
+        let (process, run_id) = (caller, sluid(value("SLURM_JOB_SLUID")));
+        return Ok(Caller { process, run_id, runner: None, node, supervisor, own_cgroup, reach });
     }
     bail!(NOT_AN_EPILOG)
 }

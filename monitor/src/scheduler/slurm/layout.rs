@@ -35,16 +35,17 @@ pub fn recognise(names: &[&[u8]]) -> Option<Layout> {
 
 /// From 26.05 a job's directory is named by its SLUID, from which the job id cannot be derived.
 /// This takes only what Slurm prints: `s` and 13 upper-case Crockford digits that fit 64 bits.
+/// Zero stands for no SLUID, so a directory of that name may hold the steps of any number of jobs.
 pub fn sluid(text: &[u8]) -> Option<JobName> {
     let digits = text.strip_prefix(b"s")?;
     let crockford = |digit| b"0123456789ABCDEFGHJKMNPQRSTVWXYZ".contains(digit);
     let valid = digits.len() == 13 && digits.iter().all(crockford) && digits[0] <= b'F';
-    valid.then(|| JobName::Text(String::from_utf8_lossy(text).into()))
+    let is_zero = digits.iter().all(|&digit| digit == b'0');
+    (valid && !is_zero).then(|| JobName::Text(String::from_utf8_lossy(text).into()))
 }
 
 /// The nodes to ask the controller about, or why it cannot be asked.
-pub fn nodes(id: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, Unaskable> {
-    id.parse::<u32>().map_err(|_| Unaskable("its job id was lost with its slurmstepd"))?;
+pub fn nodes(_: &str, dirs: &[(JobDir, &Root)]) -> Result<Nodes, Unaskable> {
     let node = |(dir, root): &(JobDir, &Root)| {
         (!root.is_copy && is_this_hosts(dir.lock.directory()?, root)).then(|| dir.node.clone())
     };

@@ -21,16 +21,15 @@ impl SupervisorProcesses for Slurm {
         claim(arguments)
     }
 
-    /// A starting or ending stepd is outside its job. Its title has the job id or the SLUID, and so
-    /// cannot be matched to a directory that is named by the other.
+    /// A starting or ending stepd is outside its job. If its title has a SLUID in place of the job id,
+    /// it may be the stepd of any job that is known by its id.
     fn doubt(&self, slurm: Scheduler, claim: &Claim, in_job: bool) -> Option<DoubtScope> {
         match claim {
             _ if in_job => None,
-            Claim::Supervises(JobName::Number(_)) => Some(DoubtScope::Unnumbered(slurm)),
             Claim::Supervises(JobName::Text(_)) | Claim::Unreadable => {
                 Some(DoubtScope::Scheduler(slurm))
             }
-            Claim::NoJob => None,
+            Claim::Supervises(JobName::Number(_)) | Claim::NoJob => None,
         }
     }
 

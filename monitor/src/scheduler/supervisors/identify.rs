@@ -130,6 +130,9 @@ impl Candidate {
                     .add_doubt(DoubtScope::Job(job), Doubt::Unproved { pid, program, flaw }),
             }
         }
+        if let (Some(&JobName::Number(job)), None) = (title, in_job) {
+            supervisors.add_unplaced(*scheduler, job, pid);
+        }
         let processes = registry.driver(*scheduler).supervisor_processes();
         if let Some(scope) =
             processes.and_then(|all| all.doubt(*scheduler, claim, in_job.is_some()))

@@ -62,6 +62,7 @@ impl Caller {
             Request::Descent | Request::Leftovers => {
                 (self.reads_all, "root and `reader_group` may ask the daemon that")
             }
+            Request::Unkillable { .. } => (self.is_privileged, "root may ask the daemon that"),
             Request::Reload => (self.is_privileged, "root may reload the daemon"),
             Request::Alloc { .. } | Request::Attach { .. } | Request::Release { .. } => (
                 self.allocates,
@@ -93,5 +94,7 @@ mod tests {
             assert!(allocator.check(&request).is_err() && reader.check(&request).is_ok());
         }
         assert!(member(true, true).check(&Request::Reload).is_err());
+        let record = Request::Unkillable { record: Some(1), run_id: None };
+        assert!(member(true, true).check(&record).is_err());
     }
 }

@@ -22,6 +22,7 @@ pub use self::server::{Call, listen};
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage};
 use crate::domain::descent::JobLabel;
 use crate::domain::epilog::EpilogReport;
+use crate::domain::evidence::UnkillableProcess;
 use crate::domain::history::History;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::leftovers::Listing;
@@ -31,6 +32,7 @@ const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const HISTORY_TIMEOUT: Duration = Duration::from_mins(1);
 const LEFTOVERS_TIMEOUT: Duration = Duration::from_mins(5);
+const UNKILLABLE_TIMEOUT: Duration = Duration::from_secs(30);
 const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +56,13 @@ pub enum Request {
         timeout: Duration,
     },
     Leftovers,
+    /// Lists the processes that outlive SIGKILL, for a caller whose namespaces hide them.
+    Unkillable {
+        /// The Slurm job to whose history they are added.
+        record: Option<u32>,
+        /// That job's SLUID.
+        run_id: Option<String>,
+    },
     /// Reads the config file again, and answers once the new config is in force or refused.
     Reload,
     Alloc {
@@ -86,6 +95,7 @@ pub enum Response {
     History(History),
     Epilog(EpilogReport),
     Leftovers(Listing),
+    Unkillable(Vec<UnkillableProcess>),
     Reloaded {
         warnings: Vec<String>,
     },
@@ -141,6 +151,17 @@ pub fn history(path: &Path, job: Option<String>) -> Result<History> {
 pub fn leftovers(path: &Path) -> Result<Listing> {
     match exchange(path, &Request::Leftovers, LEFTOVERS_TIMEOUT)? {
         Response::Leftovers(listing) => Ok(listing),
+        _ => bail!("the daemon answered another question"),
+    }
+}
+
+pub fn unkillable(
+    path: &Path,
+    record: Option<u32>,
+    run_id: Option<String>,
+) -> Result<Vec<UnkillableProcess>> {
+    match exchange(path, &Request::Unkillable { record, run_id }, UNKILLABLE_TIMEOUT)? {
+        Response::Unkillable(processes) => Ok(processes),
         _ => bail!("the daemon answered another question"),
     }
 }

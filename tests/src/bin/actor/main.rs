@@ -108,9 +108,11 @@ fn main() -> Result<()> {
         }
         // It runs each line of its input as alice, as a supervisor runs a job's tasks.
         ["supervise", user] => std::io::stdin().lines().try_for_each(|line| {
-            let (mut task, user) = (Command::new("sh"), user.parse()?);
-            let status =
-                task.args(["-c", &line?]).env_remove("ACT").uid(user).gid(user).status()?;
+            let (mut task, user, line) = (Command::new("sh"), user.parse()?, line?);
+            if let Some(cgroup) = line.strip_prefix("join ") {
+                return stepd::join_from_a_thread(cgroup);
+            }
+            let status = task.args(["-c", &line]).env_remove("ACT").uid(user).gid(user).status()?;
             Ok(writeln!(std::io::stdout(), "{status}")?)
         }),
         // Its main thread exits, and another goes on to start this command.

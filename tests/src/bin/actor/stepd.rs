@@ -29,3 +29,12 @@ pub fn run(how: &str, job: &str) -> Result<()> {
     let mut stepd = Command::new("/tmp/slurmstepd");
     Err(stepd.arg0(format!("slurmstepd: [{job}.0]")).env_remove("ACT").exec().into())
 }
+
+/// Moves this process to the cgroup from a thread with a name of its own, and says so.
+pub fn join_from_a_thread(cgroup: &str) -> Result<()> {
+    let file = format!("{cgroup}/cgroup.procs");
+    let thread = std::thread::Builder::new().name("worker".to_owned());
+    thread.spawn(|| std::fs::write(file, "0"))?.join().expect("it does not panic")?;
+    println!("joined");
+    Ok(())
+}

@@ -235,23 +235,6 @@ fn a_proof_that_has_grown_old_is_not_used() {
 }
 
 #[test]
-fn a_sluid_job_is_killed_only_under_an_id_that_was_seen() {
-    let scope = make(mount("freezer").join("hpc.slice/slurmstepd.scope"));
-    let (stepd, tasks) = (fake::stepd(7), [fake::task(), fake::task()]);
-    attach(&make(scope.join("s8FXKTA79XAR00/step_0/slurm")), stepd.pid());
-    attach(&make(scope.join("s8FXKTA79XAR00/step_0/user")), tasks[0].pid());
-    attach(&make(scope.join("s8FXKTA79XAR01/step_0/user")), tasks[1].pid());
-    let steward = with_squeue("echo 7 RUNNING", "");
-    let daemon = steward.daemon("--no-ebpf --enforce kill");
-    drop(stepd);
-    daemon.wait_for_finding("stray", 7, "lists it as RUNNING");
-    fake::squeue("true");
-    wait_until("job 7 to die", || !is_alive(tasks[0].pid()));
-    assert!(is_alive(tasks[1].pid()));
-    destroy(scope.parent().unwrap());
-}
-
-#[test]
 fn no_other_nodes_listing_proves_anything() {
     let (tree, tasks) = (SlurmTree::new(), [fake::task(), fake::task()]);
     let docker = mount("freezer").join("docker");

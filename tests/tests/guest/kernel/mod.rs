@@ -26,6 +26,9 @@ mod reattach;
 mod removal;
 mod stuck;
 mod usage;
+mod v2 {
+    mod sluid;
+}
 
 use std::fs::File;
 use std::io::{Read, Write};

@@ -57,6 +57,10 @@ pub fn queries(
     for (key, job) in &node.jobs {
         for name in callers(key.scheduler, &job.id(key)) {
             let Some(query) = queries.get_mut(&name) else { continue };
+            // An epilog proves the end of its own run, and a requeued job has others.
+            if key.is_run_id() && query.epilog.run().is_some_and(|own| own != *key) {
+                continue;
+            }
             let mut id = job.id(key);
             // A hook's own slot may already go by the id of the job that is starting.
             if query.epilog.is_hook() && job.supervisor() == query.epilog.caller.supervisor {

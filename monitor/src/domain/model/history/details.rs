@@ -35,8 +35,8 @@ impl DetailsPlanner {
     /// Reads the jobs whose turn has come by then.
     pub fn task(node: &NodeState, runs: &Runs, by: Time) -> Task {
         let due = runs.live().filter(|(_, run)| run.reading.is_some_and(|(at, _)| at <= by));
-        let target = |key: &JobKey| match node.jobs.get(key) {
-            Some(job) => job.target(key),
+        let target = |key: &JobKey| match node.cgroups_of(key) {
+            Some((directory, job)) => JobTarget { key: key.clone(), ..job.target(directory) },
             None => JobTarget { key: key.clone(), id: key.name.to_string(), trees: Vec::new() },
         };
         Task::ReadDetails(due.map(|(key, _)| target(key)).collect())

@@ -32,7 +32,7 @@ impl UsagePlanner {
             let mut measured = measured.clone();
             // On v1 the top does not count the kills below it.
             measured.used.oom_kills = measured.used.oom_kills.max(job.placement().oom_kills);
-            measured.details = runs.details(&measured.job);
+            measured.details = runs.details(node.run_ids.job_of(&measured.job));
             let running = job.state(node.policy.grace) == JobState::Running;
             (running && job.id(&measured.job) == measured.id).then_some(measured)
         };

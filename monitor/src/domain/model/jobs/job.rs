@@ -52,7 +52,7 @@ pub struct Job {
     /// The latest inspection could not read all of it.
     pub partial: bool,
     pub members: Members,
-    scheduler_id: Option<String>,
+    pub(super) scheduler_id: Option<String>,
     /// When the latest inspection began, and what it found.
     pub inspected: Option<(Time, Liveness)>,
     /// When the first inspection ended, of those since the last sign of life that found no supervisor.
@@ -166,9 +166,11 @@ impl Job {
         if size(&trees) + MUCH_PROGRESS < size(&self.trees) {
             self.progress.retries = 0;
         }
+        if id.is_some() || matches!(liveness, Liveness::Supervised(_)) {
+            self.scheduler_id = id;
+        }
         match &liveness {
             Liveness::Supervised(supervisor) => {
-                self.scheduler_id = id;
                 if job.scheduler.naming == Naming::Slot {
                     self.placement_mut().set_slot_supervisor(supervisor.process);
                 }

@@ -16,6 +16,7 @@ mod placement_state;
 mod queue;
 mod reattach;
 mod remove;
+mod run_ids;
 mod scan;
 mod schedules;
 mod settings;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::job::{Job, JobState};
+use super::run_ids::RunIds;
 use super::schedules::{InspectionQueue, PlacementQueue};
 use crate::domain::action::{Action, Repair};
 use crate::domain::blindness::Blindness;
@@ -12,6 +13,7 @@ use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
 use crate::domain::ids::Time;
 use crate::domain::inventory::Inventory;
 use crate::domain::job::JobKey;
+use crate::domain::layout::JobDir;
 use crate::domain::model::budgets::Budgets;
 use crate::domain::model::controllers::Controllers;
 use crate::domain::model::policy::{MAX_JOBS, Policy};
@@ -29,6 +31,7 @@ pub struct NodeState {
     pub inventory: Inventory,
     /// Each job is boxed, since ids come in order and so leave each node of the map half empty.
     pub jobs: BTreeMap<JobKey, Box<Job>>,
+    pub run_ids: RunIds,
     pub bases: BTreeMap<CgroupRef, Scheduler>,
     /// What the last scan could not see.
     pub notes: Vec<String>,
@@ -48,6 +51,7 @@ impl NodeState {
             controllers: Controllers::default(),
             inventory: Inventory::default(),
             jobs: BTreeMap::new(),
+            run_ids: RunIds::default(),
             bases: BTreeMap::new(),
             notes: Vec::new(),
             last_scan: None,
@@ -102,7 +106,31 @@ impl NodeState {
     pub fn track(&mut self, key: &JobKey) {
         if self.jobs.len() < MAX_JOBS {
             self.jobs.entry(key.clone()).or_default();
+            self.apply_run_id(key);
         }
+    }
+
+    /// Notes that the directories with this run id are the job's.
+    pub fn add_run_id(&mut self, run: &JobKey, job: JobKey) {
+        self.run_ids.insert(run, job, |run| self.jobs.contains_key(run));
+        self.apply_run_id(run);
+    }
+
+    fn apply_run_id(&mut self, run: &JobKey) {
+        if let Some((job, id)) = self.jobs.get_mut(run).zip(self.run_ids.id_of(run)) {
+            job.scheduler_id = Some(id);
+        }
+    }
+
+    /// Gives the directory the key under which the history knows its job.
+    pub fn under_its_id(&self, dir: JobDir) -> JobDir {
+        JobDir { key: self.run_ids.job_if_latest(&dir.key).clone(), ..dir }
+    }
+
+    /// The cgroups of a job that is known by its id, with the name of their directories.
+    pub fn cgroups_of(&self, job: &JobKey) -> Option<(&JobKey, &Job)> {
+        let of_latest_run = || self.jobs.get_key_value(self.run_ids.latest_run(job)?);
+        self.jobs.get_key_value(job).or_else(of_latest_run).map(|(key, job)| (key, &**job))
     }
 
     pub fn forget(&mut self, key: &JobKey) {

@@ -120,7 +120,7 @@ impl LeftoverState {
         }
         self.charged.retain(|job, bytes| {
             *bytes > node.policy.leftovers.report_above
-                && !node.jobs.contains_key(job)
+                && node.cgroups_of(job).is_none()
                 && !processes.descent.has_job(job)
         });
     }

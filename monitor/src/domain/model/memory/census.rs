@@ -111,7 +111,7 @@ impl CensusPlanner {
             self.reading_not_before = now + debt;
             if let Some(started) = self.started {
                 let dying = reading.census.as_ref().map_or(&[][..], |census| &census.dying);
-                let has_cgroups = |job: &JobKey| node.jobs.contains_key(job);
+                let has_cgroups = |job: &JobKey| node.cgroups_of(job).is_some();
                 memory.drains.on_census((dying, started), has_cgroups, &node.policy, now);
             }
             memory.set_reading(reading, &node.inventory);

@@ -15,8 +15,7 @@ use crate::domain::event::{Change, Event};
 use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{FileCreator, Kept};
-use crate::domain::model::jobs::{Job, NodeState};
-use crate::domain::model::policy::Policy;
+use crate::domain::model::jobs::NodeState;
 use crate::domain::path::CgroupPath;
 use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
@@ -114,6 +113,11 @@ impl JobFacts {
         schedulers: &Schedulers,
         roots: &Roots,
     ) -> Result<JobQuestion, Unaskable> {
+        if scope > Scope::Here && job.is_run_id() && job.job_of_run(&self.id).is_none() {
+            return Err(Unaskable(
+                "its id is not known, and it may be requeued under another run id",
+            ));
+        }
         let nodes = schedulers.controller_nodes(job.scheduler, &self.id, self.top.iter(), roots)?;
         let nodes = if nodes.is_empty() { [None].into() } else { nodes };
         Ok(JobQuestion { id: self.id.clone(), nodes, scope })
@@ -245,6 +249,18 @@ impl DescentTable {
         }
     }
 
+    /// From now on the run's processes are the job's. If a task has already run under the run id, then
+    /// neither name stands for all of the job's files.
+    pub fn on_run_id(&mut self, run: &JobKey, job: &JobKey) {
+        let instance = |job: &JobKey| JobInstance { job: job.clone(), supervisor: None };
+        let Some(facts) = self.instances.get_mut(&instance(run)) else { return };
+        facts.id = job.name.to_string();
+        if !facts.users.is_empty() {
+            facts.mark(Kept::Incomplete);
+            self.facts_mut(&instance(job)).mark(Kept::Incomplete);
+        }
+    }
+
     pub fn set_array_id(&mut self, job: &JobKey, array_id: String) {
         let instance = JobInstance::new(job.clone(), None);
         if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
@@ -319,14 +335,14 @@ impl DescentTable {
     pub fn on_move(
         &mut self,
         (old, lineage, event): (Option<Lineage>, Lineage, &Event),
-        jobs: &BTreeMap<JobKey, Box<Job>>,
-        policy: &Policy,
+        NodeState { jobs, run_ids, policy, .. }: &NodeState,
         now: Time,
     ) -> Option<()> {
         // A user can give a directory of their own a job's name, and have systemd fill it.
         let is_jobs = |key: &JobKey, path| jobs.get(key).is_some_and(|job| job.contains_path(path));
         // A slot may have changed hands since it was inspected, so only a reading tells its job.
-        let origin_of = |key: JobKey| JobInstance::new(key, None).map(Descent::from);
+        let origin_of =
+            |key: JobKey| JobInstance::new(run_ids.job_of(&key).clone(), None).map(Descent::from);
         let trusted = policy.trusted.contains(&event.actor.uid) && event.actor.pid != Pid(1);
         let from = match &event.change {
             Change::Attach { from: Some(from), .. } => {
@@ -334,13 +350,13 @@ impl DescentTable {
             }
             _ => None,
         };
+        let is_of = |known: &Descent, key: &JobKey| known.instance.job == *run_ids.job_of(key);
         // A process that was cloned into another job's cgroup has joined it with no attach.
-        let stayed =
-            |known: &Descent| from.as_ref().is_none_or(|(dir, _)| dir.key == known.instance.job);
+        let stayed = |known: &Descent| from.as_ref().is_none_or(|(dir, _)| is_of(known, &dir.key));
         let known = self.get(old).cloned().filter(stayed);
 
         let (descent, top) = if let Some(dir) = policy.schedulers.job_of(&event.path) {
-            let descent = match known.filter(|known| known.instance.job == dir.key) {
+            let descent = match known.filter(|known| is_of(known, &dir.key)) {
                 Some(known) => known.instance.into(),
                 None if trusted || is_jobs(&dir.key, &event.path) => origin_of(dir.key)?,
                 None => return None,
@@ -376,10 +392,10 @@ impl DescentTable {
     pub fn attribute(
         &mut self,
         table: &mut ProcessTable,
-        trusted: &BTreeSet<Uid>,
+        node: &NodeState,
         now: Time,
     ) -> (Vec<Option<Descent>>, DescentRecord) {
-        let restored = std::mem::take(&mut self.restored);
+        let (restored, trusted) = (std::mem::take(&mut self.restored), &node.policy.trusted);
         self.read_at = Some(table.began);
         for &(lineage, no_room) in table.kernel.iter().flat_map(|kernel| &kernel.untraced) {
             self.on_untraced(lineage, no_room, now);
@@ -394,6 +410,7 @@ impl DescentTable {
             // In a slot, what is older than the supervisor was left by an earlier job.
             let supervisor = table.running.get(job).and_then(|running| running.supervisor);
             let supervisor = supervisor.filter(|id| id.start_ticks <= entry.process.id.start_ticks);
+            let job = node.run_ids.job_of(job);
             (known.filter(|known| known.instance.job == *job))
                 .or_else(|| JobInstance::new(job.clone(), supervisor).map(Descent::from))
         });

@@ -76,7 +76,7 @@ impl Processes {
         let mut alive = None;
         match event {
             DescentEvent::Launch { lineage, job, supervisor, time } => {
-                if !node.jobs.contains_key(&job) && !owners.without_cgroups.contains_key(&job) {
+                if node.cgroups_of(&job).is_none() && !owners.without_cgroups.contains_key(&job) {
                     self.reading.request();
                 }
                 runs.on_life(&job, Some(supervisor), time);
@@ -99,7 +99,7 @@ impl Processes {
                 }
             }
             DescentEvent::Move { old, lineage, event } => {
-                descent.on_move((old, lineage, &event), &node.jobs, &node.policy, now);
+                descent.on_move((old, lineage, &event), node, now);
             }
             DescentEvent::Untraced { lineage, no_room } => {
                 descent.on_untraced(lineage, no_room, now);
@@ -144,7 +144,7 @@ impl Processes {
                 return None;
             }
         };
-        let (descents, mut record) = state.descent.attribute(&mut table, &node.policy.trusted, now);
+        let (descents, mut record) = state.descent.attribute(&mut table, node, now);
         let reading =
             Reading { table, descents, earlier_jobs: std::mem::take(&mut state.owners.present) };
         state.owners.update(node, &state.descent, &reading);

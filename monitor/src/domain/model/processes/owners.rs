@@ -67,7 +67,8 @@ impl Reading {
         // Only its driver can tell whether a job with no supervisor is alive, and inspections ask that.
         let needs_inspection = !matches!(job.scheduler.life, SignOfLife::Supervisor(_));
         let is_silent = node.jobs.get(job).is_none_or(|job| job.silence().is_some());
-        check_no_life(job.scheduler, supervisors.of(job), instance.supervisor, supervisors).is_ok()
+        let liveness = supervisors.of(job).given_id(&descent.id(instance));
+        check_no_life(job.scheduler, liveness, instance.supervisor, supervisors).is_ok()
             && (is_silent || !needs_inspection)
             && last_launch.is_none_or(|launch| launch < self.table.began)
     }

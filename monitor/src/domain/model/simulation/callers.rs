@@ -26,6 +26,7 @@ impl Callers {
         let supervisor = if job_id.is_some() { None } else { supervisor };
         let caller = Caller {
             process,
+            run_id: None,
             runner: None,
             node: String::new(),
             supervisor,

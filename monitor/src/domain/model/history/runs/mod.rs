@@ -113,8 +113,8 @@ impl Runs {
         self.unwritten.truncate(MAX_UNWRITTEN);
     }
 
-    pub fn on_snapshot(&mut self, snapshot: &JobSnapshot) {
-        let JobSnapshot { job, began, trees, liveness, .. } = snapshot;
+    pub fn on_snapshot(&mut self, job: &JobKey, snapshot: &JobSnapshot) {
+        let JobSnapshot { began, trees, liveness, .. } = snapshot;
         match liveness {
             Liveness::Supervised(oldest) => self.on_running(job, Some(oldest.process), *began),
             Liveness::Active(_) => self.on_life_in(job, None, trees, *began),
@@ -233,6 +233,20 @@ impl Runs {
         if run.details != before {
             let details = run.details.clone();
             self.record(When::At(now), key, Fact::Described(details));
+        }
+    }
+
+    /// The job's latest run has this run id, under which its first OOM kills may have come.
+    pub fn on_run_id(&mut self, run: &JobKey, job: &JobKey, now: Time) {
+        let details = JobDetails { run_id: Some(run.name.to_string()), ..JobDetails::default() };
+        // A requeued job's new run id can be known before its new run is.
+        if self.runs.get(job).is_some_and(|it| it.ended.is_none() || it.details.run_id.is_none()) {
+            self.describe(job, details, now);
+        }
+        let (own, others) = self.early_kills.drain(..).partition(|early| early.job == *run);
+        self.early_kills = others;
+        for EarlyKill { time, kill, .. } in own {
+            self.on_oom_kill(job, time, kill);
         }
     }
 
