@@ -1,13 +1,17 @@
 //! Drives the guest's real Slurm.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 
 use crate::cgroup::{destroy, directories, is_v1};
 use crate::{is_alive, kill, pids_of, sh, try_sh, wait_for, wait_until, write};
 
 pub const AS_ALICE: &str =
     "setpriv --reuid=1000 --regid=1000 --init-groups env -C /home/alice HOME=/home/alice";
+
+/// Each SLUID that a job's process has been seen under, with that job.
+static SLUIDS: Mutex<BTreeSet<(u32, String)>> = Mutex::new(BTreeSet::new());
 
 /// The start of a command that runs as this user, in the user's home.
 pub fn as_user(name: &str) -> String {
@@ -34,7 +38,9 @@ impl Slurm {
             }
             state == b"idle\n" && pids_of("slurmstepd: [").is_empty()
         });
-        cgroups_named(|name| name.starts_with("job_")).iter().for_each(|job| destroy(job));
+        cgroups_named(|name| name.starts_with("job_") || is_sluid(name))
+            .iter()
+            .for_each(|job| destroy(job));
         cgroups_named(|name| name.starts_with("uid_")).iter().for_each(|user| destroy(user));
         Self
     }
@@ -124,7 +130,15 @@ impl std::fmt::Display for Job {
 
 impl Job {
     pub fn wait_for_sleep(self) -> u32 {
-        wait_for("the job to start", || pids_of(&format!("sleep 1000{self} ")).pop())
+        let sleep = wait_for("the job to start", || pids_of(&format!("sleep 1000{self} ")).pop());
+        self.note_sluid_of(sleep);
+        sleep
+    }
+
+    fn note_sluid_of(self, pid: u32) {
+        let path = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+        let sluid = path.split('/').find(|name| is_sluid(name));
+        SLUIDS.lock().expect("a lock").extend(sluid.map(|sluid| (self.0, sluid.to_owned())));
     }
 
     pub fn stepds(self) -> Vec<u32> {
@@ -143,8 +157,17 @@ impl Job {
     }
 
     pub fn cgroups(self) -> Vec<PathBuf> {
-        cgroups_named(|name| name == format!("job_{self}"))
+        self.stepds().into_iter().for_each(|stepd| self.note_sluid_of(stepd));
+        let sluids = SLUIDS.lock().expect("a lock").clone();
+        cgroups_named(|name| {
+            name == format!("job_{self}") || sluids.contains(&(self.0, name.to_owned()))
+        })
     }
+}
+
+fn is_sluid(name: &str) -> bool {
+    let is_digit = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase();
+    name.len() == 14 && name.strip_prefix('s').is_some_and(|rest| rest.bytes().all(is_digit))
 }
 
 fn cgroups_named(wanted: impl Fn(&str) -> bool) -> Vec<PathBuf> {

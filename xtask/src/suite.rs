@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 36] = [
+const ON_ANY_VERSION: [&str; 37] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -60,6 +60,7 @@ const ON_ANY_VERSION: [&str; 36] = [
     "htcondor::doctor::renamed_slots",
     "htcondor::doctor::the_health_check",
     "slurm::health::a_stray_drains",
+    "slurm::memory::a_requeued_job",
     "slurm::package::habits::",
 ];
 
@@ -184,7 +185,7 @@ fn boot_each(
 ) -> Result<()> {
     let Selection { guests, slow, .. } = selection;
     let listing = read(Command::new(snapshot.dir.path().join("guest.x86_64")).arg("--list"))?;
-    for part in ON_ANY_VERSION.iter().chain(guest::SHORT_SUITE) {
+    for part in ON_ANY_VERSION.iter().chain(guest::SHORT_SUITE).chain(guest::SLUID_SUITE) {
         ensure!(listing.contains(part), "xtask names {part}, and there is no such test");
     }
     let chosen = |guest| (guest, choose(&listing, guest, selection));

@@ -8,12 +8,13 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-use super::{Guest, Kernel};
+use super::{Guest, Kernel, TESTING};
 use crate::arch::Arch;
 use crate::setup;
 use crate::shell::{cached, run};
 
 const APT: &str = include_str!("../../guest/apt.sh");
+const DEBIAN: &str = include_str!("../../guest/debian.sh");
 /// What the disk needs, and overlayfs. ext4 asks for its checksum by name, and not as a dependency.
 const MODULES: [&str; 4] = ["crc32c_generic", "nvme", "ext4", "overlay"];
 
@@ -43,7 +44,10 @@ impl Guest {
 
     pub(super) fn disk(&self) -> Result<PathBuf> {
         let dir = match self.suite {
-            Some(suite) => image(suite, include_str!("../../guest/debian.sh"))?,
+            Some(TESTING) => {
+                image(TESTING, &[include_str!("../../guest/testing.sh"), DEBIAN].concat())?
+            }
+            Some(suite) => image(suite, DEBIAN)?,
             None => self.busybox()?,
         };
         let disk = dir.join("disk.img");

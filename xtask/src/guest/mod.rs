@@ -64,6 +64,23 @@ pub const SHORT_SUITE: &[&str] = &[
     "a_dry_run_changes_nothing",
 ];
 
+/// Debian's testing suite, which has Slurm 26.05.
+const TESTING: &str = "forky";
+
+/// The tests in which it matters that a job's directory is named by its SLUID.
+pub const SLUID_SUITE: &[&str] = &[
+    "slurm::history::",
+    "slurm::memory::",
+    "slurm::package::habits::",
+    "a_cancelled_job_that_cannot_die",
+    "a_child_of_a_task_that_left_through_systemd",
+    "a_leak_goes_while",
+    "a_requeued_jobs_stray",
+    "a_suspended_array_task",
+    "an_epilog_inside_the_job",
+    "strays_die_only_once",
+];
+
 const fn bare(name: &'static str, cgroups: Cgroups, kernel: Kernel) -> Guest {
     Guest { name, tests: "kernel", only: &[], cgroups, kernel, arch: Arch::Amd64, suite: None }
 }
@@ -84,6 +101,15 @@ const fn with(
 
 pub const SLURM_V1: Guest = with("slurm", "slurm22-v1", V1, LINUX_6_1, Some("bookworm"));
 pub const SLURM_V2: Guest = with("slurm", "slurm24-v2", V2, LINUX_6_12, Some("trixie"));
+const SLURM_26: Guest = Guest {
+    name: "slurm26-v2",
+    tests: "slurm",
+    only: SLUID_SUITE,
+    cgroups: V2,
+    kernel: LINUX_6_12,
+    arch: Arch::Amd64,
+    suite: Some(TESTING),
+};
 pub const DEMO: Guest = with("slurm", "slurm22-v2", V2, LINUX_6_1, Some("bookworm"));
 pub const BARE: Guest = bare("6.12-v2", V2, LINUX_6_12);
 
@@ -102,12 +128,13 @@ pub const USUAL: [Guest; 9] = [
 ];
 
 /// The other kernels, and the other pairs of kernel and scheduler.
-const OTHERS: [Guest; 6] = [
+const OTHERS: [Guest; 7] = [
     bare("7.3-v2", V2, LINUX_7_3),
     bare("6.1-v2", V2, LINUX_6_1),
     short("arm64", V2, LINUX_6_12_ARM64, Arch::Arm64),
     with("slurm", "slurm22-hybrid", Hybrid, LINUX_6_1, Some("bookworm")),
     DEMO,
+    SLURM_26,
     with("oar", "oar", V2, LINUX_6_12, Some("trixie")),
 ];
 

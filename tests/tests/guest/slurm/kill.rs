@@ -39,13 +39,10 @@ fn strays_die_only_once_the_controller_says_that_their_job_has_ended() {
 
     wait_until("the job to be cancelled", || try_sh(&format!("scancel {lost}")).status.success());
     assert_ended(lost, sleep);
-    // Root's sleep in the extern step has gone too, and only the other job's is left.
-    assert_eq!(
-        pids_of("sleep 100000000").len()
-            + pids_of("/bin/sleep 100000000").len()
-            + pids_of("/usr/bin/sleep 100000000").len(),
-        1
-    );
+    // Before 25.05 each extern step has a sleep of root's, and only the other job's may be left.
+    let sleeps = ["", "/bin/", "/usr/bin/"].map(|dir| pids_of(&format!("{dir}sleep 100000000")));
+    let is_others = |pid| untouched.values().any(|(_, members)| members.contains(pid));
+    assert!(sleeps.iter().flatten().all(is_others));
     assert_eq!((picture(&other.cgroups()), other.state()), (untouched, "RUNNING".to_owned()));
 }
 

@@ -27,8 +27,10 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
     let daemon = steward.daemon("");
     daemon.wait_for_metric("repairs_total{action='remove',result='dry_run'}", 1);
     daemon.wait_for_metric("leaked_cgroups", u32::try_from(before.1.len()).unwrap());
+    // Nothing on the node tells the id of a SLUID whose stepds have gone.
+    let name = leaked.cgroups()[0].file_name().unwrap().display().to_string().replace("job_", "");
     let expected =
-        [format!("{suspended} running"), format!("{running} running"), format!("{leaked} ended")];
+        [format!("{suspended} running"), format!("{running} running"), format!("{name} ended")];
     assert_eq!(steward.json("scan").states(), expected);
     assert_eq!((picture(&live), picture(&leaked.cgroups())), before);
     drop(daemon);

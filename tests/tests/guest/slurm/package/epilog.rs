@@ -24,8 +24,9 @@ fn job_with_a_stray(slurm: &Slurm, seconds: u32) -> (Job, u32) {
     (job, stray)
 }
 
-fn look_for_stray((job, stray): (Job, u32)) -> String {
-    format!("grep -s sleep /proc/{stray}/cmdline; find /sys/fs/cgroup -path '*job_{job}/step_0'")
+/// The next job has no numbered step.
+fn look_for_stray((_, stray): (Job, u32)) -> String {
+    format!("grep -s sleep /proc/{stray}/cmdline; find /sys/fs/cgroup -name step_0")
 }
 
 /// Starts a job that needs the whole node, ends the one that has it, and returns what the new one
@@ -124,25 +125,37 @@ fn stray_goes(slurm: &Slurm) {
 
 mod v2 {
     use cgsteward_tests::kernel::{Need, lacks};
-    use cgsteward_tests::slurm::AS_ALICE;
+    use cgsteward_tests::slurm::{AS_ALICE, EditedConfig};
 
     use super::*;
 
-    #[test]
-    fn an_epilog_inside_the_job_ends_the_other_steps_and_neither_itself_nor_a_live_jobs_files() {
-        if lacks(&[Need::RunInJob]) {
-            return;
-        }
+    fn with_run_in_job() -> (Slurm, Service, EditedConfig) {
         let (slurm, service) = (Slurm::idle(), Service::install());
         let config = CONFIG.replace("'reclaim'", "'reclaim', 'purge'");
         service.reload_with(&format!("{config}\nleftovers.keep_for = '0s'"));
-        let _config = slurm.edited(&format!("s/^PrologFlags.*/&,RunInJob/; {EPILOG}"));
+        let edited = slurm.edited(&format!("s/^PrologFlags.*/&,RunInJob/; {EPILOG}"));
+        (slurm, service, edited)
+    }
+
+    #[test]
+    fn an_epilog_inside_the_job_ends_the_other_steps_and_not_itself() {
+        if lacks(&[Need::RunInJob]) {
+            return;
+        }
+        let (slurm, _service, _config) = with_run_in_job();
         let left = job_with_a_stray(&slurm, 5602);
         assert_eq!(found_by_the_next(&slurm, left, "scancel", &look_for_stray(left)), "done");
         wait_until("Slurm to remove the rest", || left.0.cgroups().is_empty());
+    }
 
-        // The extern step runs the Epilog when it ends, though its allocation lives on.
-        slurm.wait_for_empty_queue();
+    /// The extern step runs the Epilog when it ends, though its allocation lives on. Before 25.05 it
+    /// ends with its task.
+    #[test]
+    fn an_epilog_inside_a_live_allocation_leaves_its_files() {
+        if lacks(&[Need::RunInJob]) {
+            return;
+        }
+        let (_slurm, _service, _config) = with_run_in_job();
         sh(&format!("{AS_ALICE} salloc --no-shell"));
         let job = Job(sh("squeue -h -o %A").parse().unwrap());
         let step = |command| sh(&format!("{AS_ALICE} srun --jobid={job} sh -c '{command}'"));

@@ -9,6 +9,7 @@ mod processes;
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 
+use cgsteward_tests::cgroup::{directories, make};
 use cgsteward_tests::fake;
 use cgsteward_tests::service::Service;
 use cgsteward_tests::slurm::{EditedConfig, Job, Slurm, as_user};
@@ -68,7 +69,13 @@ impl Site {
 
     /// The login is first moved into the job's extern step.
     fn log_in_to(&self, job: Job, script: &str) {
-        let tasks = format!("find /sys/fs/cgroup -path '*/job_{job}/step_extern/*' -name 'task_*'");
+        // From 25.05 the step has no task until Slurm adopts a process, and makes this cgroup for it.
+        let user = job.cgroups()[0].join("step_extern/user");
+        if directories(&user).len() == 1 {
+            make(user.join("task_special"));
+        }
+        let tops = Vec::from_iter(job.cgroups().iter().map(|top| format!("{top:?}")));
+        let tasks = format!("find {} -path '*/step_extern/*' -name 'task_*'", tops.join(" "));
         let adopt = format!("for task in $({tasks}); do echo $$ >$task/cgroup.procs; done");
         self.log_in_after(&format!("{adopt}; grep -q step_extern /proc/$$/cgroup"), script);
     }

@@ -1,6 +1,6 @@
 //! What users do with processes that outlive a job, where Slurm does not end those.
 
-use cgsteward_tests::{fake, is_alive, kill, pids_of, read, sh, wait_for, wait_until};
+use cgsteward_tests::{fake, is_alive, kill, pids_of, read, sh, wait_until};
 
 use super::{Site, assert_unharmed};
 use crate::slurm::orphans::LINUXPROC;
@@ -38,9 +38,8 @@ fn no_work_is_lost_in_what_an_earlier_job_started() {
     wait_until(&format!("the orphans of job {ended} to die"), || !is_alive(server_task));
 
     sh("echo >/var/tmp/habits/cue");
-    let session = wait_for("the session", || {
-        Some(site.result("session")).filter(|_| pids_of("tmux").is_empty())
-    });
+    wait_until("the session to end", || pids_of("tmux").is_empty());
+    let session = site.result("session");
     let state = sh("cat /dev/shm/state/pid || true");
     let monitors = pids_of(&conmon.display().to_string());
     monitors.iter().copied().for_each(kill);
