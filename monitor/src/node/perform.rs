@@ -76,7 +76,7 @@ impl Node {
                 Input::EscapedFound(processes::find_escaped(registry, &tasks))
             }
             Task::ReadProcesses => {
-                Input::Processes(self.read_processes(roots).map_err(TaskError::new))
+                Input::Processes(self.read_processes(roots).map(Box::new).map_err(TaskError::new))
             }
             Task::RecordDescent(record) => {
                 self.descent.get().inspect(|descent| descent.record(record));

@@ -221,7 +221,7 @@ impl Model {
                 processes.state.descent.restore(saved, &node.policy.schedulers)
             }
             Input::DescentRecorded => processes.reading.on_recorded(),
-            Input::Processes(table) => self.on_processes(table, now),
+            Input::Processes(table) => self.on_processes(table.map(|table| *table), now),
 
             Input::Memory(mut reading) => {
                 if let Ok(MemcgReading { census: Ok(census), .. }) = &mut reading {

@@ -98,7 +98,7 @@ pub enum Input {
     /// What an earlier daemon knew. It comes before the first reading of the processes.
     DescentRestored(RestoredDescent),
     DescentRecorded,
-    Processes(Result<ProcessTable, TaskError>),
+    Processes(Result<Box<ProcessTable>, TaskError>),
 
     Memory(Result<MemcgReading, TaskError>),
     MemoryCounted(Option<KernelCount>),

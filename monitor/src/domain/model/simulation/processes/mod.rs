@@ -456,7 +456,7 @@ impl World {
         Some(match task {
             Task::Scan => Input::Scanned(Ok(Scan::new(self.now, self.model.roots().clone()))),
             Task::ReadSupervisors => Input::Supervisors(self.supervisors()),
-            Task::ReadProcesses => Input::Processes(Ok(self.table())),
+            Task::ReadProcesses => Input::Processes(Ok(Box::new(self.table()))),
             Task::RecordDescent(record) => {
                 for (entry, lineage) in record.seeds.into_iter().filter(|_| !self.map_full) {
                     let Some(process) = self.processes.get_mut(&entry.process.id) else { continue };
