@@ -48,7 +48,8 @@ fn names_after<'a>(text: &'a str, prefix: &'a str) -> impl Iterator<Item = &'a s
 #[test]
 fn every_directory_is_in_the_table() {
     let entries = fs::read_dir(source()).unwrap().map(|entry| entry.unwrap().path());
-    let found: BTreeSet<_> = entries.filter(|path| path.is_dir()).collect();
+    let found: BTreeSet<_> =
+        entries.filter(|path| path.is_dir() && !path.ends_with("testing")).collect();
     assert_eq!(found, LAYERS.map(|(module, _)| source().join(module)).into());
 }
 
@@ -101,11 +102,13 @@ fn domain_names_no_scheduler_and_does_no_io() {
 }
 
 /// The parts of the model, each of which may use only those before it.
-const MODEL: [&str; 12] = [
+const MODEL: [&str; 14] = [
     "policy",
     "task",
     "agenda",
     "budgets",
+    "overdue",
+    "impediments",
     "controllers",
     "jobs",
     "history",

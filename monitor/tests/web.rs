@@ -376,33 +376,28 @@ fn a_check_that_cannot_run_says_so_and_keeps_what_it_found() {
 }
 
 #[test]
-fn an_overdue_task_and_a_repair_that_cannot_work_are_warnings_until_they_are_over() {
+fn an_overdue_task_is_a_warning_until_it_returns() {
     let etc = TempDir::new().unwrap();
     let [slurm_conf, slurmd, pipe] =
-        ["slurm.conf", "slurmd", "pipe"].map(|name| etc.path().join(name));
+        ["slurm.conf", "sbin/slurmd", "pipe"].map(|name| etc.path().join(name));
+    fs::create_dir(etc.path().join("sbin")).unwrap();
     write(&slurm_conf, "");
     write(&slurmd, format!("#!/bin/sh\nread line <{pipe:?}\necho slurm 24.11.0\n"));
     assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     fs::set_permissions(&slurmd, PermissionsExt::from_mode(0o755)).unwrap();
     let config = format!(
         "htcondor.bin_dir = 'none'\noverdue_after = '1s'\n[slurm]\nbin_dir = {:?}\nconf = {slurm_conf:?}\ntimeout = '1h'\n",
-        etc.path()
+        etc.path().join("bin")
     );
-    let daemon = Daemon::start_with(&format!("enforce = ['purge']\n{config}"), "");
-    let lines = [
-        "not checked: overdue: the check of settings has not ended after 1s",
-        "not checked: enforce: `purge` cannot work, since the daemon runs without the probes",
-    ];
-    wait_until("the log to say so", || lines.iter().all(|line| daemon.log().contains(line)));
-    daemon.wait_for_metric("blind", 2.0);
-    let status = daemon.client("status").1;
-    assert!(lines.iter().all(|line| status.contains(line)), "{status}");
-    let (code, line) = daemon.client("check --cgroup-root tree --timeout 10m");
-    assert!(code == 1 && line.contains("not checked: enforce, overdue"), "{line}");
-    assert!(daemon.get("/healthz").starts_with("HTTP/1.0 200"));
+    let daemon = Daemon::start_with(&config, "");
+    daemon.wait_until_ready();
+    let line = "not checked: overdue: the check of settings has not ended after 1s";
+    wait_until("the log to say so", || daemon.log().contains(line));
+    daemon.wait_for_metric("blind", 1.0);
+    assert!(daemon.client("status").1.contains(line));
+    let (code, verdict) = daemon.client("check --cgroup-root tree --timeout 10m");
+    assert!(code == 1 && verdict.contains("not checked: overdue"), "{verdict}");
 
     write(&pipe, "\n");
-    daemon.wait_for_metric("blind", 1.0);
-    daemon.reload("config", &format!("{config}version = '24.11'"));
     daemon.wait_for_metric("blind", 0.0);
 }

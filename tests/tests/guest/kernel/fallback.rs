@@ -140,3 +140,17 @@ fn without_pidfd_send_signal_nothing_is_killed_and_nothing_is_said_to_outlive_a_
     sh(&format!("kill {}", pids_of("sleep 4343")[0]));
     wait_until("the release", || !mount("memory").join("cgsteward.jobs/job_a").exists());
 }
+
+#[test]
+fn a_repair_that_is_enforced_without_its_probes_is_a_warning() {
+    let steward = Steward::new("leftovers.max_files = 0");
+    let daemon = steward.daemon("--enforce purge,kill_orphans");
+    daemon.wait_for_metric("blind{cause='enforce'}", 1);
+    let entry = "enforce: `purge` cannot work, since no file is traced";
+    for report in [daemon.status(), steward.json("doctor")] {
+        assert!(report.0["unchecked"].to_string().contains(entry), "{}", report.0);
+    }
+    let check = steward.run("check --timeout 10m");
+    let line = String::from_utf8(check.stdout).unwrap();
+    assert!(check.status.code() == Some(1) && line.contains("enforce"), "{line}");
+}
