@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::hold::{GAP, Hold, Locks, wait_for_gap};
 use super::shutdown::Shutdown;
 use super::{Attempt, writable};
-use crate::domain::action::{Action, Operation, OrphanKill, Purge, Subject};
+use crate::domain::action::{Action, Operation, Purge, Subject};
 use crate::domain::epilog::Epilog;
 
 use crate::domain::ids::{Pid, ProcessId};
@@ -64,9 +64,9 @@ impl<'a> Preconditions<'a> {
     /// For an action on what an ended job has left. It locks each cgroup that the action names.
     pub fn ended(schedulers: &Schedulers, action: &'a Action) -> Self {
         let (subject, epilog) = (action.subject(), action.epilog.as_deref());
+        // Files may go while their slot has a later job. Nothing is killed until it has no supervisor.
         let own_supervisor = match &action.operation {
-            Operation::KillOrphans(OrphanKill { job, .. })
-            | Operation::Purge(Purge { job, .. }) => job.instance.supervisor,
+            Operation::Purge(Purge { job, .. }) => job.instance.supervisor,
             _ => None,
         };
         let job = match subject {
