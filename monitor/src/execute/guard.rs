@@ -400,4 +400,40 @@ mod tests {
             });
         });
     }
+
+    #[test]
+    fn a_later_starter_in_the_slot_keeps_orphans_alive_and_lets_files_go() {
+        use crate::domain::action::{EndedJob, OrphanKill};
+        use crate::domain::descent::JobInstance;
+        use crate::domain::ids::{Time, Uid};
+        use crate::domain::path::CgroupPath;
+        use crate::domain::proof::job_end::{Silence, prove_end};
+        use crate::domain::supervisors::Supervisor;
+
+        let (registry, roots, shutdown) =
+            (Arc::new(crate::testing::registry()), Roots::default(), Shutdown::default());
+        let slot = registry.job_of(&CgroupPath::new("/htcondor/_x_slot1@h")).unwrap().key;
+        let [earlier, later] = [1, 2].map(|start_ticks| ProcessId { pid: Pid(9), start_ticks });
+        let silence = Silence { since: Time(Duration::ZERO), last_seen: now() };
+        let job = EndedJob {
+            instance: JobInstance { job: slot.clone(), supervisor: Some(earlier) },
+            id: "1.0".to_owned(),
+            user: Uid(1000),
+            proof: prove_end(slot.scheduler, silence, Duration::ZERO, None).unwrap(),
+            user_unlisted: None,
+        };
+        let kill = Operation::KillOrphans(OrphanKill { job: job.clone(), lineages: [].into() });
+        let purge = Operation::Purge(Purge { job, creators: [].into() });
+        let actions = [kill, purge].map(|operation| Action::new(operation, ""));
+        let guard = Guard::new(&roots, &registry, &shutdown);
+        let allowed = |supervisors: &Supervisors| {
+            actions.each_ref().map(|action| {
+                guard.check(&Preconditions::ended(&registry, action), supervisors).is_ok()
+            })
+        };
+        let mut supervisors = Supervisors::default();
+        assert_eq!(allowed(&supervisors), [true, true]);
+        supervisors.add(slot, Supervisor { process: later, title: None });
+        assert_eq!(allowed(&supervisors), [false, true]);
+    }
 }
