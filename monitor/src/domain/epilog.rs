@@ -111,6 +111,18 @@ pub struct EpilogReading {
     pub descendants: Vec<DescendantsLeft>,
 }
 
+impl EpilogReading {
+    pub fn empty(call: CallId) -> Self {
+        Self {
+            call,
+            sign_of_life: None,
+            is_huge: false,
+            cgroups: Vec::new(),
+            descendants: Vec::new(),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct CgroupsLeft {
     pub job: JobTarget,

@@ -66,11 +66,8 @@ impl Descent {
         &self,
         mut jobs: HashMap<Lineage, JobLabel>,
     ) -> Vec<(JobLabel, Vec<ProcessId>)> {
-        let mut processes = HashMap::<_, Vec<_>>::new();
-        for (process, lineage) in self.map.entries() {
-            processes.entry(lineage).or_default().push(process);
-        }
-        processes
+        self.map
+            .by_lineage()
             .into_iter()
             .filter_map(|(lineage, all)| Some((jobs.remove(&lineage)?, all)))
             .collect()

@@ -33,7 +33,8 @@ pub struct EpilogReader<'a> {
 impl EpilogReader<'_> {
     pub fn read(&self, queries: Vec<EpilogQuery>) -> Vec<EpilogReading> {
         let (mut opener, mut unseen_jobs) = (Opener::new(self.roots), BTreeMap::new());
-        let followed = LazyCell::new(|| self.followed_processes());
+        let followed =
+            LazyCell::new(|| self.descent.map(DescentMap::by_lineage).unwrap_or_default());
         let mut readings = Vec::new();
         for EpilogQuery { epilog, mut cgroups, mut descendants, max_directories } in queries {
             let mut sign_of_life = None;
@@ -53,13 +54,7 @@ impl EpilogReader<'_> {
                 has_ended(&query.instance.job, &query.id, query.instance.supervisor)
             });
 
-            let mut reading = EpilogReading {
-                call: epilog.call,
-                sign_of_life,
-                is_huge: false,
-                cgroups: Vec::new(),
-                descendants: Vec::new(),
-            };
+            let mut reading = EpilogReading { sign_of_life, ..EpilogReading::empty(epilog.call) };
             for query in cgroups {
                 let found = self.read_cgroups(&mut opener, &epilog, &query, max_directories);
                 reading.is_huge |= found.is_past_limit;
@@ -126,14 +121,6 @@ impl EpilogReader<'_> {
             process::stat(pid).is_ok_and(|stat| stat.id.start_ticks >= own.start_ticks)
         };
         if found.processes.iter().any(is_newer) { SlotUse::InUse } else { SlotUse::AboutToBeUsed }
-    }
-
-    fn followed_processes(&self) -> HashMap<Lineage, Vec<ProcessId>> {
-        let mut processes = HashMap::<_, Vec<_>>::new();
-        for (process, lineage) in self.descent.map(DescentMap::entries).unwrap_or_default() {
-            processes.entry(lineage).or_default().push(process);
-        }
-        processes
     }
 
     fn unseen_jobs(&self, scheduler: Scheduler) -> UnseenJobs {

@@ -130,6 +130,15 @@ impl DescentMap {
         keys.into_iter().filter_map(entry).collect()
     }
 
+    /// The processes of each lineage.
+    pub fn by_lineage(&self) -> std::collections::HashMap<Lineage, Vec<ProcessId>> {
+        let mut processes = std::collections::HashMap::<_, Vec<_>>::new();
+        for (process, lineage) in self.entries() {
+            processes.entry(lineage).or_default().push(process);
+        }
+        processes
+    }
+
     pub fn remove(&self, process: ProcessId) {
         let Some(entry) = self.entry(process) else { return };
         if self.maps().entries.remove(&key(process.pid.0, process.start_ticks)).is_ok() {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::user_check::{TOO_SLOW, UserCheck};
 use crate::domain::action::{Action, ActionResult, EndedJob, Operation, OrphanKill, Repair};
+use crate::domain::blindness::Blindness;
 use crate::domain::epilog::{
     CgroupsLeft, DescendantQuery, DescendantsLeft, Epilog, EpilogAnswer, EpilogError,
     EpilogReading, EpilogReport, Reach, SlotUse,
@@ -197,11 +198,8 @@ impl Call {
         let Some(Ok(report)) = &mut self.unsent_answer else { return };
         for DescendantQuery { instance, id, .. } in jobs {
             let Some(map) = processes.descent.lacked_room_in(instance) else { continue };
-            let line = format!(
-                "untraced: there was no room for all the {} of {} job {id}, so its files stay, and orphans may have been missed",
-                map.contents(),
-                instance.job.scheduler.name
-            );
+            let line = Blindness::Untraced.entry(format!("there was no room for all the {} of {} job {id}, so its files stay, and orphans may have been missed",
+                map.contents(), instance.job.scheduler.name));
             if !report.warnings.contains(&line) {
                 report.warnings.push(line);
             }

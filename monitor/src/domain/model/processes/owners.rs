@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::descent::DescentTable;
 use super::group::UnownedGroup;
+use crate::domain::blindness::Blindness;
 use crate::domain::controller::Scope;
 use crate::domain::descent::{Descent, JobInstance};
 use crate::domain::ids::Uid;
@@ -220,7 +221,7 @@ fn without_cgroups(table: &ProcessTable) -> BTreeMap<JobKey, RunningJob> {
 fn gaps(table: &ProcessTable) -> Vec<String> {
     let gaps = [
         (table.kernel.as_ref().is_some_and(|kernel| kernel.are_marks_full))
-            .then(|| "untraced: so much got no room that any job may be among it".to_owned()),
+            .then(|| Blindness::Untraced.entry("so much got no room that any job may be among it")),
         (table.unreadable > 0).then(|| "devices: some processes' files cannot be read".to_owned()),
     ];
     gaps.into_iter().flatten().collect()

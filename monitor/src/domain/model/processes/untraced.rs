@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
+use crate::domain::blindness::Blindness;
 use crate::domain::descent::{Lineage, NoRoom, SharedMap};
 use crate::domain::ids::{Time, Uid};
 use crate::domain::text::list;
@@ -63,7 +64,8 @@ impl Marks {
         let entry = |(map, names): (SharedMap, Vec<String>)| {
             let (what, advice) = (map.contents(), map.advice());
             let whose = list(names.iter().take(MAX_NAMED), names.len());
-            format!("untraced: there was no room for all the {what} of {whose}{advice}")
+            Blindness::Untraced
+                .entry(format!("there was no room for all the {what} of {whose}{advice}"))
         };
         names.into_iter().map(entry).collect()
     }

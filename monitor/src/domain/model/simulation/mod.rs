@@ -559,13 +559,7 @@ impl World {
 
     fn read_for_epilog(&self, query: EpilogQuery) -> EpilogReading {
         let (epilog, supervisors) = (&query.epilog, self.supervisors());
-        let mut reading = EpilogReading {
-            call: epilog.call,
-            sign_of_life: None,
-            is_huge: false,
-            cgroups: Vec::new(),
-            descendants: Vec::new(),
-        };
+        let mut reading = EpilogReading::empty(epilog.call);
         for wanted in query.cgroups {
             if let Err(reason) =
                 self.callers.check_no_life(Some(epilog), &wanted.key, None, &supervisors, self.now)

@@ -522,13 +522,7 @@ impl World {
 
     fn read_for_epilog(&self, query: EpilogQuery) -> EpilogReading {
         let (epilog, table) = (&query.epilog, self.table());
-        let mut reading = EpilogReading {
-            call: epilog.call,
-            sign_of_life: None,
-            is_huge: false,
-            cgroups: Vec::new(),
-            descendants: Vec::new(),
-        };
+        let mut reading = EpilogReading::empty(epilog.call);
         for job in query.descendants {
             let JobInstance { job: key, supervisor } = &job.instance;
             if let Err(reason) = self.callers.check_no_life(
