@@ -37,13 +37,16 @@ pub fn read(
     let oldest_member =
         || members.into_iter().filter_map(as_task).min_by_key(|(id, _)| id.start_ticks);
     let task = children.into_iter().find_map(as_task).or_else(oldest_member);
+    // The kernel shows an empty environment from the middle of an exec until its end.
     let environment = task
         .filter(|_| processes.is_some())
-        .and_then(|(task, _)| title::user_environment(task).ok()?);
+        .and_then(|(task, _)| title::user_environment(task).ok()?)
+        .filter(|words| words.iter().any(|word| !word.is_empty()));
     let uid = task.map(|(_, uid)| uid);
     let name = uid.and_then(accounts::name_if_answered);
     // The uid stands in for the name until a later reading gets an answer.
-    let is_whole = name.is_some() || key.scheduler.releases_its_jobs();
+    let is_whole = key.scheduler.releases_its_jobs()
+        || name.is_some() && (processes.is_none() || environment.is_some());
     let used = usage::measure(roots, registry, slice::from_ref(job), false).pop();
     let used = used.map(|measured| measured.used).unwrap_or_default();
     let details = JobDetails {
