@@ -131,7 +131,9 @@ pub fn on_new_name(dentry: u64) -> Option<()> {
     }
     on_change(inode);
     let (record, actor) = (FILES.get_ptr_mut(inode)?, Actor::current());
-    let is_purge = bpf_get_current_pid_tgid() >> 32 == u64::from(TRACING.get(0)?.daemon);
+    // While no daemon runs, its pid can go to a user's process.
+    let is_purge =
+        is_root() && bpf_get_current_pid_tgid() >> 32 == u64::from(TRACING.get(0)?.daemon);
     if !is_purge && !actor.is(maker_of(record)) {
         note_use(record, actor);
     }

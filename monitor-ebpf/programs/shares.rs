@@ -4,7 +4,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 use cgsteward_ebpf::event::{self, Header};
-use cgsteward_ebpf::shares::{COUNTS, MAX_MARKS, Mark, Pool, Share};
+use cgsteward_ebpf::shares::{COUNTS, DAEMON_OVERFLOWS, MAX_MARKS, Mark, Pool, Share};
 use zerocopy::IntoBytes;
 
 use crate::events::submit;
@@ -20,7 +20,7 @@ static DAEMON_COUNTS: Array<i64> = Array::with_max_entries(COUNTS, 0);
 static MARKS: HashMap<u64, Mark> = HashMap::with_max_entries(MAX_MARKS, 0);
 /// How often a lineage could not be marked, so that any job may be the untraced one.
 #[map]
-static OVERFLOWS: Array<i64> = Array::with_max_entries(1, 0);
+static OVERFLOWS: Array<i64> = Array::with_max_entries(DAEMON_OVERFLOWS + 1, 0);
 
 #[unsafe(no_mangle)]
 static CAPACITIES: [u32; Pool::COUNT] = [0; Pool::COUNT];

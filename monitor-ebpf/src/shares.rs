@@ -12,6 +12,9 @@ pub const COUNTS: u32 = SHARES * (Pool::Tallies as u32 + 1);
 /// How many lineages can be marked at once.
 pub const MAX_MARKS: u32 = 8192;
 
+/// The index of the daemon's count of overflows. The programs have the one before it.
+pub const DAEMON_OVERFLOWS: u32 = 1;
+
 /// A map that is shared.
 #[derive(Clone, Copy)]
 pub enum Pool {

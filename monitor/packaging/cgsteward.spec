@@ -25,6 +25,7 @@ fi
 %preun
 if [ "$1" -eq 0 ] && [ -d /run/systemd/system ]; then
   systemctl disable --now cgsteward.service || :
+  systemctl stop cgsteward-pins.service || :
 fi
 
 %postun
@@ -39,6 +40,7 @@ fi
 %config(noreplace) /etc/logrotate.d/cgsteward
 /usr/bin/cgsteward
 /usr/lib/systemd/system/cgsteward.service
+/usr/lib/systemd/system/cgsteward-pins.service
 /usr/share/cgsteward
 /usr/share/bash-completion/completions/cgsteward
 /usr/share/fish/vendor_completions.d/cgsteward.fish

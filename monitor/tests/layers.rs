@@ -126,7 +126,7 @@ fn each_subject_of_the_model_uses_only_those_before_it() {
         let below = path.strip_prefix(&model).unwrap();
         let part = Path::new(below.iter().next().unwrap()).file_stem().unwrap().to_str().unwrap();
         // These put the subjects together.
-        if ["mod", "report", "run_ids"].contains(&part) {
+        if ["mod", "report", "run_ids", "takeover"].contains(&part) {
             continue;
         }
         let earlier = &MODEL[..=MODEL.iter().position(|name| *name == part).expect(part)];

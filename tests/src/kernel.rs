@@ -57,6 +57,13 @@ pub fn has_bpf_lsm() -> bool {
     read("/sys/kernel/security/lsm").contains("bpf")
 }
 
+/// How many BPF programs are loaded whose names start like this.
+pub fn bpf_programs(start: &str) -> usize {
+    let symbols = read("/proc/kallsyms");
+    let names = symbols.lines().filter_map(|line| line.split_once("bpf_prog_")?.1.split_once('_'));
+    names.filter(|(_, name)| name.starts_with(start)).count()
+}
+
 fn btf() -> Vec<u8> {
     fs::read(BTF).expect("the kernel has BTF")
 }

@@ -1,27 +1,40 @@
-# Prints, for each round, the nanoseconds that a user's task takes to make a file of each kind, with
-# no probes and then with the daemon's. Each is the least of five tries.
+# Prints, for each round, the microseconds that a user's task takes for each kind of work, with no
+# probes and then with all of the daemon's. Each is the least of three tries.
 set -eu
 # With no list of security modules to read, the daemon uses fentry.
 [ "$HOOKS" != fentry ] || umount /sys/kernel/security
 mkdir /sys/fs/cgroup/task
 mount -t ramfs none /mnt
 
-# Takes the size, the filesystem and the number of files.
+# The source tree is Python's library. Each step of the build does far less than a compiler would.
+cd /usr/lib
+find python3.* -name '*.py' | tar -c -f /dev/shm/source.tar -T -
+gzip -k /dev/shm/source.tar
+install -d -m 755 /dev/shm/source
+for n in $(seq 100); do head -n "$n" python3.*/os.py >"/dev/shm/source/$n.in"; done
+cat >/dev/shm/Makefile <<'END'
+VPATH = /dev/shm/source
+all: $(patsubst %.in,%.out,$(notdir $(wildcard $(VPATH)/*.in))) ; cat $^ >$@
+%.out: %.in ; sed s/a/b/ $< >$@
+END
+
+# Takes the filesystem to work in, and the command.
 least() {
-  head -c $(($1 * $3)) /dev/zero >/dev/shm/input
-  for _ in 1 2 3 4 5; do
-    install -d -m 777 "$2/made"
-    # The move gives it a lineage, and with that its files are recorded.
-    sh -c 'echo 0 >/sys/fs/cgroup/task/cgroup.procs; exec setpriv --reuid=1000 "$@"' - bash -c '
-      began=$EPOCHREALTIME; split -a 4 -b $0 /dev/shm/input $2/made/; ended=$EPOCHREALTIME
-      echo $(((${ended/./} - ${began/./}) * 1000 / $1))' "$1" "$3" "$2"
-    rm -r "$2/made"
+  for _ in 1 2 3; do
+    install -d -m 777 "$1/work"
+    # The move gives it a lineage, and with that its processes and files are recorded.
+    sh -c 'echo 0 >/sys/fs/cgroup/task/cgroup.procs; exec setpriv --reuid=1000 "$@"' - bash -ec '
+      cd $0/work; began=$EPOCHREALTIME; "$@" >/dev/null; ended=$EPOCHREALTIME
+      echo $((${ended/./} - ${began/./}))' "$@"
+    rm -r "$1/work"
   done | sort -n | sed -n 1p
 }
 # On ramfs the same probes run, and return at once.
 each_kind() {
-  echo "$(least 4096 /dev/shm 2000) $(least 65536 /dev/shm 2000) $(least 1048576 /dev/shm 125)" \
-    "$(least 4096 /mnt 2000)"
+  echo "$(least /dev/shm make -f /dev/shm/Makefile)" \
+    "$(least /dev/shm python3 -c 'import argparse, asyncio, json, logging, subprocess')" \
+    "$(least /dev/shm tar -x -f /dev/shm/source.tar.gz)" \
+    "$(least /dev/shm tar -x -f /dev/shm/source.tar)" "$(least /mnt tar -x -f /dev/shm/source.tar)"
 }
 trampolines() { grep -c 'bpf_trampoline.*\[bpf\]' /proc/kallsyms || true; }
 others=$(trampolines)

@@ -15,8 +15,9 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SOURCES: &str = "monitor/packaging";
 
 /// Where each file or folder of the checkout is installed.
-const FILES: [(&str, &str); 10] = [
+const FILES: [(&str, &str); 11] = [
     ("monitor/packaging/cgsteward.service", "usr/lib/systemd/system/cgsteward.service"),
+    ("monitor/packaging/cgsteward-pins.service", "usr/lib/systemd/system/cgsteward-pins.service"),
     ("monitor/packaging/logrotate", "etc/logrotate.d/cgsteward"),
     ("monitor/health-checks", "usr/share/cgsteward/health-checks"),
     ("monitor/hooks", "usr/share/cgsteward/hooks"),

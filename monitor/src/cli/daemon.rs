@@ -29,6 +29,9 @@ pub struct Flags {
     /// Load no kernel programs, and run on scans alone
     #[arg(long)]
     no_ebpf: bool,
+    /// Pin the probes in this directory of a BPF filesystem, so that the next daemon can take them over
+    #[arg(long, value_name = "DIR", env = "CGSTEWARD_PIN_DIRECTORY")]
+    pin_directory: Option<PathBuf>,
 }
 
 impl Flags {
@@ -42,6 +45,7 @@ impl Flags {
         web.telemetry_path = self.telemetry_path.as_ref().unwrap_or(&web.telemetry_path).clone();
         web.config_file = self.web_config_file.clone().or(web.config_file.take());
         config.ebpf.enabled &= !self.no_ebpf;
+        config.ebpf.pin_directory.clone_from(&self.pin_directory);
         config
     }
 }

@@ -1,12 +1,11 @@
 //! The daemon: one loop that owns the model. Everything that can block runs on another thread.
 
 mod calls;
-
 mod logger;
+mod probes;
 mod settings;
 mod systemd;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -19,22 +18,20 @@ use tracing::{info, warn};
 
 use self::calls::Services;
 use self::logger::Logger;
+use self::probes::Sight;
 pub use self::settings::Loader;
 use self::settings::Settings;
 use self::systemd::Notifier;
-use crate::domain::action::Repair;
+
 use crate::domain::error::TaskError;
 use crate::domain::ids::Time;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task, TaskId};
 use crate::execute::has_reclaim_records;
-use crate::kernel::ebpf::descent::DESCENT_PROBES;
-use crate::kernel::ebpf::files::FILES_PROBE;
-use crate::kernel::ebpf::probes::PROBES;
-use crate::kernel::ebpf::{Batch, brief};
+use crate::kernel::ebpf::Batch;
 use crate::kernel::{self, now};
 use crate::node::Node;
 use crate::node::config::Config;
-use crate::node::descent::{self, Descent};
+use crate::node::descent::launch_event;
 use crate::observe::history::start_watch;
 use crate::serve::control;
 use crate::serve::http::{self, WebSettings};
@@ -88,12 +85,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     let config = &node.config;
 
     let metrics = Arc::new(Metrics::new(&node.registry, kernel::system::own_usage)?);
-    let probes = PROBES
-        .iter()
-        .map(|probe| probe.name)
-        .chain(DESCENT_PROBES)
-        .chain((config.leftovers.max_files > 0).then_some(FILES_PROBE));
-    probes.for_each(|name| metrics.set_probe(name, false));
+    probes::publish_as_detached(&node, &metrics);
     metrics.publish_config(&config.enforce, true);
     let listener = http::bind(config.web.listen_address.0)?;
     info!("listening on {}://{}", web.borrow().scheme(), listener.local_addr()?);
@@ -123,21 +115,21 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         Err(error) => Err(TaskError::new(error)),
     };
 
+    // The probes come first, so that nothing can happen unseen between them and the first scan.
+    let (sender, mut batches) = mpsc::channel(4);
+    let Sight { has_events, sees_oom_kills, restored, first_batch } =
+        probes::attach(&node, &metrics, sender.clone(), socket.is_ok())
+            .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"))
+            .unwrap_or_default();
+    // Pinned probes know by now that our renames are no use of a file.
     if kernel::is_root()
         && let Err(error) = node.executor.recover_purges()
     {
         warn!("cannot look for purges that were cut short: {error}");
     }
-    // The probes come first, so that nothing can happen unseen between them and the first scan.
-    let (sender, mut batches) = mpsc::channel(4);
-    let Sight { has_events, sees_oom_kills } =
-        attach(&node, &metrics, sender.clone(), socket.is_ok())
-            .inspect_err(|error| warn!("running on scans alone, with no eBPF: {error:#}"))
-            .unwrap_or_default();
     let watch = start_watch(sees_oom_kills);
     let mut model = node.model(policy(&node, has_events))?;
-    let restored = node.descent.get().map(Descent::restore).unwrap_or_default();
-    model.apply(Input::DescentRestored(restored), now());
+    model.apply(Input::DescentRestored(Box::new(restored)), now());
     if socket.is_ok() {
         model.record_history(watch);
     }
@@ -153,6 +145,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
         notifier: Notifier::new(now()),
         recovery: None,
     };
+    daemon.on_batch(first_batch);
     let services = Services { allocator, reloader, inputs: input_sender };
     let mut reclaims = watch_reclaims();
 
@@ -214,74 +207,9 @@ fn policy(node: &Node, has_events: bool) -> Policy {
         has_events,
         budgets: config.budget.0.clone(),
         epilog_budget: config.epilog.budget,
-        lacks: lacks(node),
+        lacks: probes::lacks(node),
     };
     node.policy(Some(daemon), true)
-}
-
-/// Why each of the repairs that cannot work here cannot. Call it once the probes are attached.
-fn lacks(node: &Node) -> BTreeMap<Repair, String> {
-    let mut lacks = BTreeMap::new();
-    let mut note = |repairs: &[Repair], lack: &str| {
-        lacks.extend(repairs.iter().map(|&repair| (repair, lack.to_owned())))
-    };
-    match node.descent.get().map(|descent| &descent.files) {
-        None => note(
-            &[Repair::KillOrphans, Repair::Purge],
-            "the daemon runs without the probes that follow descent",
-        ),
-        Some(Err(reason)) => note(&[Repair::Purge], &format!("no file is traced: {reason}")),
-        Some(Ok(_)) => {}
-    }
-    if !kernel::task::can_signal() {
-        note(
-            &[Repair::Kill, Repair::KillOrphans, Repair::KillOutside],
-            "this kernel cannot signal a process by a handle",
-        );
-    }
-    lacks
-}
-
-/// What the daemon can see with the probes that are attached.
-#[derive(Default)]
-struct Sight {
-    /// The events tell of every change to the cgroup tree.
-    has_events: bool,
-    sees_oom_kills: bool,
-}
-
-fn attach(
-    node: &Node,
-    metrics: &Metrics,
-    sender: mpsc::Sender<Result<Batch>>,
-    has_socket: bool,
-) -> Result<Sight> {
-    let mut attached = node.programs()?.attach()?;
-    for (probe, reason) in attached.missing() {
-        let remedy = if probe.follows_the_tree() { ", and scanning more often" } else { "" };
-        warn!("running without the probe {}{remedy}: {reason}", probe.name);
-    }
-    attached.probes.iter().for_each(|(probe, hook)| metrics.set_probe(probe.name, hook.is_ok()));
-    match Descent::start(node, &attached, has_socket) {
-        Ok(descent) => {
-            match &descent.files {
-                _ if node.config.leftovers.max_files == 0 => {}
-                Ok(_) => metrics.set_probe(FILES_PROBE, true),
-                Err(reason) => {
-                    warn!("running without the probes on files, and so purging none: {reason}")
-                }
-            }
-            node.descent.get_or_init(|| descent);
-            DESCENT_PROBES.iter().for_each(|name| metrics.set_probe(name, true));
-        }
-        Err(error) => {
-            warn!("running without descent, and so finding no orphans: {}", brief(&error))
-        }
-    }
-    let has_events = attached.sees_every_change();
-    let sees_oom_kills = attached.missing().all(|(probe, _)| probe.name != "oom_kill");
-    thread::spawn(move || while sender.blocking_send(attached.feed.wait()).is_ok() {});
-    Ok(Sight { has_events, sees_oom_kills })
 }
 
 fn watch_mounts(config: &Config) -> mpsc::Receiver<()> {
@@ -369,7 +297,7 @@ impl Daemon {
 
     fn on_batch(&mut self, batch: Batch) {
         let registry = self.node.registry.clone();
-        let launches = batch.launches.into_iter().filter_map(|one| descent::event(&registry, one));
+        let launches = batch.launches.into_iter().filter_map(|one| launch_event(&registry, one));
         launches.for_each(|event| self.apply(Input::Descent(event)));
         batch.events.into_iter().for_each(|event| self.apply(Input::Event(event)));
         batch.failed_mkdirs.into_iter().for_each(|mkdir| self.apply(Input::MkdirFailed(mkdir)));
@@ -378,6 +306,9 @@ impl Daemon {
         if batch.lost > 0 {
             self.metrics.events_lost.inc_by(batch.lost);
             self.apply(Input::EventsLost);
+        }
+        if let Some(position) = batch.position {
+            self.model.apply(Input::FeedRead(position), now());
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::checkpoint::{Checkpoint, Takeover};
 use super::event::Event;
 use super::ids::{ProcessId, Time, Uid};
 use super::job::{JobKey, JobName};
@@ -16,7 +17,7 @@ pub const MAX_LINEAGES: usize = 1 << 15;
 
 /// The number that the kernel keeps for a process. Its children inherit it, and it changes whenever
 /// the process is moved to a cgroup. One that we did not see start belongs to no known job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Lineage(pub u64);
 
 #[derive(Clone, Debug)]
@@ -39,7 +40,10 @@ pub struct NoRoom {
 }
 
 /// A map in which each user has a share. Its name is a metric's label.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum SharedMap {
     Processes,
@@ -110,13 +114,18 @@ pub struct DescentRecord {
     pub seeds: Vec<(ProcessEntry, Lineage)>,
     /// The lineages of no job whose marks the kernel may drop.
     pub unmarked: Vec<Lineage>,
-    /// What the next daemon needs, if that has changed.
+    /// What a daemon with new probes needs, if that has changed.
     pub saved: Option<Vec<SavedDescent>>,
+    /// What a daemon that takes over these probes needs. `None` unless they are pinned.
+    pub checkpoint: Option<Checkpoint>,
 }
 
 impl DescentRecord {
     pub fn is_empty(&self) -> bool {
-        self.seeds.is_empty() && self.unmarked.is_empty() && self.saved.is_none()
+        self.seeds.is_empty()
+            && self.unmarked.is_empty()
+            && self.saved.is_none()
+            && self.checkpoint.is_none()
     }
 }
 
@@ -126,6 +135,8 @@ pub struct RestoredDescent {
     pub saved: Vec<SavedDescent>,
     /// The probes have seen all that a process did only if its `start_ticks` is greater than this.
     pub traced_since: u64,
+    /// `None` if the probes are new.
+    pub takeover: Option<Takeover>,
 }
 
 /// Processes that only their descent ties to a job. With no process, it says only that the job was

@@ -4,6 +4,7 @@ pub mod action;
 pub mod allocation;
 
 pub mod blindness;
+pub mod checkpoint;
 pub mod checks;
 pub mod controller;
 pub mod descent;

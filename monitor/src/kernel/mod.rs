@@ -2,6 +2,7 @@
 
 pub mod accounts;
 pub mod bins;
+pub mod boot_file;
 pub mod bounded;
 pub mod devices;
 pub mod dir;

@@ -133,6 +133,9 @@ pub struct EbpfConfig {
     pub ring_buffer_bytes: u32,
     #[serde(deserialize_with = "map_size")]
     pub max_processes: u32,
+    /// Only the daemon's flag sets this, since whoever starts the daemon has to remove the pins.
+    #[serde(skip)]
+    pub pin_directory: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -260,7 +263,7 @@ impl Default for EpilogConfig {
 impl Default for EbpfConfig {
     fn default() -> Self {
         let max_processes = default_max_processes(cpu_count());
-        Self { enabled: true, ring_buffer_bytes: 2 << 20, max_processes }
+        Self { enabled: true, ring_buffer_bytes: 2 << 20, max_processes, pin_directory: None }
     }
 }
 

@@ -7,6 +7,8 @@ use anyhow::Result;
 use tracing::warn;
 
 use super::Node;
+use super::handover::Handover;
+use crate::domain::checkpoint::Takeover;
 use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, RestoredDescent};
 use crate::domain::ids::ProcessId;
 use crate::kernel::ebpf::brief;
@@ -25,6 +27,8 @@ pub struct Descent {
     /// `None` where another daemon has the socket, and so the file beside it.
     file: Option<PathBuf>,
     traced_since: u64,
+    /// `None` unless the probes are pinned.
+    pub handover: Option<Handover>,
 }
 
 impl Descent {
@@ -37,19 +41,26 @@ impl Descent {
             files: files.map_err(|error| brief(&error)),
             file: has_socket.then(|| node.config.socket.with_added_extension("descent")),
             traced_since: process::ticks_now(),
+            handover: None,
         })
     }
 
-    pub fn restore(&self) -> RestoredDescent {
+    pub fn restore(&self, takeover: Option<Takeover>) -> RestoredDescent {
         let load = |file: &PathBuf| {
             let saved = observe::descent::load(file);
             saved.inspect_err(|error| warn!("ignoring the descent in {file:?}: {error:#}")).ok()
         };
         let saved = self.file.as_ref().and_then(load).unwrap_or_default();
-        RestoredDescent { saved, traced_since: self.traced_since }
+        RestoredDescent { saved, traced_since: self.traced_since, takeover }
     }
 
-    pub fn record(&self, DescentRecord { seeds, unmarked, saved }: DescentRecord) {
+    /// The checkpoint comes first, so that the next daemon knows each seed that is in the kernel.
+    pub fn record(&self, DescentRecord { seeds, unmarked, saved, checkpoint }: DescentRecord) {
+        if let Some((handover, checkpoint)) = self.handover.as_ref().zip(checkpoint)
+            && let Err(error) = handover.save(checkpoint)
+        {
+            warn!("a restart may forget whose each file is: {error:#}");
+        }
         unmarked.into_iter().for_each(|lineage| self.map.shares.unmark(lineage));
         for (entry, lineage) in &seeds {
             observe::descent::seed(&self.map, entry, *lineage);
@@ -75,7 +86,7 @@ impl Descent {
 }
 
 /// `None` if the supervisor's title names no job.
-pub fn event(registry: &Registry, launch: Launch) -> Option<DescentEvent> {
+pub fn launch_event(registry: &Registry, launch: Launch) -> Option<DescentEvent> {
     let Launch { lineage, supervisor, program, arguments, time } = launch;
     let job = registry.job_of_supervisor(&program, &arguments)?;
     Some(DescentEvent::Launch { lineage, job, supervisor, time })

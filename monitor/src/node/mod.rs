@@ -5,6 +5,7 @@ mod accounts;
 mod callers;
 pub mod config;
 pub mod descent;
+pub mod handover;
 mod leftovers;
 mod perform;
 pub mod unkillable;

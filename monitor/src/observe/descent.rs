@@ -1,27 +1,20 @@
 //! Keeps our own record of descent: the kernel's map, and the file for the next daemon.
 
-use std::fs::{self, File};
-use std::io::{BufReader, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use nix::unistd::geteuid;
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::descent::{Lineage, SavedDescent};
 use crate::domain::processes::{KernelLineages, ProcessEntry};
 use crate::domain::text::Printable;
 use crate::kernel::ebpf::descent::DescentMap;
-use crate::kernel::{process, system};
+use crate::kernel::{boot_file, process};
 
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct SavedFile {
-    format: u32,
-    /// Pids and start times mean nothing after a reboot.
-    boot_id: String,
     descents: Vec<SavedDescent>,
 }
 
@@ -54,29 +47,19 @@ pub fn seed(map: &DescentMap, entry: &ProcessEntry, lineage: Lineage) {
 }
 
 pub fn save(path: &Path, descents: Vec<SavedDescent>) -> Result<()> {
-    let saved = SavedFile { format: FORMAT, boot_id: system::boot_id()?, descents };
-    let new = path.with_added_extension("new");
-    fs::remove_file(&new).ok();
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&new)?;
-    file.write_all(&serde_json::to_vec(&saved)?)?;
-    Ok(fs::rename(new, path)?)
+    boot_file::save(path, FORMAT, SavedFile { descents })
 }
 
 pub fn load(path: &Path) -> Result<Vec<SavedDescent>> {
-    let careful = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let file = match File::options().read(true).custom_flags(careful).open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        file => file?,
-    };
-    ensure!(file.metadata()?.uid() == geteuid().as_raw(), "another user owns it");
-    let saved: SavedFile = serde_json::from_reader(BufReader::new(file))?;
-    ensure!(saved.format == FORMAT, "it has format {}, and we read {FORMAT}", saved.format);
-    Ok(if saved.boot_id == system::boot_id()? { saved.descents } else { Vec::new() })
+    Ok(boot_file::load(path, FORMAT)?.map(|saved: SavedFile| saved.descents).unwrap_or_default())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
+    use crate::kernel::system;
 
     const DESCENTS: &str = r#"[{"scheduler":"slurm","name":8,"supervisor":null,"id":"8","users":[1000],"top":[0,"/a"],"moved":null,"cgroups":"0::/\\n","processes":[{"pid":5,"start_ticks":7}]}]"#;
 

@@ -83,17 +83,21 @@ impl Bench {
     pub(super) fn files(&self) -> Result<()> {
         for hooks in ["LSM", "fentry"] {
             let script = format!("HOOKS={hooks}\n{}", include_str!("../../guest/bench-files.sh"));
-            for (clock, unit) in [(Clock::Host, "ns"), (Clock::Instructions, "instructions")] {
-                let rounds = self.in_guest(&guest::SLURM_V2, clock, &script)?;
-                for (column, size) in [(2, "1 MiB"), (1, "64 KiB"), (0, "4 KiB")] {
-                    let pairs = rounds.iter().map(|ns| (ns[4 + column], ns[column]));
-                    let what =
-                        format!("{unit} to make a tmpfs file of {size}, {hooks} beside none");
-                    print_ratio(&what, 1.03, &Vec::from_iter(pairs));
-                }
-                let floor = Vec::from_iter(rounds.iter().map(|ns| (ns[0] + ns[7] - ns[3], ns[0])));
-                print_ratio("  with probes that return at once", 1.03, &floor);
+            let rounds = self.in_guest(&guest::SLURM_V2, Clock::Instructions, &script)?;
+            let kinds = [
+                ("a build of 100 small files", 1.01),
+                ("a start of Python", 1.01),
+                ("unpacking a .tar.gz into tmpfs", 1.03),
+                ("unpacking a .tar into tmpfs", 1.03),
+            ];
+            // A microsecond on this clock is a thousand instructions.
+            for (column, (work, target)) in kinds.into_iter().enumerate() {
+                let pairs = rounds.iter().map(|us| (us[5 + column] / 1e3, us[column] / 1e3));
+                let what = format!("million instructions for {work}, {hooks} beside none");
+                print_ratio(&what, target, &Vec::from_iter(pairs));
             }
+            let floor = rounds.iter().map(|us| ((us[3] + us[9] - us[4]) / 1e3, us[3] / 1e3));
+            print_ratio("  with probes that return at once", 1.03, &Vec::from_iter(floor));
         }
         Ok(())
     }

@@ -49,7 +49,7 @@ pub enum Row {
     Epilog,
     /// 256 epilogs of leaked jobs at once, in a guest
     Epilogs,
-    /// What tracing adds to making a tmpfs file, in a guest
+    /// What the probes add to a build, to a start of Python and to unpacking, in a guest
     Files,
     /// The census at three sizes, in a guest
     Census,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::{Cgroups, Guest};
+use super::{Cgroups, Guest, Kernel};
 use crate::arch::Arch;
 use crate::shell::{cache, read, run};
 
@@ -66,13 +66,17 @@ pub fn boot(guest: &Guest, payload: &Payload, show: impl Fn(&str)) -> Result<Ver
 
 fn qemu(guest: &Guest, payload: &Payload, initramfs: &Path, console: &Path) -> Result<Command> {
     let legacy = "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
-    // Files are thus traced with fentry in some guests, and through the BPF LSM in the others.
-    let mode = match guest.cgroups {
-        Cgroups::V1 => {
-            &format!("{legacy} systemd.legacy_systemd_cgroup_controller=1 lsm=capability")
-        }
-        Cgroups::Hybrid => &format!("{legacy} lsm=capability"),
-        Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1 lsm=capability,bpf",
+    let cgroups = match guest.cgroups {
+        Cgroups::V1 => &format!("{legacy} systemd.legacy_systemd_cgroup_controller=1"),
+        Cgroups::Hybrid => legacy,
+        Cgroups::V2 => "systemd.unified_cgroup_hierarchy=1",
+    };
+    // Files are thus traced with fentry in some guests, and through the BPF LSM in the others. A
+    // kernel that is given keeps its own security modules.
+    let mode = match (&guest.kernel, guest.cgroups) {
+        (Kernel::File(..), _) => cgroups.to_owned(),
+        (_, Cgroups::V2) => format!("{cgroups} lsm=capability,bpf"),
+        _ => format!("{cgroups} lsm=capability"),
     };
     let (machine, cpu, ports, output) = match guest.arch {
         // QEMU 7.2 now and then corrupts the flags after a cmpxchg16b, and the guest panics.

@@ -21,6 +21,7 @@ mod report;
 mod run_ids;
 #[cfg(test)]
 mod simulation;
+mod takeover;
 mod task;
 
 use std::sync::Arc;
@@ -190,9 +191,9 @@ impl Model {
                 }
             }
             Input::Details(found) => {
-                for (key, details, _) in &found {
-                    if let Some(array_id) = &details.array_id {
-                        processes.state.descent.set_array_id(key, array_id.clone());
+                for (key, details, is_whole) in &found {
+                    if *is_whole || details.array_id.is_some() {
+                        processes.state.descent.set_array_id(key, details.array_id.clone());
                     }
                 }
                 history.details.on_details(&mut history.runs, found, now);
@@ -216,9 +217,11 @@ impl Model {
                     self.on_run_id(&run, job, now);
                 }
             }
-            Input::DescentRestored(saved) => {
-                run_ids::restore(node, &saved.saved);
-                processes.state.descent.restore(saved, &node.policy.schedulers)
+            Input::DescentRestored(restored) => self.restore(*restored, now),
+            Input::FeedRead(position) => {
+                if processes.state.descent.on_position(position) {
+                    processes.reading.request();
+                }
             }
             Input::DescentRecorded => processes.reading.on_recorded(),
             Input::Processes(table) => self.on_processes(table.map(|table| *table), now),

@@ -215,7 +215,10 @@ mod tests {
             processes: Vec::new(),
         };
         let (mut model, saved) = (model(), vec![saved]);
-        model.apply(Input::DescentRestored(RestoredDescent { saved, ..Default::default() }), NOW);
+        model.apply(
+            Input::DescentRestored(RestoredDescent { saved, ..Default::default() }.into()),
+            NOW,
+        );
         inspect(&mut model, FIRST, Liveness::Absent);
         assert_eq!(model.report(NOW).jobs[0].id, "7");
     }

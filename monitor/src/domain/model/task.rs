@@ -3,6 +3,7 @@
 use strum::EnumDiscriminants;
 
 use crate::domain::action::{Action, ActionResult};
+use crate::domain::checkpoint::FeedPosition;
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::descent::{DescentEvent, DescentRecord, JobInstance, RestoredDescent};
@@ -96,7 +97,9 @@ pub enum Input {
 
     Descent(DescentEvent),
     /// What an earlier daemon knew. It comes before the first reading of the processes.
-    DescentRestored(RestoredDescent),
+    DescentRestored(Box<RestoredDescent>),
+    /// Every event up to here has been given. This comes only if the probes are pinned.
+    FeedRead(FeedPosition),
     DescentRecorded,
     Processes(Result<Box<ProcessTable>, TaskError>),
 

@@ -1,6 +1,8 @@
 //! Reads the ring buffer, and turns its records into events.
 
+use std::fs::File;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,8 +17,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use zerocopy::FromBytes;
 
+use super::journal::Journal;
 use super::path_from_last_name;
 use super::shares::no_room;
+use crate::domain::checkpoint::FeedPosition;
 use crate::domain::descent::{DescentEvent, Lineage};
 use crate::domain::event::{Actor, Change, Event, FailedMkdir, FinalUsage, MkdirErrno};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
@@ -39,6 +43,8 @@ pub struct Batch {
     pub descents: Vec<DescentEvent>,
     /// Events that did not fit in the buffer. All that came before them have been delivered.
     pub lost: u64,
+    /// Where the batch ends, if the feed has a journal.
+    pub position: Option<FeedPosition>,
 }
 
 /// A process with a trusted uid and a supervisor's executable has started a lineage.
@@ -54,8 +60,17 @@ pub struct Launch {
 
 impl Batch {
     fn is_empty(&self) -> bool {
-        let Self { events, failed_mkdirs, final_usages: _, launches, descents, lost } = self;
+        let Self { events, failed_mkdirs, final_usages: _, launches, descents, lost, position: _ } =
+            self;
         events.len() + failed_mkdirs.len() + launches.len() + descents.len() == 0 && *lost == 0
+    }
+
+    /// Returns the record's header.
+    fn add_record(&mut self, record: &[u8]) -> Result<Header> {
+        let (header, text) =
+            Header::read_from_prefix(record).ok().context("a record is cut short")?;
+        self.add(&header, text).context("a record is malformed")?;
+        Ok(header)
     }
 
     fn add(&mut self, header: &Header, text: &[u8]) -> Option<()> {
@@ -97,6 +112,7 @@ pub struct Feed {
     /// A count of losses that has yet to be reported, and when it was read.
     noticed: Option<(u64, Time)>,
     drained: bool,
+    journal: Option<Arc<Journal>>,
 }
 
 impl Feed {
@@ -105,7 +121,24 @@ impl Feed {
             |name| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let (ring, losses) = (map("EVENTS")?.try_into()?, map("LOST")?.try_into()?);
         let logger = EbpfLogger::init(ebpf)?;
-        Ok(Self { ring, logger, losses, reported: 0, noticed: None, drained: true })
+        Ok(Self { ring, logger, losses, reported: 0, noticed: None, drained: true, journal: None })
+    }
+
+    /// Gives all that has happened since `from`: what is in the journal, and then what waits in the ring
+    /// buffer. From now on the feed keeps that journal.
+    pub fn resume(&mut self, file: File, from: FeedPosition) -> Result<(Batch, Arc<Journal>)> {
+        let mut batch = Batch::default();
+        let journal = Arc::new(Journal::resume(file, from.journal_bytes, |record| {
+            if record.is_none_or(|record| batch.add_record(record).is_err()) {
+                batch.lost += 1;
+            }
+        })?);
+        (self.journal, self.reported) = (Some(journal.clone()), from.losses);
+        self.read(&mut batch)?;
+        while self.noticed.is_some() {
+            self.read(&mut batch)?;
+        }
+        Ok((batch, journal))
     }
 
     /// Blocks until there is something to report.
@@ -118,7 +151,8 @@ impl Feed {
                 std::thread::sleep(GATHER);
             }
             self.logger.flush();
-            let batch = self.read()?;
+            let mut batch = Batch::default();
+            self.read(&mut batch)?;
             if !batch.is_empty() {
                 return Ok(batch);
             }
@@ -129,26 +163,31 @@ impl Feed {
         Ok(self.losses.get(&0, 0)?.iter().sum())
     }
 
-    fn read(&mut self) -> Result<Batch> {
+    fn read(&mut self, batch: &mut Batch) -> Result<()> {
         let count = self.count_losses()?;
         let (losses, counted) = *self.noticed.get_or_insert((count, kernel::now()));
-        let (mut batch, mut caught_up) = (Batch::default(), false);
+        let mut caught_up = false;
         self.drained = false;
         for _ in 0..MAX_BATCH {
             let Some(record) = self.ring.next() else {
                 self.drained = true;
                 break;
             };
-            let (header, text) =
-                Header::read_from_prefix(&record).ok().context("a record is cut short")?;
+            let header = batch.add_record(&record)?;
             caught_up |= Time(Duration::from_nanos(header.time_ns)) > counted;
-            batch.add(&header, text).context("a record is malformed")?;
+            // The record leaves the ring buffer only after this, when it is dropped.
+            if let Some(journal) = self.journal.as_ref().filter(|_| header.lineage != 0) {
+                journal.append(&record).context("cannot write the journal of events")?;
+            }
         }
         if self.drained || caught_up {
-            batch.lost = losses - self.reported;
+            batch.lost += losses - self.reported;
             (self.reported, self.noticed) = (losses, None);
         }
-        Ok(batch)
+        let position =
+            |it: &Arc<Journal>| FeedPosition { journal_bytes: it.end(), losses: self.reported };
+        batch.position = self.journal.as_ref().map(position);
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, ensure};
 use aya::Btf;
-use aya::programs::{Lsm, ProgramFd};
+use aya::programs::{Lsm, ProgramFd, loaded_programs};
 use cgsteward_ebpf::Field;
 use tracing::warn;
 
@@ -59,12 +59,23 @@ impl FileHooks {
     }
 }
 
+pub(super) fn is_file_program(name: &str) -> bool {
+    let probe = name.strip_suffix("_lsm").unwrap_or(name);
+    PROBES.iter().any(|(known, ..)| *known == probe)
+}
+
 impl Programs {
     /// Attaches all of one set, or none.
     pub(super) fn attach_to_files(&mut self, types: Option<&Btf>) -> Result<FileHooks> {
         ensure!(self.sizes.files > 0, "`max_files` under [leftovers] is 0");
         self.layout.require(FIELDS)?;
         self.prepare(&DESCRIBE)?;
+        let is_taken_over = |hooks: &FileHooks| {
+            PROBES.iter().all(|(probe, ..)| self.links.contains_key(&hooks.program(probe)))
+        };
+        if let Some(hooks) = [FileHooks::Lsm, FileHooks::Fentry].into_iter().find(is_taken_over) {
+            return Ok(hooks);
+        }
         let Err(error) = self.attach_lsm_programs(types) else { return Ok(FileHooks::Lsm) };
         // The two sets must never run together.
         self.detach_from_files();
@@ -92,7 +103,9 @@ impl Programs {
             explain_load(&FileHooks::Lsm.program(probe), loaded)?;
         }
         for (probe, ..) in PROBES {
-            self.lsm_program(probe)?.attach()?;
+            let program = self.lsm_program(probe)?;
+            let link = program.attach().and_then(|id| program.take_link(id))?;
+            self.keep_link(&FileHooks::Lsm.program(probe), link)?;
         }
         Ok(())
     }
@@ -102,9 +115,18 @@ impl Programs {
     }
 
     /// Each program without which the record of files would be incomplete.
-    pub(super) fn file_probes(&mut self, hooks: FileHooks) -> Result<Vec<ProgramFd>> {
+    pub(super) fn file_probes(&self, hooks: FileHooks) -> Result<Vec<ProgramFd>> {
         let programs = PROBES.iter().map(|(probe, ..)| hooks.program(probe));
         let programs = programs.chain(LINEAGE_PROBES.map(str::to_owned));
-        programs.map(|name| Ok(self.program(&name)?.fd()?.try_clone()?)).collect()
+        // A program that has been taken over is known only through its link.
+        let loaded = Vec::from_iter(loaded_programs().flatten());
+        let open = |name: String| {
+            let id = self.links.get(&name).context("a probe is not attached")?.info()?.program_id();
+            let program = loaded.iter().find(|program| program.id() == id);
+            Ok(program
+                .with_context(|| format!("the kernel does not list the program {name}"))?
+                .fd()?)
+        };
+        programs.map(open).collect()
     }
 }

@@ -126,6 +126,11 @@ impl FileMap {
         }
     }
 
+    /// The lineages that the probes count as some job's.
+    pub fn job_lineages(&self) -> Result<Vec<Lineage>> {
+        Ok(self.written().first.keys().map(|key| key.map(Lineage)).collect::<Result<_, _>>()?)
+    }
+
     fn remove_tally(&self, written: &mut Written, lineage: u64) {
         if let Ok(bytes) = written.tallies.get(&lineage, 0)
             && written.tallies.remove(&lineage).is_ok()

@@ -10,15 +10,19 @@ pub mod descent;
 pub mod feed;
 pub mod file_hooks;
 pub mod files;
+pub mod journal;
+pub mod pins;
 pub mod probes;
 mod refusal;
 pub mod shares;
 pub mod tmpfs;
 
+use std::collections::BTreeMap;
 use std::sync::MutexGuard;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, Map, MapError};
+use aya::programs::links::FdLink;
 use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun, VerifierLogLevel};
 use cgsteward_ebpf::Field;
@@ -28,6 +32,7 @@ use zerocopy::FromBytes;
 
 use self::btf::Layout;
 pub use self::feed::{Batch, Feed};
+use self::pins::{PINNED_MAPS, Pins};
 use self::refusal::explain_load;
 use crate::domain::descent::MAX_LINEAGES;
 use crate::domain::ids::FileId;
@@ -36,11 +41,14 @@ use crate::domain::path::CgroupPath;
 /// The programs log only why they lost an event, and those are counted elsewhere.
 const LOG_BYTES: u32 = 16 << 10;
 
-/// Dropping this detaches the probes.
+/// Dropping this detaches the probes that are not pinned.
 pub struct Programs {
     ebpf: Ebpf,
     layout: Layout,
     sizes: MapSizes,
+    /// By the program's name. A kprobe's link stays with its program.
+    links: BTreeMap<String, FdLink>,
+    pins: Option<Pins>,
 }
 
 /// Lends the kernel programs. Several tasks need them, so they are never held across I/O.
@@ -73,17 +81,26 @@ struct OnDemand {
 
 impl Programs {
     pub fn load(sizes: MapSizes) -> Result<Self> {
+        Self::load_with(sizes, None)
+    }
+
+    /// Uses the maps that are pinned, and pins the others.
+    fn load_with(sizes: MapSizes, pins: Option<Pins>) -> Result<Self> {
         let layout = Layout::read().context("cannot read the kernel's BTF")?;
         // If this fails and matters, so does the load.
         super::system::unlimit_locked_memory().ok();
         let capacities @ [processes, files, tallies] = sizes.capacities();
         let lineages = if sizes.files == 0 { 1 } else { MAX_LINEAGES.try_into()? };
-        let loaded = EbpfLoader::new()
+        let (mut loader, fields) = (EbpfLoader::new(), layout.table());
+        if let Some(pins) = &pins {
+            PINNED_MAPS.iter().fold(&mut loader, |it, name| it.map_pin_path(name, pins.path(name)));
+        }
+        let loaded = loader
             // The object has no CO-RE relocations.
             .btf(None)
             // Any signal makes a load fail, and aya's second try with a whole log is ten times as slow.
             .verifier_log_level(VerifierLogLevel::STATS)
-            .override_global("FIELDS", &layout.table(), true)
+            .override_global("FIELDS", &fields, true)
             .override_global("CAPACITIES", &capacities, true)
             .map_max_entries("EVENTS", sizes.ring_buffer_bytes)
             .map_max_entries("AYA_LOGS", LOG_BYTES)
@@ -91,12 +108,12 @@ impl Programs {
             .map_max_entries("FILES", files)
             .map_max_entries("TALLIES", tallies)
             .map_max_entries("FIRST", lineages)
-            .load(aya::include_bytes_aligned!("programs.o"));
+            .load(object());
         let ebpf = loaded.context(match super::is_root() {
             true => "cannot load the kernel programs",
             false => "cannot load the kernel programs without root, or CAP_BPF and CAP_PERFMON",
         })?;
-        Ok(Self { ebpf, layout, sizes })
+        Ok(Self { ebpf, layout, sizes, links: BTreeMap::new(), pins })
     }
 
     fn program(&mut self, name: &str) -> Result<&mut Program> {
@@ -111,6 +128,7 @@ impl Programs {
     /// Detaches and unloads whichever of these programs are loaded.
     fn unload(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) {
         for name in names {
+            self.drop_link(name.as_ref());
             // This fails only for a program that is not loaded.
             let _ = match self.ebpf.program_mut(name.as_ref()) {
                 Some(Program::RawTracePoint(program)) => program.unload(),
@@ -145,6 +163,10 @@ impl Programs {
         let array: Array<_, [u8; BYTES]> = self.ebpf.map(map).context("no such map")?.try_into()?;
         T::read_from_bytes(&array.get(&0, 0)?).map_err(|_| anyhow!("{map} has the wrong size"))
     }
+}
+
+fn object() -> &'static [u8] {
+    aya::include_bytes_aligned!("programs.o")
 }
 
 /// The programs climb from a name to the root, and so write each path with its last name first.

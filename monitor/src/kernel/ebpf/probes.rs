@@ -118,10 +118,16 @@ impl Programs {
     }
 
     pub(super) fn attach_tracepoint(&mut self, name: &str, tracepoint: &str) -> Result<()> {
+        if self.links.contains_key(name) {
+            return Ok(());
+        }
         let program: &mut RawTracePoint = self.program(name)?.try_into()?;
         explain_load(name, program.load())?;
-        (program.attach(tracepoint).map(drop))
-            .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))
+        let link = program.attach(tracepoint).and_then(|id| program.take_link(id));
+        self.keep_link(
+            name,
+            link.with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?,
+        )
     }
 
     /// This costs less than a kprobe, but arm64 has it only from Linux 6.4.
@@ -131,10 +137,13 @@ impl Programs {
         function: &str,
         types: Option<&Btf>,
     ) -> Result<()> {
+        if self.links.contains_key(name) {
+            return Ok(());
+        }
         let program: &mut FEntry = self.program(name)?.try_into()?;
         explain_load(name, program.load(function, types.context("no BTF")?))?;
-        (program.attach().map(drop))
-            .with_context(|| format!("fentry does not attach to {function}"))
+        let link = program.attach().and_then(|id| program.take_link(id));
+        self.keep_link(name, link.with_context(|| format!("fentry does not attach to {function}"))?)
     }
 
     fn attach_fexit(&mut self, name: &str, function: &str, types: Option<&Btf>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use aya::maps::{Array, HashMap, MapData, MapError};
-use cgsteward_ebpf::shares::{MAX_MARKS, Mark, Pool, Share};
+use cgsteward_ebpf::shares::{DAEMON_OVERFLOWS, MAX_MARKS, Mark, Pool, Share};
 use zerocopy::transmute;
 
 use super::Programs;
@@ -28,8 +28,6 @@ struct Maps {
     own_counts: Array<MapData, i64>,
     marks: HashMap<MapData, u64, [u8; size_of::<Mark>()]>,
     overflows: Array<MapData, u64>,
-    /// The entries that we could not add or mark, which may have been any job's.
-    own_overflows: u64,
 }
 
 impl Programs {
@@ -39,7 +37,6 @@ impl Programs {
             own_counts: self.take_map("DAEMON_COUNTS")?,
             marks: self.take_map("MARKS")?,
             overflows: self.take_map("OVERFLOWS")?,
-            own_overflows: 0,
         };
         Ok(Shares { maps: Mutex::new(maps), capacities: self.sizes.capacities() })
     }
@@ -55,6 +52,13 @@ impl Maps {
         // Each index lies within the array.
         if let Ok(count) = self.own_counts.get(&share.index(pool), 0) {
             self.own_counts.set(share.index(pool), count + amount, 0).ok();
+        }
+    }
+
+    /// For an entry that we could neither add nor mark, and that may have been any job's.
+    fn count_overflow(&mut self) {
+        if let Ok(count) = self.overflows.get(&DAEMON_OVERFLOWS, 0) {
+            self.overflows.set(DAEMON_OVERFLOWS, count + 1, 0).ok();
         }
     }
 }
@@ -81,7 +85,7 @@ impl Shares {
         maps.add(pool, Share::FAILURES, 1);
         let mark: [u8; size_of::<Mark>()] = transmute!(Mark { pool: pool as u32, uid });
         if maps.marks.insert(lineage.0, mark, 0).is_err() {
-            maps.own_overflows += 1;
+            maps.count_overflow();
         }
     }
 
@@ -89,13 +93,13 @@ impl Shares {
     pub(super) fn note_overflow(&self, pool: Pool) {
         let mut maps = self.maps();
         maps.add(pool, Share::FAILURES, 1);
-        maps.own_overflows += 1;
+        maps.count_overflow();
     }
 
     /// How often something got no room, and it is not known whose it was.
     pub(super) fn overflows(&self) -> Result<u64> {
         let maps = self.maps();
-        Ok(maps.overflows.get(&0, 0)? + maps.own_overflows)
+        Ok(maps.overflows.iter().sum::<Result<_, _>>()?)
     }
 
     /// A mark that cannot be read counts as set.

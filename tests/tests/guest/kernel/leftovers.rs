@@ -21,10 +21,10 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::epilog::{EPILOG, call, caller};
 use super::{Stall, with_squeue};
 
-const PURGED: &str = "repairs_total{action='purge',result='done'}";
+pub const PURGED: &str = "repairs_total{action='purge',result='done'}";
 
 /// The controller lists the jobs in `/tmp/listed`, and the users in `/tmp/users`.
-fn steward(jobs: &str, users: &str, keys: &str) -> Steward {
+pub fn steward(jobs: &str, users: &str, keys: &str) -> Steward {
     sh("rm -f /tmp/asked");
     write("/tmp/listed", jobs);
     write("/tmp/users", users);
@@ -42,12 +42,12 @@ fn holder(part: &str, uid: u32) -> Running {
     holder
 }
 
-fn as_alice(script: &str) {
+pub fn as_alice(script: &str) {
     assert!(Command::new("sh").args(["-c", script]).uid(ALICE).status().unwrap().success());
 }
 
 /// The reason that `leftovers` gives for each file below `/mnt`.
-fn reasons(steward: &Steward) -> BTreeMap<String, String> {
+pub fn reasons(steward: &Steward) -> BTreeMap<String, String> {
     let reason = |item: &serde_json::Value| {
         Some((name(item).strip_prefix("/mnt/")?.to_owned(), text(&item["kept"]).to_owned()))
     };

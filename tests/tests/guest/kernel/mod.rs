@@ -25,6 +25,7 @@ mod race;
 mod reattach;
 mod removal;
 mod stuck;
+mod takeover;
 mod usage;
 mod v2 {
     mod sluid;

@@ -160,6 +160,7 @@ impl Processes {
         let before = std::mem::replace(&mut self.reading.last_reading, reading.table.began);
         state.descent.forget_unused(&reading.table, before, &reading.descents, leftover_bytes);
         record.unmarked = state.descent.forget_marks(before);
+        record.checkpoint = state.descent.checkpoint();
         self.reading.record = (!record.is_empty()).then_some(record);
         state.owners.groups().for_each(|group| self.reading.watch(group, grace, now));
         Some(reading)

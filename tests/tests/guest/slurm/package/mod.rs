@@ -3,6 +3,7 @@
 mod epilog;
 mod habits;
 mod health;
+mod takeover;
 
 use std::path::Path;
 use std::process::Command;
@@ -102,6 +103,7 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
             && metrics.contains("allocator_cpus{state=\"allocated\"} 1")
     );
     sh("dpkg --remove cgsteward");
+    assert!(!Path::new("/sys/fs/bpf/cgsteward").exists());
     assert_eq!(service.show("ActiveState"), "inactive");
     assert!(
         !Path::new("/usr/bin/cgsteward").exists()
@@ -143,6 +145,7 @@ fn the_rpm_drains_beside_a_job_that_goes_on_through_an_upgrade_and_a_removal() {
     assert!(service.metrics().contains("enforcing{action=\"kill\"} 1"));
 
     sh("rpm --erase cgsteward");
+    assert!(!Path::new("/sys/fs/bpf/cgsteward").exists());
     assert_eq!(service.show("ActiveState"), "inactive");
     assert_eq!(read("/etc/cgsteward/config.toml.rpmsave"), ENFORCING);
     assert!(!Path::new("/usr/bin/cgsteward").exists());

@@ -2,21 +2,23 @@
 //!
 //! Whatever is missing here, after a lost event or for want of room, is of no known job.
 
+mod saving;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::blind_spots::BlindSpots;
 use super::untraced::{Marks, NAMED_FOR};
+use crate::domain::checkpoint::FeedPosition;
 use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
 use crate::domain::descent::{
-    Descent, DescentRecord, JobInstance, Lineage, MAX_LINEAGES, NoRoom, RestoredDescent,
-    SavedDescent, SharedMap,
+    Descent, DescentRecord, JobInstance, Lineage, MAX_LINEAGES, NoRoom, SavedDescent, SharedMap,
 };
 use crate::domain::event::{Change, Event};
-use crate::domain::ids::{HierarchyId, Pid, ProcessId, Time, Uid};
+use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{FileCreator, Kept};
 use crate::domain::model::jobs::NodeState;
-use crate::domain::path::CgroupPath;
+
 use crate::domain::processes::{ProcessEntry, ProcessTable, inherit};
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::{Scheduler, Schedulers, SignOfLife, Unaskable};
@@ -33,6 +35,9 @@ pub struct DescentTable {
     /// What an earlier daemon knew of each process, with its cgroups then.
     restored: HashMap<ProcessId, (String, Descent)>,
     saved: Option<Vec<SavedDescent>>,
+    /// How far the events have been applied, and how far at the last checkpoint. `None` unless the
+    /// probes are pinned.
+    positions: Option<(FeedPosition, FeedPosition)>,
     last_seed: u64,
     blind_spots: BlindSpots,
     marks: Marks,
@@ -60,6 +65,8 @@ pub struct JobFacts {
     pub id: String,
     /// The job's id as a task of an array, such as `6_5`.
     array_id: Option<String>,
+    /// The job began while no daemon could read whether it is a task of an array.
+    may_be_in_array: bool,
     /// More than one user means that the job's user is not known.
     users: BTreeSet<Uid>,
     /// Its top cgroup, if it was seen to have one.
@@ -85,7 +92,11 @@ impl JobFacts {
     }
 
     /// The array that it is a task of. Some schedulers put that in the job's own id, as in `6[5].server`.
+    /// The jobs that may be a task of any array count as one array, whose name is empty.
     fn array(&self) -> Option<&str> {
+        if self.may_be_in_array {
+            return Some("");
+        }
         let (array, _) = self.array_id.as_deref().unwrap_or(&self.id).split_once(['_', '['])?;
         array.bytes().all(|byte| byte.is_ascii_digit()).then_some(array)
     }
@@ -142,6 +153,9 @@ impl DescentTable {
         // An untraced task may have made its part of the array's data, with no record of that.
         let untraced = self.instances.iter().filter(|(_, facts)| facts.untraced.is_some());
         let untraced_arrays = BTreeSet::from_iter(untraced.filter_map(|(it, _)| self.array_of(it)));
+        let arrays = self.instances.keys().filter_map(|instance| self.array_of(instance));
+        let known_arrays = arrays.filter(|(.., array)| !array.is_empty());
+        let users_with_arrays = BTreeSet::from_iter(known_arrays.map(|(of, user, _)| (of, user)));
         for (lineage, instance) in self.iter().filter(|(_, instance)| is_wanted(instance)) {
             let creator = creators.entry(instance.clone()).or_default();
             creator.lineages.insert(lineage);
@@ -155,6 +169,11 @@ impl DescentTable {
             };
             if self.array_of(instance).is_some_and(|array| untraced_arrays.contains(&array)) {
                 creator.unseen.get_or_insert(Kept::Incomplete);
+            }
+            if let Some((scheduler, user, "")) = self.array_of(instance)
+                && users_with_arrays.contains(&(scheduler, user))
+            {
+                creator.unseen.get_or_insert(Kept::Array);
             }
             creator.misses = self.blind_spots.misses;
         }
@@ -261,10 +280,11 @@ impl DescentTable {
         }
     }
 
-    pub fn set_array_id(&mut self, job: &JobKey, array_id: String) {
+    /// Takes `None` for a job that is known to be in no array.
+    pub fn set_array_id(&mut self, job: &JobKey, array_id: Option<String>) {
         let instance = JobInstance::new(job.clone(), None);
         if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
-            facts.array_id = Some(array_id);
+            (facts.array_id, facts.may_be_in_array) = (array_id.or(facts.array_id.take()), false);
         }
     }
 
@@ -274,6 +294,7 @@ impl DescentTable {
         self.instances.entry(instance.clone()).or_insert_with(|| JobFacts {
             id: instance.job.name.to_string(),
             array_id: None,
+            may_be_in_array: false,
             users: BTreeSet::new(),
             top: None,
             last_life: None,
@@ -286,6 +307,10 @@ impl DescentTable {
 
     /// Returns `None` if there is no room for the lineage.
     fn add(&mut self, lineage: Lineage, known: Known) -> Option<&mut JobFacts> {
+        // After a crash, the last event can be both in the journal and in the ring buffer.
+        if self.lineages.contains_key(&lineage) {
+            return Some(self.facts_mut(&known.descent.instance));
+        }
         if self.lineages.len() >= MAX_LINEAGES {
             self.note_gap(known.used);
             return None;
@@ -527,61 +552,5 @@ impl DescentTable {
             self.lineages.values().map(|known| &known.descent).chain(keep.iter().flatten());
         let used: BTreeSet<_> = descents.map(|descent| &descent.instance).collect();
         self.instances.retain(|instance, _| used.contains(instance));
-    }
-
-    fn to_save(&self, entries: &[ProcessEntry], descents: &[Option<Descent>]) -> Vec<SavedDescent> {
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (entry, descent) in entries.iter().zip(descents).filter(|(entry, _)| entry.is_loose()) {
-            if let Some(descent) = descent {
-                groups
-                    .entry((descent, &entry.location.cgroups))
-                    .or_default()
-                    .push(entry.process.id);
-            }
-        }
-        let save = |((descent, cgroups), processes): ((&Descent, &String), Vec<ProcessId>)| {
-            let (JobInstance { job, supervisor }, facts) =
-                (&descent.instance, self.facts(&descent.instance)?);
-            let path = |top: &CgroupRef| String::from_utf8_lossy(top.path.as_bytes()).into_owned();
-            Some(SavedDescent {
-                scheduler: job.scheduler.name.to_owned(),
-                name: job.name.clone(),
-                supervisor: *supervisor,
-                id: facts.id.clone(),
-                users: facts.users().collect(),
-                top: facts.top.as_ref().map(|top| (top.hierarchy.0, path(top))),
-                moved: descent.moved.as_deref().map(str::to_owned),
-                cgroups: cgroups.clone(),
-                processes,
-            })
-        };
-        let by_id = self.instances.keys().filter(|instance| instance.supervisor.is_none());
-        let (jobs, nowhere) = (Vec::from_iter(by_id.cloned().map(Descent::from)), String::new());
-        let jobs = jobs.iter().map(|descent| ((descent, &nowhere), Vec::new()));
-        groups.into_iter().chain(jobs).filter_map(save).collect()
-    }
-
-    pub fn restore(&mut self, restored: RestoredDescent, schedulers: &Schedulers) {
-        self.blind_spots.traced_since = restored.traced_since;
-        for saved in restored.saved {
-            let Some(scheduler) = schedulers.named(&saved.scheduler) else { continue };
-            let job = JobKey { scheduler, name: saved.name };
-            let Some(instance) = JobInstance::new(job, saved.supervisor) else { continue };
-            if instance.supervisor.is_none() {
-                self.blind_spots.earlier_jobs.insert(instance.job.clone());
-            }
-            if saved.processes.is_empty() {
-                continue;
-            }
-            let facts = self.facts_mut(&instance);
-            facts.id = saved.id;
-            saved.users.into_iter().for_each(|user| facts.add_user(user));
-            facts.top = saved.top.map(|(hierarchy, path)| CgroupRef {
-                hierarchy: HierarchyId(hierarchy),
-                path: CgroupPath::new(path),
-            });
-            let known = (saved.cgroups, Descent { instance, moved: saved.moved.map(Into::into) });
-            self.restored.extend(saved.processes.into_iter().map(|id| (id, known.clone())));
-        }
     }
 }

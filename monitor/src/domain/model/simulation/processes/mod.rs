@@ -3,10 +3,12 @@
 
 mod epilogs;
 mod purges;
+mod takeover;
 mod untraced;
 
 use super::*;
 use crate::domain::action::{EndedJob, OrphanKill, OutsideKill, Purge};
+use crate::domain::checkpoint::Checkpoint;
 use crate::domain::controller::Scope;
 use crate::domain::descent::{DescentEvent, JobInstance, Lineage, RestoredDescent, SavedDescent};
 use crate::domain::epilog::{DescendantsLeft, UnseenJobs};
@@ -43,6 +45,8 @@ enum Step {
     Leave(usize),
     ToggleMapFull,
     ToggleController,
+    /// The daemon is killed, and the next one takes over its probes.
+    Crash,
     DeliverEvent,
     DropEvent,
     Perform(usize),
@@ -55,27 +59,28 @@ fn step() -> impl Strategy<Value = Step> {
     use self::Step::*;
     let (job, index) = (|| 0..JOBS, || 0..64_usize);
     prop_oneof![
-        3 => job().prop_map(Launch),
-        3 => job().prop_map(LoseSupervisor),
-        3 => job().prop_map(Cancel),
-        1 => job().prop_map(Allocate),
-        3 => job().prop_map(CallEpilog),
-        1 => index().prop_map(CallerExits),
-        1 => (0..2_usize).prop_map(LogIn),
-        3 => index().prop_map(Fork),
-        2 => index().prop_map(Exit),
-        1 => index().prop_map(ChangeUser),
-        3 => index().prop_map(MakeFile),
-        2 => (index(), job()).prop_map(|(process, job)| Join(process, job)),
-        3 => index().prop_map(Leave),
-        1 => prop_oneof![Just(ToggleMapFull), Just(ToggleController)],
-        4 => Just(DeliverEvent),
-        1 => Just(DropEvent),
-        4 => index().prop_map(Perform),
-        4 => index().prop_map(DeliverResult),
-        4 => (1..150_u64).prop_map(RunNormally),
-        2 => (1..70_000_u64).prop_map(Pause),
-    ]
+           3 => job().prop_map(Launch),
+           3 => job().prop_map(LoseSupervisor),
+           3 => job().prop_map(Cancel),
+           1 => job().prop_map(Allocate),
+           3 => job().prop_map(CallEpilog),
+           1 => index().prop_map(CallerExits),
+           1 => (0..2_usize).prop_map(LogIn),
+           3 => index().prop_map(Fork),
+           2 => index().prop_map(Exit),
+           1 => index().prop_map(ChangeUser),
+           3 => index().prop_map(MakeFile),
+           2 => (index(), job()).prop_map(|(process, job)| Join(process, job)),
+           3 => index().prop_map(Leave),
+           1 => prop_oneof![Just(ToggleMapFull), Just(ToggleController)],
+           4 => Just(DeliverEvent),
+           1 => Just(DropEvent),
+    1 => Just(Crash),
+           4 => index().prop_map(Perform),
+           4 => index().prop_map(DeliverResult),
+           4 => (1..150_u64).prop_map(RunNormally),
+           2 => (1..70_000_u64).prop_map(Pause),
+       ]
 }
 
 #[derive(Clone)]
@@ -115,6 +120,9 @@ pub struct World {
     /// The users of pending jobs that ask for this node.
     pending: Vec<Uid>,
     saved: Vec<SavedDescent>,
+    checkpoint: Option<Checkpoint>,
+    /// Each event that a daemon has taken from `events`.
+    journal: Vec<DescentEvent>,
     callers: Callers,
     hang: Hang,
     queries: Queries,
@@ -153,6 +161,8 @@ impl World {
             allocations: Vec::new(),
             pending: Vec::new(),
             saved: Vec::new(),
+            checkpoint: None,
+            journal: Vec::new(),
             callers: Callers::default(),
             hang: Hang::default(),
             queries: Queries::default(),
@@ -277,8 +287,13 @@ impl World {
             Step::ToggleMapFull => self.map_full ^= true,
             Step::ToggleController => self.controller_down ^= true,
             Step::DeliverEvent => {
-                take(&mut self.events, 0).inspect(|event| self.tell(Input::Descent(event.clone())));
+                if let Some(event) = take(&mut self.events, 0) {
+                    self.journal.push(event.clone());
+                    self.tell(Input::Descent(event));
+                    self.tell(Input::FeedRead(self.position()));
+                }
             }
+            Step::Crash => self.crash(),
             Step::DropEvent => drop(take(&mut self.events, 0)),
             Step::Perform(index) => {
                 let result = take(&mut self.tasks, index).and_then(|task| self.perform(task));
@@ -465,6 +480,7 @@ impl World {
                         process.lineage = Some(lineage);
                     }
                 }
+                self.checkpoint = record.checkpoint.or(self.checkpoint.take());
                 record.saved.into_iter().for_each(|saved| self.saved = saved);
                 Input::DescentRecorded
             }

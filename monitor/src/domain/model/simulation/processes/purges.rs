@@ -149,7 +149,9 @@ fn a_job_that_was_not_seen_whole_keeps_its_files_and_a_later_one_does_not() {
     let work = |job| [Launch(job), MakeFile(0), Exit(0), RunNormally(5)];
     let end = |job| [LoseSupervisor(job), Cancel(job), RunNormally(3600)];
     let mut world = World::new();
-    world.tell(Input::DescentRestored(RestoredDescent { saved: Vec::new(), traced_since: 1 }));
+    world.tell(Input::DescentRestored(
+        RestoredDescent { traced_since: 1, ..Default::default() }.into(),
+    ));
     world.go_on(work(0).into_iter().chain(end(0)));
     assert_eq!(world.kept(), Some(Kept::Incomplete));
 
@@ -161,7 +163,7 @@ fn a_job_that_was_not_seen_whole_keeps_its_files_and_a_later_one_does_not() {
     // The job comes back after a restart, with new processes only.
     let saved = World::after(work(0)).saved;
     let mut world = World::new();
-    world.tell(Input::DescentRestored(RestoredDescent { saved, traced_since: 0 }));
+    world.tell(Input::DescentRestored(RestoredDescent { saved, ..Default::default() }.into()));
     world.go_on([RunNormally(600)].into_iter().chain(work(0)).chain(end(0)));
     assert_eq!(world.kept(), Some(Kept::Incomplete));
 }
