@@ -18,7 +18,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::events::{describe_task, header, submit};
 use crate::kernel::{has, member, real_uid, string, typed_member};
-use crate::shares;
+use crate::{exits, shares};
 
 /// The loader sets its size. It is preallocated, as a tracepoint's map must be before Linux 6.1.
 #[map]
@@ -86,7 +86,10 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
     let mut program = [0; 2];
     if supervisor_program(task, settings, &mut program).is_none() {
         if inherited.lineage != 0 {
-            child.set(Entry { share: inherited.share.inherited(uid), ..inherited }, uid);
+            child.set(
+                Entry { share: inherited.share.inherited(uid), is_watched: 0, ..inherited },
+                uid,
+            );
         }
         return None;
     }
@@ -95,7 +98,7 @@ fn on_fork(task: u64, new_task: u64) -> Option<()> {
     launch.header = header(event::LAUNCH);
     launch.title.fill(0);
     let title_checksum = read_title(task, launch)?;
-    let mut entry = Entry { title_checksum, share: Share::SUPERVISORS, ..inherited };
+    let mut entry = Entry { title_checksum, share: Share::SUPERVISORS, is_watched: 0, ..inherited };
     if inherited.title_checksum == title_checksum {
         child.set(entry, uid);
         return None;
@@ -124,6 +127,8 @@ fn on_exec(task: u64) -> Option<()> {
     // SAFETY: the slot is valid. If another process has it by now, that loses only its checksum.
     unsafe { (*slot).title_checksum = 0 };
     if !is_trusted(settings) {
+        // SAFETY: as above.
+        unsafe { (*slot).is_watched = 1 };
         submit(Header { lineage: entry.lineage, ..header(event::EXEC) }.as_bytes());
     }
     Some(())
@@ -131,11 +136,31 @@ fn on_exec(task: u64) -> Option<()> {
 
 #[inline(always)]
 fn on_exit(task: u64) -> Option<()> {
+    let process = Process::of(task, settings()?)?;
+    let entry = process.entry();
+    if entry.lineage == 0 {
+        return None;
+    }
+    // A supervisor's own work is not its job's.
+    let is_task = entry.title_checksum == 0;
+    if is_task {
+        exits::count_thread(task, entry.lineage);
+    }
     let live: u32 = member(member(task, Field::TaskSignal)?, Field::SignalLive)?;
     if live == 0 {
-        Process::of(task, settings()?)?.remove();
+        process.remove();
+        if is_task && entry.is_watched != 0 {
+            exits::report_exit(task, process.key, entry);
+        }
     }
     Some(())
+}
+
+/// The key of the thread's process, if that is watched.
+#[inline(always)]
+pub fn watched_key(task: u64) -> Option<u64> {
+    let process = Process::of(task, settings()?)?;
+    (process.entry().is_watched != 0).then_some(process.key)
 }
 
 /// For a task that has been moved: only the daemon can tell whether that was into another job.
@@ -146,7 +171,7 @@ pub fn start_lineage(task: u64) -> Option<(u64, u64)> {
     let (old, lineage) = (process.entry(), new_lineage());
     let uid = member(member(task, Field::TaskRealCredentials).unwrap_or(0), Field::CredentialsUid);
     let uid = uid.unwrap_or(0);
-    process.set(Entry { lineage, share: Share::new(uid, false), ..old }, uid);
+    process.set(Entry { lineage, share: Share::new(uid, false), is_watched: 1, ..old }, uid);
     Some((old.lineage, lineage))
 }
 
@@ -199,7 +224,7 @@ impl Process {
         let old = self.entry();
         let is_new = old.lineage == 0;
         let share = if is_new { entry.share } else { old.share };
-        let entry = Entry { pid: self.pid, share, padding: [0; 3], ..entry };
+        let entry = Entry { pid: self.pid, share, padding: 0, ..entry };
         if is_new && !shares::has_room(Pool::Processes, share)
             || DESCENT.insert(self.key, entry, BPF_ANY.into()).is_err()
         {

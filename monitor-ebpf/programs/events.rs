@@ -203,11 +203,11 @@ fn describe_cgroup(record: &mut Record, kind: u32, cgroup: u64) -> Option<()> {
 /// Replaces the thread's name by its process's. A supervisor is known by that, and may give each of its
 /// threads another.
 #[inline(always)]
-fn name_process(header: &mut Header) -> Option<()> {
+pub fn name_process(comm: &mut [u8; 16]) -> Option<()> {
     (has(Field::TaskLeader) && has(Field::TaskComm)).then_some(())?;
     // SAFETY: this helper takes no argument and cannot fail.
     let leader: u64 = member(unsafe { bpf_get_current_task() }, Field::TaskLeader)?;
-    string(leader + lookup(Field::TaskComm), &mut header.actor_comm).map(drop)
+    string(leader + lookup(Field::TaskComm), comm).map(drop)
 }
 
 #[inline(always)]
@@ -237,7 +237,7 @@ fn report(
         // SAFETY: the slot is valid, and this CPU's alone until the program returns.
         let record = unsafe { &mut *record };
         describe_cgroup(record, kind, cgroup)?;
-        name_process(&mut record.header);
+        name_process(&mut record.header.actor_comm);
         record.header.path_length = string(path, &mut record.text[..PATH_BYTES])?;
         add_details(record)?;
         submit_record(record);

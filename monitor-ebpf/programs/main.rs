@@ -9,6 +9,7 @@ mod cache;
 mod census;
 mod descent;
 mod events;
+mod exits;
 mod file_hooks;
 mod files;
 mod kernel;

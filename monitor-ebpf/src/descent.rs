@@ -31,7 +31,10 @@ pub struct Entry {
     /// Of the supervisor's title, until the process calls `exec`. Otherwise zero.
     pub title_checksum: u32,
     pub share: Share,
-    pub padding: [u16; 3],
+    /// Not zero if the process was moved to a cgroup, or is a supervisor's child that has run a program
+    /// as a user. One of those is its job's script, so their exits are events.
+    pub is_watched: u16,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]

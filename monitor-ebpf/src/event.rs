@@ -23,6 +23,10 @@ pub const EXEC: u32 = 9;
 /// A lineage has been marked. `errno` and `actor_uid` are the mark's fields, and there is no time.
 pub const UNTRACED: u32 = 10;
 
+/// A watched process has exited. It is `task_pid`, and `errno` is its wait status. If a signal ended it,
+/// `actor_uid` and `actor_comm` are those of a [`crate::exits::Sender`].
+pub const EXIT: u32 = 11;
+
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Header {

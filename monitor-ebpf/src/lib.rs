@@ -5,6 +5,7 @@ pub mod cache;
 pub mod census;
 pub mod descent;
 pub mod event;
+pub mod exits;
 pub mod files;
 pub mod shares;
 
@@ -34,6 +35,11 @@ pub enum Field {
     TaskSignal,
     TaskMm,
     TaskFs,
+    TaskExitCode,
+    TaskRuntime,
+    TaskRunDelay,
+    TaskReadBytes,
+    TaskWriteBytes,
     TaskCredentials,
     TaskRealCredentials,
     CredentialsUid,

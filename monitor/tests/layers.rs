@@ -102,7 +102,7 @@ fn domain_names_no_scheduler_and_does_no_io() {
 }
 
 /// The parts of the model, each of which may use only those before it.
-const MODEL: [&str; 14] = [
+const MODEL: [&str; 15] = [
     "policy",
     "task",
     "agenda",
@@ -113,6 +113,7 @@ const MODEL: [&str; 14] = [
     "jobs",
     "history",
     "processes",
+    "accounting",
     "memory",
     "leftovers",
     "epilogs",

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use super::record::{self, Phase, Record};
 use crate::domain::allocation::JobId;
 use crate::domain::evidence::Tree;
+use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::layout::{Layout, Locking};
@@ -34,6 +35,7 @@ pub static RULES: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    script: Script::FirstAttached,
     how_to_ask: |_| None,
     life: SignOfLife::Other("owner"),
     end: ProofOfEnd::SelfManaged,

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::driver::RULES;
 use crate::domain::report::{Finding, Report};
+use crate::domain::verdict::Verdict;
 
 const NOTE: &str =
     "only your own allocations are shown; root and `reader_group` see the whole node";
@@ -17,6 +18,8 @@ pub fn keep_to_jobs(ids: &BTreeSet<String>, report: Report) -> Report {
     };
     let mut jobs = report.jobs;
     jobs.retain(|job| is_own(&job.scheduler, &job.id) && !job.cgroups.is_empty());
+    let used = jobs.iter_mut().filter_map(|job| job.used.as_mut());
+    used.flat_map(|used| &mut used.verdicts).for_each(Verdict::keep_to_user);
     Report {
         schema: report.schema,
         cgroups: report.cgroups,
@@ -43,6 +46,7 @@ mod tests {
             oom_kills: 0,
             user: None,
             array_id: None,
+            used: None,
         }
     }
 

@@ -1,19 +1,24 @@
 //! `cgsteward history`
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
 use super::output;
+use crate::domain::exit::Exit;
 use crate::domain::history::{Gap, GapReason, History, JobHistory};
 use crate::domain::job::show_id;
 use crate::domain::report::SCHEMA;
 use crate::domain::scheduler::Schedulers;
 use crate::domain::text::{bytes, count, printable};
-use crate::kernel;
+use crate::domain::used::Fit;
+use crate::domain::values::parse_duration;
 use crate::node::Node;
 use crate::node::config::Config;
 use crate::serve::control;
+use crate::{kernel, observe};
 
 /// The most gaps that follow a list of jobs.
 const MAX_GAPS_SHOWN: usize = 5;
@@ -22,14 +27,29 @@ const MAX_GAPS_SHOWN: usize = 5;
 pub struct Flags {
     /// Tell all that is known of this job, given as 7, as the array task 6_5, or as the whole array 6
     job: Option<String>,
+    /// Only the jobs of this user, given by name or by uid
+    #[arg(long)]
+    user: Option<String>,
+    /// Only the jobs that ran within this time, such as 2h or 7d
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    since: Option<Duration>,
 }
 
-pub fn run(config: Config, Flags { job }: Flags, json: bool) -> Result<()> {
+pub fn run(config: Config, Flags { job, user, since }: Flags, json: bool) -> Result<()> {
     let schedulers = config.registry();
-    let History { jobs, unwatched } = match kernel::is_root() {
+    let History { mut jobs, mut unwatched } = match kernel::is_root() {
         true => Node::new(config).history(job.as_deref())?,
         false => control::history(&config.socket, job.clone())?,
     };
+    if let Some(user) = user {
+        jobs.retain(|job| {
+            job.user.as_ref() == Some(&user) || job.uid.is_some_and(|uid| uid.0.to_string() == user)
+        });
+    }
+    if let Some(first) = since.map(observe::history::date) {
+        jobs.retain(|job| job.ran_since(&first));
+        unwatched.retain(|gap| gap.until.as_ref().is_none_or(|until| *until >= first));
+    }
     match job {
         _ if json => {
             return output::json(&json!({"schema": SCHEMA, "jobs": jobs, "unwatched": unwatched}));
@@ -42,7 +62,18 @@ pub fn run(config: Config, Flags { job }: Flags, json: bool) -> Result<()> {
             printable(&id)
         ))?,
         None => {
-            let header = ["JOB", "USER", "STARTED (UTC)", "ENDED", "PEAK", "LIMIT", "EVENTS"];
+            let header = [
+                "JOB",
+                "USER",
+                "STARTED (UTC)",
+                "ENDED",
+                "EXIT",
+                "CPU",
+                "RESIDENT",
+                "PEAK",
+                "LIMIT",
+                "EVENTS",
+            ];
             output::table(header, jobs.iter().map(row))?;
         }
         Some(_) => {
@@ -73,12 +104,31 @@ fn date(time: &str) -> String {
     time.get(..19).unwrap_or(time).replace('T', " ")
 }
 
-fn row(job: &JobHistory) -> [String; 7] {
+fn ran_for(job: &JobHistory) -> Option<Duration> {
+    let time = |date: &Option<String>| humantime::parse_rfc3339(date.as_ref()?).ok();
+    time(&job.ended)?.duration_since(time(&job.started)?).ok().filter(|ran| !ran.is_zero())
+}
+
+/// Its CPU time, against what its CPUs could have given.
+fn cpu_share(job: &JobHistory) -> Option<f64> {
+    Some(job.used.cpu_seconds? / (ran_for(job)?.as_secs_f64() * job.cpus? as f64))
+}
+
+fn describe_fit(Fit { cpus, memory_bytes }: Fit) -> Option<String> {
+    let cpus = cpus.and_then(|cpus| Some(count(cpus.try_into().ok()?, "CPU", "CPUs")));
+    let parts = Vec::from_iter(cpus.into_iter().chain(memory_bytes.map(bytes)));
+    (!parts.is_empty()).then(|| format!("A request for {} would have fitted.", parts.join(" and ")))
+}
+
+fn row(job: &JobHistory) -> [String; 10] {
     let cells = [
         Some(show_id(&job.id, job.array_id.as_deref())),
         job.user.clone(),
         job.started.as_deref().map(date),
         job.ended.as_deref().map(date),
+        job.exit.map(Exit::brief),
+        cpu_share(job).map(|share| format!("{:.0}%", 100.0 * share)),
+        job.used.peak_resident_bytes.map(bytes),
         job.peak_bytes.map(bytes),
         job.limit_bytes.map(bytes),
         Some(job.summary()).filter(|summary| !summary.is_empty()),
@@ -92,7 +142,7 @@ fn story(job: &JobHistory, schedulers: &Schedulers) -> String {
         job.user.as_ref().map(|user| format!("user {user}")),
         job.cpus.and_then(|cpus| Some(count(cpus.try_into().ok()?, "CPU", "CPUs"))),
         job.limit_bytes.map(|limit| format!("memory limit {}", bytes(limit))),
-        job.peak_bytes.map(|peak| format!("peak {}", bytes(peak))),
+        job.peak_bytes.map(|peak| format!("peak {} with cache", bytes(peak))),
     ];
     let mut events = job.events();
     events.extend(job.started.as_deref().map(|time| (time, "started".to_owned())));
@@ -101,6 +151,9 @@ fn story(job: &JobHistory, schedulers: &Schedulers) -> String {
     let mut lines = vec![Vec::from_iter(facts.into_iter().flatten()).join(", ")];
     lines.extend(events.iter().map(|(time, words)| format!("  {} UTC  {words}", date(time))));
     lines.extend(job.ended.is_none().then(|| "It has not been seen to end.".to_owned()));
+    lines.extend(job.exit.map(|exit| format!("Its script {exit}.")));
+    lines.extend(job.used.describe(job.cpus, job.limit_bytes, ran_for(job)));
+    lines.extend(describe_fit(job.would_fit));
     lines.extend(job.unwatched.iter().map(describe_gap));
     lines.push(job.why_killed().join(" "));
     lines.push(where_to_ask(job, schedulers));

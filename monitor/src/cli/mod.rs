@@ -11,6 +11,7 @@ mod events;
 mod generate;
 mod history;
 mod leftovers;
+mod memory;
 mod output;
 mod ps;
 mod reclaim;
@@ -78,6 +79,8 @@ enum Command {
     Ps(ps::Flags),
     /// List the tmpfs files and shared memory that ended jobs left
     Leftovers,
+    /// Show where the node's memory is, by owner and by kind
+    Memory,
     /// Remove leaked cgroups once
     Clean(clean::Flags),
     /// Stream cgroup events, with the job and the process that caused each
@@ -226,6 +229,7 @@ pub fn main() -> ExitCode {
         (Command::Events(flags), Ok(config)) => events::run(&config, &flags, json),
         (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),
         (Command::Leftovers, Ok(config)) => leftovers::run(config, json),
+        (Command::Memory, Ok(config)) => memory::run(config, json),
         (Command::Dying, Ok(config)) => dying::run(config, json),
         (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
         (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),

@@ -30,6 +30,7 @@ pub fn scan_alone(node: &Node) -> Result<Model> {
     let mut model = node.scan(node.policy(None, false))?;
     // A root without the memory controller has no pressure to report.
     node.read_memory(&mut model, false).ok();
+    model.apply(node.perform(Task::ReadAccount(model.account_query()), model.roots()), now());
     model.apply(node.perform(model.check_all_placements(), model.roots()), now());
     model.apply(node.perform(model.find_blocked(), model.roots()), now());
     model.apply(node.perform(Task::ReadProcesses, model.roots()), now());

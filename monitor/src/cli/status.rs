@@ -4,7 +4,10 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{Shared, output};
-use crate::domain::job::is_job_id;
+use crate::domain::job::{is_job_id, show_id};
+use crate::domain::report::State;
+use crate::domain::text::count;
+use crate::domain::used::Used;
 use crate::serve::control;
 
 #[derive(Args)]
@@ -24,5 +27,23 @@ pub fn run(shared: &Shared, flags: &Flags) -> Result<()> {
         let is_shown = |id: &String| id == wanted || report.jobs.iter().any(|job| job.id == *id);
         report.findings.retain(|finding| finding.job.as_ref().is_some_and(is_shown));
     }
-    output::report(&report, shared.json)
+    output::report(&report, shared.json)?;
+    if shared.json {
+        return Ok(());
+    }
+    // Without a job's name, only what is wrong with each is said.
+    for job in report.jobs.iter().filter(|job| job.state == State::Running) {
+        let (mut lines, used) = (Vec::new(), job.used.as_deref().cloned().unwrap_or_default());
+        if job.oom_kills > 0 {
+            let victims = count(job.oom_kills.try_into()?, "process", "processes");
+            lines.push(format!("The OOM killer has ended {victims}."));
+        }
+        let brief = Used { verdicts: used.verdicts.clone(), ..Used::default() };
+        lines.extend(if flags.job.is_some() { used } else { brief }.describe(None, None, None));
+        if !lines.is_empty() {
+            let id = show_id(&job.id, job.array_id.as_deref());
+            output::line(&format!("\n{} job {id}:\n{}", job.scheduler, lines.join("\n")))?;
+        }
+    }
+    Ok(())
 }

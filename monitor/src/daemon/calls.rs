@@ -22,8 +22,9 @@ use crate::serve::metrics::Metrics;
 
 /// Any user can have the history read, so that is done for one at a time.
 static HISTORY_READER: Mutex<()> = Mutex::const_new(());
-/// The same for a listing of all tmpfs files.
+/// The same for a listing of all tmpfs files, and for the account of the node's memory.
 static LEFTOVERS_READER: Mutex<()> = Mutex::const_new(());
+static MEMORY_READER: Mutex<()> = Mutex::const_new(());
 /// Proving a call reads `/proc`, on a thread. Any user can call as a hook, so hooks have their own turns.
 static EPILOG_PROOFS: Semaphore = Semaphore::const_new(4);
 static HOOK_PROOFS: Semaphore = Semaphore::const_new(1);
@@ -109,6 +110,8 @@ pub fn answer(call: Call, services: Services, node: Arc<Node>, model: &Model) {
     let report = wants_report.then(|| model.report(now()));
     let lineages = matches!(request, Request::Descent).then(|| model.lineages());
     let creators = matches!(request, Request::Leftovers).then(|| model.creators(now()));
+    let query =
+        (matches!(request, Request::Memory) && model.is_ready()).then(|| model.account_query());
     let roots = model.roots().clone();
     // The reason can name any user's job.
     let allocator = allocator.map_err(|reason| match caller.reads_all {
@@ -167,6 +170,11 @@ pub fn answer(call: Call, services: Services, node: Arc<Node>, model: &Model) {
                 let _turn = LEFTOVERS_READER.lock().await;
                 let list = move || node.list_leftovers(&roots, &creators.unwrap_or_default());
                 Response::Leftovers(spawn_blocking(list).await??)
+            }
+            Request::Memory => {
+                let query = query.context("the first scan has not finished")?;
+                let _turn = MEMORY_READER.lock().await;
+                Response::Memory(spawn_blocking(move || node.read_account(&roots, query)).await??)
             }
             Request::Unkillable { record, run_id } => {
                 let list = move || unkillable::list(&node.config, record, run_id.as_deref());

@@ -316,8 +316,8 @@ impl Daemon {
         let now = now();
         self.metrics.count(&input, &self.model);
         self.logger.record(&self.model, &input, now);
-        // A reading of the supervisors changes nothing by itself: it asks for other readings.
-        if !matches!(input, Input::Supervisors(_) | Input::EpilogsAnswered) {
+        // These change no gauge and no finding. A reading of the supervisors only asks for other readings.
+        if !matches!(input, Input::Supervisors(_) | Input::Sampled(_) | Input::EpilogsAnswered) {
             self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
         }
         self.model.apply(input, now);

@@ -11,6 +11,7 @@ use crate::domain::action::Repair;
 use crate::domain::descent::RestoredDescent;
 use crate::kernel;
 use crate::kernel::ebpf::descent::DESCENT_PROBES;
+use crate::kernel::ebpf::exits::SIGNAL_PROBE;
 use crate::kernel::ebpf::files::FILES_PROBE;
 use crate::kernel::ebpf::probes::PROBES;
 use crate::kernel::ebpf::{Batch, Feed, brief};
@@ -33,7 +34,12 @@ pub struct Sight {
 /// Each probe has a series, whether or not it attaches later.
 pub fn publish_as_detached(node: &Node, metrics: &Metrics) {
     let files = (node.config.leftovers.max_files > 0).then_some(FILES_PROBE);
-    let names = PROBES.iter().map(|probe| probe.name).chain(DESCENT_PROBES).chain(files);
+    let names = PROBES
+        .iter()
+        .map(|probe| probe.name)
+        .chain(DESCENT_PROBES)
+        .chain([SIGNAL_PROBE])
+        .chain(files);
     names.for_each(|name| metrics.set_probe(name, false));
 }
 
@@ -65,6 +71,10 @@ pub fn attach(
                 Err(reason) => {
                     warn!("running without the probes on files, and so purging none: {reason}")
                 }
+            }
+            match node.programs()?.watch_signals() {
+                Ok(()) => metrics.set_probe(SIGNAL_PROBE, true),
+                Err(error) => warn!("running without the probe {SIGNAL_PROBE}: {}", brief(&error)),
             }
             (sight.restored, sight.first_batch) =
                 restore(node, &mut descent, succession, &mut attached.feed);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::descent::{DescentEvent, Lineage, SharedMap};
-use super::ids::{ProcessId, Uid};
+use super::ids::{Pid, ProcessId, Uid};
 use super::job::JobName;
 use super::leftovers::Kept;
 
@@ -39,6 +39,7 @@ pub struct SavedJob {
     pub array_id: Option<String>,
     pub may_be_in_array: bool,
     pub users: Vec<Uid>,
+    pub script: Option<Pid>,
     /// The job's top cgroup, as a hierarchy and a path.
     pub top: Option<(u32, String)>,
     pub first: Option<Lineage>,

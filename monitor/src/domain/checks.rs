@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::ids::ProcessId;
 use super::job::JobKey;
+use super::ram::MemoryOffer;
 use super::report::Finding;
 use super::roots::CgroupRef;
 use super::scheduler::Scheduler;
@@ -30,6 +31,7 @@ pub struct CheckResults {
     pub checks: Vec<Check>,
     /// What is worth knowing and needs no action.
     pub notes: Vec<String>,
+    pub memory_offers: Vec<MemoryOffer>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -102,6 +104,14 @@ impl CheckResults {
     /// Keeps the findings of each earlier check that could not run this time. All of a scheduler's
     /// checks depend on the one that is named after it, which reads its config.
     pub fn inherit(&mut self, earlier: Self) {
+        for offer in earlier.memory_offers {
+            let is_its = |check: &&Check| check.name.eq_ignore_ascii_case(offer.scheduler.name);
+            if self.memory_offers.is_empty()
+                && self.checks.iter().find(is_its).is_some_and(Check::is_inconclusive)
+            {
+                self.memory_offers.push(offer);
+            }
+        }
         for old in earlier.checks.into_iter().filter(|old| old.status == Status::Failed) {
             let Some(finding) = old.findings.first() else { continue };
             let reads_its_config = |check: &Check| {

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Checkpoint, Takeover};
 use super::event::Event;
-use super::ids::{ProcessId, Time, Uid};
+use super::exit::WaitStatus;
+use super::ids::{Pid, ProcessId, Time, Uid};
 use super::job::{JobKey, JobName};
 use super::processes::ProcessEntry;
 use super::report::State;
@@ -25,7 +27,9 @@ pub enum DescentEvent {
     /// A proved supervisor has started a lineage.
     Launch { lineage: Lineage, job: JobKey, supervisor: ProcessId, time: Time },
     /// A supervisor's child has run its first program as this user.
-    Exec { lineage: Lineage, user: Uid },
+    Exec { lineage: Lineage, user: Uid, pid: Pid, program: Bytes },
+    /// A process has ended that had an `Exec` or a `Move`.
+    Exit { lineage: Lineage, pid: Pid, status: WaitStatus, time: Time },
     /// An attach has ended one lineage for its task, and started another.
     Move { old: Option<Lineage>, lineage: Lineage, event: Event },
     /// Something of this lineage's has got no room in a map, for the first time.

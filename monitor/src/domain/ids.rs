@@ -54,7 +54,9 @@ pub struct ProcessId {
 }
 
 /// A reading of `CLOCK_MONOTONIC`, the clock that also stamps kernel events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Time(pub Duration);
 
 impl Time {

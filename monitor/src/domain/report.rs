@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumIter, EnumString, IntoStaticStr, VariantNames};
 
 use super::processes::{ProcessEntry, Spared, short_id};
+use super::used::Used;
 
 pub const SCHEMA: u32 = 1;
 
@@ -98,7 +99,9 @@ impl Report {
                 && !running.contains(&(finding.scheduler.as_ref(), finding.job.as_ref()))
         });
         if watched.roots == self.roots {
-            self.findings.extend(outlived.cloned());
+            self.findings.retain(|finding| finding.kind != FindingKind::MemoryShort);
+            let is_short = |finding: &&Finding| finding.kind == FindingKind::MemoryShort;
+            self.findings.extend(outlived.chain(watched.findings.iter().filter(is_short)).cloned());
             self.merge_process_findings(watched);
         }
         let mut told = BTreeSet::new();
@@ -143,6 +146,9 @@ pub struct JobReport {
     pub user: Option<String>,
     /// The job's id as an array task, such as `6_5`.
     pub array_id: Option<String>,
+    /// What it has used so far, if it is running and a daemon has sampled it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub used: Option<Box<Used>>,
 }
 
 #[derive(
@@ -272,6 +278,7 @@ pub enum FindingKind {
     OutsideJob,
     DeviceHeld,
     LeftoverMemory,
+    MemoryShort,
 }
 
 impl FindingKind {

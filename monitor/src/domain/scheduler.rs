@@ -7,6 +7,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
+use super::exit::Script;
 use super::ids::Uid;
 use super::job::JobKey;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
@@ -36,6 +37,7 @@ pub struct Rules {
     pub v1_limit_depth: usize,
     /// The commands with which a user asks the scheduler what became of the job with this id.
     pub how_to_ask: fn(&str) -> Option<String>,
+    pub script: Script,
     pub life: SignOfLife,
     pub end: ProofOfEnd,
 }

@@ -13,6 +13,7 @@ pub mod host_files;
 pub mod instance_lock;
 pub mod limits;
 pub mod line_file;
+pub mod meminfo;
 pub mod mounts;
 pub mod opener;
 mod page_cache;

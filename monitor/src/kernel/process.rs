@@ -19,6 +19,7 @@ use crate::domain::ids::{HierarchyId, Pid, ProcessId, Uid};
 use crate::domain::job::decimal;
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::CgroupRef;
+use crate::domain::sample::ThreadTimes;
 use crate::domain::text::Printable;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -31,6 +32,8 @@ pub struct Stat {
     pub state: char,
     pub threads: u64,
     pub resident_bytes: u64,
+    /// The CPU that it last ran on.
+    pub cpu: Option<usize>,
     /// SIGKILL is pending, or a signal is why it is exiting. Any fatal signal shows as one of those.
     pub killed: bool,
     flags: StatFlags,
@@ -118,7 +121,27 @@ fn read(pid: Pid, file: &str) -> io::Result<Vec<u8>> {
 }
 
 pub fn stat(pid: Pid) -> io::Result<Stat> {
-    let stat = procfs::process::Stat::from_read(read(pid, "stat")?.as_slice());
+    parse_stat(pid, &read(pid, "stat")?)
+}
+
+/// This costs the same however many threads the process has, which [`stat`] does not.
+pub fn thread_stat(pid: Pid, thread: Pid) -> io::Result<Stat> {
+    parse_stat(thread, &read(pid, &format!("task/{thread}/stat"))?)
+}
+
+/// How long a thread has run, and how long it has waited for a CPU.
+pub fn thread_times(thread: Pid) -> io::Result<ThreadTimes> {
+    // One read has the whole line, and this runs for every thread of every job.
+    let mut text = [0; 80];
+    let length = File::open(format!("/proc/{thread}/schedstat"))?.read(&mut text)?;
+    let mut times =
+        text[..length].split(|&byte| byte == b' ').filter_map(decimal).map(Duration::from_nanos);
+    let (run, wait) = times.next().zip(times.next()).ok_or(Errno::INVAL)?;
+    Ok(ThreadTimes { run, wait })
+}
+
+fn parse_stat(pid: Pid, text: &[u8]) -> io::Result<Stat> {
+    let stat = procfs::process::Stat::from_read(text);
     let stat = stat.map_err(io::Error::other)?;
     // A process that is being reaped has no parent and no session any more.
     let other = |pid: i32| u32::try_from(pid).map(Pid).map_err(|_| Errno::SRCH);
@@ -130,6 +153,7 @@ pub fn stat(pid: Pid) -> io::Result<Stat> {
         state: stat.state,
         threads: stat.num_threads.cast_unsigned(),
         resident_bytes: stat.rss * rustix::param::page_size() as u64,
+        cpu: stat.processor.and_then(|cpu| cpu.try_into().ok()),
         killed: stat.signal & 1 << (libc::SIGKILL - 1) != 0
             || stat.flags & StatFlags::PF_EXITING.bits() != 0
                 && stat.exit_code.is_some_and(|status| libc::WTERMSIG(status) != 0),

@@ -1,6 +1,6 @@
 //! Facts about the whole machine.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::domain::sample::NodeCpus;
 use crate::domain::usage::OwnUsage;
 
 /// The hardware threads of one core.
@@ -101,6 +102,28 @@ pub fn numa_nodes() -> Vec<usize> {
 pub fn cpu_count() -> u32 {
     let present = fs::read_to_string("/sys/devices/system/cpu/present").unwrap_or_default();
     parse_list(&present).and_then(|cpus| cpus.len().try_into().ok()).unwrap_or(1)
+}
+
+/// What each online CPU has done since boot, by its number. Interrupts are left out.
+pub fn cpu_times() -> io::Result<BTreeMap<usize, NodeCpus>> {
+    let tick = Duration::from_nanos(super::process::nanoseconds_per_tick());
+    let cpu = |line: &str| {
+        let mut numbers = line.strip_prefix("cpu")?.split(' ').map(|word| word.parse::<u64>().ok());
+        let [number, user, nice, system, _idle, io_wait] =
+            [(); 6].map(|()| numbers.next().flatten());
+        let time = |ticks: u64| tick.mul_f64(ticks as f64);
+        let times =
+            NodeCpus { count: 1, busy: time(user? + nice? + system?), io_wait: time(io_wait?) };
+        Some((number?.try_into().ok()?, times))
+    };
+    Ok(fs::read_to_string("/proc/stat")?.lines().filter_map(cpu).collect())
+}
+
+/// How many hardware threads the first core has.
+pub fn threads_per_core() -> u32 {
+    let list = fs::read_to_string("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list");
+    let siblings = parse_list(&list.unwrap_or_default()).unwrap_or_default();
+    siblings.len().try_into().unwrap_or(1).max(1)
 }
 
 /// The cores within the `permitted` CPUs, without those that have a `reserved` one.

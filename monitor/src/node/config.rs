@@ -83,6 +83,8 @@ pub struct HistoryConfig {
     pub max_mebibytes: u64,
     #[serde(deserialize_with = "interval")]
     pub max_age: Duration,
+    #[serde(deserialize_with = "interval")]
+    pub sample_interval: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -192,7 +194,12 @@ fn history_size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
 
 impl Default for HistoryConfig {
     fn default() -> Self {
-        Self { path: None, max_mebibytes: 16, max_age: Duration::from_hours(24 * 30) }
+        Self {
+            path: None,
+            max_mebibytes: 16,
+            max_age: Duration::from_hours(24 * 30),
+            sample_interval: Duration::from_secs(30),
+        }
     }
 }
 
@@ -365,7 +372,7 @@ impl Config {
     }
 
     pub fn history_file(&self) -> HistoryFile {
-        let HistoryConfig { path, max_mebibytes, max_age } = self.history.clone();
+        let HistoryConfig { path, max_mebibytes, max_age, .. } = self.history.clone();
         let path = path.unwrap_or_else(|| self.audit_log.with_file_name("history.jsonl"));
         HistoryFile { path, max_bytes: max_mebibytes << 20, max_age }
     }
@@ -401,6 +408,7 @@ impl Config {
             seek_kill_proof,
             stuck_after: self.kill.stuck_after,
             overdue_after: self.overdue_after,
+            sample_interval: self.history.sample_interval,
             ask_intervals: registry
                 .iter()
                 .filter_map(|one| Some((one, registry.driver(one).controller()?.ask_interval())))

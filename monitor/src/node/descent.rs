@@ -13,6 +13,7 @@ use crate::domain::descent::{DescentEvent, DescentRecord, JobLabel, Lineage, Res
 use crate::domain::ids::ProcessId;
 use crate::kernel::ebpf::brief;
 use crate::kernel::ebpf::descent::DescentMap;
+use crate::kernel::ebpf::exits::ExitedMap;
 use crate::kernel::ebpf::feed::Launch;
 use crate::kernel::ebpf::files::FileMap;
 use crate::kernel::ebpf::probes::Attached;
@@ -24,6 +25,8 @@ pub struct Descent {
     pub map: DescentMap,
     /// The map of traced files, or the reason why files are not traced.
     pub files: Result<FileMap>,
+    /// `None` on a kernel that does not keep the counters.
+    pub exited: Option<ExitedMap>,
     /// `None` where another daemon has the socket, and so the file beside it.
     file: Option<PathBuf>,
     traced_since: u64,
@@ -36,8 +39,10 @@ impl Descent {
         let map =
             node.programs()?.follow_descent(attached, &node.registry, &node.registry.trusted)?;
         let files = node.programs()?.trace_files(attached, map.shares.clone());
+        let exited = node.programs()?.count_exited_threads().ok();
         Ok(Self {
             map,
+            exited,
             files: files.map_err(|error| brief(&error)),
             file: has_socket.then(|| node.config.socket.with_added_extension("descent")),
             traced_since: process::ticks_now(),

@@ -23,6 +23,7 @@ use crate::domain::history::{History, JobHistory};
 use crate::domain::memory::{Census, Dying, MemcgReading};
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy};
 
+use crate::domain::ram::{Account, AccountQuery};
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Supervisors;
 use crate::execute::Executor;
@@ -159,6 +160,15 @@ impl Node {
         let jobs = self.config.history_file().read().unwrap_or_default().jobs.into_iter();
         let ids = BTreeMap::from_iter(jobs.filter_map(|job| Some((job.run_id?, job.id))));
         census.replace_run_ids(&self.registry, |run| ids.get(&run.name.to_string()).cloned());
+    }
+
+    /// A fresh reading of who has the node's memory, with the largest slab caches.
+    pub fn read_account(&self, roots: &Roots, query: AccountQuery) -> Result<Account> {
+        crate::observe::ram::read(
+            roots,
+            &self.registry,
+            &AccountQuery { wants_slabs: true, ..query },
+        )
     }
 
     /// A model that has seen one scan.

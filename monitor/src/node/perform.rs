@@ -17,6 +17,7 @@ use crate::kernel;
 use crate::observe::epilog::EpilogReader;
 use crate::observe::exempt::SiteExemptions;
 use crate::observe::process_table::ProcessReader;
+use crate::observe::sample::Sampler;
 use crate::observe::{self, processes};
 use crate::scheduler::checks::{CheckOptions, check_all};
 use crate::scheduler::supervisors::SupervisorCache;
@@ -54,6 +55,21 @@ impl Node {
             Task::Measure(jobs) => {
                 let with_parts = self.config.job_metrics.steps;
                 Input::Measured(observe::usage::measure(roots, registry, &jobs, with_parts))
+            }
+            Task::SampleJobs(jobs) => {
+                let descent = self.descent.get();
+                let sampler = Sampler {
+                    roots,
+                    registry,
+                    supervisors: &|| self.supervisors(),
+                    descent: descent.map(|descent| &descent.map),
+                    exited: descent.and_then(|descent| descent.exited.as_ref()),
+                };
+                Input::Sampled(sampler.sample(&jobs))
+            }
+            Task::ReadAccount(query) => {
+                let account = observe::ram::read(roots, registry, &query);
+                Input::Account(account.map(Box::new).map_err(TaskError::new))
             }
             Task::ReadDetails(jobs) if jobs.is_empty() => Input::Details(Vec::new()),
             Task::ReadDetails(jobs) => {

@@ -53,7 +53,8 @@ pub fn start_watch(sees_oom_kills: bool) -> Watch {
     }
 }
 
-fn date(ago: Duration) -> String {
+/// The date of a moment that long ago, as the history writes it.
+pub fn date(ago: Duration) -> String {
     let time = SystemTime::now().checked_sub(ago).filter(|time| *time > SystemTime::UNIX_EPOCH);
     humantime::format_rfc3339_millis(time.unwrap_or(SystemTime::UNIX_EPOCH)).to_string()
 }

@@ -12,6 +12,8 @@ pub mod memory;
 mod placement;
 pub mod process_table;
 pub mod processes;
+pub mod ram;
+pub mod sample;
 mod scan;
 pub mod self_check;
 pub mod usage;

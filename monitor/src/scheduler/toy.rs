@@ -14,6 +14,7 @@ use crate::domain::action::{ActionResult, Operation};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, Verdict};
 use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::{Inspection, JobSnapshot, Members, Scan, Tree, TreeContents};
+use crate::domain::exit::Script;
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, Time, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
 use crate::domain::layout::{Layout, Locking};
@@ -43,6 +44,7 @@ static TOY: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    script: Script::Unknown,
     how_to_ask: |_| None,
     life: SignOfLife::Other("entry in toyd"),
     end: ProofOfEnd::Controller(ControllerRules {

@@ -6,14 +6,15 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
 use crate::cli::events::{JobIds, Line};
-use crate::cli::scan;
+use crate::cli::{memory, scan};
 use crate::domain::ids::Time;
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::Input;
+use crate::domain::ram::{Account, OwnerShare};
 use crate::domain::report::{Finding, JobReport, Report};
 use crate::domain::text::{bytes, count, printable, span};
 use crate::domain::usage::{PRESSURES, ResourceUsage};
@@ -102,6 +103,7 @@ fn inspect(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
         Update::Rows(Pane::Jobs, Ok(report.jobs.iter().map(job).collect())),
         Update::Rows(Pane::Findings, Ok(report.findings.iter().map(finding_row).collect())),
         Update::Rows(Pane::Dying, memory.and_then(|memory| dying_rows(&memory))),
+        Update::Rows(Pane::Memory, model.account().map(memory_rows).context("it cannot be read")),
     ])
 }
 
@@ -203,6 +205,32 @@ fn finding_row(finding: &Finding) -> Row {
     }
 }
 
+fn memory_rows(account: &Account) -> Vec<Row> {
+    let kinds =
+        account.by_kind.iter().map(|it| format!("{} {}", <&str>::from(it.kind), bytes(it.bytes)));
+    let kinds = format!("The whole node, by kind: {}.", Vec::from_iter(kinds).join(", "));
+    let row = |share: &OwnerShare| Row {
+        name: share.owner.clone(),
+        cells: vec![
+            Cell::text(&share.owner),
+            Cell::number(Some(share.bytes), bytes),
+            Cell::number(Some(share.reclaimable_bytes), bytes),
+            Cell::text(memory::bar(share.bytes, share.reclaimable_bytes, account.total_bytes, 20)),
+        ],
+        detail: vec![
+            format!(
+                "{}: {}, of which {} can be reclaimed.",
+                share.owner,
+                bytes(share.bytes),
+                bytes(share.reclaimable_bytes)
+            ),
+            kinds.clone(),
+        ],
+        alarming: false,
+    };
+    account.by_owner.iter().map(row).collect()
+}
+
 fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>> {
     let row = |(owner, (dying, pinned)): (String, (usize, u64))| Row {
         cells: vec![
@@ -243,6 +271,7 @@ mod tests {
             oom_kills: 0,
             user: None,
             array_id: None,
+            used: None,
         };
         let stray = Finding {
             scheduler: Some("slurm".into()),

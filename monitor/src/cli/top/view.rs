@@ -15,6 +15,7 @@ pub enum Pane {
     Findings,
     Dying,
     Events,
+    Memory,
 }
 
 impl Pane {
@@ -36,6 +37,12 @@ impl Pane {
             ],
             Self::Findings => &[("FINDING", Some(18)), ("OF", Some(20)), ("EVIDENCE", None)],
             Self::Dying => &[("OWNER", None), ("DYING", Some(8)), ("PINNED", Some(10))],
+            Self::Memory => &[
+                ("OWNER", None),
+                ("SIZE", Some(10)),
+                ("RECLAIMABLE", Some(11)),
+                ("SHARE", Some(20)),
+            ],
             Self::Events => {
                 &[("UTC", Some(8)), ("EVENT", Some(9)), ("CGROUP", None), ("DETAILS", None)]
             }
@@ -110,7 +117,7 @@ pub struct Table {
 pub struct View {
     pub summary: String,
     pub pane: Pane,
-    tables: [Table; 4],
+    tables: [Table; Pane::VARIANTS.len()],
     pub filter: String,
     pub typing: bool,
     /// The row that is open, and how far down it is scrolled.
@@ -186,7 +193,7 @@ impl View {
             }
             KeyCode::Tab | KeyCode::Right => self.show((pane + 1) % panes),
             KeyCode::BackTab | KeyCode::Left => self.show((pane + panes - 1) % panes),
-            KeyCode::Char(digit @ '1'..='4') => self.show(digit as usize - '1' as usize),
+            KeyCode::Char(digit @ '1'..='5') => self.show(digit as usize - '1' as usize),
             KeyCode::Down | KeyCode::Char('j') => self.step(1),
             KeyCode::Up | KeyCode::Char('k') => self.step(-1),
             KeyCode::PageDown => self.step(PAGE),

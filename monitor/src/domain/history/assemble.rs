@@ -10,6 +10,7 @@ use super::{
     Dated, Entry, Fact, Gap, GapReason, History, JobDetails, JobHistory, RunIdentity, Stamp,
 };
 use crate::domain::ids::{Pid, ProcessId};
+use crate::domain::used::Fit;
 
 /// What the reader of the history knows of the present.
 pub struct Present<'a> {
@@ -114,6 +115,12 @@ fn sort_into_stretches(
                 stretches.len() - 1
             }
         };
+        if let Fact::Used { is_final: true, used } = fact {
+            let earlier = std::iter::successors(Some(index), |&it| stretches[it].predecessor);
+            let ended = earlier.take(2).find(|&it| stretches[it].job.ended.is_some());
+            stretches[ended.unwrap_or(index)].job.used = *used;
+            continue;
+        }
         stretches[index].add(time, fact, stamp);
         let JobDetails { id, run_id, uid, .. } = &stretches[index].details;
         // Whoever finds a directory after its supervisor has gone knows only its run id.
@@ -168,6 +175,9 @@ impl Run {
                 job.unwatched.retain(|gap| gap.reason != reason);
                 job.unwatched.push(Gap { from: None, until: Some(time), reason });
             }
+            Fact::Exited { exit } => job.exit = Some(exit),
+            Fact::Used { used, .. } => job.used = *used,
+            Fact::NodeMemory(what) => _ = job.node_memory.get_or_insert(Dated { time, what }),
             Fact::OomKill(what) => job.oom_kills.push(Dated { time, what }),
             Fact::Moved(what) => job.moves.push(Dated { time, what }),
             Fact::Finding(what) => job.findings.push(Dated { time, what }),
@@ -250,6 +260,9 @@ impl Run {
         if rest.peak_bytes.is_some() {
             (job.peak_bytes, job.limit_bytes) = (rest.peak_bytes, rest.limit_bytes);
         }
+        job.exit = rest.exit.or(job.exit);
+        job.used.join(rest.used);
+        job.node_memory = job.node_memory.take().or(rest.node_memory);
         job.oom_kills.extend(rest.oom_kills);
         job.moves.extend(rest.moves);
         job.unkillable.extend(rest.unkillable);
@@ -267,6 +280,10 @@ impl Run {
         let (job, JobDetails { id, run_id, array_id, uid, user, cpus, limit_bytes }) =
             (self.job, self.details);
         let (id, limit_bytes) = (id.unwrap_or(job.id), job.limit_bytes.or(limit_bytes));
-        JobHistory { id, run_id, array_id, uid, user, cpus, limit_bytes, ..job }
+        // A job that was cut short or partly seen may need more than it was seen to use.
+        let is_whole = job.ended.is_some() && job.unwatched.is_empty();
+        let fit = job.used.fit(job.peak_bytes, !job.oom_kills.is_empty());
+        let would_fit = if is_whole { fit } else { Fit::default() };
+        JobHistory { id, run_id, array_id, uid, user, cpus, limit_bytes, would_fit, ..job }
     }
 }

@@ -5,11 +5,15 @@ use serde::{Deserialize, Serialize};
 use super::{
     ActionNote, FindingNote, Gap, LimitOwner, MAX_EVENTS_PER_RUN, OomKill, StuckProcesses, TaskMove,
 };
+use crate::domain::exit::Exit;
 use crate::domain::ids::Uid;
 use crate::domain::job::is_job_id;
+use crate::domain::ram::Holders;
 use crate::domain::report::FindingKind;
 use crate::domain::scheduler::{ProofOfEnd, Schedulers};
 use crate::domain::text::{bytes, count};
+use crate::domain::used::{Fit, Used};
+use crate::domain::verdict::Verdict;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dated<T> {
@@ -29,7 +33,7 @@ pub struct History {
 }
 
 /// One run of a job on this node. The field names are a public interface.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobHistory {
     pub scheduler: String,
     pub id: String,
@@ -44,7 +48,14 @@ pub struct JobHistory {
     pub cpus: Option<u64>,
     pub limit_bytes: Option<u64>,
     pub peak_bytes: Option<u64>,
+    #[serde(flatten)]
+    pub used: Used,
+    #[serde(default)]
+    pub would_fit: Fit,
+    pub exit: Option<Exit>,
     pub oom_kills: Vec<Dated<OomKill>>,
+    /// Who had the node's memory when it first ran out and killed a process of the job's.
+    pub node_memory: Option<Dated<Holders>>,
     pub moves: Vec<Dated<TaskMove>>,
     pub unkillable: Vec<Dated<StuckProcesses>>,
     pub findings: Vec<Dated<FindingNote>>,
@@ -59,6 +70,13 @@ impl JobHistory {
             || self.run_id.as_deref() == Some(wanted)
     }
 
+    /// Whether it ran at or after this date. A run whose daemon went and never found it again counts
+    /// until then.
+    pub fn ran_since(&self, date: &str) -> bool {
+        let lost = || self.unwatched.iter().find(|gap| gap.until.is_none())?.from.as_ref();
+        self.ended.as_ref().or_else(lost).is_none_or(|last| last.as_str() >= date)
+    }
+
     /// Drops what concerns other users, and says whether the job is this one's.
     pub fn keep_to_user(&mut self, uid: Uid, schedulers: &Schedulers) -> bool {
         // Where users choose the ids, what outlasts a job may be of another's job with the same id.
@@ -70,6 +88,8 @@ impl JobHistory {
         for stuck in &mut self.unkillable {
             stuck.what.processes.retain(|process| process.uid == uid);
         }
+        self.used.verdicts.iter_mut().for_each(Verdict::keep_to_user);
+        self.node_memory.iter_mut().for_each(|holders| holders.what.keep_to_classes());
         self.uid == Some(uid)
     }
 
@@ -121,6 +141,9 @@ impl JobHistory {
             (false, false) => sentences.push("It may have had more OOM kills.".to_owned()),
             (false, true) => {}
         }
+        if let Some(Dated { what: holders, .. }) = &self.node_memory {
+            sentences.push(format!("Just after the node ran out, {holders}."));
+        }
         if self.actions.iter().any(|action| action.what.action.starts_with("kill")) {
             sentences.push("After it had ended, cgsteward signalled what it left.".into());
         }
@@ -135,6 +158,7 @@ impl JobHistory {
         ];
         let counted = counted.into_iter().filter(|(total, ..)| *total > 0);
         let mut words = Vec::from_iter(counted.map(|(total, one, many)| count(total, one, many)));
+        words.extend(self.used.verdicts.iter().map(|verdict| verdict.kind.to_string()));
         words.extend(self.unkillable.first().map(|_| "unkillable".to_owned()));
         words.extend(self.findings.iter().map(|found| found.what.kind.clone()));
         let actions = self.actions.iter().map(|action| &action.what);

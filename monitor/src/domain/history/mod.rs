@@ -16,14 +16,17 @@ pub use self::assemble::{Present, assemble};
 pub use self::gap::{Gap, GapReason};
 pub use self::job::{Dated, History, JobHistory};
 pub use self::stamp::Stamp;
+use super::exit::Exit;
 use super::ids::{Pid, ProcessId, Time, Uid};
+use super::ram::Holders;
+use super::used::Used;
 
 /// The most OOM kills and moves that are recorded for a run. A user can cause both at will, and so
 /// could push others' jobs out of the file.
 pub const MAX_EVENTS_PER_RUN: usize = 32;
 
 /// One fact about one job, or about the whole node.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub scheduler: String,
     /// The job's id, or the name of its directory.
@@ -47,7 +50,7 @@ impl Entry {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Fact {
     /// Each daemon says this of a job that it finds running.
@@ -72,7 +75,18 @@ pub enum Fact {
         limit_bytes: Option<u64>,
     },
     Ended,
+    /// Its script has ended.
+    Exited {
+        exit: Exit,
+    },
+    /// A final one follows the run's end, by when the job's next run may have started.
+    Used {
+        is_final: bool,
+        used: Box<Used>,
+    },
     OomKill(OomKill),
+    /// The node ran out of memory, and the victim was a process of the job's.
+    NodeMemory(Holders),
     Moved(TaskMove),
     Finding(FindingNote),
     Action(ActionNote),

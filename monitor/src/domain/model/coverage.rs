@@ -19,9 +19,10 @@ use crate::domain::supervisors::Liveness;
 pub struct Coverage {
     settings: bool,
     memory: bool,
+    account: bool,
     blocked_processes: bool,
     placements: bool,
-    /// Unlike the others, this is false again after a reading that failed.
+    /// This and `account` are false again after a reading that failed.
     processes: bool,
 }
 
@@ -30,6 +31,7 @@ impl Coverage {
         match input {
             Input::SettingsChecked(_) => self.settings = true,
             Input::Memory(_) => self.memory = true,
+            Input::Account(account) => self.account = account.is_ok(),
             Input::Blocked(_) => self.blocked_processes = true,
             Input::PlacementChecked(_) => self.placements = true,
             Input::Processes(table) => self.processes = table.is_ok(),
@@ -88,6 +90,9 @@ impl Coverage {
 
         if !self.memory || memory.may_be_out_of_ids(&node.inventory) {
             unseen.insert(KmemPressure);
+        }
+        if !self.account || !self.settings || not_run().any(|check| reads_a_config(check.name)) {
+            unseen.insert(MemoryShort);
         }
         if !self.processes {
             unseen.extend([OutsideJob, DeviceHeld]);

@@ -1,9 +1,10 @@
 //! The model of the node: it takes [`Input`]s, and hands out [`Task`]s whose results are inputs.
 //!
 //! Each subject has a folder with its state, its findings and its planners. A subject uses only those
-//! before it in this order: `jobs`, `history`, `processes`, `memory`, `leftovers`, `epilogs`. This file
+//! before it in this order: `jobs`, `history`, `processes`, `accounting`, `memory`, `leftovers`, `epilogs`. This file
 //! passes each input to the subjects that it concerns.
 
+mod accounting;
 mod agenda;
 mod budgets;
 mod controllers;
@@ -26,6 +27,7 @@ mod task;
 
 use std::sync::Arc;
 
+use self::accounting::Accounting;
 use self::agenda::Agenda;
 use self::coverage::Coverage;
 use self::epilogs::Epilogs;
@@ -43,7 +45,7 @@ use super::action::{ActionResult, Operation};
 use super::controller::ControllerAnswer;
 use super::descent::{DescentEvent, JobInstance};
 use super::error::TaskError;
-use super::event::Event;
+use super::event::{Change, Event};
 use super::evidence::{Inspection, JobSnapshot, Scan};
 use super::history::{JobDetails, Watch};
 use super::ids::Time;
@@ -60,6 +62,7 @@ pub struct Model {
     jobs: Jobs,
     history: Recorder,
     processes: Processes,
+    accounting: Accounting,
     memory: Memory,
     leftovers: Leftovers,
     epilogs: Epilogs,
@@ -75,6 +78,7 @@ impl Model {
             jobs: Jobs::new(&policy, now),
             history: Recorder::new(now),
             processes: Processes::new(now),
+            accounting: Accounting::default(),
             memory: Memory::new(&policy, now),
             leftovers: Leftovers::new(now),
             epilogs: Epilogs::default(),
@@ -102,7 +106,8 @@ impl Model {
 
     /// The tasks to start now. The caller must answer each with one input.
     pub fn plan(&mut self, now: Time) -> Vec<Task> {
-        let Self { node, jobs, history, processes, memory, leftovers, epilogs, .. } = self;
+        let Self { node, jobs, history, processes, accounting, memory, leftovers, epilogs, .. } =
+            self;
         let mut agenda = Agenda::new(now);
         for _ in 0..MAX_ROUNDS {
             agenda.wake_at = None;
@@ -117,6 +122,7 @@ impl Model {
             );
             history.plan(node, &mut agenda);
             processes.plan(node, &mut agenda);
+            accounting.plan(node, &mut history.runs, &mut processes.state.descent, &mut agenda);
             memory.plan(node, &mut agenda);
             leftovers.plan(node, &processes.state, &mut agenda);
             node.controllers.plan(&node.policy, &mut agenda);
@@ -185,6 +191,9 @@ impl Model {
             Input::EscapedFound(found) => jobs.escaped.update(found, now),
 
             Input::Measured(measurements) => history.usage.on_measurements(node, measurements, now),
+            Input::Sampled(samples) => {
+                self.accounting.on_samples(node, &mut history.runs, &processes.state, samples, now)
+            }
             Input::FinalUsage(usage) => {
                 if let Some(dir) = node.policy.schedulers.job_of(&usage.path) {
                     history.runs.on_final_usage(&node.under_its_id(dir), &usage);
@@ -207,6 +216,7 @@ impl Model {
                         node.run_ids.on_title(*supervisor, job)
                     }
                     DescentEvent::Exec { .. }
+                    | DescentEvent::Exit { .. }
                     | DescentEvent::Move { .. }
                     | DescentEvent::Untraced { .. } => None,
                 };
@@ -237,6 +247,9 @@ impl Model {
             Input::MemoryCounted(count) => {
                 memory.census.on_count(node, &mut memory.state, count, now)
             }
+            Input::Account(account) => {
+                memory.account.on_account(node, &mut history.runs, account.ok().map(|it| *it), now)
+            }
             Input::MkdirFailed(mkdir) => {
                 memory.state.on_failed_mkdir(mkdir, &node.policy, &node.inventory, now)
             }
@@ -264,7 +277,13 @@ impl Model {
         }
         if let Some(dir) = self.jobs.on_event(&mut self.node, event, now) {
             self.learn_run_id_from_event(&dir.key, event, now);
-            self.history.runs.on_event(&self.node.under_its_id(dir), event);
+            let dir = self.node.under_its_id(dir);
+            self.history.runs.on_event(&dir, event);
+            if let Change::OomKill { limit_bytes: None, .. } = event.change {
+                self.memory
+                    .account
+                    .on_node_oom_kill(self.history.runs.instance(&dir.key), event.time);
+            }
         }
     }
 

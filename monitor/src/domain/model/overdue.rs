@@ -98,6 +98,8 @@ fn describe(task: &Task) -> String {
         Task::FindBlocked(_) => "the search for processes that cannot die",
         Task::FindEscaped(_) => "the search for tasks that escaped",
         Task::Measure(_) => "the measuring of jobs",
+        Task::SampleJobs(_) => "a sample of what jobs have used",
+        Task::ReadAccount(_) => "the reading of who has the node's memory",
         Task::ReadDetails(_) => "the reading of jobs' users and limits",
         Task::WriteHistory(_) => "a write to the history",
         Task::ReadProcesses => "the reading of all processes",

@@ -40,6 +40,8 @@ pub struct Policy {
     pub ask_intervals: BTreeMap<Scheduler, Duration>,
     /// How long a user may have processes and no job. `None` if that is allowed here.
     pub outside_after: Option<Duration>,
+    /// The time between two samples of what the running jobs use.
+    pub sample_interval: Duration,
     pub memory: MemoryPolicy,
     pub leftovers: LeftoverPolicy,
     /// `None` if the jobs' usage is not wanted.

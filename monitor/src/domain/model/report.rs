@@ -7,7 +7,7 @@ use super::Model;
 use super::history::DetailsPlanner;
 use super::jobs::{Job, Jobs, PlacementPlanner, StuckPlanner};
 use super::leftovers::LeftoverView;
-use super::memory::{CensusPlanner, ReclaimTarget};
+use super::memory::{AccountPlanner, CensusPlanner, ReclaimTarget};
 use super::processes::SilentJob;
 use super::task::Task;
 use crate::domain::action::{Action, Reclaim};
@@ -19,6 +19,7 @@ use crate::domain::job::JobKey;
 use crate::domain::leftovers::{Kept, ListedJob};
 
 use crate::domain::memory::MemcgReading;
+use crate::domain::ram::{Account, AccountQuery};
 use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{Scheduler, Schedulers};
@@ -85,6 +86,15 @@ impl Model {
         CensusPlanner::task(&self.node, census)
     }
 
+    /// Who had the node's memory at the last reading.
+    pub fn account(&self) -> Option<&Account> {
+        self.memory.account.latest.as_ref()
+    }
+
+    pub fn account_query(&self) -> AccountQuery {
+        AccountPlanner::query(&self.node, &self.memory.state)
+    }
+
     pub fn check_all_placements(&self) -> Task {
         Task::CheckPlacement(PlacementPlanner::queries(&self.node, self.node.jobs.keys()))
     }
@@ -99,6 +109,8 @@ impl Model {
 
     /// The task that writes what the history still lacks, when the daemon has stopped watching.
     pub fn flush_history(&mut self, stopped: Time) -> Task {
+        let Self { node, history, processes, accounting, .. } = self;
+        accounting.on_stop(node, &mut history.runs, &processes.state.descent, stopped);
         self.history.runs.on_stop(stopped);
         self.history.write()
     }
@@ -211,7 +223,11 @@ impl Model {
         let describe = |(key, job): (&JobKey, &Job)| {
             let JobDetails { user, array_id, .. } =
                 self.history.runs.details(node.run_ids.job_of(key));
+            let run = self.history.runs.live_ref(node.run_ids.job_if_latest(key));
+            let used =
+                run.and_then(|run| self.accounting.used(node, &self.processes.state.descent, &run));
             JobReport {
+                used: used.map(Box::new),
                 user,
                 array_id,
                 oom_kills: job.placement().oom_kills,
@@ -308,6 +324,7 @@ impl Model {
             .chain(self.processes.state.findings(&self.node))
             .chain(self.leftover_view().findings())
             .chain(self.memory_pressure())
+            .chain(self.memory.account.finding(&self.node))
     }
 
     fn leftover_view(&self) -> LeftoverView<'_> {

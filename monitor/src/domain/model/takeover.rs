@@ -39,8 +39,11 @@ impl Model {
                     self.on_run_id(&run, job, now);
                 }
             }
-            DescentEvent::Exec { lineage, user } => {
-                self.processes.state.descent.on_exec(lineage, user);
+            DescentEvent::Exec { lineage, user, pid, program } => {
+                self.processes.state.descent.on_exec(lineage, user, pid, &program);
+            }
+            DescentEvent::Exit { lineage, pid, .. } => {
+                self.processes.state.descent.on_exit(lineage, pid);
             }
             DescentEvent::Move { old, lineage, event } => {
                 if let Some(dir) = self.node.policy.schedulers.job_of(&event.path) {

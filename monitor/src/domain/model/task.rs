@@ -20,8 +20,10 @@ use crate::domain::leftovers::{FileCreator, LeftoverSummary};
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::placement::{PlacementQuery, PlacementReport};
 use crate::domain::processes::ProcessTable;
+use crate::domain::ram::{Account, AccountQuery};
 use crate::domain::report::Finding;
 use crate::domain::roots::CgroupRef;
+use crate::domain::sample::{SampleQuery, Samples};
 use crate::domain::supervisors::Supervisors;
 use crate::domain::usage::Measurement;
 
@@ -47,6 +49,8 @@ pub enum Task {
     ReadDetails(Vec<JobTarget>),
     WriteHistory(Vec<(When, Entry)>),
 
+    SampleJobs(Vec<SampleQuery>),
+
     ReadProcesses,
     RecordDescent(DescentRecord),
 
@@ -56,6 +60,8 @@ pub enum Task {
     },
     /// Take only the kernel's own count of the memory cgroups.
     CountMemory,
+    /// Read who has the node's memory.
+    ReadAccount(AccountQuery),
 
     ReadLeftovers(Vec<(JobInstance, FileCreator)>),
 
@@ -88,6 +94,7 @@ pub enum Input {
 
     Measured(Vec<Measurement>),
     FinalUsage(FinalUsage),
+    Sampled(Samples),
     /// Each job comes with whether there is no more to learn of it.
     Details(Vec<(JobKey, JobDetails, bool)>),
     /// A failure hands the entries back.
@@ -105,6 +112,7 @@ pub enum Input {
 
     Memory(Result<MemcgReading, TaskError>),
     MemoryCounted(Option<KernelCount>),
+    Account(Result<Box<Account>, TaskError>),
     MkdirFailed(FailedMkdir),
 
     Leftovers(Result<Vec<(JobInstance, LeftoverSummary)>, TaskError>),

@@ -12,6 +12,7 @@ use aya_log::EbpfLogger;
 use bytes::Bytes;
 use cgsteward_ebpf::descent::TITLE_BYTES;
 use cgsteward_ebpf::event::{self, Header};
+use cgsteward_ebpf::exits;
 use cgsteward_ebpf::shares::Mark;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -23,6 +24,7 @@ use super::shares::no_room;
 use crate::domain::checkpoint::FeedPosition;
 use crate::domain::descent::{DescentEvent, Lineage};
 use crate::domain::event::{Actor, Change, Event, FailedMkdir, FinalUsage, MkdirErrno};
+use crate::domain::exit::{Sender, WaitStatus};
 use crate::domain::ids::{CgroupId, HierarchyId, Pid, ProcessId, Time, Uid};
 use crate::domain::path::CgroupPath;
 use crate::kernel::system::page_size;
@@ -79,7 +81,18 @@ impl Batch {
             event::MKDIR_FAILED => self.failed_mkdirs.push(failed_mkdir(header)),
             event::LAUNCH => self.launches.extend(launch(header, text)),
             event::EXEC => {
-                self.descents.push(DescentEvent::Exec { lineage, user: Uid(header.actor_uid) });
+                let Actor { pid, uid: user, comm: program } = actor(header);
+                self.descents.push(DescentEvent::Exec { lineage, user, pid, program });
+            }
+            event::EXIT => {
+                let (pid, time) =
+                    (Pid(header.task_pid), Time(Duration::from_nanos(header.time_ns)));
+                self.descents.push(DescentEvent::Exit {
+                    lineage,
+                    pid,
+                    status: wait_status(header),
+                    time,
+                });
             }
             event::UNTRACED => {
                 let no_room = no_room(Mark { pool: header.errno, uid: header.actor_uid })?;
@@ -249,6 +262,19 @@ fn limit_bytes(header: &Header) -> Option<u64> {
 fn task(header: &Header) -> ProcessId {
     let start_ticks = header.task_start_ns / process::nanoseconds_per_tick();
     ProcessId { pid: Pid(header.task_pid), start_ticks }
+}
+
+fn wait_status(header: &Header) -> WaitStatus {
+    let status = header.errno.cast_signed();
+    if libc::WIFEXITED(status) {
+        return WaitStatus::Exited(libc::WEXITSTATUS(status).cast_unsigned());
+    }
+    let sender = match header.actor_uid {
+        exits::UNSEEN => None,
+        exits::KERNEL => Some(Sender::Kernel),
+        uid => Some(Sender::Process { uid: Uid(uid), comm: comm(&header.actor_comm) }),
+    };
+    WaitStatus::Signalled(libc::WTERMSIG(status).cast_unsigned(), sender)
 }
 
 fn failed_mkdir(header: &Header) -> FailedMkdir {

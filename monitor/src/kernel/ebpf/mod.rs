@@ -7,6 +7,7 @@ mod btf;
 pub mod cache;
 mod census;
 pub mod descent;
+pub mod exits;
 pub mod feed;
 pub mod file_hooks;
 pub mod files;
@@ -105,6 +106,9 @@ impl Programs {
             .map_max_entries("EVENTS", sizes.ring_buffer_bytes)
             .map_max_entries("AYA_LOGS", LOG_BYTES)
             .map_max_entries("DESCENT", processes)
+            // An LRU map sets 128 entries aside for each CPU, and `processes` grows by 1,024.
+            .map_max_entries("EXITED", processes.div_ceil(4))
+            .map_max_entries("SENDERS", processes.div_ceil(8))
             .map_max_entries("FILES", files)
             .map_max_entries("TALLIES", tallies)
             .map_max_entries("FIRST", lineages)

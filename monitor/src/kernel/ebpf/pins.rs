@@ -16,15 +16,17 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use super::descent::DESCENT_PROBES;
+use super::exits::SIGNAL_PROBE;
 use super::file_hooks::is_file_program;
 use super::{MapSizes, Programs, object};
 
 /// Each map that a pinned program uses, but for its constants.
-pub(super) const PINNED_MAPS: [&str; 17] = [
+pub(super) const PINNED_MAPS: [&str; 19] = [
     "AYA_LOGS",
     "DAEMON_COUNTS",
     "DESCENT",
     "EVENTS",
+    "EXITED",
     "FILES",
     "FIRST",
     "KERNEL_COUNTS",
@@ -35,6 +37,7 @@ pub(super) const PINNED_MAPS: [&str; 17] = [
     "OVERFLOWS",
     "ROOT",
     "SCRATCH",
+    "SENDERS",
     "SETTINGS",
     "TALLIES",
     "TRACING",
@@ -159,6 +162,6 @@ impl PinnedSet {
 /// The other probes only give hints, for which the next daemon's first scan makes up.
 fn outlives_the_daemon(program: &str) -> bool {
     DESCENT_PROBES.contains(&program)
-        || ["attach", "attach_origin"].contains(&program)
+        || ["attach", "attach_origin", SIGNAL_PROBE].contains(&program)
         || is_file_program(program)
 }

@@ -1,7 +1,7 @@
 //! Reads every process: whose it is, where it is, and which devices it holds.
 
 mod exemptions;
-mod location;
+pub(super) mod location;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;

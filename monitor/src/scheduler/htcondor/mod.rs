@@ -15,6 +15,7 @@ use serde::Deserialize;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::evidence::Tree;
+use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
@@ -34,6 +35,7 @@ static HTCONDOR: Rules = Rules {
     naming: Naming::Slot,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    script: Script::FirstAttached,
     // A job whose id could not be read goes by the name of its slot.
     how_to_ask: |id| {
         let is_id = id.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');

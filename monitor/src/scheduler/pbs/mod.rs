@@ -23,6 +23,7 @@ use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::Tree;
+use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
@@ -44,6 +45,7 @@ static PBS: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: None,
     v1_limit_depth: 0,
+    script: Script::Unknown,
     how_to_ask: |id| Some(format!("`qstat -xf '{id}'`")),
     life: SignOfLife::Listing { daemon: mom::PROGRAM, entry: "job file in mom_priv" },
     end: ProofOfEnd::Controller(ControllerRules {

@@ -17,6 +17,7 @@ pub use self::unmatched::unmatched_trees;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::evidence::Tree;
+use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::layout::{Layout, Locking};
@@ -152,6 +153,7 @@ impl SiteLayout {
             naming: Naming::Job,
             daemons_cgroup: None,
             v1_limit_depth: 0,
+            script: Script::Unknown,
             how_to_ask: |_| None,
             life: SignOfLife::Other(printable(&life).leak()),
             end: ProofOfEnd::Never,

@@ -20,7 +20,7 @@ pub fn files(gres: &Conf) -> Vec<PathBuf> {
 }
 
 /// At the commas that are not in brackets.
-fn split(list: &str) -> impl Iterator<Item = &str> {
+pub(super) fn split(list: &str) -> impl Iterator<Item = &str> {
     let mut in_brackets = false;
     list.split(move |c| {
         in_brackets = c == '[' || in_brackets && c != ']';

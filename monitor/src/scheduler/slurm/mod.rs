@@ -9,6 +9,7 @@ mod epilog;
 pub mod gres;
 pub mod keys;
 mod layout;
+mod nodes;
 pub mod stepd;
 
 use std::collections::BTreeSet;
@@ -26,6 +27,7 @@ use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::Tree;
+use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
@@ -52,6 +54,7 @@ static SLURM: Rules = Rules {
     naming: Naming::Job,
     daemons_cgroup: Some("system"),
     v1_limit_depth: 1,
+    script: Script::Named("slurm_script"),
     how_to_ask: |id| Some(format!("`scontrol show job {id}` or `sacct -D -j {id}`")),
     life: SignOfLife::Supervisor("slurmstepd"),
     end: ProofOfEnd::Controller(ControllerRules {

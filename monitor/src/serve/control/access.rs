@@ -59,7 +59,7 @@ impl Caller {
                 self.is_in_a_group(),
                 "root, `reader_group`, and the group that `group` under [allocator] names, may ask the daemon that",
             ),
-            Request::Descent | Request::Leftovers => {
+            Request::Descent | Request::Leftovers | Request::Memory => {
                 (self.reads_all, "root and `reader_group` may ask the daemon that")
             }
             Request::Unkillable { .. } => (self.is_privileged, "root may ask the daemon that"),
@@ -90,7 +90,7 @@ mod tests {
             reads_all,
         };
         let (allocator, reader) = (member(true, false), member(false, true));
-        for request in [Request::Descent, Request::Leftovers] {
+        for request in [Request::Descent, Request::Leftovers, Request::Memory] {
             assert!(allocator.check(&request).is_err() && reader.check(&request).is_ok());
         }
         assert!(member(true, true).check(&Request::Reload).is_err());

@@ -26,6 +26,7 @@ use crate::domain::evidence::UnkillableProcess;
 use crate::domain::history::History;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::leftovers::Listing;
+use crate::domain::ram::Account;
 use crate::domain::report::Report;
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
@@ -33,6 +34,7 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const HISTORY_TIMEOUT: Duration = Duration::from_mins(1);
 const LEFTOVERS_TIMEOUT: Duration = Duration::from_mins(5);
 const UNKILLABLE_TIMEOUT: Duration = Duration::from_secs(30);
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(30);
 const DESCENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +58,8 @@ pub enum Request {
         timeout: Duration,
     },
     Leftovers,
+    /// Asks who has the node's memory.
+    Memory,
     /// Lists the processes that outlive SIGKILL, for a caller whose namespaces hide them.
     Unkillable {
         /// The Slurm job to whose history they are added.
@@ -95,6 +99,7 @@ pub enum Response {
     History(History),
     Epilog(EpilogReport),
     Leftovers(Listing),
+    Memory(Account),
     Unkillable(Vec<UnkillableProcess>),
     Reloaded {
         warnings: Vec<String>,
@@ -151,6 +156,13 @@ pub fn history(path: &Path, job: Option<String>) -> Result<History> {
 pub fn leftovers(path: &Path) -> Result<Listing> {
     match exchange(path, &Request::Leftovers, LEFTOVERS_TIMEOUT)? {
         Response::Leftovers(listing) => Ok(listing),
+        _ => bail!("the daemon answered another question"),
+    }
+}
+
+pub fn memory(path: &Path) -> Result<Account> {
+    match exchange(path, &Request::Memory, MEMORY_TIMEOUT)? {
+        Response::Memory(account) => Ok(account),
         _ => bail!("the daemon answered another question"),
     }
 }

@@ -2,6 +2,7 @@
 
 mod jobs;
 mod process;
+mod ram;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,6 +16,7 @@ use prometheus::{
 use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
 use self::jobs::JobSeries;
+use self::ram::RamSeries;
 use super::config::JobMetricsConfig;
 use crate::domain::action::{Action, Operation, Repair};
 use crate::domain::blindness::Blindness;
@@ -29,9 +31,9 @@ use crate::domain::usage::OwnUsage;
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
-const VARIABLE_SERIES: usize = 56;
+const VARIABLE_SERIES: usize = 45;
 /// With more hierarchies than this, there is no room for a zero in each hierarchy for a scheduler that is not in use.
-const FEW_HIERARCHIES: usize = 8;
+const FEW_HIERARCHIES: usize = 7;
 
 fn hierarchies(model: &Model) -> usize {
     BTreeSet::from_iter(model.roots().iter().map(|root| root.hierarchy)).len()
@@ -62,6 +64,8 @@ pub struct Metrics {
     placement_checks: IntCounter,
     failed_mkdirs: IntCounterVec,
     oom_kills: IntCounterVec,
+    node_oom_kills: IntCounter,
+    ram: RamSeries,
     allocator_cpus: IntGaugeVec,
     allocator_memory: IntGaugeVec,
     allocator_queued: IntGaugeVec,
@@ -134,6 +138,14 @@ impl Metrics {
                 &["scheduler"],
                 "Victims that the OOM killer chose in jobs.",
             )?,
+            node_oom_kills: register(
+                &registry,
+                IntCounter::new(
+                    "node_oom_kills_total",
+                    "OOM kills for which the whole node had run out of memory.",
+                )?,
+            )?,
+            ram: RamSeries::new(&registry)?,
             allocator_cpus: gauge("allocator_cpus", &["state"], "CPUs of our own allocator.")?,
             allocator_memory: gauge(
                 "allocator_memory_bytes",
@@ -218,13 +230,6 @@ impl Metrics {
         for (counter, values) in known {
             values.iter().for_each(|value| counter.with_label_values(&[value]).reset());
         }
-        for action in Operation::VARIANTS {
-            for result in Outcome::VARIANTS {
-                if *result != "signalled" || action.starts_with("kill") {
-                    metrics.repairs.with_label_values(&[action, result]).reset();
-                }
-            }
-        }
         Ok(metrics)
     }
 
@@ -253,6 +258,21 @@ impl Metrics {
         set(&self.reloaded, &[], current);
         for repair in Repair::VARIANTS {
             set(&self.enforcing, &[repair.into()], enforce.contains(repair));
+        }
+        // Each result that can now come has a series from the start, so that its first rise shows.
+        for &action in Operation::VARIANTS {
+            let name = action.strip_suffix("_parent").unwrap_or(action);
+            let repair = Repair::VARIANTS.iter().find(|&repair| <&str>::from(repair) == name);
+            let is_enforced = repair.is_none_or(|repair| enforce.contains(repair));
+            let can_come = |result: &&&str| match **result {
+                "done" => true,
+                "dry_run" => !is_enforced,
+                "signalled" => is_enforced && action.starts_with("kill"),
+                _ => is_enforced,
+            };
+            for result in Outcome::VARIANTS.iter().filter(can_come) {
+                self.repairs.with_label_values(&[action, result]);
+            }
         }
     }
 
@@ -326,6 +346,9 @@ impl Metrics {
                 if model.roots().holding(event.hierarchy, &event.path).is_some() =>
             {
                 self.events.with_label_values(&[event.change.name()]).inc();
+                if let Change::OomKill { limit_bytes: None, .. } = event.change {
+                    self.node_oom_kills.inc();
+                }
                 if let Change::OomKill { .. } = event.change
                     && let Some(dir) = model.schedulers().job_of(&event.path)
                 {
@@ -350,6 +373,7 @@ impl Metrics {
                     counter.inc_by(count.saturating_sub(counter.get()));
                 }
             }
+            Input::Account(account) => self.ram.publish(account.as_deref().ok()),
             Input::PlacementChecked(jobs) => self.placement_checks.inc_by(jobs.len() as u64),
             Input::MkdirFailed(mkdir) => {
                 self.failed_mkdirs.with_label_values(&[mkdir.errno.name()]).inc();

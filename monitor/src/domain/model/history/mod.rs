@@ -7,7 +7,7 @@ mod usage;
 use std::time::Duration;
 
 pub use self::details::DetailsPlanner;
-pub use self::runs::Runs;
+pub use self::runs::{RunRef, Runs};
 use self::usage::UsagePlanner;
 use super::agenda::{Agenda, SETTLE};
 use super::jobs::NodeState;

@@ -1,10 +1,12 @@
-//! The node's memory cgroups, living and dying: their census, their finding, and their reclaim.
+//! The node's memory: who has it, the census of its cgroups, their findings, and the reclaim of dying ones.
 
+mod account;
 mod census;
 mod drains;
 mod reclaim;
 mod state;
 
+pub use self::account::AccountPlanner;
 pub use self::census::CensusPlanner;
 use self::reclaim::ReclaimPlanner;
 pub use self::reclaim::ReclaimTarget;
@@ -20,6 +22,7 @@ pub struct Memory {
     pub state: MemoryState,
     pub census: CensusPlanner,
     pub reclaim: ReclaimPlanner,
+    pub account: AccountPlanner,
 }
 
 impl Memory {
@@ -28,6 +31,7 @@ impl Memory {
             state: MemoryState::default(),
             census: CensusPlanner::new(policy, now),
             reclaim: ReclaimPlanner::default(),
+            account: AccountPlanner::default(),
         }
     }
 
@@ -35,6 +39,9 @@ impl Memory {
         let now = agenda.now;
         if agenda.is_due(self.census.due(node, &self.state)) {
             agenda.start(self.census.next_task(node, &self.state, now));
+        }
+        if agenda.is_due(self.account.due(node, now)) {
+            agenda.start(self.account.next_task(node, &self.state));
         }
         if agenda.is_due(self.reclaim.due(node, now)) {
             agenda.start(self.reclaim.next_task(node, &mut self.state, now));

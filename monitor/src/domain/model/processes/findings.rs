@@ -88,6 +88,7 @@ impl ProcessState {
                 oom_kills: 0,
                 user: details.user,
                 array_id: details.array_id,
+                used: None,
             };
             reports.push((key.scheduler.name, report));
         }

@@ -12,6 +12,7 @@ mod owners;
 mod reading;
 mod untraced;
 
+pub use self::descent::DescentTable;
 pub use self::ended::{ProcessState, SilentJob};
 use self::findings::verdict_on_user;
 pub use self::group::UnownedGroup;
@@ -27,7 +28,7 @@ use crate::domain::action::{ActionResult, Operation};
 use crate::domain::controller::{JobAnswer, Verdict};
 use crate::domain::descent::{DescentEvent, JobInstance};
 use crate::domain::error::TaskError;
-use crate::domain::history::JobDetails;
+use crate::domain::history::{Fact, JobDetails};
 use crate::domain::ids::Time;
 use crate::domain::processes::ProcessTable;
 use crate::domain::supervisors::Supervisors;
@@ -86,8 +87,14 @@ impl Processes {
                     owners.orphans.remove(instance);
                 }
             }
-            DescentEvent::Exec { lineage, user } => {
-                descent.on_exec(lineage, user);
+            DescentEvent::Exit { lineage, pid, status, time } => {
+                if let Some(instance) = descent.on_exit(lineage, pid) {
+                    let exit = status.explain(instance.job.scheduler, &node.policy.trusted);
+                    runs.record_about(&instance, time, Fact::Exited { exit });
+                }
+            }
+            DescentEvent::Exec { lineage, user, pid, program } => {
+                descent.on_exec(lineage, user, pid, &program);
                 owners.outside.remove(&user);
                 if let Some(job) = descent.get(Some(lineage)).map(|descent| &descent.instance.job) {
                     owners.present.add_user(job, user);

@@ -550,6 +550,8 @@ impl World {
                 panic!("{task:?} without a reading")
             }
             Task::ReadMemory { .. } => Input::Memory(Err(TaskError::new("none"))),
+            Task::ReadAccount(_) => Input::Account(Ok(Box::default())),
+            Task::SampleJobs(_) => Input::Sampled(Default::default()),
             Task::ReadDetails(jobs) => Input::Details(
                 jobs.into_iter().map(|job| (job.key, JobDetails::default(), true)).collect(),
             ),

@@ -8,6 +8,7 @@ use super::*;
 use crate::kernel::ebpf::cache::{FILE_PATH, FOLIOS};
 use crate::kernel::ebpf::census::{CENSUS, PAGE_COUNTS};
 use crate::kernel::ebpf::descent::START;
+use crate::kernel::ebpf::exits::{THREAD_IO, THREAD_TIMES};
 use crate::kernel::ebpf::file_hooks;
 use crate::kernel::ebpf::probes::{PROBES, REGISTERS};
 use crate::kernel::ebpf::tmpfs::DESCRIBE;
@@ -19,7 +20,10 @@ const RHEL_8_6: &str = "
     css_set subsys*14 dfl_cgrp
     kernfs_node parent name priv (id)
     kernfs_root kn next_generation
-    task_struct state tgid group_leader start_time real_start_time real_cred cred comm*2 cgroups mm fs files nsproxy signal
+    task_struct state tgid group_leader start_time real_start_time real_cred cred comm*2 cgroups mm fs files nsproxy signal exit_code se:sched_entity sched_info:sched_info ioac:task_io_accounting
+    sched_entity load exec_start sum_exec_runtime
+    sched_info pcount run_delay
+    task_io_accounting rchar wchar read_bytes write_bytes
     cred usage uid
     signal_struct sigcnt live
     path mnt dentry
@@ -56,7 +60,7 @@ const RHEL_8_6: &str = "
 const RHEL_8_10: &str = "kernfs_root kn id_highbits";
 const RHEL_9_0: &str = "
     kernfs_node parent name priv id
-    task_struct state tgid group_leader start_time start_boottime real_cred cred comm*2 cgroups mm fs files nsproxy signal";
+    task_struct state tgid group_leader start_time start_boottime real_cred cred comm*2 cgroups mm fs files nsproxy signal exit_code se:sched_entity sched_info:sched_info ioac:task_io_accounting";
 const RHEL_9_6: &str = "
     cgroup self:cgroup_subsys_state level kn root ancestors
     lru_gen_folio max_seq folios*80 nr_pages*40
@@ -156,7 +160,9 @@ fn refused(layout: &Layout) -> Vec<(&'static str, String)> {
 #[test]
 fn every_program_finds_its_fields_in_each_release() {
     for last in 0..RELEASES.len() {
-        assert_eq!(refused(&layout(&RELEASES[..=last])), [], "{}", RELEASES[last]);
+        let layout = layout(&RELEASES[..=last]);
+        assert_eq!(refused(&layout), [], "{}", RELEASES[last]);
+        layout.require(&[THREAD_TIMES, THREAD_IO, &[Field::TaskExitCode]]).unwrap();
     }
 }
 

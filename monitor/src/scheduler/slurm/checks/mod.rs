@@ -1,5 +1,6 @@
 //! Reads `slurm.conf` and `cgroup.conf`, and checks them against this node.
 
+mod memory;
 mod pam;
 mod phantom;
 mod settings;
@@ -72,6 +73,7 @@ pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
     if settings.uses_cgroups() {
         check_node(config, checker, &settings);
     }
+    memory::find_offer(config, checker, &settings);
     pam::check_adoption(checker);
     phantom::check_allocation(
         checker,

@@ -22,7 +22,7 @@ impl Runs {
             // Whole jobs may be missing. A reader dates the gap from the entry before this one.
             self.unwritten.insert(0, dropped_until(now));
             let live = self.live().map(|(key, _)| key.clone());
-            for key in Vec::from_iter(live.chain(self.just_ended(now))) {
+            for key in Vec::from_iter(live.chain(self.ended_lately(now))) {
                 self.record_gap(now, &key, GapReason::NotRecorded);
             }
             // With more runs than the queue holds, this would otherwise repeat for ever.
@@ -30,7 +30,7 @@ impl Runs {
         }
     }
 
-    fn just_ended(&self, now: Time) -> impl Iterator<Item = JobKey> {
+    fn ended_lately(&self, now: Time) -> impl Iterator<Item = JobKey> {
         let recent = self.recently_ended.iter().filter(move |(_, end)| now.since(*end) < MAX_LAG);
         recent.map(|(key, _)| key.clone())
     }

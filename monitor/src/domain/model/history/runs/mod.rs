@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use self::coverage::Coverage;
 use crate::domain::action::ActionResult;
+use crate::domain::descent::JobInstance;
 use crate::domain::event::{Change, Event, FinalUsage};
 use crate::domain::evidence::{JobSnapshot, Tree};
 use crate::domain::history::{
@@ -23,6 +24,7 @@ use crate::domain::model::policy::MAX_JOBS;
 use crate::domain::outcome::Outcome;
 use crate::domain::path::CgroupPath;
 use crate::domain::report::Finding;
+use crate::domain::sample::RunNumber;
 use crate::domain::scheduler::Naming;
 use crate::domain::supervisors::Liveness;
 use crate::domain::text::{Printable, shorten};
@@ -48,6 +50,21 @@ pub struct Runs {
     early_kills: VecDeque<EarlyKill>,
     /// An entry has been dropped since the last write that succeeded.
     has_dropped: bool,
+    /// The runs that have ended, until what they used is recorded.
+    pub just_ended: Vec<RunRef>,
+    live_count: usize,
+    /// The number and the start of the latest run.
+    latest: (RunNumber, Time),
+}
+
+/// One run of a job, which may have been followed by another since.
+#[derive(Clone)]
+pub struct RunRef {
+    pub number: RunNumber,
+    pub instance: JobInstance,
+    /// The daemon has watched it from its start, and has lost no event.
+    pub is_seen_whole: bool,
+    pub ended: Option<Time>,
 }
 
 struct EarlyKill {
@@ -57,6 +74,7 @@ struct EarlyKill {
 }
 
 pub struct Run {
+    number: RunNumber,
     /// Only where jobs go by the name of their slot.
     slot_supervisor: Option<ProcessId>,
     /// The supervisor that was last recorded as its identity.
@@ -66,6 +84,7 @@ pub struct Run {
     /// The latest loss of events that has been recorded for the run.
     recorded_loss: Option<Time>,
     has_oom_kill: bool,
+    has_node_memory: bool,
     pub details: JobDetails,
     /// When its details are next read, and how often they have been.
     pub reading: Option<(Time, u32)>,
@@ -75,6 +94,17 @@ pub struct Run {
     /// When it was found to have ended.
     ended: Option<Time>,
     events: usize,
+}
+
+impl Run {
+    fn reference(&self, key: &JobKey) -> RunRef {
+        RunRef {
+            number: self.number,
+            instance: JobInstance { job: key.clone(), supervisor: self.slot_supervisor },
+            is_seen_whole: !self.found_running && self.recorded_loss.is_none(),
+            ended: self.ended,
+        }
+    }
 }
 
 impl Runs {
@@ -88,6 +118,50 @@ impl Runs {
 
     pub fn live(&self) -> impl Iterator<Item = (&JobKey, &Run)> {
         self.runs.iter().filter(|(_, run)| run.ended.is_none())
+    }
+
+    pub fn live_refs(&self) -> impl Iterator<Item = RunRef> {
+        self.live().map(|(key, run)| run.reference(key))
+    }
+
+    pub fn live_ref(&self, key: &JobKey) -> Option<RunRef> {
+        self.runs.get(key).filter(|run| run.ended.is_none()).map(|run| run.reference(key))
+    }
+
+    /// `None` while no run is live.
+    pub fn latest_start(&self) -> Option<Time> {
+        (self.live_count > 0).then_some(self.latest.1)
+    }
+
+    /// Whether no later run of the same job has started.
+    pub fn is_latest(&self, run: &RunRef) -> bool {
+        self.runs.get(&run.instance.job).is_none_or(|latest| latest.number == run.number)
+    }
+
+    /// Records a fact about a run that may have been forgotten, unless its slot has a later job by now.
+    pub fn record_about(&mut self, instance: &JobInstance, time: Time, fact: Fact) {
+        let is_its_run = match self.runs.get(&instance.job) {
+            Some(run) => run.slot_supervisor == instance.supervisor,
+            None => self.recently_ended.iter().any(|(ended, _)| *ended == instance.job),
+        };
+        // A user can have the node run out of memory again and again, so a run gets one account of that.
+        let run = self.runs.get_mut(&instance.job).filter(|_| matches!(fact, Fact::NodeMemory(_)));
+        if is_its_run && run.is_none_or(|run| !std::mem::replace(&mut run.has_node_memory, true)) {
+            self.record(When::At(time), &instance.job, fact);
+        }
+    }
+
+    /// Records a fact that itself says which of the job's runs it is about.
+    pub fn record_late(&mut self, key: &JobKey, time: Time, fact: Fact) {
+        self.record(When::At(time), key, fact);
+    }
+
+    /// The job's latest run, or the one that has just been forgotten.
+    pub fn instance(&self, key: &JobKey) -> JobInstance {
+        JobInstance {
+            job: key.clone(),
+            supervisor: self.runs.get(key).and_then(|run| run.slot_supervisor),
+        }
     }
 
     pub fn get_mut(&mut self, key: &JobKey) -> Option<&mut Run> {
@@ -169,12 +243,16 @@ impl Runs {
             Some(run) if in_slot.is_none() => run.events,
             _ => 0,
         };
+        self.latest = (RunNumber(self.latest.0.0 + 1), time);
+        self.live_count += 1;
         let run = Run {
+            number: self.latest.0,
             slot_supervisor: in_slot,
             oldest_supervisor: supervisor,
             found_running: false,
             recorded_loss: None,
             has_oom_kill: false,
+            has_node_memory: false,
             details: JobDetails::default(),
             reading: Some((time, 0)),
             last_life: time,
@@ -214,7 +292,11 @@ impl Runs {
         run.ended = Some(time);
         let when = When::At(run.removed.map_or(time, |removed| removed.max(run.last_life)));
         // Its first entries may have left the file by now.
-        let details = run.details.clone();
+        let (details, ended) = (run.details.clone(), run.reference(key));
+        self.live_count -= 1;
+        if self.recording && self.just_ended.len() < MAX_UNWRITTEN {
+            self.just_ended.push(ended);
+        }
         self.record_last_loss(key);
         self.record(when, key, Fact::Described(details));
         self.record(when, key, Fact::Ended);

@@ -14,6 +14,7 @@ use crate::domain::descent::{
     Descent, DescentRecord, JobInstance, Lineage, MAX_LINEAGES, NoRoom, SavedDescent, SharedMap,
 };
 use crate::domain::event::{Change, Event};
+use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{FileCreator, Kept};
@@ -45,6 +46,8 @@ pub struct DescentTable {
     read_at: Option<Time>,
     /// Updates for the kernel's map from each lineage to its job's first. `None` deletes an entry.
     pub changes: Vec<(Lineage, Option<Lineage>)>,
+    /// The latest lineages to be forgotten, until the counters of their exited threads have been taken.
+    pub forgotten: Vec<(Lineage, JobInstance)>,
 }
 
 struct Known {
@@ -72,6 +75,8 @@ pub struct JobFacts {
     /// Its top cgroup, if it was seen to have one.
     top: Option<CgroupRef>,
     pub last_life: Option<Time>,
+    /// Its script, while that runs.
+    script: Option<Pid>,
     /// The lineage that stands for all of the job's in the kernel's records of files.
     first: Option<Lineage>,
     /// Set once a file of the job's, or a use of one, may have gone unseen.
@@ -214,6 +219,12 @@ impl DescentTable {
         self.marks.describe(jobs)
     }
 
+    /// Whether every process of the job has had a lineage of the job's.
+    pub fn has_followed_all_of(&self, instance: &JobInstance) -> bool {
+        self.facts(instance)
+            .is_none_or(|facts| facts.untraced.is_none_or(|(map, _)| map == SharedMap::Files))
+    }
+
     pub fn has_job(&self, job: &JobKey) -> bool {
         let from = JobInstance { job: job.clone(), supervisor: None };
         self.instances.range(from..).next().is_some_and(|(instance, _)| instance.job == *job)
@@ -298,6 +309,7 @@ impl DescentTable {
             users: BTreeSet::new(),
             top: None,
             last_life: None,
+            script: None,
             first: None,
             unseen: is_older.then_some(Kept::Incomplete),
             untraced: None,
@@ -351,10 +363,22 @@ impl DescentTable {
         }
     }
 
-    pub fn on_exec(&mut self, lineage: Lineage, user: Uid) {
+    pub fn on_exec(&mut self, lineage: Lineage, user: Uid, pid: Pid, program: &[u8]) {
         if let Some(instance) = self.get(Some(lineage)).map(|descent| descent.instance.clone()) {
-            self.facts_mut(&instance).add_user(user);
+            let facts = self.facts_mut(&instance);
+            facts.add_user(user);
+            // A later task of the job can have the same name.
+            if matches!(instance.job.scheduler.script, Script::Named(name) if name.as_bytes() == program)
+            {
+                facts.script.get_or_insert(pid);
+            }
         }
+    }
+
+    /// Returns the job whose script the process was, if there is one.
+    pub fn on_exit(&mut self, lineage: Lineage, pid: Pid) -> Option<JobInstance> {
+        let instance = self.get(Some(lineage))?.instance.clone();
+        self.facts_mut(&instance).script.take_if(|script| *script == pid).map(|_| instance)
     }
 
     pub fn on_move(
@@ -407,6 +431,12 @@ impl DescentTable {
             _ => matches!(scheduler.life, SignOfLife::Supervisor(_)),
         };
         let facts = self.add(lineage, Known { is_login, ..Known::new(descent, now) })?;
+        if let (Script::FirstAttached, Change::Attach { task, .. }) =
+            (scheduler.script, &event.change)
+            && top.is_some()
+        {
+            facts.script.get_or_insert(task.pid);
+        }
         if let Some(path) = top {
             facts.top.get_or_insert(CgroupRef { hierarchy: event.hierarchy, path });
         }
@@ -543,6 +573,9 @@ impl DescentTable {
             .extract_if(|lineage, _| !kept.contains(lineage) && !firsts.contains(lineage));
         for (lineage, known) in unused {
             self.changes.push((lineage, None));
+            if self.forgotten.len() < MAX_LINEAGES {
+                self.forgotten.push((lineage, known.descent.instance.clone()));
+            }
             self.instances.entry(known.descent.instance).and_modify(|facts| facts.lineages -= 1);
         }
         for facts in self.instances.values_mut() {

@@ -234,7 +234,12 @@ impl World {
                     supervisor,
                     time: self.now,
                 });
-                self.events.push(DescentEvent::Exec { lineage, user: self.user(job) });
+                self.events.push(DescentEvent::Exec {
+                    lineage,
+                    user: self.user(job),
+                    pid: Pid(0),
+                    program: "task".into(),
+                });
                 let (uid, lineage) = (self.user(job), Some(lineage));
                 self.start(SimulatedProcess {
                     uid,

@@ -26,6 +26,9 @@ impl World {
         let (policy, roots) = (self.model.node.policy.clone(), self.model.roots().clone());
         self.model = Model::new(policy, roots, self.now);
         (self.tasks, self.results, self.queries) = Default::default();
+        for call in &mut self.callers.calls {
+            call.answer.get_or_insert_with(|| Ok(Default::default()));
+        }
         let (saved, takeover) = (self.saved.clone(), Some(takeover));
         self.tell(Input::DescentRestored(
             RestoredDescent { saved, traced_since: u64::MAX, takeover }.into(),
