@@ -52,6 +52,14 @@ groups:
           summary: An ended job's files still take memory on {{ $labels.instance }}
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#leftover_memory'
 
+      - alert: CgstewardMemoryShort
+        expr: cgsteward_findings{kind="memory_short"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} has less memory for jobs than its scheduler may hand out'
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#memory_short'
+
       - alert: CgstewardControllerMissing
         expr: cgsteward_findings{kind="controller_missing"} > 0
         for: 5m
@@ -129,6 +137,25 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} is on course to run out of memory cgroup ids within a day'
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#ids-running-out'
+
+      # Drivers take their memory in the first hours after a boot, so the kernel must have a tenth of it.
+      - alert: CgstewardKernelMemoryGrowing
+        expr: >
+          instance:cgsteward_kernel_memory:seconds_left < 7 * 24 * 3600
+          and instance:cgsteward_kernel_memory:ratio > 0.1
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: The kernel on {{ $labels.instance }} is on course to hold half of the memory within a week
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#growing-kernel-memory'
+
+      # A job that meets its own limit is no fault of the node's.
+      - alert: CgstewardNodeOutOfMemory
+        expr: increase(cgsteward_node_oom_kills_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} ran out of memory, and the OOM killer ended a process'
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#node-out-of-memory'
 
       # `other` is mostly EEXIST, which is routine. A job can cause EAGAIN or ENOMEM with a limit of its own.
       - alert: CgstewardMkdirFailing

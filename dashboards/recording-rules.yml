@@ -12,6 +12,10 @@ groups:
         expr: sum without (owner) (cgsteward_memcg_dying_pinned_bytes)
       - record: instance:cgsteward_memcg_ids:ratio
         expr: cgsteward_memcg_live / cgsteward_memcg_limit
+      - record: instance:cgsteward_memory:total_bytes
+        expr: sum without (kind) (cgsteward_memory_kind_bytes)
+      - record: instance:cgsteward_kernel_memory:ratio
+        expr: cgsteward_memory_kernel_unreclaimable_bytes / instance:cgsteward_memory:total_bytes
 
       # These two have series only for nodes with something wrong. A critical alert is 2, others 1.
       - record: instance_kind:cgsteward_findings:nonzero
@@ -45,6 +49,10 @@ groups:
         expr: max(instance:cgsteward_memcg_ids:ratio)
       - record: fleet:cgsteward_repairs:rate5m
         expr: sum by (action, result) (rate(cgsteward_repairs_total[5m]))
+      - record: fleet:cgsteward_oom_kills:rate5m
+        expr: sum by (scheduler) (rate(cgsteward_oom_kills_total[5m]))
+      - record: fleet:cgsteward_node_oom_kills:rate5m
+        expr: sum(rate(cgsteward_node_oom_kills_total[5m]))
       - record: fleet:cgsteward_mkdir_failures:rate5m
         expr: sum by (errno) (rate(cgsteward_mkdir_failures_total{errno!="other"}[5m]))
 
@@ -55,3 +63,8 @@ groups:
       # Absent for a node whose count is level or falling.
       - record: instance:cgsteward_memcg_ids:seconds_left
         expr: (cgsteward_memcg_limit - cgsteward_memcg_live) / (deriv(cgsteward_memcg_live[6h]) > 0)
+      # Until the kernel has half of the node's memory. It is negative from then on.
+      - record: instance:cgsteward_kernel_memory:seconds_left
+        expr: >
+          (instance:cgsteward_memory:total_bytes / 2 - cgsteward_memory_kernel_unreclaimable_bytes)
+          / (deriv(cgsteward_memory_kernel_unreclaimable_bytes[6h]) > 0)

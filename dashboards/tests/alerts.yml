@@ -375,3 +375,47 @@ tests:
             exp_annotations:
               summary: Prometheus has no target in a job named cgsteward
               runbook_url: /docs/runbooks.md#nothing-scraped
+
+  - interval: 1m
+    input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="memory_short"}', values: 0x9 1x30}
+      - {series: 'cgsteward_node_oom_kills_total{instance="n1"}', values: 0x9 1x30}
+      - {series: 'cgsteward_oom_kills_total{instance="n2", scheduler="slurm"}', values: 0+1x40}
+    alert_rule_test:
+      - {alertname: CgstewardMemoryShort, eval_time: 20m, exp_alerts: []} # too new
+      - alertname: CgstewardMemoryShort
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: memory_short}
+            exp_annotations:
+              summary: n1 has less memory for jobs than its scheduler may hand out
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#memory_short
+      - alertname: CgstewardNodeOutOfMemory
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning}
+            exp_annotations:
+              summary: n1 ran out of memory, and the OOM killer ended a process
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#node-out-of-memory
+      - {alertname: CgstewardNodeOutOfMemory, eval_time: 30m, exp_alerts: []} # it has passed
+
+  # On n2 it is large and level, on n3 it grows and is small, and on n4 it took one step.
+  - interval: 2m
+    input_series:
+      - {series: 'cgsteward_memory_kernel_unreclaimable_bytes{instance="n1"}', values: 12000+20x400}
+      - {series: 'cgsteward_memory_kernel_unreclaimable_bytes{instance="n2"}', values: 30000x400}
+      - {series: 'cgsteward_memory_kernel_unreclaimable_bytes{instance="n3"}', values: 1000+20x400}
+      - {series: 'cgsteward_memory_kernel_unreclaimable_bytes{instance="n4"}', values: 1000x99 15000x300}
+      - {series: 'cgsteward_memory_kind_bytes{instance="n1", kind="free"}', values: 100000x400}
+      - {series: 'cgsteward_memory_kind_bytes{instance="n2", kind="free"}', values: 100000x400}
+      - {series: 'cgsteward_memory_kind_bytes{instance="n3", kind="free"}', values: 100000x400}
+      - {series: 'cgsteward_memory_kind_bytes{instance="n4", kind="free"}', values: 100000x400}
+    alert_rule_test:
+      - {alertname: CgstewardKernelMemoryGrowing, eval_time: 5h, exp_alerts: []} # too new
+      - alertname: CgstewardKernelMemoryGrowing
+        eval_time: 560m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning}
+            exp_annotations:
+              summary: The kernel on n1 is on course to hold half of the memory within a week
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#growing-kernel-memory

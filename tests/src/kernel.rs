@@ -2,6 +2,8 @@
 #![allow(unsafe_code, reason = "seccomp has no safe wrapper")]
 
 use std::fs;
+use std::io::{PipeReader, Write};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::thread;
 
@@ -62,6 +64,36 @@ pub fn bpf_programs(start: &str) -> usize {
     let symbols = read("/proc/kallsyms");
     let names = symbols.lines().filter_map(|line| line.split_once("bpf_prog_")?.1.split_once('_'));
     names.filter(|(_, name)| name.starts_with(start)).count()
+}
+
+/// Dropping this frees them.
+pub struct HugePages;
+
+impl HugePages {
+    /// The kernel may find fewer, but not so few as nine in ten.
+    pub fn reserve(mebibytes: u64) -> Self {
+        sh("sync; echo 3 >/proc/sys/vm/drop_caches");
+        let reserved = Self;
+        crate::write("/proc/sys/vm/nr_hugepages", mebibytes / 2);
+        let pages: u64 = read("/proc/sys/vm/nr_hugepages").parse().expect("a number");
+        assert!(pages * 2 > mebibytes * 9 / 10, "only {pages} huge pages");
+        reserved
+    }
+}
+
+impl Drop for HugePages {
+    fn drop(&mut self) {
+        crate::write("/proc/sys/vm/nr_hugepages", 0);
+    }
+}
+
+/// A pipe's pages are in none of the kernel's counters, as a driver's are. This holds 200 MiB of them.
+pub fn fill_a_pipe() -> PipeReader {
+    let (reader, mut writer) = std::io::pipe().expect("a pipe");
+    // SAFETY: the descriptor is open, and the command takes a number.
+    assert!(unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_SETPIPE_SZ, 256 << 20) } > 0);
+    (0..200).for_each(|_| writer.write_all(&vec![0; 1 << 20]).expect("room in the pipe"));
+    reader
 }
 
 fn btf() -> Vec<u8> {

@@ -11,11 +11,12 @@ use super::{BadInput, output, scan, service};
 use crate::domain::blindness::Blindness;
 use crate::domain::checks::{Check, CheckResults, Status};
 use crate::domain::memory::ID_LIMIT;
+use crate::domain::model::Input;
 use crate::domain::report::{Finding, FindingKind, Report};
 use crate::domain::roots::Roots;
 use crate::domain::text::{count, list};
 use crate::execute::left_raised;
-use crate::kernel::ebpf;
+use crate::kernel::{self, ebpf};
 use crate::node::Node;
 use crate::node::config::Config;
 use crate::observe::features::{self, Feature};
@@ -57,7 +58,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     flags.apply(&mut config);
     config.ebpf.ring_buffer_bytes = 4096;
     let node = Node::new(config);
-    let (model, mut report) = scan::inspect(&node)?;
+    let (mut model, mut report) = scan::inspect(&node)?;
     let options = CheckOptions { always_ask_controller: true, ..node.check_options() };
     let (settings, read) = check_all(&node.registry, model.roots(), &model.check_input(), options);
     read.map_err(BadInput)?;
@@ -65,6 +66,11 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     let mut results = CheckResults::default();
     let features = check_kernel(&mut results, &node, model.roots());
     let verdict = |found| if found { Status::Failed } else { Status::Passed };
+    // Only with the settings is it known how much memory a scheduler offers.
+    model.apply(Input::SettingsChecked(settings.clone()), kernel::now());
+    if report.findings.iter().all(|finding| finding.kind != FindingKind::MemoryShort) {
+        report.findings.extend(model.memory_shortage());
+    }
     let pressed = report.findings.iter().any(|finding| finding.kind == FindingKind::KmemPressure);
     match model.memory() {
         Some(memory) => results.note(

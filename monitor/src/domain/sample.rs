@@ -47,6 +47,8 @@ pub struct Sample {
 pub struct Counters {
     pub time: Time,
     pub cpu: Option<Duration>,
+    /// The part of that in user mode.
+    pub cpu_user: Option<Duration>,
     /// The CPUs that it may run on.
     pub cpus: NodeCpus,
     /// How many cores its own cpuset has.

@@ -15,6 +15,9 @@ use super::text::{bytes, count, list, span};
 const MIN_SHARE: f64 = 1.0 / 3.0;
 /// The least that others must take, and that the job must wait, in CPUs.
 const MIN_CONTENTION: f64 = 0.4;
+/// A job thrashes with this many major faults a second, if it has one for each millisecond of its own work.
+const MIN_FAULTS: f64 = 20.0;
+const FAULTS_PER_WORK: f64 = 1000.0;
 const MAX_CULPRITS: usize = 16;
 const MAX_NAMED: usize = 3;
 
@@ -56,6 +59,8 @@ pub struct Window {
     /// How many CPUs it may run on.
     pub cpus: f64,
     pub used: f64,
+    /// The part of that in user mode, where a job does its own work.
+    pub worked: f64,
     /// `None` if its threads could not be read.
     pub waited: Option<f64>,
     /// What others used of its CPUs.
@@ -71,8 +76,11 @@ pub struct Window {
 #[derive(Clone, Debug, Default)]
 pub struct Signs {
     seconds: f64,
-    /// For each sign, the windows that showed it. Each rate there is multiplied by its seconds.
-    sums: BTreeMap<VerdictKind, Window>,
+    /// For each sign, the sum of the windows that showed it, and the counters after the last of those.
+    /// Each rate there is multiplied by its seconds.
+    sums: BTreeMap<VerdictKind, (Window, Counters)>,
+    /// How many cores its cpuset last had.
+    cores: Option<u32>,
     /// The most CPUs that it kept busy, or that its own threads waited for, in a window.
     pub peak_cpus: Option<f64>,
     /// The same with all waiting, whoever caused it.
@@ -110,10 +118,12 @@ impl Window {
     ) -> Self {
         let seconds = after.time.since(before.time).as_secs_f64();
         let rate = |time: Duration| time.as_secs_f64() / seconds;
+        let worked = after.cpu_user.zip(before.cpu_user);
         let mut window = Self {
             seconds,
             cpus: after.cpus.count.into(),
             used: rate(used),
+            worked: rate(worked.map_or(used, |(now, then)| now.saturating_sub(then))),
             waited: waited.map(rate),
             ..Self::default()
         };
@@ -147,7 +157,10 @@ impl Window {
                 !is_throttled && are_cpus_full && self.used + waited >= 1.5 * self.cpus,
             ),
             (VerdictKind::Contended, !is_throttled && self.taken >= least && waited >= least),
-            (VerdictKind::Thrashing, self.faults_at_limit >= 50.0_f64.max(200.0 * self.used)),
+            (
+                VerdictKind::Thrashing,
+                self.faults_at_limit >= MIN_FAULTS.max(FAULTS_PER_WORK * self.worked),
+            ),
         ];
         signs.into_iter().filter_map(|(kind, holds)| holds.then_some(kind))
     }
@@ -174,10 +187,15 @@ fn faults_at_limit(before: &MemoryCounters, after: &MemoryCounters) -> u64 {
 }
 
 impl Signs {
-    pub fn add(&mut self, window: &Window, threads: usize) {
+    pub fn add(&mut self, window: &Window, after: &Counters, threads: usize) {
+        self.cores = after.cores.or(self.cores);
         self.seconds += window.seconds;
         let signs = BTreeSet::from_iter(window.signs());
-        signs.iter().for_each(|&kind| self.sums.entry(kind).or_default().add_weighted(window));
+        for &kind in &signs {
+            let (sums, last) = self.sums.entry(kind).or_default();
+            sums.add_weighted(window);
+            *last = *after;
+        }
         self.is_contended_now = signs.contains(&VerdictKind::Contended);
         let demand = window.used + window.waited.unwrap_or(0.0);
         let wanted = if signs.is_empty() { window.used } else { demand };
@@ -193,16 +211,16 @@ impl Signs {
         }
     }
 
-    /// Takes the latest counters, and the least time that a verdict must rest on.
-    pub fn verdicts(&self, last: &Counters, least: Duration) -> Vec<Verdict> {
+    /// Takes the least time that a verdict must rest on.
+    pub fn verdicts(&self, least: Duration) -> Vec<Verdict> {
         let least = least.as_secs_f64().max(self.seconds * MIN_SHARE);
-        let lasting = self.sums.iter().filter(|(_, sums)| sums.seconds >= least);
+        let lasting = self.sums.iter().filter(|(_, (sums, _))| sums.seconds >= least);
         let mut verdicts =
-            Vec::from_iter(lasting.map(|(&kind, sums)| self.verdict(kind, sums, last)));
+            Vec::from_iter(lasting.map(|(&kind, (sums, last))| self.verdict(kind, sums, last)));
         if verdicts.is_empty()
             && self.seconds >= least
             && self.seconds_in_io < self.seconds * MIN_SHARE
-            && let Some(cores @ 2..) = last.cores
+            && let Some(cores @ 2..) = self.cores
             && self.peak_demand <= 0.55 * f64::from(cores)
         {
             let (peak, time) = (self.peak_demand, time(self.seconds));
@@ -281,13 +299,23 @@ mod tests {
 
     /// Takes a job's CPUs, those that it used and waited for, and those that others took.
     fn window(cpus: f64, used: f64, waited: f64, taken: f64) -> Window {
-        Window { seconds: 30.0, cpus, used, waited: Some(waited), taken, ..Window::default() }
+        Window {
+            seconds: 30.0,
+            cpus,
+            used,
+            worked: used,
+            waited: Some(waited),
+            taken,
+            ..Window::default()
+        }
     }
 
     fn kinds(windows: &[Window], cores: Option<u32>) -> Vec<VerdictKind> {
         let mut signs = Signs::default();
-        windows.iter().for_each(|window| signs.add(window, 1));
-        let verdicts = signs.verdicts(&Counters { cores, ..Counters::default() }, MINUTE);
+        windows
+            .iter()
+            .for_each(|window| signs.add(window, &Counters { cores, ..Counters::default() }, 1));
+        let verdicts = signs.verdicts(MINUTE);
         verdicts.iter().map(|verdict| verdict.kind).collect()
     }
 
@@ -361,9 +389,9 @@ mod tests {
     #[test]
     fn a_user_is_told_only_what_kind_of_neighbour_took_the_cpus() {
         let mut signs = Signs::default();
-        (0..4).for_each(|_| signs.add(&window(1.0, 0.5, 0.5, 0.5), 1));
+        (0..4).for_each(|_| signs.add(&window(1.0, 0.5, 0.5, 0.5), &Counters::default(), 1));
         signs.add_culprit(Culprit { kind: "another job", name: "secret job 9".to_owned() });
-        let mut verdict = signs.verdicts(&Counters::default(), MINUTE).remove(0);
+        let mut verdict = signs.verdicts(MINUTE).remove(0);
         assert!(verdict.evidence.ends_with("seen there: secret job 9"));
         verdict.keep_to_user();
         assert!(

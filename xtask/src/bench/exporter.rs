@@ -23,9 +23,9 @@ const TWO_COLLECTORS: &[&str] =
     &["--collector.disable-defaults", "--collector.cgroups", "--collector.meminfo"];
 /// The peer for memory is node_exporter as sites run it. Debian's build adds the systemd collector
 /// to upstream's defaults, and that one would query this machine's systemd.
-const DEFAULT_COLLECTORS: &[&str] = &["--no-collector.systemd"];
+pub(super) const DEFAULT_COLLECTORS: &[&str] = &["--no-collector.systemd"];
 
-fn node_exporter(scratch: &Scratch, collectors: &[&str]) -> Result<Server> {
+pub(super) fn node_exporter(scratch: &Scratch, collectors: &[&str]) -> Result<Server> {
     let program = setup::unpacked("prometheus-node-exporter")?.join("prometheus-node-exporter");
     Server::start(Command::new(program).args(collectors), scratch, "node_memory_MemTotal_bytes")
 }

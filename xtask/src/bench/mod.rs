@@ -1,5 +1,6 @@
 //! Measures cgsteward beside its peers. It prints figures, and asserts no time.
 
+mod accounting;
 mod commands;
 mod daemon;
 mod exporter;
@@ -41,6 +42,8 @@ pub enum Row {
     Exporter,
     /// Memory with every feature on, and 5,000 processes
     Memory,
+    /// CPU and memory with 256 running jobs of 16 threads
+    Accounting,
     /// `scan` and `clean` at three sizes
     Scale,
     /// `run`, in a guest
@@ -79,6 +82,7 @@ pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
             Row::Lock => bench.lock(&Scratch::new()?),
             Row::Exporter => bench.exporter(&Scratch::new()?),
             Row::Memory => bench.memory(&Scratch::new()?),
+            Row::Accounting => bench.accounting(&Scratch::new()?),
             Row::Scale => bench.scale(&Scratch::new()?),
             Row::Run => bench.launch(),
             Row::Epilog => bench.epilog(),
@@ -108,7 +112,7 @@ fn print_ratio(what: &str, target: f64, pairs: &[(f64, f64)]) {
     let of = |pick: fn(&(f64, f64)) -> f64| Sample::new(pairs.iter().map(pick));
     let (ours, theirs, ratio) = (of(|pair| pair.0), of(|pair| pair.1), of(|pair| pair.0 / pair.1));
     println!(
-        "{what}: {:.3} beside {:.3}; ratio {:.3} ({:.3} to {:.3}), target {target}: {}",
+        "{what}: {:.3} beside {:.3}; ratio {:.4} ({:.4} to {:.4}), target {target}: {}",
         ours.percentile(50),
         theirs.percentile(50),
         ratio.percentile(50),

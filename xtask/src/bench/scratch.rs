@@ -16,7 +16,7 @@ use crate::shell::{read, run};
 /// What Slurm leaves of a job with one step, on v2.
 const JOB: [&str; 5] = ["", "step_0", "step_0/slurm", "step_0/user", "step_0/user/task_0"];
 /// Any uid that is not a system account's.
-const USER: u32 = 12_345;
+pub const USER: u32 = 12_345;
 
 /// Dropping this removes the subtree.
 pub struct Scratch {

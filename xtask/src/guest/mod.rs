@@ -72,6 +72,8 @@ const TESTING: &str = "forky";
 pub const SLUID_SUITE: &[&str] = &[
     "slurm::history::",
     "slurm::memory::",
+    "slurm::ram::",
+    "healthy_jobs_get_no_verdict",
     "slurm::package::habits::",
     "slurm::package::takeover::",
     "a_cancelled_job_that_cannot_die",

@@ -91,6 +91,10 @@ impl Model {
         self.memory.account.latest.as_ref()
     }
 
+    pub fn memory_shortage(&self) -> Option<Finding> {
+        self.memory.account.finding(&self.node)
+    }
+
     pub fn account_query(&self) -> AccountQuery {
         AccountPlanner::query(&self.node, &self.memory.state)
     }
@@ -324,7 +328,7 @@ impl Model {
             .chain(self.processes.state.findings(&self.node))
             .chain(self.leftover_view().findings())
             .chain(self.memory_pressure())
-            .chain(self.memory.account.finding(&self.node))
+            .chain(self.memory_shortage())
     }
 
     fn leftover_view(&self) -> LeftoverView<'_> {

@@ -36,6 +36,10 @@ pub fn read(
 
     let usage = read("cpuacct", "cpu.stat", "cpuacct.usage").unwrap_or_default();
     let v1_cpu = || usage.parse().ok().map(Duration::from_nanos);
+    let v1_user = || {
+        let (_, dir) = tops.iter().find(|(root, _)| root.has_v1("cpuacct"))?;
+        dir.read("cpuacct.usage_user").ok()?.parse().ok().map(Duration::from_nanos)
+    };
     let throttling = || {
         let max = read("cpu", "cpu.max", "cpu.cfs_quota_us")?;
         let quota = max.split(' ').next()?.parse::<u32>().ok()?;
@@ -51,6 +55,7 @@ pub fn read(
     let counters = Counters {
         time: kernel::now(),
         cpu: value_of(&usage, "usage_usec").map(Duration::from_micros).or_else(v1_cpu),
+        cpu_user: value_of(&usage, "user_usec").map(Duration::from_micros).or_else(v1_user),
         cpus,
         cores,
         throttling: throttling(),

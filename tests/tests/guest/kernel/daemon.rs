@@ -52,7 +52,7 @@ fn it_loads_every_probe_keeps_to_its_roots_and_stops_cleanly() {
     let steward = Steward::new("");
     let daemon =
         steward.daemon(&format!("--enforce remove --grace 0s --cgroup-root {}", root.display()));
-    assert_eq!(daemon.metric("probe_attached"), 10.0);
+    assert_eq!(daemon.metric("probe_attached"), 11.0);
     for absent in
         ["events_total", "events_lost_total", "leaked_cgroups", "findings", "repairs_total"]
     {

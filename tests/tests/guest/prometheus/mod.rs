@@ -6,6 +6,7 @@ use std::process::Command;
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, make, mount};
 use cgsteward_tests::fake::{self, Running};
+use cgsteward_tests::kernel::{HugePages, fill_a_pipe};
 use cgsteward_tests::prometheus::{FILES, Prometheus, named, shipped};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{read, sh, signal, tls, wait_until, write};
@@ -70,6 +71,7 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
     write(scope.join("job_1/memory.max"), 50 << 20);
     fake::squeue(SQUEUE);
     book_cpus(2);
+    sh("sed -i s/RealMemory=2500/RealMemory=1500/ /guest/slurm.conf");
     // Early, since censuses are minutes apart once they have spent their allowance of CPU time.
     leave_one_dying(&tree);
     let steward = Steward::new(&format!("{SETTINGS}{SLURM}"));
@@ -94,6 +96,14 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
         job.run("head -c 2097152 /dev/zero >/dev/shm/left");
         job.leave_daemon(5400);
         Running::start(fake::actor("open /dev/nvidia0").uid(1001))
+    });
+    drop(fleet.raise(&["MemoryShort"], || HugePages::reserve(1400)));
+    drop(fleet.raise(&["KernelMemoryGrowing"], || [fill_a_pipe(), fill_a_pipe()]));
+    fleet.raise(&["NodeOutOfMemory"], || {
+        let victim = fake::task();
+        write(format!("/proc/{}/oom_score_adj", victim.pid()), 1000);
+        write("/proc/sysrq-trigger", "f");
+        victim
     });
     fleet.raise(&["PhantomAllocation"], || book_cpus(9));
     fleet.raise(&["RiskyConfig"], || sh("echo ConstrainKmemSpace=yes >>/guest/cgroup.conf"));

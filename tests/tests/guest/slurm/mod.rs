@@ -10,5 +10,7 @@ mod memory;
 mod orphans;
 mod outside;
 mod package;
+mod ram;
 mod reattach;
 mod soak;
+mod verdicts;

@@ -107,7 +107,11 @@ impl Accounting {
         for run in &sampled {
             let track = self.tracks.entry(run.number).or_default();
             if let Some(sample) = samples.get(&run.number) {
-                track.add(sample);
+                if run.ended.is_some() {
+                    track.add_last(sample)
+                } else {
+                    track.add(sample)
+                }
                 let name =
                     |neighbour| culprits::name(neighbour, &run.instance.job, node, processes);
                 sample

@@ -12,6 +12,8 @@ pub struct Track {
     last: Option<(Counters, Option<ThreadTimes>)>,
     /// `None` if the probes do not count the threads that exit.
     exited: Option<ExitedThreads>,
+    /// The cgroup's latest count.
+    cpu: Option<Duration>,
     /// The latest sums of all threads.
     threads: Option<ThreadTimes>,
     /// The CPU time that the cgroup has counted beyond the threads' own. It is the supervisors', the last
@@ -32,13 +34,19 @@ pub struct Seen {
 }
 
 impl Track {
+    /// After its end a job's cgroups are being taken apart, so only its CPU time is read from them.
+    pub fn add_last(&mut self, sample: &Sample) {
+        self.add(&Sample { exited: sample.exited, ..Sample::default() });
+        self.cpu = self.cpu.max(sample.counters.and_then(|counters| counters.cpu));
+    }
+
     pub fn add(&mut self, sample: &Sample) {
         if let Some(exited) = sample.exited {
             *self.exited.get_or_insert_default() += exited;
         }
         let Some(counters) = sample.counters else { return };
         let threads = sample.live.map(|live| live.times + self.exited.unwrap_or_default().times);
-        self.threads = threads.or(self.threads);
+        (self.threads, self.cpu) = (threads.or(self.threads), self.cpu.max(counters.cpu));
         if let Some((cpu, threads)) = counters.cpu.zip(threads) {
             self.uncounted = self.uncounted.max(cpu.saturating_sub(threads.run));
         }
@@ -57,7 +65,7 @@ impl Track {
         if let Some(used) = used.filter(|_| counters.time > before.time) {
             let waited = both.map(|(now, then)| now.wait.saturating_sub(then.wait));
             let window = Window::between(&before, &counters, used, waited);
-            self.signs.add(&window, sample.live.map_or(0, |live| live.count));
+            self.signs.add(&window, &counters, sample.live.map_or(0, |live| live.count));
             let resident = memory.map_or(0, |it| it.resident_bytes);
             peaks.samples.push(Point(window.seconds, window.used, resident));
         }
@@ -66,9 +74,7 @@ impl Track {
     /// A scheduler removes a job's cgroup within milliseconds of its end, so the threads' own counters
     /// give what came after the last sample.
     pub fn used(&self, Seen { has_ended, is_whole, least_for_verdict }: Seen) -> Used {
-        let counters = self.last.map(|(counters, _)| counters);
-        let of_cgroup = counters.and_then(|counters| counters.cpu);
-        let exited = self.exited.filter(|_| is_whole);
+        let (of_cgroup, exited) = (self.cpu, self.exited.filter(|_| is_whole));
         let cpu = match self.exited {
             _ if !has_ended => of_cgroup,
             Some(exited) if is_whole || of_cgroup.is_some() => {
@@ -87,9 +93,7 @@ impl Track {
             peak_cpus: self.signs.peak_cpus.map(rounded),
             read_bytes: io.map(|io| io.read_bytes),
             written_bytes: io.map(|io| io.written_bytes),
-            verdicts: counters
-                .map(|last| self.signs.verdicts(&last, least_for_verdict))
-                .unwrap_or_default(),
+            verdicts: self.signs.verdicts(least_for_verdict),
             ..self.peaks.clone()
         }
     }
@@ -116,7 +120,7 @@ mod tests {
             live: Some(LiveThreads { count: 1, times: times(40, 2) }),
             neighbours: Vec::new(),
         });
-        track.add(&Sample { exited: exited(times(50, 3)), ..Sample::default() });
+        track.add_last(&Sample { exited: exited(times(50, 3)), ..Sample::default() });
         let used = track.used(Seen { has_ended: true, is_whole, least_for_verdict: Duration::MAX });
         [used.cpu_seconds, used.cpu_wait_seconds]
     }

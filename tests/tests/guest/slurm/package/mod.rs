@@ -42,7 +42,7 @@ fn it_repairs_under_its_unit_and_jobs_go_on_through_an_upgrade_and_a_removal() {
             .lines()
             .filter(|line| line.starts_with("cgsteward_probe_attached") && line.ends_with(" 1"))
             .count(),
-        11
+        12
     );
     assert!(!leaked.cgroups().is_empty() && place(sleep) == home);
     sh(
