@@ -164,6 +164,10 @@ fn report_oom_kill(victim: u64, oom_domain: u64) -> u32 {
         describe_cgroup(record, event::OOM_KILL, cgroup)?;
         describe_task(&mut record.header, victim)?;
         string(victim + lookup(Field::TaskComm), &mut record.header.task_comm)?;
+        if has(Field::MemcgUsage) {
+            record.header.peak_pages =
+                member::<u64>(css, Field::MemcgUsage)?.try_into().unwrap_or(0);
+        }
         if oom_domain != 0 {
             record.header.limit_pages = member(oom_domain, Field::MemcgMax)?;
             record.header.limit_level =

@@ -40,7 +40,8 @@ pub struct Header {
     pub limit_pages: u64,
     /// For an OOM kill, the depth of the cgroup that has that limit.
     pub limit_level: u32,
-    /// For the rmdir of a memory cgroup, the most that was charged to it, up to 16 TiB.
+    /// For the rmdir of a memory cgroup, the most that was charged to it, up to 16 TiB. For an OOM
+    /// kill, what is charged to the victim's cgroup, or zero.
     pub peak_pages: u32,
     /// The task's lineage before an attach. Zero is none.
     pub old_lineage: u64,

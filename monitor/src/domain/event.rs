@@ -59,6 +59,8 @@ pub enum Change {
         limit_bytes: Option<u64>,
         /// The depth of the cgroup that has the limit, which is this cgroup or an ancestor.
         limit_depth: usize,
+        /// What this cgroup had then, of which the kernel could reclaim nothing. Zero if that is not known.
+        charged_bytes: u64,
     },
 }
 

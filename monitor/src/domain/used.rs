@@ -156,7 +156,7 @@ impl Used {
             (
                 "Memory",
                 [
-                    size(self.peak_resident_bytes, "at most without cache"),
+                    size(self.peak_resident_bytes, "without cache, at the highest that was seen"),
                     size(self.peak_swap_bytes.filter(|swap| *swap > 0), "in swap"),
                 ],
             ),

@@ -277,9 +277,12 @@ impl Run {
     }
 
     fn finish(self) -> JobHistory {
-        let (job, JobDetails { id, run_id, array_id, uid, user, cpus, limit_bytes }) =
+        let (mut job, JobDetails { id, run_id, array_id, uid, user, cpus, limit_bytes }) =
             (self.job, self.details);
         let (id, limit_bytes) = (id.unwrap_or(job.id), job.limit_bytes.or(limit_bytes));
+        // No sample may have come while its memory was at its highest.
+        let at_kills = job.oom_kills.iter().filter_map(|kill| kill.what.charged_bytes).max();
+        job.used.peak_resident_bytes = job.used.peak_resident_bytes.max(at_kills);
         // A job that was cut short or partly seen may need more than it was seen to use.
         let is_whole = job.ended.is_some() && job.unwatched.is_empty();
         let fit = job.used.fit(job.peak_bytes, !job.oom_kills.is_empty());

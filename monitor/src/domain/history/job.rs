@@ -142,7 +142,7 @@ impl JobHistory {
             (false, true) => {}
         }
         if let Some(Dated { what: holders, .. }) = &self.node_memory {
-            sentences.push(format!("Just after the node ran out, {holders}."));
+            sentences.push(format!("When the node ran out, {holders}."));
         }
         if self.actions.iter().any(|action| action.what.action.starts_with("kill")) {
             sentences.push("After it had ended, cgsteward signalled what it left.".into());

@@ -156,6 +156,9 @@ pub struct OomKill {
     pub limit_of: LimitOwner,
     /// The cgroup that has the limit, if that is not the job's top.
     pub limit_cgroup: Option<String>,
+    /// What the victim's cgroup had then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub charged_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

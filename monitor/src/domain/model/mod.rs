@@ -35,7 +35,7 @@ use self::history::Recorder;
 use self::impediments::Impediments;
 use self::jobs::{Jobs, NodeState, OtherSubjects};
 use self::leftovers::Leftovers;
-use self::memory::Memory;
+use self::memory::{Memory, Victim};
 pub use self::overdue::TaskId;
 use self::overdue::TasksUnderWay;
 pub use self::policy::{DaemonPolicy, LeftoverPolicy, MAX_JOBS, MemoryPolicy, Policy, UsagePolicy};
@@ -279,10 +279,13 @@ impl Model {
             self.learn_run_id_from_event(&dir.key, event, now);
             let dir = self.node.under_its_id(dir);
             self.history.runs.on_event(&dir, event);
-            if let Change::OomKill { limit_bytes: None, .. } = event.change {
-                self.memory
-                    .account
-                    .on_node_oom_kill(self.history.runs.instance(&dir.key), event.time);
+            if let Change::OomKill { limit_bytes: None, charged_bytes, .. } = event.change {
+                let id = self
+                    .node
+                    .cgroups_of(&dir.key)
+                    .map_or_else(|| dir.key.name.to_string(), |(key, job)| job.id(key));
+                let victim = Victim { time: event.time, id, charged_bytes };
+                self.memory.account.on_node_oom_kill(self.history.runs.instance(&dir.key), victim);
             }
         }
     }

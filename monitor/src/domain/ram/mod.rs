@@ -172,6 +172,23 @@ impl Account {
         self.by_owner.iter().filter(is_kernels).map(OwnerShare::held_bytes).sum()
     }
 
+    /// Gives a job at least the memory that it is known to have had a moment ago.
+    pub fn put_back(&mut self, scheduler: Scheduler, id: &str, bytes: u64) {
+        let (scheduler, job) = (Some(scheduler.name.to_owned()), Some(id.to_owned()));
+        let is_its = |share: &mut OwnerShare| share.scheduler == scheduler && share.job == job;
+        let now = self.by_owner.extract_if(.., is_its).map(|share| share.held_bytes()).sum();
+        let owner = format!("{} job {id}", scheduler.as_deref().unwrap_or_default());
+        let bytes = bytes.max(now);
+        self.by_owner.push(OwnerShare {
+            owner,
+            class: Class::Job,
+            scheduler,
+            job,
+            bytes,
+            reclaimable_bytes: 0,
+        });
+    }
+
     pub fn holders(&self) -> Holders {
         let mut by_owner = self.by_owner.clone();
         by_owner.retain(|share| share.class != Class::Free && share.held_bytes() > 0);

@@ -104,12 +104,14 @@ impl Batch {
                     let old = (header.old_lineage != 0).then_some(Lineage(header.old_lineage));
                     self.descents.push(DescentEvent::Move { old, lineage, event: event.clone() });
                 }
-                self.final_usages.extend((header.peak_pages > 0).then(|| FinalUsage {
-                    path: event.path.clone(),
-                    time: event.time,
-                    peak_bytes: u64::from(header.peak_pages) * page_size() as u64,
-                    limit_bytes: limit_bytes(header),
-                }));
+                self.final_usages.extend(
+                    (header.kind == event::RMDIR && header.peak_pages > 0).then(|| FinalUsage {
+                        path: event.path.clone(),
+                        time: event.time,
+                        peak_bytes: u64::from(header.peak_pages) * page_size() as u64,
+                        limit_bytes: limit_bytes(header),
+                    }),
+                );
                 self.events.push(event);
             }
         }
@@ -221,6 +223,7 @@ pub fn decode(header: &Header, text: &[u8]) -> Option<Event> {
             comm: comm(&header.task_comm),
             limit_bytes: limit_bytes(header),
             limit_depth: header.limit_level as usize,
+            charged_bytes: u64::from(header.peak_pages) * page_size() as u64,
         },
         _ => return None,
     };

@@ -107,7 +107,9 @@ fn huge_pages_make_a_node_short_where_cache_does_not_and_its_victims_history_nam
     let run = steward
         .wait_for_history(job, |run| run["node_memory"].is_object() && run["exit"].is_object());
     assert_eq!([&run["oom_kills"][0]["limit_of"], &run["exit"]["by"]], ["node", "kernel"]);
-    assert_eq!(run["node_memory"]["by_owner"][0]["owner"], "huge pages");
+    let owners = [0, 1].map(|place| text(&run["node_memory"]["by_owner"][place]["owner"]));
+    assert_eq!(owners, ["huge pages", &format!("slurm job {job}")]);
+    assert!(run["peak_resident_bytes"].as_u64() > Some(200 << 20), "{run}");
     println!("{finding}\n{}", steward.text(&format!("history {job}")));
     assert!(
         daemon.metric("node_oom_kills_total") >= 1.0

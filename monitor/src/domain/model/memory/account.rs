@@ -28,11 +28,19 @@ pub struct AccountPlanner {
     /// When the last reading came in.
     read_at: Option<Time>,
     /// The victims that the reading under way is for.
-    under_way: Option<BTreeMap<JobInstance, Time>>,
-    /// The jobs that have lost a process since, as the node ran out of memory, and when.
-    victims: BTreeMap<JobInstance, Time>,
+    under_way: Option<BTreeMap<JobInstance, Victim>>,
+    /// The jobs that have lost a process since, as the node ran out of memory.
+    victims: BTreeMap<JobInstance, Victim>,
     /// Since when each reading has found the jobs short.
     short_since: Option<Time>,
+}
+
+/// A job that has lost a process to the OOM killer.
+pub struct Victim {
+    pub time: Time,
+    pub id: String,
+    /// What the process's cgroup had then. The kernel frees that before any reading can be made.
+    pub charged_bytes: u64,
 }
 
 impl AccountPlanner {
@@ -61,9 +69,9 @@ impl AccountPlanner {
         AccountQuery { bases, jobs, dying_tmpfs, wants_slabs: false }
     }
 
-    pub fn on_node_oom_kill(&mut self, victim: JobInstance, time: Time) {
+    pub fn on_node_oom_kill(&mut self, job: JobInstance, victim: Victim) {
         if self.victims.len() < MAX_VICTIMS {
-            self.victims.entry(victim).or_insert(time);
+            self.victims.entry(job).or_insert(victim);
         }
     }
 
@@ -93,9 +101,13 @@ impl AccountPlanner {
         now: Time,
     ) {
         (self.latest, self.read_at) = (account, Some(now));
-        for (victim, time) in self.under_way.take().unwrap_or_default() {
-            if let Some(account) = &self.latest {
-                runs.record_about(&victim, time, Fact::NodeMemory(account.holders()));
+        let victims = self.under_way.take().unwrap_or_default();
+        if let Some(mut then) = self.latest.clone().filter(|_| !victims.is_empty()) {
+            for (instance, victim) in &victims {
+                then.put_back(instance.job.scheduler, &victim.id, victim.charged_bytes);
+            }
+            for (instance, victim) in &victims {
+                runs.record_about(instance, victim.time, Fact::NodeMemory(then.holders()));
             }
         }
         self.short_since = self.shortage(node).and(self.short_since.or(Some(now)));

@@ -6,7 +6,7 @@ mod drains;
 mod reclaim;
 mod state;
 
-pub use self::account::AccountPlanner;
+pub use self::account::{AccountPlanner, Victim};
 pub use self::census::CensusPlanner;
 use self::reclaim::ReclaimPlanner;
 pub use self::reclaim::ReclaimTarget;

@@ -347,7 +347,7 @@ impl Runs {
                     run.removed = (event.change == Change::Rmdir).then_some(event.time);
                 }
             }
-            Change::OomKill { task, comm, limit_bytes, limit_depth } => {
+            Change::OomKill { task, comm, limit_bytes, limit_depth, charged_bytes } => {
                 let limited = event.path.truncate(*limit_depth);
                 let (limit_of, limit_cgroup) = match limit_bytes {
                     None => (LimitOwner::Node, None),
@@ -364,6 +364,7 @@ impl Runs {
                     limit_bytes: *limit_bytes,
                     limit_of,
                     limit_cgroup,
+                    charged_bytes: Some(*charged_bytes).filter(|&charged| charged > 0),
                 };
                 self.on_oom_kill(&dir.key, event.time, kill);
             }

@@ -36,7 +36,13 @@ fn find(runs: &mut Runs, started: u64, uid: u32, now: u64) {
 fn oom_kill(runs: &mut Runs, time: u64) {
     let task = ProcessId { pid: Pid(6), start_ticks: 0 };
     let event = Event {
-        change: Change::OomKill { task, comm: "a".into(), limit_bytes: None, limit_depth: 0 },
+        change: Change::OomKill {
+            task,
+            comm: "a".into(),
+            limit_bytes: None,
+            limit_depth: 0,
+            charged_bytes: 0,
+        },
         hierarchy: HierarchyId::UNIFIED,
         id: CgroupId(1),
         path: dir().top,
