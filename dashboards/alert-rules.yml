@@ -41,8 +41,16 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A device on {{ $labels.instance }} is held by no running job
+          summary: A device on {{ $labels.instance }} is held by a process that it was not given to
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#device_held'
+
+      - alert: CgstewardDeviceUnfenced
+        expr: cgsteward_findings{kind="device_unfenced"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A job on {{ $labels.instance }} is not kept to its own devices
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#device_unfenced'
 
       - alert: CgstewardLeftoverMemory
         expr: cgsteward_findings{kind="leftover_memory"} > 0

@@ -48,8 +48,24 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, kind: device_held, severity: warning}
             exp_annotations:
-              summary: A device on n1 is held by no running job
+              summary: A device on n1 is held by a process that it was not given to
               runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#device_held
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="device_unfenced"}', values: 0x9 1x14 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="device_unfenced"}', values: 0x9 1x3 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardDeviceUnfenced, eval_time: 13m, exp_alerts: []} # too new
+      - {alertname: CgstewardDeviceUnfenced, eval_time: 30m, exp_alerts: []} # repaired
+      - alertname: CgstewardDeviceUnfenced
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: device_unfenced, severity: warning}
+            exp_annotations:
+              summary: A job on n1 is not kept to its own devices
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#device_unfenced
 
   # On n2 it does not last.
   - interval: 1m

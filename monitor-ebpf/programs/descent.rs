@@ -16,7 +16,7 @@ use cgsteward_ebpf::event::{self, Header};
 use cgsteward_ebpf::shares::{Pool, Share};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::events::{describe_task, header, submit};
+use crate::events::{describe_task, header, submit, submit_script};
 use crate::kernel::{has, member, real_uid, string, typed_member};
 use crate::{exits, shares};
 
@@ -120,7 +120,7 @@ fn on_exec(task: u64) -> Option<()> {
     let process = Process::of(task, settings)?;
     let entry = process.entry();
     if entry.title_checksum == 0 {
-        return None;
+        return on_script(task, process, settings);
     }
     // Replacing the entry could undo an attach that comes at the same moment.
     let slot = DESCENT.get_ptr_mut(process.key)?;
@@ -134,12 +134,38 @@ fn on_exec(task: u64) -> Option<()> {
     Some(())
 }
 
+/// Only a prolog's environment says which job it is for. What it starts then has its lineage.
+#[inline(always)]
+fn on_script(task: u64, process: Process, settings: &Settings) -> Option<()> {
+    (real_uid() == 0 && has(Field::TaskParent) && has(Field::MmEnvironmentStart)).then_some(())?;
+    let mut name = [0; 2];
+    program_name(member(task, Field::TaskParent)?, &mut name)?;
+    settings.prolog_parent.matches(name).then_some(())?;
+    name = [0; 2];
+    program_name(task, &mut name)?;
+    let is_supervisor = settings.programs.iter().any(|program| program.matches(name));
+    (!is_supervisor && root_directory(task)? == *ROOT.get(0)?).then_some(())?;
+    let mm = member(task, Field::TaskMm)?;
+    let start: u64 = member(mm, Field::MmEnvironmentStart)?;
+    let length = member::<u64>(mm, Field::MmEnvironmentEnd)?.wrapping_sub(start);
+    let lineage = new_lineage();
+    process.set(Entry { lineage, share: Share::new(0, false), ..Entry::default() }, 0);
+    submit_script(lineage, start, length);
+    Some(())
+}
+
+#[inline(always)]
+fn program_name(task: u64, name: &mut [u64; 2]) -> Option<u32> {
+    let file = member(member(task, Field::TaskMm)?, Field::MmExecutable)?;
+    string(member(member(file, Field::FileDentry)?, Field::DentryName)?, name.as_mut_bytes())
+}
+
 #[inline(always)]
 fn on_exit(task: u64) -> Option<()> {
     let process = Process::of(task, settings()?)?;
     let entry = process.entry();
     if entry.lineage == 0 {
-        return None;
+        return exits::count_late_thread(task, process.key);
     }
     // A supervisor's own work is not its job's.
     let is_task = entry.title_checksum == 0;
@@ -148,6 +174,9 @@ fn on_exit(task: u64) -> Option<()> {
     }
     let live: u32 = member(member(task, Field::TaskSignal)?, Field::SignalLive)?;
     if live == 0 {
+        if is_task {
+            exits::note_ended(process.key, entry.lineage);
+        }
         process.remove();
         if is_task && entry.is_watched != 0 {
             exits::report_exit(task, process.key, entry);
@@ -271,8 +300,7 @@ fn root_directory(task: u64) -> Option<u64> {
 #[inline(always)]
 fn supervisor_program(task: u64, settings: &Settings, name: &mut [u64; 2]) -> Option<()> {
     is_trusted(settings).then_some(())?;
-    let file = member(member(task, Field::TaskMm)?, Field::MmExecutable)?;
-    string(member(member(file, Field::FileDentry)?, Field::DentryName)?, name.as_mut_bytes())?;
+    program_name(task, name)?;
     settings.programs.iter().any(|program| program.matches(*name)).then_some(())?;
     (root_directory(task)? == *ROOT.get(0)?).then_some(())
 }

@@ -1,7 +1,7 @@
 //! Reports each mkdir, rmdir, attach and change of population through a ring buffer.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_user};
 use aya_ebpf::helpers::{
     bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_ktime_get_ns,
 };
@@ -13,7 +13,7 @@ use aya_ebpf::programs::{
 use aya_log_ebpf::warn;
 use cgsteward_ebpf::Field;
 use cgsteward_ebpf::census::NAME_BYTES;
-use cgsteward_ebpf::event::{self, Header, PATH_BYTES};
+use cgsteward_ebpf::event::{self, ENVIRONMENT_BYTES, Header, PATH_BYTES};
 use zerocopy::IntoBytes;
 
 use crate::descent;
@@ -30,6 +30,12 @@ const TEXT_BYTES: usize = 4096;
 struct Record {
     header: Header,
     text: [u8; TEXT_BYTES + NAME_BYTES + 8],
+}
+
+#[repr(C)]
+struct Script {
+    header: Header,
+    text: [u8; ENVIRONMENT_BYTES],
 }
 
 #[repr(C)]
@@ -273,6 +279,27 @@ pub fn submit(record: &[u8]) {
     if EVENTS.output::<[u8]>(record, 0).is_err() {
         count_loss();
     }
+}
+
+/// Reports a script with the start of the current task's environment, which lies in its own memory.
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the length is bounded first")]
+pub fn submit_script(lineage: u64, environment: u64, length: u64) {
+    let Some(mut slot) = EVENTS.reserve::<Script>(0) else { return count_loss() };
+    let length = core::hint::black_box(length.min(ENVIRONMENT_BYTES as u64 - 1)) as usize
+        % ENVIRONMENT_BYTES;
+    let script = slot.as_mut_ptr();
+    // SAFETY: the slot is ours until it is submitted, and the helper writes only within its text. A
+    // text that cannot be read is zeros.
+    unsafe {
+        (*script).header = Header { lineage, path_length: length as u32, ..header(event::SCRIPT) };
+        bpf_probe_read_user(
+            (&raw mut (*script).text).cast(),
+            length as u32,
+            environment as *const _,
+        );
+    }
+    slot.submit(0);
 }
 
 #[inline(always)]

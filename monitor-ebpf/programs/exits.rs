@@ -27,13 +27,17 @@ const SI_CODE_OFFSET: u64 = 8;
 /// SI_USER, SI_QUEUE and SI_TKILL.
 const FROM_A_PROCESS: [i32; 3] = [0, -1, -6];
 
-// The loader sets the sizes of these two. Nothing is decided on them, so the oldest entries may go.
+// The loader sets the sizes of these three. Nothing is decided on them, so the oldest entries may go.
 /// By lineage. The daemon takes those of jobs.
 #[map]
 static EXITED: LruHashMap<u64, Exited> = LruHashMap::with_max_entries(1, 0);
 /// By the key of the process that was signalled.
 #[map]
 static SENDERS: LruHashMap<u64, Sender> = LruHashMap::with_max_entries(1, 0);
+/// The lineage of each process that has lost its entry at its exit, by its key. Some of its threads may
+/// have left the count of live ones and not yet have reached the tracepoint.
+#[map]
+static ENDED: LruHashMap<u64, u64> = LruHashMap::with_max_entries(1, 0);
 
 #[raw_tracepoint(tracepoint = "signal_generate")]
 pub fn signal(context: RawTracePointContext) -> u32 {
@@ -75,6 +79,19 @@ pub fn count_thread(task: u64, lineage: u64) -> Option<()> {
     add(&raw mut sums.read_bytes, counter(Field::TaskReadBytes));
     add(&raw mut sums.written_bytes, counter(Field::TaskWriteBytes));
     Some(())
+}
+
+#[inline(always)]
+pub fn note_ended(key: u64, lineage: u64) {
+    // Without it, only some threads' counters are lost.
+    let _ = ENDED.insert(key, lineage, BPF_ANY.into());
+}
+
+/// Takes a thread whose process has no entry.
+#[inline(always)]
+pub fn count_late_thread(task: u64, key: u64) -> Option<()> {
+    // SAFETY: the slot is valid, and any bytes make a lineage.
+    count_thread(task, unsafe { ENDED.get_ptr(key)?.read() })
 }
 
 /// Takes the last thread of a watched process, whose exit code is the whole process's.

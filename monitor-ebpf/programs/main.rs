@@ -8,6 +8,7 @@
 mod cache;
 mod census;
 mod descent;
+mod device_rules;
 mod events;
 mod exits;
 mod file_hooks;

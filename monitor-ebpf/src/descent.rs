@@ -44,6 +44,8 @@ pub struct Settings {
     /// The uids that a supervisor may have. The rest are zero, which is root's.
     pub accounts: [u32; MAX_ACCOUNTS],
     pub programs: [Prefix; MAX_PROGRAMS],
+    /// The name of the daemon that runs a scheduler's prolog.
+    pub prolog_parent: Prefix,
 }
 
 /// The start of a file's name. With an empty mask it matches nothing.

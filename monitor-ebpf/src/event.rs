@@ -27,6 +27,11 @@ pub const UNTRACED: u32 = 10;
 /// `actor_uid` and `actor_comm` are those of a [`crate::exits::Sender`].
 pub const EXIT: u32 = 11;
 
+/// A child of a scheduler's daemon has run a program as root, and has started a lineage. The text is
+/// the start of its environment, and `path_length` is that text's length.
+pub const SCRIPT: u32 = 12;
+pub const ENVIRONMENT_BYTES: usize = 4096;
+
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Header {

@@ -4,6 +4,7 @@
 pub mod cache;
 pub mod census;
 pub mod descent;
+pub mod device_rules;
 pub mod event;
 pub mod exits;
 pub mod files;
@@ -32,6 +33,7 @@ pub enum Field {
     TaskStartBoottime,
     TaskComm,
     TaskCgroups,
+    TaskParent,
     TaskSignal,
     TaskMm,
     TaskFs,
@@ -48,6 +50,7 @@ pub enum Field {
     MmExecutable,
     MmArgumentsStart,
     MmArgumentsEnd,
+    MmEnvironmentStart,
     MmEnvironmentEnd,
     FileDentry,
     SetDefaultCgroup,
@@ -107,6 +110,15 @@ pub enum Field {
     SegmentOwner,
     SegmentFile,
     SegmentAttaches,
+    InodePrivate,
+    KernfsPrivate,
+    DevicesSubsysIndex,
+    DeviceExceptions,
+    ExceptionList,
+    ExceptionMajor,
+    ExceptionMinor,
+    ExceptionType,
+    ExceptionAccess,
     FirstArgument,
     SecondArgument,
     ReturnValue,

@@ -29,6 +29,8 @@ if [ "$1" -eq 0 ] && [ -d /run/systemd/system ]; then
 fi
 
 %postun
+# An older version may have no unit that removes the pins.
+[ -e /usr/lib/systemd/system/cgsteward-pins.service ] || rm -rf --one-file-system /sys/fs/bpf/cgsteward
 if [ -d /run/systemd/system ]; then
   systemctl daemon-reload || :
   [ "$1" -eq 0 ] || systemctl try-restart cgsteward.service || :

@@ -102,7 +102,7 @@ fn domain_names_no_scheduler_and_does_no_io() {
 }
 
 /// The parts of the model, each of which may use only those before it.
-const MODEL: [&str; 15] = [
+const MODEL: [&str; 16] = [
     "policy",
     "task",
     "agenda",
@@ -114,6 +114,7 @@ const MODEL: [&str; 15] = [
     "history",
     "processes",
     "accounting",
+    "devices",
     "memory",
     "leftovers",
     "epilogs",

@@ -177,6 +177,31 @@ pub fn device(path: &str) {
     sh(&format!("rm -f {path}; mknod -m 666 {path} c 1 5"));
 }
 
+/// Two stand-ins for GPUs, with a stand-in for their driver's files. `/dev/nvidia1` is the first in PCI order.
+pub struct Gpus;
+
+impl Gpus {
+    pub fn make() -> Self {
+        sh(
+            "cd /dev; rm -f nvidia?; mknod -m 666 nvidia0 c 1 7; mknod -m 666 nvidia1 c 1 8; mount -t tmpfs none /proc/driver",
+        );
+        for (address, minor) in [("0000:3b:00.0", 1), ("0000:af:00.0", 0)] {
+            let directory = format!("/proc/driver/nvidia/gpus/{address}");
+            sh(&format!("mkdir -p {directory}"));
+            let text =
+                format!("Model: \t\t A GPU\nGPU UUID: \t GPU-{minor}\nDevice Minor: \t {minor}\n");
+            write(format!("{directory}/information"), text);
+        }
+        Self
+    }
+}
+
+impl Drop for Gpus {
+    fn drop(&mut self) {
+        crate::try_sh("rm /dev/nvidia?; umount -l /proc/driver");
+    }
+}
+
 /// A spawn returns before the new program's arguments can be read, so this waits for them.
 pub fn starter(arguments: &str) -> Running {
     let program = program("condor_starter");

@@ -351,6 +351,15 @@ pub fn text(value: &Value) -> &str {
 pub struct Report(pub Value);
 
 impl Report {
+    /// The ids of each device's jobs, with spaces between them.
+    pub fn device_jobs(&self) -> Vec<String> {
+        let jobs = |device: &Value| {
+            let jobs = device["jobs"].as_array().into_iter().flatten();
+            Vec::from_iter(jobs.map(|job| text(&job["id"]))).join(" ")
+        };
+        self.list("devices").iter().map(jobs).collect()
+    }
+
     pub fn list(&self, name: &str) -> &[Value] {
         self.0[name].as_array().unwrap_or_else(|| panic!("no {name} in {}", self.0))
     }

@@ -1,5 +1,8 @@
 //! The `[allocator]` section of the config file.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use serde::Deserialize;
 
 use super::limits::MemoryRules;
@@ -13,6 +16,7 @@ pub struct AllocatorConfig {
     pub reserved_cpus: Vec<usize>,
     pub capacity: Option<Mebibytes>,
     pub memory: MemoryRules,
+    pub devices: BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -1,25 +1,31 @@
 //! Makes all of a job's cgroups with all of their limits, or none.
 
-use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 
 use super::limits::MemoryLimits;
 use super::record::{Phase, Record};
 use super::tree::{JobTree, with_path, write};
 use crate::domain::allocation::{Grant, JobId};
+use crate::domain::devices::DeviceNumber;
 use crate::domain::path::CgroupPath;
 use crate::domain::placement::Limits;
 use crate::domain::roots::Root;
 use crate::kernel::dir::Dir;
-use crate::kernel::{limits, system};
+use crate::kernel::{devices, fence, limits, system};
 
 impl JobTree {
-    /// `cpus` are those that the job may run on, if it is not to have all of them.
+    /// `cpus` are those that the job may run on, if it is not to have all of them. `devices` are all of
+    /// the allocator's.
     pub fn create(
         &self,
         job: &JobId,
         record: &Record,
         cpus: Option<&[usize]>,
         memory: Option<MemoryLimits>,
+        devices: &BTreeSet<PathBuf>,
     ) -> Result<()> {
         let mut made = Vec::new();
         let mut build = || {
@@ -49,6 +55,13 @@ impl JobTree {
                     );
                 }
             }
+            if let Some(granted) = &record.grant.devices {
+                let (root, path) =
+                    self.fenced_cgroup(job).context("no hierarchy can keep a job from devices")?;
+                let top = with_path(Dir::open(root, &path), "open", root, &path)?;
+                fence::install(root, &top, &numbers(devices)?, &numbers(granted)?)
+                    .with_context(|| format!("cannot fence {}", root.show(&path)))?;
+            }
             self.store(job, record)
         };
         build().inspect_err(|_| {
@@ -59,6 +72,15 @@ impl JobTree {
             }
         })
     }
+}
+
+/// A device that is not there yet could not be kept from the job once it is.
+fn numbers<'p>(paths: impl IntoIterator<Item = &'p PathBuf>) -> Result<BTreeSet<DeviceNumber>> {
+    let number = |path: &PathBuf| {
+        devices::number(path)
+            .with_context(|| format!("{path:?}, of `devices` under [allocator], is not a device"))
+    };
+    paths.into_iter().map(number).collect()
 }
 
 /// Never a kernel memory limit, which is what keeps removed cgroups alive on old kernels.

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 
 use super::record::{self, Phase, Record};
 use crate::domain::allocation::JobId;
+use crate::domain::devices::{FenceRule, ScheduledDevices};
 use crate::domain::evidence::Tree;
 use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
@@ -36,6 +37,7 @@ pub static RULES: Rules = Rules {
     daemons_cgroup: None,
     v1_limit_depth: 0,
     script: Script::FirstAttached,
+    prolog: None,
     how_to_ask: |_| None,
     life: SignOfLife::Other("owner"),
     end: ProofOfEnd::SelfManaged,
@@ -91,7 +93,10 @@ fn is_dying(roots: &Roots, tree: &Tree) -> io::Result<bool> {
 
 const NO_RECORD: Doubt = Doubt::Other("it is being allocated, or its record needs root to read");
 
-pub struct AllocatorDriver;
+pub struct AllocatorDriver {
+    /// Those that it hands out.
+    pub devices: BTreeSet<PathBuf>,
+}
 
 impl Driver for AllocatorDriver {
     fn rules(&self) -> &'static Rules {
@@ -153,8 +158,14 @@ impl Driver for AllocatorDriver {
         None
     }
 
-    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
-        Vec::new()
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> ScheduledDevices {
+        let paths = Vec::from_iter(self.devices.iter().cloned());
+        let fence = FenceRule {
+            devices: paths.clone(),
+            are_shared: false,
+            setting: "`devices` under [allocator]",
+        };
+        ScheduledDevices { paths, fence: Some(fence) }
     }
 
     fn check_settings(&self, _: &mut Checker) -> Result<()> {

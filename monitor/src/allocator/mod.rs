@@ -13,6 +13,7 @@ mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ use tracing::{info, warn};
 
 pub use self::config::AllocatorConfig;
 pub use self::driver::AllocatorDriver;
-use self::ledger::Ledger;
+use self::ledger::{Ledger, LedgerDevice};
 use self::record::{FORMAT, Phase, Record};
 use self::release::Release;
 use self::tree::JobTree;
@@ -36,7 +37,7 @@ use crate::domain::roots::Roots;
 use crate::execute::Executor;
 use crate::kernel::task::Handle;
 use crate::kernel::visibility::hidden_processes;
-use crate::kernel::{self, instance_lock, process, system};
+use crate::kernel::{self, devices, instance_lock, process, system};
 
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 
@@ -115,11 +116,18 @@ impl Allocator {
         let (config, executor) = settings();
         let scheduler =
             executor.registry.named(driver::RULES.name).context("it is not registered")?;
-        let tree = JobTree::find(scheduler, roots, confined)?;
+        let tree = JobTree::find(scheduler, roots, confined, !config.devices.is_empty())?;
         let cores = system::cores(tree.permitted_cpus().as_deref(), &config.reserved_cpus)?;
         let installed =
             || system::meminfo("MemTotal").map(|bytes| bytes >> 20).context("cannot read MemTotal");
-        let ledger = Ledger::new(cores, config.capacity.map_or_else(installed, |size| Ok(size.0))?);
+        let mut ledger =
+            Ledger::new(cores, config.capacity.map_or_else(installed, |size| Ok(size.0))?);
+        let device = |path: &PathBuf| LedgerDevice {
+            path: path.clone(),
+            is_gpu: devices::is_gpu(path),
+            numa_node: devices::numa_node(path),
+        };
+        ledger.devices = config.devices.iter().map(device).collect();
         let (jobs, pending, finishing, claim) = Default::default();
         let state = Mutex::new(State { ledger, jobs, pending, finishing, claim });
         let allocator = Arc::new(Self {
@@ -241,7 +249,7 @@ impl Allocator {
         self.state().pending.insert(job.clone(), (caller, call_off));
         let mut reservation = Reservation(self, Some(job));
         let grant = tokio::select! {
-            grant = self.book(job, demand, wait) => grant?,
+            grant = self.book(job, &demand, wait) => grant?,
             () = hang_up => bail!("the caller left"),
             _ = called_off.recv() => bail!("job {job} was released while it waited"),
         };
@@ -277,7 +285,7 @@ impl Allocator {
         }
     }
 
-    async fn book(&self, job: &JobId, demand: ResourceRequest, wait: bool) -> Result<Grant> {
+    async fn book(&self, job: &JobId, demand: &ResourceRequest, wait: bool) -> Result<Grant> {
         let mut finishing = self.state().finishing.clone();
         loop {
             let freed = self.freed.notified();
@@ -333,7 +341,7 @@ impl Allocator {
             .lock()
             .map_err(|_| anyhow!("an earlier allocation panicked"))
             .and_then(|_turn| self.tree.prepare(&needed))?;
-        self.tree.create(job, record, cpus.as_deref(), memory)
+        self.tree.create(job, record, cpus.as_deref(), memory, &config.devices)
     }
 
     fn job(self: &Arc<Self>, id: &JobId, caller: Uid) -> Result<Option<Arc<Job>>> {

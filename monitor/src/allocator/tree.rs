@@ -24,8 +24,8 @@ use crate::kernel::{OrGone, limits, process};
 use crate::scheduler::command;
 
 /// The first that is there holds the record, and so is made first and removed last.
-const V1_CONTROLLERS: [&str; 6] =
-    ["memory", "freezer", "cpuset", "pids", "cpuacct", "name=systemd"];
+const V1_CONTROLLERS: [&str; 7] =
+    ["memory", "freezer", "cpuset", "pids", "cpuacct", "devices", "name=systemd"];
 const SCOPE_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(10);
 
@@ -39,7 +39,7 @@ pub struct JobTree {
 
 impl JobTree {
     /// Changes nothing.
-    pub fn find(scheduler: Scheduler, roots: Roots, confined: bool) -> Result<Self> {
+    pub fn find(scheduler: Scheduler, roots: Roots, confined: bool, fences: bool) -> Result<Self> {
         let under_systemd = !confined && Path::new("/run/systemd/system").exists();
         let v1 =
             V1_CONTROLLERS.iter().filter_map(|name| roots.iter().find(|root| root.has_v1(name)));
@@ -49,7 +49,14 @@ impl JobTree {
                 true => root.top.join(b"system.slice").join(SCOPE.as_bytes()),
                 false => root.top.join(PLAIN_BASE.as_bytes()),
             };
-            if bases.iter().all(|(known, _)| known != root) {
+            // Jobs that an earlier config fenced still have to be released there.
+            let has_jobs = || {
+                let names =
+                    Dir::open(root, &base).and_then(|dir| dir.children()).unwrap_or_default();
+                names.iter().any(|name| JobId::of_directory(name).is_some())
+            };
+            let is_needed = root.label != "devices" || fences || has_jobs();
+            if is_needed && bases.iter().all(|(known, _)| known != root) {
                 bases.push((root.clone(), base));
             }
         }
@@ -64,6 +71,11 @@ impl JobTree {
     pub fn cgroups(&self, job: &JobId) -> impl DoubleEndedIterator<Item = (&Root, CgroupPath)> {
         let name = job.directory();
         self.bases.iter().map(move |(root, base)| (root, base.join(name.as_bytes())))
+    }
+
+    /// The job's cgroup in the hierarchy that can keep it from devices.
+    pub fn fenced_cgroup(&self, job: &JobId) -> Option<(&Root, CgroupPath)> {
+        self.cgroups(job).find(|(root, _)| root.has_v1("devices") || root.is_unified())
     }
 
     /// Each job that has a directory, with its record.

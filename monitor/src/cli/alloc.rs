@@ -1,8 +1,10 @@
 //! `cgsteward alloc`, `attach` and `release`
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -35,6 +37,12 @@ pub struct Resources {
     /// The most processes and threads
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pids: Option<u64>,
+    /// GPUs that no other job is given, from `devices` under [allocator]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    gpus: Option<u16>,
+    /// One of those devices, by its path; may be repeated
+    #[arg(long = "device", value_name = "PATH")]
+    devices: Vec<PathBuf>,
     /// Queue until it fits, instead of failing, also through a restart of the daemon
     #[arg(long)]
     pub wait: bool,
@@ -46,9 +54,16 @@ impl Resources {
             cpus: self.cpus.unwrap_or(0).into(),
             mebibytes: self.mem.unwrap_or(0),
             pids: self.pids.unwrap_or(0),
+            gpus: self.gpus.unwrap_or(0).into(),
+            devices: self.devices.iter().cloned().collect(),
         };
-        let request =
-            |resumed| Request::Alloc { job: job.clone(), demand, owner, wait: self.wait, resumed };
+        let request = |resumed| Request::Alloc {
+            job: job.clone(),
+            demand: demand.clone(),
+            owner,
+            wait: self.wait,
+            resumed,
+        };
         let response = match call(&config.socket, &request(false)) {
             Err(error) if self.wait && matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {
                 call_once_it_is_back(config, &request(true))
@@ -109,19 +124,22 @@ fn call_once_it_is_back(config: &Config, request: &Request) -> Result<Response> 
 
 pub fn alloc(config: &Config, flags: &AllocFlags, json: bool) -> Result<()> {
     let job = &flags.job.id;
-    let Grant { cpus, mebibytes, pids } =
-        flags.resources.allocate(config, job, flags.owner.map(Pid))?;
+    let grant = flags.resources.allocate(config, job, flags.owner.map(Pid))?;
+    let environment = BTreeMap::from_iter(grant.environment());
+    let (Grant { cpus, mebibytes, pids, .. }, devices) =
+        (&grant, grant.devices.as_deref().unwrap_or_default());
     if json {
         return output::json(
-            &json!({"schema": SCHEMA, "job": job, "cpus": cpus, "memory_bytes": mebibytes << 20, "pids": pids}),
+            &json!({"schema": SCHEMA, "job": job, "cpus": cpus, "memory_bytes": mebibytes << 20, "pids": pids, "devices": devices, "environment": environment}),
         );
     }
     let parts = [
         (!cpus.is_empty()).then(|| {
             format!(", CPUs {}", cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","))
         }),
-        (mebibytes > 0).then(|| format!(", {}", bytes(mebibytes << 20))),
-        (pids > 0).then(|| format!(", {pids} pids")),
+        (*mebibytes > 0).then(|| format!(", {}", bytes(mebibytes << 20))),
+        (*pids > 0).then(|| format!(", {pids} pids")),
+        Some(devices.iter().map(|path| format!(", {}", path.display())).collect()),
     ];
     output::line(&format!("allocated job {job}{}", parts.into_iter().flatten().collect::<String>()))
 }

@@ -117,7 +117,9 @@ fn cpu_share(job: &JobHistory) -> Option<f64> {
 fn describe_fit(Fit { cpus, memory_bytes }: Fit) -> Option<String> {
     let cpus = cpus.and_then(|cpus| Some(count(cpus.try_into().ok()?, "CPU", "CPUs")));
     let parts = Vec::from_iter(cpus.into_iter().chain(memory_bytes.map(bytes)));
-    (!parts.is_empty()).then(|| format!("A request for {} would have fitted.", parts.join(" and ")))
+    (!parts.is_empty()).then(|| {
+        format!("Going by its samples, a request for {} would have fitted.", parts.join(" and "))
+    })
 }
 
 fn row(job: &JobHistory) -> [String; 10] {
@@ -141,6 +143,7 @@ fn story(job: &JobHistory, schedulers: &Schedulers) -> String {
         Some(format!("{} job {}", job.scheduler, show_id(&job.id, job.array_id.as_deref()))),
         job.user.as_ref().map(|user| format!("user {user}")),
         job.cpus.and_then(|cpus| Some(count(cpus.try_into().ok()?, "CPU", "CPUs"))),
+        job.devices.as_ref().filter(|all| !all.is_empty()).map(|all| all.join(" and ")),
         job.limit_bytes.map(|limit| format!("memory limit {}", bytes(limit))),
         job.peak_bytes.map(|peak| format!("peak {} with cache", bytes(peak))),
     ];

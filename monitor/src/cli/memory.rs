@@ -48,8 +48,12 @@ pub fn run(config: Config, json: bool) -> Result<()> {
 
 /// The reclaimable part is drawn lighter.
 pub fn bar(size: u64, reclaimable: u64, total: u64, width: u64) -> String {
-    let cells =
-        |amount: u64| ((amount * width + total / 2).checked_div(total).unwrap_or(0)) as usize;
+    let cells = |amount: u64| {
+        (amount * width + total / 2)
+            .checked_div(total)
+            .and_then(|it| usize::try_from(it).ok())
+            .unwrap_or(0)
+    };
     let held = cells(size.saturating_sub(reclaimable));
     "█".repeat(held) + &"░".repeat(cells(size) - held)
 }

@@ -4,6 +4,7 @@ mod alloc;
 mod check;
 mod clean;
 mod daemon;
+mod devices;
 mod doctor;
 mod dying;
 mod epilog;
@@ -81,6 +82,8 @@ enum Command {
     Leftovers,
     /// Show where the node's memory is, by owner and by kind
     Memory,
+    /// List the GPUs and other devices, each with its jobs and the processes that hold it
+    Devices,
     /// Remove leaked cgroups once
     Clean(clean::Flags),
     /// Stream cgroup events, with the job and the process that caused each
@@ -230,6 +233,7 @@ pub fn main() -> ExitCode {
         (Command::Top(flags), Ok(config)) => top::run(config, &flags, json),
         (Command::Leftovers, Ok(config)) => leftovers::run(config, json),
         (Command::Memory, Ok(config)) => memory::run(config, json),
+        (Command::Devices, Ok(config)) => devices::run(config, json),
         (Command::Dying, Ok(config)) => dying::run(config, json),
         (Command::Reclaim(flags), Ok(config)) => reclaim::run(config, flags, json),
         (Command::Doctor(flags), Ok(config)) => doctor::run(config, flags, json),

@@ -15,6 +15,7 @@ use crate::domain::processes::{ProcessEntry, ProcessTable, Spared, inherit};
 use crate::domain::report::{SCHEMA, State};
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel::accounts::{self, Account};
+use crate::kernel::devices::Look;
 use crate::kernel::mounts;
 use crate::kernel::visibility::hidden_processes;
 use crate::node::Node;
@@ -92,7 +93,9 @@ pub fn run(config: Config, flags: &Flags, json: bool) -> Result<()> {
             && flags.job.as_ref().is_none_or(|id| job.is_some_and(|job| job.id == *id))
             && flags.user.map_or(is_users || device.is_some(), |user| user.0 == uid)
     };
-    read_devices(&mut table, &devices, is_listed);
+    read_devices(&mut table, &devices, |index, entry| {
+        is_listed(index, entry).then_some(Look::Everything)
+    });
     if table.unreadable > 0 {
         let processes = count(table.unreadable, "process", "processes");
         notes.push(format!("the devices of {processes} cannot be read, which takes root"));

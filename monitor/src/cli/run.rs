@@ -12,7 +12,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::alloc::{self, OUR_FAILURE, Resources};
 use super::{fail, signals, tell};
-use crate::domain::allocation::JobId;
+use crate::domain::allocation::{Grant, JobId};
 use crate::domain::ids::Pid;
 use crate::domain::text::count;
 use crate::kernel::{process, spawn, task};
@@ -50,9 +50,10 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
         .clone()
         .map_or_else(|| format!("run-{}-{}", own.pid, own.start_ticks).parse(), Ok)
         .map_err(anyhow::Error::msg)?;
-    flags.resources.allocate(config, &job, Some(own.pid))?;
+    let grant = flags.resources.allocate(config, &job, Some(own.pid))?;
 
-    let status = run_in(config, &job, flags).unwrap_or_else(|error| fail(&error, OUR_FAILURE));
+    let status =
+        run_in(config, &job, &grant, flags).unwrap_or_else(|error| fail(&error, OUR_FAILURE));
 
     match alloc::end(config, &job, Some(own.pid)) {
         Ok(Some(usage)) => {
@@ -73,10 +74,16 @@ fn supervise(config: &Config, flags: &Flags) -> Result<ExitCode> {
 }
 
 /// All that could fail comes before the command starts, so that no failure leaves it running.
-fn run_in(config: &Config, job: &JobId, flags: &Flags) -> Result<ExitCode> {
+fn run_in(config: &Config, job: &JobId, grant: &Grant, flags: &Flags) -> Result<ExitCode> {
     let (program, arguments) = flags.command.split_first().context("there is no command")?;
     let mut command = Command::new(program);
     command.args(arguments);
+    for (name, value) in grant.environment() {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
     let (signals, child) = spawn::once_admitted(command, |pid| {
         alloc::join(config, job, pid, flags.resources.wait)?;
         // One that the caller ignores, as nohup does, stays ignored.

@@ -34,5 +34,7 @@ pub fn scan_alone(node: &Node) -> Result<Model> {
     model.apply(node.perform(model.check_all_placements(), model.roots()), now());
     model.apply(node.perform(model.find_blocked(), model.roots()), now());
     model.apply(node.perform(Task::ReadProcesses, model.roots()), now());
+    let fences = model.read_fences(now());
+    model.apply(node.perform(fences, model.roots()), now());
     Ok(model)
 }

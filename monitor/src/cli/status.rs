@@ -3,7 +3,8 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::{Shared, output};
+use super::{Shared, devices, output};
+use crate::domain::devices::DeviceJob;
 use crate::domain::job::{is_job_id, show_id};
 use crate::domain::report::State;
 use crate::domain::text::count;
@@ -25,6 +26,10 @@ pub fn run(shared: &Shared, flags: &Flags) -> Result<()> {
             is_job_id(wanted, &job.id, job.array_id.as_deref()) || job.cgroups.iter().any(is_named)
         });
         let is_shown = |id: &String| id == wanted || report.jobs.iter().any(|job| job.id == *id);
+        let is_its = |job: &DeviceJob| {
+            report.jobs.iter().any(|it| (&it.scheduler, &it.id) == (&job.scheduler, &job.id))
+        };
+        report.devices.retain(|device| device.jobs.iter().any(is_its));
         report.findings.retain(|finding| finding.job.as_ref().is_some_and(is_shown));
     }
     output::report(&report, shared.json)?;
@@ -37,6 +42,9 @@ pub fn run(shared: &Shared, flags: &Flags) -> Result<()> {
         if job.oom_kills > 0 {
             let victims = count(job.oom_kills.try_into()?, "process", "processes");
             lines.push(format!("The OOM killer has ended {victims}."));
+        }
+        if flags.job.is_some() {
+            lines.extend(devices::describe_own(&report, &job.scheduler, &job.id));
         }
         let brief = Used { verdicts: used.verdicts.clone(), ..Used::default() };
         lines.extend(if flags.job.is_some() { used } else { brief }.describe(None, None, None));

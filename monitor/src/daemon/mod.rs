@@ -254,7 +254,7 @@ impl Daemon {
             self.publish_due = Some(now);
         }
         if self.publish_due.take_if(|due| *due <= now).is_some() {
-            self.metrics.publish(&self.model, &self.node.config.job_metrics);
+            self.metrics.publish(&self.model, &self.node.config.job_metrics, now);
             let found = self.logger.review(&self.model, now);
             self.model.apply(Input::Found(found), now);
             self.trim_due.get_or_insert(now + TRIM_DELAY);

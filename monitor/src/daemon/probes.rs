@@ -77,7 +77,7 @@ pub fn attach(
                 Err(error) => warn!("running without the probe {SIGNAL_PROBE}: {}", brief(&error)),
             }
             (sight.restored, sight.first_batch) =
-                restore(node, &mut descent, succession, &mut attached.feed);
+                restore(node, metrics, &mut descent, succession, &mut attached.feed);
             node.descent.get_or_init(|| descent);
             DESCENT_PROBES.iter().for_each(|name| metrics.set_probe(name, true));
         }
@@ -91,13 +91,15 @@ pub fn attach(
 
 fn restore(
     node: &Node,
+    metrics: &Metrics,
     descent: &mut Descent,
     succession: Option<Succession>,
     feed: &mut Feed,
 ) -> (RestoredDescent, Batch) {
     let Some(succession) = succession else { return (descent.restore(None), Batch::default()) };
     match or_warn(succession.finish(node, descent.files.as_ref().ok(), feed)) {
-        Some(Resumed { handover, takeover, batch }) => {
+        Some(Resumed { handover, takeover, lost, batch }) => {
+            metrics.events_lost.inc_by(lost);
             descent.handover = Some(handover);
             (descent.restore(takeover), batch)
         }

@@ -1,6 +1,8 @@
 //! What a client asks of the allocator, and what it is told.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -54,11 +56,16 @@ impl fmt::Display for JobId {
 }
 
 /// An amount of zero sets no limit, and books nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceRequest {
     pub cpus: usize,
     pub mebibytes: u64,
     pub pids: u64,
+    /// How many GPUs, besides `devices`.
+    #[serde(default)]
+    pub gpus: usize,
+    #[serde(default)]
+    pub devices: BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +73,36 @@ pub struct Grant {
     pub cpus: Vec<usize>,
     pub mebibytes: u64,
     pub pids: u64,
+    /// `None` where the allocator has no devices, and so fences no job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Vec<PathBuf>>,
+}
+
+/// Each vendor's variable, and the start of the paths of the devices that it is about.
+const VISIBLE_DEVICES: [(&str, &str); 3] = [
+    ("CUDA_VISIBLE_DEVICES", "/dev/nvidia"),
+    ("ROCR_VISIBLE_DEVICES", "/dev/dri/renderD"),
+    ("ZE_AFFINITY_MASK", "/dev/dri/renderD"),
+];
+
+impl Grant {
+    /// The vendors' variables. Inside a fence their libraries number the GPUs from 0, so a value from
+    /// outside is wrong there, and one that is `None` must be unset.
+    pub fn environment(&self) -> Vec<(&'static str, Option<String>)> {
+        let Some(devices) = &self.devices else { return Vec::new() };
+        let value = |(name, start): (_, &str)| {
+            let is_gpu = |path: &&PathBuf| {
+                path.to_str()
+                    .and_then(|path| path.strip_prefix(start))
+                    .is_some_and(|it| it.parse::<u32>().is_ok())
+            };
+            let numbers =
+                Vec::from_iter((0..devices.iter().filter(is_gpu).count()).map(|it| it.to_string()));
+            (name, (!numbers.is_empty()).then(|| numbers.join(",")))
+        };
+        let others = ["HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"].map(|name| (name, None));
+        VISIBLE_DEVICES.map(value).into_iter().chain(others).collect()
+    }
 }
 
 /// What a job used, read just before its cgroups go. `None` where the kernel does not say.

@@ -28,6 +28,8 @@ pub struct Checkpoint {
     /// The scheduler and the name of each job that was here before the probes were.
     pub earlier_jobs: Vec<(String, JobName)>,
     pub jobs: Vec<SavedJob>,
+    /// The lineages that descend from a job's prolog, each with that job's scheduler and name.
+    pub prologs: Vec<(Lineage, String, JobName)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,6 +38,8 @@ pub struct SavedJob {
     pub name: JobName,
     pub supervisor: Option<ProcessId>,
     pub id: String,
+    /// The name of its latest run's directories, where that is not its id.
+    pub run_id: Option<JobName>,
     pub array_id: Option<String>,
     pub may_be_in_array: bool,
     pub users: Vec<Uid>,

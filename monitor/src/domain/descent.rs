@@ -30,6 +30,8 @@ pub enum DescentEvent {
     Exec { lineage: Lineage, user: Uid, pid: Pid, program: Bytes },
     /// A process has ended that had an `Exec` or a `Move`.
     Exit { lineage: Lineage, pid: Pid, status: WaitStatus, time: Time },
+    /// A scheduler's daemon has run a script as root, which may be a job's prolog.
+    Script { lineage: Lineage, environment: Vec<Vec<u8>> },
     /// An attach has ended one lineage for its task, and started another.
     Move { old: Option<Lineage>, lineage: Lineage, event: Event },
     /// Something of this lineage's has got no room in a map, for the first time.

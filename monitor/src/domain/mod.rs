@@ -8,6 +8,7 @@ pub mod checkpoint;
 pub mod checks;
 pub mod controller;
 pub mod descent;
+pub mod devices;
 pub mod epilog;
 pub mod error;
 pub mod event;

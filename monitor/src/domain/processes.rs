@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::descent::{Lineage, NoRoom, SharedMap};
+use super::devices::DeviceInventory;
 use super::evidence::{Process, Tree};
 use super::ids::{Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
@@ -24,6 +25,7 @@ pub struct ProcessTable {
     pub kernel: Option<KernelLineages>,
     /// The processes whose devices were wanted, and could not be read.
     pub unreadable: usize,
+    pub devices: DeviceInventory,
 }
 
 #[derive(Clone, Debug, Default)]

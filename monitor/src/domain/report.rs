@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use strum::{EnumIter, EnumString, IntoStaticStr, VariantNames};
 
+use super::devices::DeviceReport;
 use super::processes::{ProcessEntry, Spared, short_id};
 use super::used::Used;
 
@@ -28,6 +29,11 @@ pub struct Report {
     /// The kinds of finding that may be missing, because some evidence has not been read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unseen: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<DeviceReport>,
+    /// Which jobs have no fence that tells their devices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub device_notes: Vec<String>,
 }
 
 impl Report {
@@ -99,9 +105,16 @@ impl Report {
                 && !running.contains(&(finding.scheduler.as_ref(), finding.job.as_ref()))
         });
         if watched.roots == self.roots {
-            self.findings.retain(|finding| finding.kind != FindingKind::MemoryShort);
-            let is_short = |finding: &&Finding| finding.kind == FindingKind::MemoryShort;
-            self.findings.extend(outlived.chain(watched.findings.iter().filter(is_short)).cloned());
+            // Only a daemon knows for how long these have lasted.
+            let lasts = |it: &&Finding| {
+                matches!(it.kind, FindingKind::MemoryShort | FindingKind::DeviceUnfenced)
+            };
+            self.findings.retain(|finding| !lasts(&finding));
+            self.findings.extend(outlived.chain(watched.findings.iter().filter(lasts)).cloned());
+            for device in &mut self.devices {
+                let known = watched.devices.iter().find(|it| it.path == device.path);
+                known.inspect(|known| device.merge_daemon_report(known));
+            }
             self.merge_process_findings(watched);
         }
         let mut told = BTreeSet::new();
@@ -279,6 +292,7 @@ pub enum FindingKind {
     DeviceHeld,
     LeftoverMemory,
     MemoryShort,
+    DeviceUnfenced,
 }
 
 impl FindingKind {

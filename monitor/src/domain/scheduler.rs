@@ -10,6 +10,7 @@ use std::ops::Deref;
 use super::exit::Script;
 use super::ids::Uid;
 use super::job::JobKey;
+use super::job::JobName;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
 use super::path::CgroupPath;
 use super::report::{Finding, FindingKind};
@@ -38,8 +39,18 @@ pub struct Rules {
     /// The commands with which a user asks the scheduler what became of the job with this id.
     pub how_to_ask: fn(&str) -> Option<String>,
     pub script: Script,
+    /// `None` if it runs no script for a job outside that job.
+    pub prolog: Option<PrologRules>,
     pub life: SignOfLife,
     pub end: ProofOfEnd,
+}
+
+#[derive(Clone, Copy)]
+pub struct PrologRules {
+    /// The program whose child a prolog is.
+    pub parent: &'static str,
+    /// Gives the job whose prolog has this environment.
+    pub job: fn(&[Vec<u8>]) -> Option<JobName>,
 }
 
 /// What a job's top directory is named after.

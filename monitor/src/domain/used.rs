@@ -1,5 +1,6 @@
 //! What one run of a job has used. The field names are a stored format and a public interface.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -95,13 +96,19 @@ impl Used {
         self.peak_resident_bytes = self.peak_resident_bytes.max(later.peak_resident_bytes);
         self.peak_cache_bytes = self.peak_cache_bytes.max(later.peak_cache_bytes);
         self.peak_swap_bytes = self.peak_swap_bytes.max(later.peak_swap_bytes);
-        // CPUs were left idle only if they were in each stretch.
-        let is_busy =
-            |used: &Self| used.peak_cpus.is_some() && !used.verdicts.iter().any(Verdict::is_idle);
-        let was_busy = is_busy(self) || is_busy(&later);
-        self.verdicts.retain(|old| later.verdicts.iter().all(|new| new.kind != old.kind));
-        self.verdicts.extend(later.verdicts);
-        self.verdicts.retain(|verdict| !(was_busy && verdict.is_idle()));
+        // CPUs or devices were left idle only if they were in each stretch that was sampled.
+        let denies = |used: &Self, kind| {
+            !used.samples.0.is_empty() && used.verdicts.iter().all(|it| it.kind != kind)
+        };
+        let holds =
+            |it: &&Verdict| !it.is_idle() || !denies(self, it.kind) && !denies(&later, it.kind);
+        let by_kind = self
+            .verdicts
+            .iter()
+            .chain(&later.verdicts)
+            .filter(holds)
+            .map(|it| (it.kind, it.clone()));
+        self.verdicts = BTreeMap::from_iter(by_kind).into_values().collect();
         later.samples.0.into_iter().for_each(|point| self.samples.push(point));
     }
 
@@ -198,6 +205,20 @@ mod tests {
         assert!(cpu.starts_with(&"█".repeat(10)) && cpu.ends_with(&"▁".repeat(10)), "{cpu}");
         let memory = timeline.sparkline(|point| point.2 as f64, 0.0);
         assert!(memory.starts_with(&"▂".repeat(21)) && memory.ends_with('█'), "{memory}");
+    }
+
+    #[test]
+    fn what_was_idle_in_only_one_stretch_was_not_idle() {
+        use crate::domain::verdict::VerdictKind::*;
+        let stretch = |kinds: &[_]| {
+            let verdict =
+                |&kind| Verdict { kind, evidence: String::new(), evidence_for_user: None };
+            let samples = Timeline(vec![Point(30.0, 1.0, 1)]);
+            Used { verdicts: kinds.iter().map(verdict).collect(), samples, ..Used::default() }
+        };
+        let mut used = stretch(&[Throttled, IdleCpus, IdleDevice]);
+        [stretch(&[IdleDevice]), Used::default()].into_iter().for_each(|later| used.join(later));
+        assert_eq!(used.verdicts, stretch(&[Throttled, IdleDevice]).verdicts);
     }
 
     #[test]

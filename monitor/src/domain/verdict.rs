@@ -42,6 +42,7 @@ pub enum VerdictKind {
     Throttled,
     Thrashing,
     IdleCpus,
+    IdleDevice,
 }
 
 /// Someone who was seen on a job's CPUs.
@@ -93,8 +94,9 @@ pub struct Signs {
 }
 
 impl Verdict {
+    /// Whether it is about all of a run, and not about a part of its time.
     pub fn is_idle(&self) -> bool {
-        self.kind == VerdictKind::IdleCpus
+        matches!(self.kind, VerdictKind::IdleCpus | VerdictKind::IdleDevice)
     }
 
     pub fn is_thrashing(&self) -> bool {
@@ -130,7 +132,9 @@ impl Window {
         // A job whose cpuset has changed has other CPUs' counters.
         if after.cpus.count == before.cpus.count {
             let busy = after.cpus.busy.saturating_sub(before.cpus.busy);
-            window.taken = rate(busy.saturating_sub(used)).min(window.cpus);
+            // With no cpuset, the node's other work may be on CPUs that the job was never given.
+            let taken = after.cores.map_or(Duration::ZERO, |_| busy.saturating_sub(used));
+            window.taken = rate(taken).min(window.cpus);
             window.io_wait = rate(after.cpus.io_wait.saturating_sub(before.cpus.io_wait));
         }
         if let Some((before, after)) = before.throttling.zip(after.throttling) {
@@ -260,7 +264,7 @@ impl Signs {
                 last.throttling.unwrap_or_default().quota,
                 100.0 * throttled
             ),
-            VerdictKind::Thrashing | VerdictKind::IdleCpus => format!(
+            VerdictKind::Thrashing | VerdictKind::IdleCpus | VerdictKind::IdleDevice => format!(
                 "it was at its memory limit of {} with {} in swap, and had {faults:.0} major faults a second",
                 bytes(memory.limit_bytes.unwrap_or(0)),
                 bytes(memory.swap_bytes.unwrap_or(0))
@@ -384,6 +388,18 @@ mod tests {
         };
         assert!(faults(99, 1, None) && faults(99, 0, Some(900)));
         assert!(!faults(99, 0, Some(0)) && !faults(99, 0, None) && !faults(50, 1, Some(900)));
+    }
+
+    #[test]
+    fn only_a_job_with_a_cpuset_has_cpus_that_others_can_take() {
+        let taken = |cores| {
+            let mut before = Counters { cores, ..Counters::default() };
+            before.cpus.count = 64;
+            let mut after = Counters { time: Time(MINUTE), ..before };
+            after.cpus.busy = 61 * MINUTE;
+            Window::between(&before, &after, MINUTE, None).taken
+        };
+        assert_eq!([Some(64), None].map(taken), [60.0, 0.0]);
     }
 
     #[test]

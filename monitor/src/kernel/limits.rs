@@ -38,7 +38,7 @@ const V2: [&str; 10] = [
 /// v1 shows "no limit" as the largest multiple of the page size.
 const V1_UNLIMITED: u64 = 1 << 62;
 
-/// `None` where the limits cannot be read back, as with v1's device rules.
+/// `None` where a hierarchy has limits that no file gives back, as v1's device rules are.
 pub fn record(root: &Root, dir: &Dir) -> io::Result<Option<Limits>> {
     let files: Vec<_> = match root.is_unified() {
         true => V2.into(),

@@ -7,6 +7,7 @@ pub mod bounded;
 pub mod devices;
 pub mod dir;
 pub mod ebpf;
+pub mod fence;
 pub mod file_lock;
 pub mod heap;
 pub mod host_files;
@@ -15,6 +16,7 @@ pub mod limits;
 pub mod line_file;
 pub mod meminfo;
 pub mod mounts;
+mod nvidia;
 pub mod opener;
 mod page_cache;
 

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Deserializer, de};
 use strum::VariantArray;
 
+use super::devices::DevicesConfig;
 use super::leftovers::LeftoversConfig;
 use crate::allocator::{AllocatorConfig, AllocatorDriver};
 use crate::domain::action::Repair;
@@ -94,12 +95,6 @@ pub struct OutsideConfig {
     #[serde(deserialize_with = "duration")]
     pub after: Duration,
     pub exempt_groups: Vec<GroupName>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct DevicesConfig {
-    pub paths: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -339,6 +334,7 @@ impl Config {
                 "allocator.reserved_cpus",
                 keep(&mut allocator.reserved_cpus, &allocating.reserved_cpus),
             ),
+            ("allocator.devices", keep(&mut allocator.devices, &allocating.devices)),
             ("allocator.capacity", keep(&mut allocator.capacity, &allocating.capacity)),
         ];
         keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
@@ -350,7 +346,7 @@ impl Config {
             Box::new(self.slurm.clone()),
             Box::new(self.htcondor.clone()),
             Box::new(self.pbs.clone()),
-            Box::new(AllocatorDriver),
+            Box::new(AllocatorDriver { devices: self.allocator.devices.clone() }),
         ]
     }
 
@@ -409,6 +405,7 @@ impl Config {
             stuck_after: self.kill.stuck_after,
             overdue_after: self.overdue_after,
             sample_interval: self.history.sample_interval,
+            writes_gpu_mapping: self.devices.writes_mapping(),
             ask_intervals: registry
                 .iter()
                 .filter_map(|one| Some((one, registry.driver(one).controller()?.ask_interval())))

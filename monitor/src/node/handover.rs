@@ -47,6 +47,8 @@ pub struct Resumed {
     pub handover: Handover,
     /// `None` if the probes are new.
     pub takeover: Option<Takeover>,
+    /// How many of the events for `takeover` were lost.
+    pub lost: u64,
     /// The events so far that are no part of `takeover`.
     pub batch: Batch,
 }
@@ -94,9 +96,10 @@ impl Succession {
         let job_lineages = files.map(FileMap::job_lineages).transpose()?;
         let (mut batch, journal) = feed.resume(journal, from.unwrap_or_default())?;
 
+        let lost = if earlier.is_some() { batch.lost } else { 0 };
         let takeover = earlier.map(|SavedFile { pinned: before, checkpoint }| {
             let rest = Batch { position: batch.position, ..Batch::default() };
-            let Batch { launches, descents, lost, .. } = std::mem::replace(&mut batch, rest);
+            let Batch { launches, descents, .. } = std::mem::replace(&mut batch, rest);
             let has_gap =
                 lost > 0 || is_journal_lost || pinned.traces_files() != before.traces_files();
             match has_gap {
@@ -115,7 +118,7 @@ impl Succession {
         });
         self.pins = None;
         let handover = Handover { pinned, file: checkpoint_file(node), journal };
-        Ok(Resumed { handover, takeover, batch })
+        Ok(Resumed { handover, takeover, lost, batch })
     }
 }
 

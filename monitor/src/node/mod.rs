@@ -5,6 +5,7 @@ mod accounts;
 mod callers;
 pub mod config;
 pub mod descent;
+mod devices;
 pub mod handover;
 mod leftovers;
 mod perform;

@@ -14,6 +14,7 @@ use crate::domain::processes::ProcessTable;
 use crate::domain::roots::Roots;
 use crate::execute::Readers;
 use crate::kernel;
+use crate::kernel::ebpf::LendPrograms;
 use crate::observe::epilog::EpilogReader;
 use crate::observe::exempt::SiteExemptions;
 use crate::observe::process_table::ProcessReader;
@@ -27,12 +28,13 @@ impl Node {
     pub fn perform(&self, task: Task, roots: &Roots) -> Input {
         let registry = &self.registry;
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let lend = || self.programs();
         match task {
             Task::Act(actions) => {
                 let readers = Readers {
                     processes: &|| self.process_reader(roots),
                     leftovers: &|| self.leftover_reader(),
-                    programs: &|| self.programs(),
+                    programs: &lend,
                 };
                 Input::Acted(self.executor.act(roots, &readers, &actions))
             }
@@ -101,6 +103,17 @@ impl Node {
             Task::ReadLeftovers(jobs) => {
                 Input::Leftovers(self.read_leftovers(&jobs).map_err(TaskError::new))
             }
+            Task::ReadFences { jobs, .. } if jobs.is_empty() => Input::Fences(Vec::new()),
+            Task::ReadFences { jobs, devices } => Input::Fences(observe::fences::read(
+                roots,
+                &self.supervisors(),
+                &lend,
+                &jobs,
+                &devices,
+            )),
+            Task::WriteGpuMapping(mapping) => Input::GpuMappingWritten(
+                self.config.devices.write_mapping(&mapping).map_err(TaskError::new),
+            ),
             Task::CountMemory => Input::MemoryCounted(observe::memory::kernel_count(roots).ok()),
 
             Task::ReadMemory { census, bases } => {
@@ -113,7 +126,10 @@ impl Node {
                 Input::Memory(reading.map_err(TaskError::new))
             }
             Task::CheckPlacement(queries) => {
-                Input::PlacementChecked(observe::check_placement(roots, registry, &queries))
+                let programs = self.descent.get().map(|_| &lend as &LendPrograms);
+                Input::PlacementChecked(observe::check_placement(
+                    roots, registry, programs, &queries,
+                ))
             }
 
             Task::CheckSettings(input) => {

@@ -57,6 +57,7 @@ pub fn read(
         user: name.or(uid.map(|uid| uid.0.to_string())),
         cpus: used.cpus,
         limit_bytes: used.limit_bytes,
+        devices: None,
     };
     (key.clone(), details, is_whole)
 }

@@ -5,6 +5,7 @@ pub mod details;
 pub mod epilog;
 pub mod exempt;
 pub mod features;
+pub mod fences;
 pub mod history;
 mod inspect;
 pub mod leftovers;

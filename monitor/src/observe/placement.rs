@@ -7,11 +7,15 @@ use std::sync::Arc;
 
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::path::CgroupPath;
+use crate::domain::placement::Limits;
 use crate::domain::placement::{PlacementQuery, PlacementReport, TaskInfo};
+use crate::domain::roots::Root;
 use crate::domain::roots::{CgroupRef, Roots};
 use crate::domain::scheduler::Naming;
 use crate::domain::supervisors::Supervisors;
 use crate::kernel::dir::Dir;
+use crate::kernel::ebpf::LendPrograms;
+use crate::kernel::fence;
 use crate::kernel::process::{self, Stat};
 use crate::kernel::walk::Walk;
 use crate::kernel::{self, limits, task};
@@ -24,6 +28,8 @@ const MAX_CGROUPS: usize = 4096;
 const LIMITS_DEPTH: usize = 3;
 
 struct TaskFinder<'a> {
+    /// `None` in a command that repairs no placement, and so needs no device rules.
+    programs: Option<&'a LendPrograms<'a>>,
     roots: &'a Roots,
     registry: &'a Registry,
     supervisors: Supervisors,
@@ -35,9 +41,10 @@ struct TaskFinder<'a> {
 }
 
 /// A job that cannot be read whole is left out.
-pub fn check_placement(
-    roots: &Roots,
-    registry: &Arc<Registry>,
+pub fn check_placement<'a>(
+    roots: &'a Roots,
+    registry: &'a Arc<Registry>,
+    programs: Option<&'a LendPrograms<'a>>,
     queries: &[PlacementQuery],
 ) -> Vec<PlacementReport> {
     if queries.is_empty() {
@@ -60,6 +67,7 @@ pub fn check_placement(
         relatives,
         affinities: Shared::default(),
         memberships: Shared::default(),
+        programs,
     };
     queries.iter().filter_map(|query| finder.check_placement(query).ok()?).collect()
 }
@@ -183,7 +191,7 @@ impl TaskFinder<'_> {
                         walk.dir().read_key("memory.oom_control", "oom_kill")?.unwrap_or(0);
                 }
                 if walk.names().len() <= LIMITS_DEPTH
-                    && let Some(limits) = limits::record(root, walk.dir())?
+                    && let Some(limits) = self.limits(root, walk.dir())?
                 {
                     recorded.push((root.cgroup(walk.path(&tree.cgroup.path)), limits));
                 }
@@ -202,6 +210,14 @@ impl TaskFinder<'_> {
             }
         }
         Ok((members, leftovers))
+    }
+
+    /// `None` where they cannot be read back.
+    fn limits(&self, root: &Root, dir: &Dir) -> io::Result<Option<Limits>> {
+        match root.label == "devices" {
+            true => Ok(self.programs.and_then(|programs| fence::limits_of_v1(dir, programs).ok())),
+            false => limits::record(root, dir),
+        }
     }
 
     fn relative_cgroup(

@@ -24,6 +24,7 @@ use anyhow::{Context, Result, bail};
 use self::checks::Checker;
 
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::devices::ScheduledDevices;
 use crate::domain::epilog::{Caller, Epilog, Reach, UnseenJobs};
 use crate::domain::evidence::Tree;
 use crate::domain::ids::{Pid, ProcessId, Time, Uid};
@@ -67,7 +68,7 @@ pub trait Driver: Send + Sync {
     fn controller(&self) -> Option<&dyn Controller>;
 
     /// The devices that it hands out to jobs. `daemons` includes each of its own that runs.
-    fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> Vec<PathBuf>;
+    fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> ScheduledDevices;
 
     /// Fails only if a config file that the user named cannot be read.
     fn check_settings(&self, checker: &mut Checker) -> Result<()>;

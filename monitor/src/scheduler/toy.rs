@@ -12,6 +12,7 @@ use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::action::{ActionResult, Operation};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery, Verdict};
+use crate::domain::devices::ScheduledDevices;
 use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::{Inspection, JobSnapshot, Members, Scan, Tree, TreeContents};
 use crate::domain::exit::Script;
@@ -45,6 +46,7 @@ static TOY: Rules = Rules {
     daemons_cgroup: None,
     v1_limit_depth: 0,
     script: Script::Unknown,
+    prolog: None,
     how_to_ask: |_| None,
     life: SignOfLife::Other("entry in toyd"),
     end: ProofOfEnd::Controller(ControllerRules {
@@ -101,8 +103,8 @@ impl Driver for Toy {
         Some(self)
     }
 
-    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
-        Vec::new()
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> ScheduledDevices {
+        ScheduledDevices::default()
     }
 
     fn check_settings(&self, _: &mut Checker) -> anyhow::Result<()> {

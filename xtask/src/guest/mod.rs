@@ -83,6 +83,7 @@ pub const SLUID_SUITE: &[&str] = &[
     "a_suspended_array_task",
     "an_epilog_inside_the_job",
     "strays_die_only_once",
+    "::devices::",
 ];
 
 const fn bare(name: &'static str, cgroups: Cgroups, kernel: Kernel) -> Guest {

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, anyhow};
 
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
 use crate::cli::events::{JobIds, Line};
-use crate::cli::{memory, scan};
+use crate::cli::{devices, memory, scan};
+use crate::domain::devices::DeviceReport;
 use crate::domain::ids::Time;
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::Input;
@@ -103,6 +104,7 @@ fn inspect(node: &Node, last: &mut (Time, Usage)) -> Result<Vec<Update>> {
         Update::Rows(Pane::Jobs, Ok(report.jobs.iter().map(job).collect())),
         Update::Rows(Pane::Findings, Ok(report.findings.iter().map(finding_row).collect())),
         Update::Rows(Pane::Dying, memory.and_then(|memory| dying_rows(&memory))),
+        Update::Rows(Pane::Devices, Ok(report.devices.iter().map(device_row).collect())),
         Update::Rows(Pane::Memory, model.account().map(memory_rows).context("it cannot be read")),
     ])
 }
@@ -202,6 +204,20 @@ fn finding_row(finding: &Finding) -> Row {
         ],
         name,
         alarming: !finding.provisional,
+    }
+}
+
+fn device_row(device: &DeviceReport) -> Row {
+    let cells = devices::row(device);
+    let detail = devices::COLUMNS
+        .iter()
+        .zip(&cells)
+        .map(|(title, cell)| format!("{}: {cell}", title.to_lowercase()));
+    Row {
+        name: device.path.clone(),
+        detail: detail.collect(),
+        cells: cells.map(Cell::text).into(),
+        alarming: false,
     }
 }
 

@@ -32,7 +32,7 @@ pub fn draw(frame: &mut Frame, view: &View) {
         let (rows, title) = (&view.table(pane).rows, format!("{} {pane:?}", pane as usize + 1));
         match pane {
             Pane::Jobs | Pane::Findings => format!("{title} ({})", rows.len()),
-            Pane::Dying | Pane::Events | Pane::Memory => title,
+            Pane::Dying | Pane::Events | Pane::Memory | Pane::Devices => title,
         }
     };
     frame.render_widget(

@@ -16,6 +16,7 @@ pub enum Pane {
     Dying,
     Events,
     Memory,
+    Devices,
 }
 
 impl Pane {
@@ -37,6 +38,14 @@ impl Pane {
             ],
             Self::Findings => &[("FINDING", Some(18)), ("OF", Some(20)), ("EVIDENCE", None)],
             Self::Dying => &[("OWNER", None), ("DYING", Some(8)), ("PINNED", Some(10))],
+            Self::Devices => &[
+                ("DEVICE", Some(20)),
+                ("JOB", Some(14)),
+                ("USER", Some(8)),
+                ("ALLOCATED", Some(11)),
+                ("UNOPENED", Some(11)),
+                ("HOLDERS", None),
+            ],
             Self::Memory => &[
                 ("OWNER", None),
                 ("SIZE", Some(10)),
@@ -193,7 +202,7 @@ impl View {
             }
             KeyCode::Tab | KeyCode::Right => self.show((pane + 1) % panes),
             KeyCode::BackTab | KeyCode::Left => self.show((pane + panes - 1) % panes),
-            KeyCode::Char(digit @ '1'..='5') => self.show(digit as usize - '1' as usize),
+            KeyCode::Char(digit @ '1'..='6') => self.show(digit as usize - '1' as usize),
             KeyCode::Down | KeyCode::Char('j') => self.step(1),
             KeyCode::Up | KeyCode::Char('k') => self.step(-1),
             KeyCode::PageDown => self.step(PAGE),

@@ -277,16 +277,26 @@ impl Run {
     }
 
     fn finish(self) -> JobHistory {
-        let (mut job, JobDetails { id, run_id, array_id, uid, user, cpus, limit_bytes }) =
+        let (mut job, JobDetails { id, run_id, array_id, uid, user, cpus, limit_bytes, devices }) =
             (self.job, self.details);
         let (id, limit_bytes) = (id.unwrap_or(job.id), job.limit_bytes.or(limit_bytes));
         // No sample may have come while its memory was at its highest.
         let at_kills = job.oom_kills.iter().filter_map(|kill| kill.what.charged_bytes).max();
         job.used.peak_resident_bytes = job.used.peak_resident_bytes.max(at_kills);
+        // It may have been busy in a stretch of which there is no sample.
+        let has_no_samples = |gap: &Gap| {
+            matches!(
+                gap.reason,
+                GapReason::FoundRunning | GapReason::DaemonLost | GapReason::NotRecorded
+            )
+        };
+        if job.unwatched.iter().any(has_no_samples) {
+            job.used.verdicts.retain(|verdict| !verdict.is_idle());
+        }
         // A job that was cut short or partly seen may need more than it was seen to use.
         let is_whole = job.ended.is_some() && job.unwatched.is_empty();
         let fit = job.used.fit(job.peak_bytes, !job.oom_kills.is_empty());
         let would_fit = if is_whole { fit } else { Fit::default() };
-        JobHistory { id, run_id, array_id, uid, user, cpus, limit_bytes, would_fit, ..job }
+        JobHistory { id, run_id, array_id, uid, user, cpus, limit_bytes, devices, would_fit, ..job }
     }
 }

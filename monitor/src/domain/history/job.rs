@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     ActionNote, FindingNote, Gap, LimitOwner, MAX_EVENTS_PER_RUN, OomKill, StuckProcesses, TaskMove,
 };
+use crate::domain::devices::ROBBED;
 use crate::domain::exit::Exit;
 use crate::domain::ids::Uid;
 use crate::domain::job::is_job_id;
@@ -48,6 +49,7 @@ pub struct JobHistory {
     pub cpus: Option<u64>,
     pub limit_bytes: Option<u64>,
     pub peak_bytes: Option<u64>,
+    pub devices: Option<Vec<String>>,
     #[serde(flatten)]
     pub used: Used,
     #[serde(default)]
@@ -85,6 +87,9 @@ impl JobHistory {
         });
         let may_be_anothers = |name: &str| name.parse().is_ok_and(FindingKind::can_outlast_its_job);
         self.findings.retain(|found| gives_ids || !may_be_anothers(&found.what.kind));
+        for Dated { what: found, .. } in &mut self.findings {
+            found.evidence.truncate(found.evidence.find(ROBBED).unwrap_or(usize::MAX));
+        }
         for stuck in &mut self.unkillable {
             stuck.what.processes.retain(|process| process.uid == uid);
         }

@@ -127,6 +127,9 @@ pub struct JobDetails {
     pub user: Option<String>,
     pub cpus: Option<u64>,
     pub limit_bytes: Option<u64>,
+    /// The paths of those that it was allocated.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Vec<String>>,
 }
 
 impl JobDetails {
@@ -142,6 +145,7 @@ impl JobDetails {
             user: newer.user.filter(|_| newer.uid == uid).or(old.user),
             cpus: newer.cpus.or(old.cpus),
             limit_bytes: newer.limit_bytes.or(old.limit_bytes),
+            devices: newer.devices.or(old.devices),
         };
     }
 }

@@ -1,7 +1,7 @@
 //! The model of the node: it takes [`Input`]s, and hands out [`Task`]s whose results are inputs.
 //!
 //! Each subject has a folder with its state, its findings and its planners. A subject uses only those
-//! before it in this order: `jobs`, `history`, `processes`, `accounting`, `memory`, `leftovers`, `epilogs`. This file
+//! before it in this order: `jobs`, `history`, `processes`, `accounting`, `devices`, `memory`, `leftovers`, `epilogs`. This file
 //! passes each input to the subjects that it concerns.
 
 mod accounting;
@@ -9,6 +9,7 @@ mod agenda;
 mod budgets;
 mod controllers;
 mod coverage;
+mod devices;
 mod epilogs;
 mod history;
 mod impediments;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 use self::accounting::Accounting;
 use self::agenda::Agenda;
 use self::coverage::Coverage;
+use self::devices::Devices;
 use self::epilogs::Epilogs;
 use self::history::Recorder;
 use self::impediments::Impediments;
@@ -63,6 +65,7 @@ pub struct Model {
     history: Recorder,
     processes: Processes,
     accounting: Accounting,
+    devices: Devices,
     memory: Memory,
     leftovers: Leftovers,
     epilogs: Epilogs,
@@ -79,6 +82,7 @@ impl Model {
             history: Recorder::new(now),
             processes: Processes::new(now),
             accounting: Accounting::default(),
+            devices: Devices::default(),
             memory: Memory::new(&policy, now),
             leftovers: Leftovers::new(now),
             epilogs: Epilogs::default(),
@@ -100,6 +104,7 @@ impl Model {
         (self.node.policy, self.wake_at) = (policy, Some(now));
         self.jobs.reconfigure(&mut self.node, now);
         self.processes.reconfigure();
+        self.devices.reconfigure();
         self.memory.reclaim.reconfigure();
         self.leftovers.reconfigure();
     }
@@ -123,6 +128,7 @@ impl Model {
             history.plan(node, &mut agenda);
             processes.plan(node, &mut agenda);
             accounting.plan(node, &mut history.runs, &mut processes.state.descent, &mut agenda);
+            self.devices.plan(node, &history.runs, &mut agenda);
             memory.plan(node, &mut agenda);
             leftovers.plan(node, &processes.state, &mut agenda);
             node.controllers.plan(&node.policy, &mut agenda);
@@ -217,6 +223,7 @@ impl Model {
                     }
                     DescentEvent::Exec { .. }
                     | DescentEvent::Exit { .. }
+                    | DescentEvent::Script { .. }
                     | DescentEvent::Move { .. }
                     | DescentEvent::Untraced { .. } => None,
                 };
@@ -236,6 +243,11 @@ impl Model {
             Input::DescentRecorded => processes.reading.on_recorded(),
             Input::Processes(table) => self.on_processes(table.map(|table| *table), now),
 
+            Input::Fences(readings) => {
+                self.devices.on_fences(node, &mut history.runs, readings, now)
+            }
+            Input::GpuMappingWritten(result) => self.devices.on_mapping_written(result, now),
+
             Input::Memory(mut reading) => {
                 if let Ok(MemcgReading { census: Ok(census), .. }) = &mut reading {
                     census.replace_run_ids(&node.policy.schedulers, |run| node.run_ids.id_of(run));
@@ -247,9 +259,13 @@ impl Model {
             Input::MemoryCounted(count) => {
                 memory.census.on_count(node, &mut memory.state, count, now)
             }
-            Input::Account(account) => {
-                memory.account.on_account(node, &mut history.runs, account.ok().map(|it| *it), now)
-            }
+            Input::Account(account) => memory.account.on_account(
+                node,
+                &mut history.runs,
+                &processes.state,
+                account.ok().map(|it| *it),
+                now,
+            ),
             Input::MkdirFailed(mkdir) => {
                 memory.state.on_failed_mkdir(mkdir, &node.policy, &node.inventory, now)
             }
@@ -354,6 +370,11 @@ impl Model {
             leftovers.state.last_summary(job).map_or(u64::MAX, |left| left.bytes)
         };
         let reading = processes.on_table(node, &mut history.runs, table, bytes, now);
+        self.devices.on_processes(
+            (node, &processes.state.descent),
+            &mut self.accounting,
+            reading.as_ref(),
+        );
         leftovers.on_processes(node, processes, reading, now);
     }
 

@@ -100,6 +100,8 @@ fn describe(task: &Task) -> String {
         Task::Measure(_) => "the measuring of jobs",
         Task::SampleJobs(_) => "a sample of what jobs have used",
         Task::ReadAccount(_) => "the reading of who has the node's memory",
+        Task::ReadFences { .. } => "the reading of jobs' fences",
+        Task::WriteGpuMapping(_) => "a write of the files that map GPUs to jobs",
         Task::ReadDetails(_) => "the reading of jobs' users and limits",
         Task::WriteHistory(_) => "a write to the history",
         Task::ReadProcesses => "the reading of all processes",

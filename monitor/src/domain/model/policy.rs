@@ -42,6 +42,8 @@ pub struct Policy {
     pub outside_after: Option<Duration>,
     /// The time between two samples of what the running jobs use.
     pub sample_interval: Duration,
+    /// Whether files tell the vendors' exporters whose each GPU is.
+    pub writes_gpu_mapping: bool,
     pub memory: MemoryPolicy,
     pub leftovers: LeftoverPolicy,
     /// `None` if the jobs' usage is not wanted.

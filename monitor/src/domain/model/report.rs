@@ -13,6 +13,7 @@ use super::task::Task;
 use crate::domain::action::{Action, Reclaim};
 use crate::domain::checks::CheckInput;
 use crate::domain::descent::{JobInstance, JobLabel, Lineage};
+use crate::domain::devices::DeviceReport;
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
@@ -101,6 +102,16 @@ impl Model {
 
     pub fn check_all_placements(&self) -> Task {
         Task::CheckPlacement(PlacementPlanner::queries(&self.node, self.node.jobs.keys()))
+    }
+
+    /// It follows a reading of the processes, which finds the devices.
+    pub fn read_fences(&mut self, now: Time) -> Task {
+        self.devices.follow(&self.node, &self.history.runs, now);
+        self.devices.task(&self.node)
+    }
+
+    pub fn devices(&self, now: Time) -> Vec<DeviceReport> {
+        self.devices.report(&self.node, &self.history.runs, &self.processes.state.descent, now)
     }
 
     pub fn find_blocked(&self) -> Task {
@@ -204,6 +215,7 @@ impl Model {
         unchecked.extend(self.warnings());
         unchecked.extend(self.node.settings.unchecked());
         unchecked.extend(self.node.hung_files());
+        unchecked.extend(self.devices.unchecked());
         unchecked.extend(self.processes.state.owners.gaps.iter().cloned());
         unchecked.extend(self.processes.state.descent.describe_untraced());
         unchecked.extend(self.history.failure.iter().map(|error| format!("history: {error}")));
@@ -214,7 +226,9 @@ impl Model {
 
     /// The kinds of finding whose absence from a report proves nothing.
     pub fn unseen_kinds(&self) -> BTreeSet<FindingKind> {
-        self.coverage.unseen_kinds(self.leftover_view(), &self.memory.state)
+        let mut unseen = self.coverage.unseen_kinds(self.leftover_view(), &self.memory.state);
+        unseen.extend(self.devices.has_unread_fences().then_some(FindingKind::DeviceUnfenced));
+        unseen
     }
 
     /// The task that measures every job, whatever its state.
@@ -254,6 +268,8 @@ impl Model {
             roots: self.root_paths(),
             jobs: node.seen_jobs().map(describe).chain(without_cgroups).collect(),
             findings: self.findings(now).collect(),
+            devices: self.devices(now),
+            device_notes: self.devices.describe_unknown(false).into_iter().collect(),
         };
         report.escalate(&node.policy.critical);
         report
@@ -325,7 +341,10 @@ impl Model {
     /// The findings that are not about one job's cgroups.
     fn node_findings(&self) -> impl Iterator<Item = Finding> {
         (self.jobs.other_findings(&self.node))
-            .chain(self.processes.state.findings(&self.node))
+            .chain(
+                self.processes.state.findings(&self.node, |it| self.devices.robbed(&self.node, it)),
+            )
+            .chain(self.devices.findings(&self.node))
             .chain(self.leftover_view().findings())
             .chain(self.memory_pressure())
             .chain(self.memory_shortage())

@@ -2,6 +2,7 @@
 
 use super::Model;
 use super::jobs::NodeState;
+use crate::domain::checkpoint::SavedJob;
 use crate::domain::descent::SavedDescent;
 use crate::domain::epilog::Epilog;
 use crate::domain::event::{Change, Event};
@@ -221,5 +222,18 @@ mod tests {
         );
         inspect(&mut model, FIRST, Liveness::Absent);
         assert_eq!(model.report(NOW).jobs[0].id, "7");
+    }
+}
+
+/// A requeued job's top cgroup is its first run's, and events since the checkpoint name its latest.
+pub fn restore_latest(node: &mut NodeState, saved: &[SavedJob]) {
+    for SavedJob { scheduler, name, run_id, .. } in saved {
+        if let Some((scheduler, run)) = node.policy.schedulers.named(scheduler).zip(run_id.clone())
+        {
+            node.add_run_id(
+                &JobKey { scheduler, name: run },
+                JobKey { scheduler, name: name.clone() },
+            );
+        }
     }
 }

@@ -9,6 +9,7 @@ impl Model {
     pub(super) fn restore(&mut self, restored: RestoredDescent, now: Time) {
         let RestoredDescent { saved, traced_since, takeover } = restored;
         run_ids::restore(&mut self.node, &saved);
+        takeover.iter().for_each(|it| run_ids::restore_latest(&mut self.node, &it.checkpoint.jobs));
         let (descent, schedulers) =
             (&mut self.processes.state.descent, &self.node.policy.schedulers);
         let Some(Takeover { checkpoint, events, has_gap, job_lineages }) = takeover else {
@@ -44,6 +45,11 @@ impl Model {
             }
             DescentEvent::Exit { lineage, pid, .. } => {
                 self.processes.state.descent.on_exit(lineage, pid);
+            }
+            DescentEvent::Script { lineage, environment } => {
+                let (prologs, schedulers) =
+                    (&mut self.processes.state.descent.prologs, &self.node.policy.schedulers);
+                prologs.on_script(lineage, &environment, schedulers, now);
             }
             DescentEvent::Move { old, lineage, event } => {
                 if let Some(dir) = self.node.policy.schedulers.job_of(&event.path) {

@@ -7,6 +7,7 @@ use crate::domain::checkpoint::FeedPosition;
 use crate::domain::checks::{CheckInput, CheckResults};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
 use crate::domain::descent::{DescentEvent, DescentRecord, JobInstance, RestoredDescent};
+use crate::domain::devices::{DeviceNumber, FenceQuery, FenceReading, GpuMapping};
 use crate::domain::epilog::{CallId, Epilog, EpilogAnswer, EpilogQuery, EpilogReading};
 use crate::domain::error::TaskError;
 use crate::domain::event::{Event, FailedMkdir, FinalUsage};
@@ -53,6 +54,12 @@ pub enum Task {
 
     ReadProcesses,
     RecordDescent(DescentRecord),
+
+    ReadFences {
+        jobs: Vec<FenceQuery>,
+        devices: Vec<DeviceNumber>,
+    },
+    WriteGpuMapping(GpuMapping),
 
     ReadMemory {
         census: bool,
@@ -109,6 +116,9 @@ pub enum Input {
     FeedRead(FeedPosition),
     DescentRecorded,
     Processes(Result<Box<ProcessTable>, TaskError>),
+
+    Fences(Vec<FenceReading>),
+    GpuMappingWritten(Result<(), TaskError>),
 
     Memory(Result<MemcgReading, TaskError>),
     MemoryCounted(Option<KernelCount>),

@@ -72,6 +72,7 @@ fn table(entries: Vec<ProcessEntry>) -> ProcessTable {
         users: BTreeMap::new(),
         kernel: None,
         unreadable: 0,
+        devices: Default::default(),
     }
 }
 

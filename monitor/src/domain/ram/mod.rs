@@ -7,7 +7,7 @@ mod build;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use super::job::JobKey;
 use super::report::{Finding, FindingKind};
 use super::roots::CgroupRef;
 use super::scheduler::Scheduler;
-use super::text::{bytes, list};
+use super::text::{bytes, count, list};
 
 /// How many of the largest holders a message names, and how many the history keeps.
 const MAX_NAMED: usize = 5;
@@ -170,6 +170,18 @@ impl Account {
         let is_kernels =
             |share: &&OwnerShare| matches!(share.class, Class::Kernel | Class::Unaccounted);
         self.by_owner.iter().filter(is_kernels).map(OwnerShare::held_bytes).sum()
+    }
+
+    /// Takes the ids of the jobs that run. One with no memory cgroup is charged to its scheduler's service.
+    pub fn note_uncharged(&mut self, running: impl Iterator<Item = String>) {
+        let charged =
+            BTreeSet::from_iter(self.by_owner.iter().filter_map(|share| share.job.as_ref()));
+        let uncharged = Vec::from_iter(running.filter(|id| !charged.contains(id)));
+        if !uncharged.is_empty() {
+            let jobs = count(uncharged.len(), "job has", "jobs have");
+            self.notes
+                .push(format!("{jobs} no memory cgroup, so that memory counts as a service's"));
+        }
     }
 
     /// Gives a job at least the memory that it is known to have had a moment ago.

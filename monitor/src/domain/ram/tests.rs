@@ -92,6 +92,15 @@ fn only_what_jobs_do_not_hold_and_cannot_be_reclaimed_makes_a_node_short() {
     assert!(shortage(&account(0, 0, &[(Place::Job(job(2)), held(900))]), 2500).is_some());
 }
 
+#[test]
+fn a_job_with_no_memory_cgroup_is_noted_since_it_would_seem_to_be_a_service() {
+    let mut account = account(0, 0, &[(Place::Job(job(1)), held(100))]);
+    account.note_uncharged(["1".to_owned()].into_iter());
+    assert_eq!(account.notes, [""; 0]);
+    account.note_uncharged(["1", "7"].map(String::from).into_iter());
+    assert!(account.notes[0].starts_with("1 job has no memory cgroup"));
+}
+
 proptest! {
     #![proptest_config(seeded(256))]
 

@@ -100,6 +100,9 @@ impl DescentMap {
         ensure!(trusted.len() <= MAX_ACCOUNTS, "there are over {MAX_ACCOUNTS} scheduler accounts");
         let nanoseconds_per_tick = process::nanoseconds_per_tick();
         let mut settings = Settings { nanoseconds_per_tick, ..Settings::default() };
+        let prolog_parent =
+            schedulers.iter().find_map(|one| one.prolog).map(|it| prefix(it.parent));
+        settings.prolog_parent = prolog_parent.unwrap_or_default();
         settings.programs[..programs.len()].copy_from_slice(&programs);
         settings.accounts.iter_mut().zip(trusted).for_each(|(slot, uid)| *slot = uid.0);
         let bytes: [u8; size_of::<Settings>()] = transmute!(settings);

@@ -84,6 +84,17 @@ impl Batch {
                 let Actor { pid, uid: user, comm: program } = actor(header);
                 self.descents.push(DescentEvent::Exec { lineage, user, pid, program });
             }
+            event::SCRIPT => {
+                let environment = text.get(..header.path_length as usize)?;
+                // The last variable may have been cut short.
+                let whole = environment
+                    .split_inclusive(|&byte| byte == 0)
+                    .filter_map(|it| it.strip_suffix(&[0]));
+                self.descents.push(DescentEvent::Script {
+                    lineage,
+                    environment: whole.map(Vec::from).collect(),
+                });
+            }
             event::EXIT => {
                 let (pid, time) =
                     (Pid(header.task_pid), Time(Duration::from_nanos(header.time_ns)));

@@ -120,7 +120,7 @@ mod tests {
     fn a_record_that_is_not_kept_is_a_gap_for_every_later_daemon() {
         let file = tempfile::tempfile().unwrap();
         let (journal, _) = resume(&file, 0);
-        journal.append(&vec![1; MAX_BYTES as usize]).unwrap();
+        journal.append(&vec![1; MAX_BYTES.try_into().unwrap()]).unwrap();
         journal.append(&[2]).unwrap();
         assert_eq!(resume(&file, 0).1, [Some(1), None]);
 

@@ -7,6 +7,7 @@ mod btf;
 pub mod cache;
 mod census;
 pub mod descent;
+mod device_rules;
 pub mod exits;
 pub mod feed;
 pub mod file_hooks;
@@ -109,6 +110,7 @@ impl Programs {
             // An LRU map sets 128 entries aside for each CPU, and `processes` grows by 1,024.
             .map_max_entries("EXITED", processes.div_ceil(4))
             .map_max_entries("SENDERS", processes.div_ceil(8))
+            .map_max_entries("ENDED", processes.div_ceil(8))
             .map_max_entries("FILES", files)
             .map_max_entries("TALLIES", tallies)
             .map_max_entries("FIRST", lineages)

@@ -21,10 +21,11 @@ use super::file_hooks::is_file_program;
 use super::{MapSizes, Programs, object};
 
 /// Each map that a pinned program uses, but for its constants.
-pub(super) const PINNED_MAPS: [&str; 19] = [
+pub(super) const PINNED_MAPS: [&str; 20] = [
     "AYA_LOGS",
     "DAEMON_COUNTS",
     "DESCENT",
+    "ENDED",
     "EVENTS",
     "EXITED",
     "FILES",

@@ -9,13 +9,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use self::exemptions::{Exemptions, is_listed};
+use crate::domain::devices::{DeviceInventory, FenceRule, ScheduledDevices};
 use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::JobKey;
 use crate::domain::processes::{Location, ProcessEntry, ProcessTable, RunningJob, Spared, inherit};
 use crate::domain::roots::Roots;
+use crate::domain::scheduler::Scheduler;
 use crate::domain::supervisors::{Liveness, Supervisors};
-use crate::kernel::devices::Devices;
+use crate::kernel::devices::{Devices, Look, number};
 use crate::kernel::ebpf::descent::DescentMap;
 use crate::kernel::visibility::hidden_processes;
 use crate::kernel::{self, OrGone, accounts, process};
@@ -70,6 +72,7 @@ impl<'a> ProcessReader<'a> {
             users: BTreeMap::new(),
             kernel: self.descent.map(super::descent::sweep),
             unreadable: 0,
+            devices: DeviceInventory::default(),
             finished: kernel::now(),
             entries,
             supervisors,
@@ -203,36 +206,53 @@ impl<'a> ProcessReader<'a> {
 
     /// Those that a scheduler hands out, the usual GPUs, and `more`.
     pub fn devices(&self, table: &ProcessTable, more: &[PathBuf]) -> Devices {
-        let (registry, daemons) = (self.registry, daemons(&table.entries));
-        let scheduled = registry
-            .iter()
-            .flat_map(|one| registry.driver(one).devices(&daemons, &registry.trusted));
+        let scheduled = self.scheduled_devices(table).into_iter().flat_map(|(_, it)| it.paths);
         Devices::find(scheduled.chain(more.iter().cloned()))
     }
 
-    /// Reading a process's mappings holds its memory lock, so running jobs are left alone.
+    fn scheduled_devices(&self, table: &ProcessTable) -> Vec<(Scheduler, ScheduledDevices)> {
+        let (registry, daemons) = (self.registry, daemons(&table.entries));
+        registry
+            .iter()
+            .map(|one| (one, registry.driver(one).devices(&daemons, &registry.trusted)))
+            .collect()
+    }
+
+    /// Reading a process's mappings holds its memory lock, so of running jobs and of services only the descriptors are read.
     pub fn find_holders(&self, table: &mut ProcessTable, more: &[PathBuf]) {
-        let devices = self.devices(table, more);
-        let runs = inherit(&table.entries, |entry| Some(table.running.contains_key(entry.job()?)));
-        let is_wanted = |index: usize, entry: &ProcessEntry| match (runs[index], &entry.spared) {
-            (Some(runs), _) => !runs,
-            (None, Some(Spared::Container(_))) => true,
-            (None, spared) => !spared.as_ref().is_some_and(Spared::covers_orphans),
+        let scheduled = self.scheduled_devices(table);
+        let paths = scheduled.iter().flat_map(|(_, it)| &it.paths).chain(more);
+        let devices = Devices::find(paths.cloned());
+        let rule = |(scheduler, scheduled): (Scheduler, ScheduledDevices)| {
+            let FenceRule { devices, are_shared, setting } = scheduled.fence?;
+            let devices = BTreeSet::from_iter(devices.iter().filter_map(|path| number(path)));
+            (!devices.is_empty()).then_some((scheduler, FenceRule { devices, are_shared, setting }))
         };
-        read_devices(table, &devices, is_wanted);
+        let rules = scheduled.into_iter().filter_map(rule).collect();
+        table.devices = DeviceInventory { devices: devices.all().clone(), rules };
+        let runs = inherit(&table.entries, |entry| Some(table.running.contains_key(entry.job()?)));
+        let look = |index: usize, entry: &ProcessEntry| match (runs[index], &entry.spared) {
+            (Some(true), _) => Some(Look::Descriptors),
+            (Some(false), _) | (None, Some(Spared::Container(_))) => Some(Look::Everything),
+            (None, Some(spared)) if spared.covers_orphans() => Some(Look::Descriptors),
+            (None, _) => Some(Look::Everything),
+        };
+        read_devices(table, &devices, look);
     }
 }
 
 pub fn read_devices(
     table: &mut ProcessTable,
     devices: &Devices,
-    is_wanted: impl Fn(usize, &ProcessEntry) -> bool,
+    look: impl Fn(usize, &ProcessEntry) -> Option<Look>,
 ) {
     for (index, entry) in table.entries.iter_mut().enumerate().filter(|_| !devices.is_empty()) {
-        if entry.location.in_scope && is_wanted(index, entry) {
-            match devices.held_by(entry.process.id, entry.thread).or_gone() {
+        if let Some(look) = look(index, entry).filter(|_| entry.location.in_scope) {
+            match devices.held_by(entry.process.id, entry.thread, look).or_gone() {
                 Ok(Some(Some(held))) => entry.devices = held,
                 Ok(None) => {}
+                // A running job's processes come and go all the time.
+                _ if look == Look::Descriptors => {}
                 // The kernel hands the files of a process that is exiting to root.
                 _ => table.unreadable += usize::from(!process::has_ended(entry.process.id)),
             }

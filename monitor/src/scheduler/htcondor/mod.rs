@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
+use crate::domain::devices::ScheduledDevices;
 use crate::domain::evidence::Tree;
 use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
@@ -36,6 +37,7 @@ static HTCONDOR: Rules = Rules {
     daemons_cgroup: None,
     v1_limit_depth: 0,
     script: Script::FirstAttached,
+    prolog: None,
     // A job whose id could not be read goes by the name of its slot.
     how_to_ask: |id| {
         let is_id = id.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
@@ -100,8 +102,8 @@ impl Driver for Htcondor {
     }
 
     /// It hands out GPUs, which have the usual nodes.
-    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
-        Vec::new()
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> ScheduledDevices {
+        ScheduledDevices::default()
     }
 
     fn check_settings(&self, checker: &mut Checker) -> Result<()> {

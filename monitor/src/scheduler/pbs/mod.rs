@@ -21,6 +21,7 @@ use self::layout::Kind;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::devices::ScheduledDevices;
 use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::Tree;
 use crate::domain::exit::Script;
@@ -46,6 +47,7 @@ static PBS: Rules = Rules {
     daemons_cgroup: None,
     v1_limit_depth: 0,
     script: Script::Unknown,
+    prolog: None,
     how_to_ask: |id| Some(format!("`qstat -xf '{id}'`")),
     life: SignOfLife::Listing { daemon: mom::PROGRAM, entry: "job file in mom_priv" },
     end: ProofOfEnd::Controller(ControllerRules {
@@ -163,8 +165,8 @@ impl Driver for Pbs {
     }
 
     /// Its hook hands out GPUs, which have the usual nodes.
-    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
-        Vec::new()
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> ScheduledDevices {
+        ScheduledDevices::default()
     }
 
     fn check_settings(&self, checker: &mut Checker) -> Result<()> {

@@ -16,6 +16,7 @@ use self::pattern::Pattern;
 pub use self::unmatched::unmatched_trees;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
+use crate::domain::devices::ScheduledDevices;
 use crate::domain::evidence::Tree;
 use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
@@ -154,6 +155,7 @@ impl SiteLayout {
             daemons_cgroup: None,
             v1_limit_depth: 0,
             script: Script::Unknown,
+            prolog: None,
             how_to_ask: |_| None,
             life: SignOfLife::Other(printable(&life).leak()),
             end: ProofOfEnd::Never,
@@ -257,8 +259,8 @@ impl Driver for SiteLayout {
         None
     }
 
-    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> Vec<PathBuf> {
-        Vec::new()
+    fn devices(&self, _: &[Pid], _: &BTreeSet<Uid>) -> ScheduledDevices {
+        ScheduledDevices::default()
     }
 
     fn check_settings(&self, _: &mut Checker) -> Result<()> {

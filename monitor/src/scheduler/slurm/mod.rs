@@ -25,21 +25,26 @@ use self::keys::Version;
 use super::checks::Checker;
 use super::{Controller, Driver, JobLife, SupervisorProcesses};
 use crate::domain::controller::{ControllerAnswer, ControllerQuery};
+use crate::domain::devices::ScheduledDevices;
 use crate::domain::epilog::{Caller, UnseenJobs};
 use crate::domain::evidence::Tree;
 use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
-use crate::domain::job::JobKey;
+use crate::domain::job::{JobKey, JobName, decimal};
 use crate::domain::roots::Roots;
-use crate::domain::scheduler::{ControllerRules, Naming, ProofOfEnd, Rules, SignOfLife};
+use crate::domain::scheduler::{
+    ControllerRules, Naming, PrologRules, ProofOfEnd, Rules, SignOfLife,
+};
 use crate::domain::supervisors::{JobListing, Supervisors};
 use crate::domain::values::interval;
 use crate::kernel::bounded::{Bounded, FILE_PATIENCE};
+use crate::kernel::title::variable;
 
 /// Sites often keep Slurm's config on NFS. This is for the readings that other work waits for.
 static FILES: Bounded = Bounded::new(FILE_PATIENCE);
 /// The devices of the last reading that did not hang.
-static LAST_DEVICES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+static LAST_DEVICES: Mutex<ScheduledDevices> =
+    Mutex::new(ScheduledDevices { paths: Vec::new(), fence: None });
 
 static SLURM: Rules = Rules {
     name: "slurm",
@@ -55,6 +60,7 @@ static SLURM: Rules = Rules {
     daemons_cgroup: Some("system"),
     v1_limit_depth: 1,
     script: Script::Named("slurm_script"),
+    prolog: Some(PrologRules { parent: "slurmd", job: job_of_prolog }),
     how_to_ask: |id| Some(format!("`scontrol show job {id}` or `sacct -D -j {id}`")),
     life: SignOfLife::Supervisor("slurmstepd"),
     end: ProofOfEnd::Controller(ControllerRules {
@@ -62,6 +68,11 @@ static SLURM: Rules = Rules {
         cancel_advice: |id| format!("`scancel {id}`"),
     }),
 };
+
+fn job_of_prolog(environment: &[Vec<u8>]) -> Option<JobName> {
+    (variable(environment, "SLURM_SCRIPT_CONTEXT")? == b"prolog_slurmd").then_some(())?;
+    decimal(variable(environment, "SLURM_JOB_ID")?).map(JobName::Number)
+}
 
 /// The driver is its section of our config file.
 #[derive(Clone, Debug, Deserialize)]
@@ -131,12 +142,17 @@ impl Driver for Slurm {
         Some(self)
     }
 
-    fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> Vec<PathBuf> {
+    fn devices(&self, daemons: &[Pid], trusted: &BTreeSet<Uid>) -> ScheduledDevices {
         let (config, daemons, trusted) = (self.clone(), daemons.to_vec(), trusted.clone());
         let found = FILES.call(move || {
             let file = cluster::conf_among(&config, &daemons, &trusted);
-            let gres = file.and_then(|file| Conf::read(&file.with_file_name("gres.conf")).ok());
-            Ok(gres.as_ref().map(gres::files).unwrap_or_default())
+            let beside = |name: &str| Conf::read(&file.as_ref()?.with_file_name(name)).ok();
+            let Some(gres) = beside("gres.conf") else { return Ok(ScheduledDevices::default()) };
+            let fence = || {
+                let (cgroup, slurm) = (beside("cgroup.conf")?, Conf::read(file.as_ref()?).ok()?);
+                gres::fence_rule(&gres, &slurm, &cgroup, &nodes::own_names(&config))
+            };
+            Ok(ScheduledDevices { paths: gres::files(&gres), fence: fence() })
         });
         let mut last = LAST_DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
         if let Ok(found) = found {

@@ -1,6 +1,15 @@
 //! What slurm.conf's `NodeName` lines say of this node.
 
+use super::Slurm;
 use super::conf::{Conf, Entry};
+use crate::kernel::system;
+
+/// What slurm.conf may call this node, without asking Slurm.
+pub fn own_names(config: &Slurm) -> Vec<String> {
+    let host = system::host_name();
+    let short = host.split('.').next().unwrap_or_default().to_owned();
+    config.node_name.clone().map_or(vec![short, host], |name| vec![name])
+}
 
 /// Gives the entry for a key on this node's line, or else on the last `NodeName=DEFAULT` line before it.
 /// `None` also if no line is this node's, as with a dynamic node.
@@ -25,7 +34,7 @@ pub fn setting<'c>(conf: &'c Conf, node: &str, key: &str) -> Option<&'c Entry> {
 }
 
 /// Whether a list such as `login,r[1-2]n[01-16,20]` has this name. It is not expanded, since it can be long.
-fn hostlist_has(list: &str, name: &str) -> bool {
+pub fn hostlist_has(list: &str, name: &str) -> bool {
     super::gres::split(list).any(|pattern| matches(pattern, name))
 }
 

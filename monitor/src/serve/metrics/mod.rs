@@ -1,5 +1,6 @@
 //! The Prometheus metrics of the node. None of their labels holds a job, a user or a path.
 
+mod devices;
 mod jobs;
 mod process;
 mod ram;
@@ -15,12 +16,14 @@ use prometheus::{
 };
 use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
+use self::devices::DeviceSeries;
 use self::jobs::JobSeries;
 use self::ram::RamSeries;
 use super::config::JobMetricsConfig;
 use crate::domain::action::{Action, Operation, Repair};
 use crate::domain::blindness::Blindness;
 use crate::domain::event::{Change, MkdirErrno};
+use crate::domain::ids::Time;
 use crate::domain::memory::{ID_LIMIT, MemcgReading};
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::Outcome;
@@ -31,9 +34,9 @@ use crate::domain::usage::OwnUsage;
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
-const VARIABLE_SERIES: usize = 45;
+const VARIABLE_SERIES: usize = 41;
 /// With more hierarchies than this, there is no room for a zero in each hierarchy for a scheduler that is not in use.
-const FEW_HIERARCHIES: usize = 7;
+const FEW_HIERARCHIES: usize = 6;
 
 fn hierarchies(model: &Model) -> usize {
     BTreeSet::from_iter(model.roots().iter().map(|root| root.hierarchy)).len()
@@ -66,6 +69,7 @@ pub struct Metrics {
     oom_kills: IntCounterVec,
     node_oom_kills: IntCounter,
     ram: RamSeries,
+    devices: DeviceSeries,
     allocator_cpus: IntGaugeVec,
     allocator_memory: IntGaugeVec,
     allocator_queued: IntGaugeVec,
@@ -146,6 +150,7 @@ impl Metrics {
                 )?,
             )?,
             ram: RamSeries::new(&registry)?,
+            devices: DeviceSeries::new(&registry)?,
             allocator_cpus: gauge("allocator_cpus", &["state"], "CPUs of our own allocator.")?,
             allocator_memory: gauge(
                 "allocator_memory_bytes",
@@ -384,7 +389,7 @@ impl Metrics {
         }
     }
 
-    pub fn publish(&self, model: &Model, config: &JobMetricsConfig) {
+    pub fn publish(&self, model: &Model, config: &JobMetricsConfig, now: Time) {
         let unchecked = model.unchecked();
         for cause in Blindness::iter() {
             set(
@@ -425,6 +430,7 @@ impl Metrics {
         set(&self.unchecked, &[], unchecked.len());
         model.followed_processes().inspect(|&count| set(&self.followed, &[], count));
         self.publish_memory(model);
+        self.devices.publish(&model.devices(now), config.enabled);
         let series = |(jobs, omitted)| JobSeries::new(config, jobs, omitted);
         *self.job_series() = model.measurements().map(series);
         self.ready.store(true, Ordering::Relaxed);

@@ -90,7 +90,7 @@ fn a_refused_program_is_named_with_the_verifiers_reason_and_its_companions_are_d
     let refusal = log.lines().find(|line| line.contains("without the probes on files")).unwrap();
     assert!(refusal.contains("the kernel refused to load the program file_open: "), "{log}");
     assert!(refusal.contains("; its verifier said: ") && !refusal.contains("processed"), "{log}");
-    assert_eq!(links, "10");
+    assert_eq!(links, "11");
 
     // Descent fails after the probes on files have been attached.
     let (links, log) = start(&[("exe_file", "hidden")]);

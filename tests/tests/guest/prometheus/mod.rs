@@ -97,6 +97,10 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
         job.leave_daemon(5400);
         Running::start(fake::actor("open /dev/nvidia0").uid(1001))
     });
+    fleet.raise(&["DeviceUnfenced"], || {
+        sh("sed -i 's/^NodeName.*/& Gres=gpu:1/' /guest/slurm.conf");
+        write("/guest/gres.conf", "Name=gpu File=/dev/nvidia0\n");
+    });
     drop(fleet.raise(&["MemoryShort"], || HugePages::reserve(1400)));
     drop(fleet.raise(&["KernelMemoryGrowing"], || [fill_a_pipe(), fill_a_pipe()]));
     fleet.raise(&["NodeOutOfMemory"], || {

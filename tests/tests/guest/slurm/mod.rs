@@ -1,6 +1,7 @@
 //! Tests beside real Slurm.
 
 mod allocator;
+mod devices;
 mod doctor;
 mod health;
 mod history;

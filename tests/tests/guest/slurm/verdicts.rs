@@ -152,6 +152,16 @@ fn healthy_jobs_get_no_verdict_and_their_cpu_time_is_the_kernels() {
     println!("its CPU time is {ratio:.4} of the kernel's");
     assert!((0.98..1.02).contains(&ratio));
 
+    // Its threads all exit at once, and each has written a mebibyte.
+    let work = "def work(n):\n  with open(f\"part{n}\", \"wb\") as f: f.write(bytes(1 << 20))\n  done.wait(); threading.Event().wait()";
+    let start = "for n in range(8): threading.Thread(target=work, args=[n]).start()";
+    let program = format!(
+        "import os, threading\ndone = threading.Barrier(9)\n{work}\n{start}\ndata = b\"1\" * (60 << 20); done.wait(); os._exit(0)"
+    );
+    let threaded = slurm.submit("-c 2 --mem=150M", &format!("python3 -Sc '{program}'; rm part?"));
+    let run = node.steward.wait_for_history(threaded, |run| run["written_bytes"].is_u64());
+    assert!(run["written_bytes"].as_u64() >= Some(8 << 20), "{run}");
+
     let fill = "truncate -s 200M hole; cat hole >/dev/null";
     let wait = "exec dd if=/dev/zero of=synced bs=512 oflag=dsync";
     let copier = slurm.submit("--mem=50M", &format!("{fill}; {wait}"));
@@ -177,7 +187,10 @@ fn healthy_jobs_get_no_verdict_and_their_cpu_time_is_the_kernels() {
         Vec::from_iter(history.list("jobs").iter().map(|run| text(&run["id"]).to_owned()))
     };
     assert_eq!(ids("--user 1001"), [short.to_string()]);
-    assert_eq!(ids("--user alice --since 1h"), [busy, copier, lost].map(|job| job.to_string()));
+    assert_eq!(
+        ids("--user alice --since 1h"),
+        [busy, threaded, copier, lost].map(|job| job.to_string())
+    );
     assert_eq!(ids("--since 0s"), [""; 0]);
     println!("{}", steward.text("history"));
 }

@@ -34,6 +34,8 @@ pub struct Accounting {
     under_way: Option<(Vec<RunRef>, bool)>,
     /// When the live runs were last sampled, and what that cost.
     last: Option<(Time, Duration)>,
+    /// Since when some run has always been live.
+    busy_since: Option<Time>,
 }
 
 impl Accounting {
@@ -47,7 +49,10 @@ impl Accounting {
         if !runs.recording || !node.is_scanned() || self.under_way.is_some() {
             return;
         }
-        let are_all_due = agenda.is_due(self.all_due(node, runs));
+        self.busy_since = runs.latest_start().map(|newest| self.busy_since.unwrap_or(newest));
+        let interval = node.policy.sample_interval;
+        let are_all_due =
+            agenda.is_due(runs.latest_start().and_then(|it| self.all_due(it, interval)));
         // The pause lets the last threads exit, and gathers the jobs that end together.
         let are_ended_due =
             agenda.is_due(runs.just_ended.first().and_then(|run| Some(run.ended? + SETTLE)));
@@ -79,15 +84,15 @@ impl Accounting {
         agenda.start(Task::SampleJobs(queries));
     }
 
-    fn all_due(&self, node: &NodeState, runs: &Runs) -> Option<Time> {
-        let (newest, interval) = (runs.latest_start()?, node.policy.sample_interval);
-        let soon = newest + interval / YOUNG_FACTOR;
+    fn all_due(&self, newest: Time, interval: Duration) -> Option<Time> {
+        let busy_since = self.busy_since?;
+        let soon = busy_since + interval / YOUNG_FACTOR;
         let Some((last, cost)) = self.last else { return Some(soon) };
         let is_young = last < newest + interval;
         let wanted = if is_young { interval / YOUNG_FACTOR } else { interval };
         let affordable = interval.mul_f64(cost.div_duration_f64(USUAL_COST).min(20.0));
         // With no job to sample for a while, the first one is given time to start.
-        let first = (last + interval < newest).then_some(soon);
+        let first = (last + interval < busy_since).then_some(soon);
         Some(first.unwrap_or(last + wanted.max(affordable)))
     }
 
@@ -121,7 +126,7 @@ impl Accounting {
                     .for_each(|it| track.signs.add_culprit(it));
             }
             if run.ended.is_some() {
-                self.record(node, runs, &processes.descent, run, now);
+                self.record(node, runs, &processes.descent, (run, true), now);
                 self.tracks.remove(&run.number);
             }
         }
@@ -130,6 +135,19 @@ impl Accounting {
             let known = runs.live_refs().chain(runs.just_ended.iter().cloned());
             let known = BTreeSet::from_iter(known.map(|run| run.number));
             self.tracks.retain(|number, _| known.contains(number));
+        }
+    }
+
+    /// A reading has found one of the run's devices open in the job, or not.
+    pub fn on_device_look(
+        &mut self,
+        run: RunNumber,
+        path: &str,
+        is_open: bool,
+        allocated_for: Duration,
+    ) {
+        if self.last.is_some() {
+            self.tracks.entry(run).or_default().on_device_look(path, is_open, allocated_for);
         }
     }
 
@@ -148,8 +166,9 @@ impl Accounting {
         let ended = under_way.filter(|run| run.ended.is_some()).chain(&runs.just_ended);
         // Their last threads have not been counted.
         let ended = ended.map(|run| RunRef { ended: None, is_seen_whole: false, ..run.clone() });
-        for run in Vec::from_iter(ended.chain(runs.live_refs())) {
-            self.record(node, runs, descent, &run, now);
+        let all = ended.map(|run| (run, true)).chain(runs.live_refs().map(|run| (run, false)));
+        for (run, has_ended) in Vec::from_iter(all) {
+            self.record(node, runs, descent, (&run, has_ended), now);
         }
     }
 
@@ -158,11 +177,11 @@ impl Accounting {
         node: &NodeState,
         runs: &mut Runs,
         descent: &DescentTable,
-        run: &RunRef,
+        (run, is_final): (&RunRef, bool),
         now: Time,
     ) {
         if let Some(used) = self.used(node, descent, run).filter(|used| *used != Used::default()) {
-            let fact = Fact::Used { is_final: run.ended.is_some(), used: Box::new(used) };
+            let fact = Fact::Used { is_final, used: Box::new(used) };
             runs.record_late(&run.instance.job, now, fact);
         }
     }
@@ -184,4 +203,19 @@ fn take_lineages(
         }
     }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_of_starts_does_not_put_the_first_sample_off() {
+        let at = |seconds| Time(Duration::from_secs(seconds));
+        for last in [None, Some((at(1), Duration::ZERO))] {
+            let accounting =
+                Accounting { last, busy_since: Some(at(100)), ..Accounting::default() };
+            assert_eq!(accounting.all_due(at(104), Duration::from_secs(30)), Some(at(105)));
+        }
+    }
 }

@@ -1,10 +1,15 @@
 //! Sums the samples of one run of a job.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::domain::sample::{Counters, ExitedThreads, Sample, ThreadTimes};
+use crate::domain::text::{list, span};
 use crate::domain::used::{Point, Used, rounded};
-use crate::domain::verdict::{Signs, Window};
+use crate::domain::verdict::{Signs, Verdict, VerdictKind, Window};
+
+/// A device is idle only if this many readings have not found it open.
+const MIN_LOOKS: usize = 3;
 
 #[derive(Default)]
 pub struct Track {
@@ -21,6 +26,16 @@ pub struct Track {
     uncounted: Duration,
     peaks: Used,
     pub signs: Signs,
+    /// What the readings of the processes have found of each of its devices, by path.
+    devices: BTreeMap<String, DeviceUse>,
+}
+
+#[derive(Default)]
+struct DeviceUse {
+    looks: usize,
+    was_open: bool,
+    /// For how long it had been the job's at the last look.
+    allocated_for: Duration,
 }
 
 /// What is known of how much of a run the samples cover.
@@ -61,7 +76,9 @@ impl Track {
         let Some((before, threads_before)) = self.last.replace((counters, threads)) else { return };
         let both = threads.zip(threads_before);
         let of_cgroup = counters.cpu.zip(before.cpu).map(|(now, then)| now.saturating_sub(then));
-        let used = of_cgroup.or(both.map(|(now, then)| now.run.saturating_sub(then.run)));
+        // The live threads alone say nothing of a job whose processes come and go.
+        let of_threads = self.exited.and(both).map(|(now, then)| now.run.saturating_sub(then.run));
+        let used = of_cgroup.or(of_threads);
         if let Some(used) = used.filter(|_| counters.time > before.time) {
             let waited = both.map(|(now, then)| now.wait.saturating_sub(then.wait));
             let window = Window::between(&before, &counters, used, waited);
@@ -69,6 +86,27 @@ impl Track {
             let resident = memory.map_or(0, |it| it.resident_bytes);
             peaks.samples.push(Point(window.seconds, window.used, resident));
         }
+    }
+
+    pub fn on_device_look(&mut self, path: &str, is_open: bool, allocated_for: Duration) {
+        let device = self.devices.entry(path.to_owned()).or_default();
+        *device = DeviceUse {
+            looks: device.looks + 1,
+            was_open: device.was_open || is_open,
+            allocated_for,
+        };
+    }
+
+    fn idle_devices(&self, least: Duration) -> Option<Verdict> {
+        let is_idle = |(_, it): &(_, &DeviceUse)| {
+            !it.was_open && it.looks >= MIN_LOOKS && it.allocated_for >= least
+        };
+        let idle = Vec::from_iter(self.devices.iter().filter(is_idle));
+        let (_, DeviceUse { looks, allocated_for, .. }) = idle.first()?;
+        let paths = list(idle.iter().map(|(path, _)| path), 0);
+        let evidence =
+            format!("none of {looks} looks in {} found {paths} open", span(*allocated_for));
+        Some(Verdict { kind: VerdictKind::IdleDevice, evidence, evidence_for_user: None })
     }
 
     /// A scheduler removes a job's cgroup within milliseconds of its end, so the threads' own counters
@@ -93,7 +131,12 @@ impl Track {
             peak_cpus: self.signs.peak_cpus.map(rounded),
             read_bytes: io.map(|io| io.read_bytes),
             written_bytes: io.map(|io| io.written_bytes),
-            verdicts: self.signs.verdicts(least_for_verdict),
+            verdicts: self
+                .signs
+                .verdicts(least_for_verdict)
+                .into_iter()
+                .chain(self.idle_devices(least_for_verdict))
+                .collect(),
             ..self.peaks.clone()
         }
     }

@@ -1,6 +1,6 @@
 //! When to read who has the node's memory, and whether that leaves the jobs short.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::state::MemoryState;
@@ -10,6 +10,7 @@ use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
 use crate::domain::model::history::Runs;
 use crate::domain::model::jobs::{Job, JobState, NodeState};
+use crate::domain::model::processes::ProcessState;
 use crate::domain::model::task::Task;
 use crate::domain::path::CgroupPath;
 use crate::domain::ram::{Account, AccountQuery, KnownJob};
@@ -29,6 +30,8 @@ pub struct AccountPlanner {
     read_at: Option<Time>,
     /// The victims that the reading under way is for.
     under_way: Option<BTreeMap<JobInstance, Victim>>,
+    /// The jobs that had cgroups when that reading began.
+    present: BTreeSet<JobKey>,
     /// The jobs that have lost a process since, as the node ran out of memory.
     victims: BTreeMap<JobInstance, Victim>,
     /// Since when each reading has found the jobs short.
@@ -89,7 +92,9 @@ impl AccountPlanner {
 
     pub fn next_task(&mut self, node: &NodeState, memory: &MemoryState) -> Task {
         self.under_way = Some(std::mem::take(&mut self.victims));
-        Task::ReadAccount(Self::query(node, memory))
+        let query = Self::query(node, memory);
+        self.present = query.jobs.keys().cloned().collect();
+        Task::ReadAccount(query)
     }
 
     /// Takes `None` for a reading that has failed.
@@ -97,9 +102,19 @@ impl AccountPlanner {
         &mut self,
         node: &NodeState,
         runs: &mut Runs,
-        account: Option<Account>,
+        processes: &ProcessState,
+        mut account: Option<Account>,
         now: Time,
     ) {
+        if let Some(account) = &mut account {
+            let may_run = |(key, job): &(&JobKey, &Job)| {
+                self.present.contains(key)
+                    && matches!(job.state(node.policy.grace), JobState::Running | JobState::Unknown)
+            };
+            let with_cgroups = node.seen_jobs().filter(may_run).map(|(key, job)| job.id(key));
+            let without = processes.owners.without_cgroups.values().map(|job| job.id.clone());
+            account.note_uncharged(with_cgroups.chain(without));
+        }
         (self.latest, self.read_at) = (account, Some(now));
         let victims = self.under_way.take().unwrap_or_default();
         if let Some(mut then) = self.latest.clone().filter(|_| !victims.is_empty()) {

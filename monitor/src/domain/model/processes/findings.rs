@@ -24,7 +24,12 @@ use crate::domain::text::{bytes, count, list, span};
 const MAX_SHOWN: usize = 3;
 
 impl ProcessState {
-    pub fn findings(&self, node: &NodeState) -> Vec<Finding> {
+    /// `robbed` says whose the devices are that some processes hold.
+    pub fn findings(
+        &self,
+        node: &NodeState,
+        robbed: impl Fn(&[ProcessEntry]) -> String,
+    ) -> Vec<Finding> {
         let owners = &self.owners;
         let orphans = owners
             .orphans
@@ -34,10 +39,10 @@ impl ProcessState {
             .outside
             .iter()
             .filter_map(|(&user, group)| self.outside_finding(node, user, group));
-        let holders = owners
-            .holders
-            .iter()
-            .filter_map(|(holder, group)| self.device_finding(node, holder, group));
+        let holders = owners.holders.iter().filter_map(|(holder, group)| {
+            let finding = self.device_finding(node, holder, group)?;
+            Some(Finding { evidence: finding.evidence + &robbed(&group.entries), ..finding })
+        });
         orphans.chain(outside).chain(holders).collect()
     }
 
@@ -224,12 +229,7 @@ impl ProcessState {
         holder: &Holder,
         group: &UnownedGroup,
     ) -> Option<Finding> {
-        let devices: BTreeSet<_> = group.entries.iter().flat_map(|entry| &entry.devices).collect();
-        let evidence = format!(
-            "{} held by {}",
-            list(devices.iter().take(8), devices.len()),
-            describe(&group.entries)
-        );
+        let evidence = describe_holders(&group.entries);
         let mut finding = Finding {
             provisional: !group.silence.has_lasted(node.policy.grace),
             excuse: Excuse::of_processes(&group.entries),
@@ -251,6 +251,14 @@ impl ProcessState {
                 finding.provisional |= orphans.provisional;
                 finding.excuse = finding.excuse.or(self.orphans_excuse(node, job));
                 "end the job's orphans, which frees the device"
+            }
+            Holder::Prolog(job) => {
+                (finding.scheduler, finding.job) =
+                    (Some(job.scheduler.name.to_owned()), Some(job.name.to_string()));
+                // It may be the prolog of a job that is about to start, or serve its user's next one.
+                let user = group.entries.first()?.process.uid;
+                finding.provisional |= !self.has_no_job(node, user, group)?;
+                "the job's prolog started them, so have the epilog end them"
             }
             Holder::User(user) => {
                 finding.user = Some(self.owners.user_name(*user));
@@ -286,6 +294,11 @@ fn name_job(reason: &PossibleJob) -> String {
         PossibleJob::Anonymous(job) => format!("{job} may be any user's"),
         other => other.to_string(),
     }
+}
+
+pub fn describe_holders(entries: &[ProcessEntry]) -> String {
+    let devices: BTreeSet<_> = entries.iter().flat_map(|entry| &entry.devices).collect();
+    format!("{} held by {}", list(devices.iter().take(8), devices.len()), describe(entries))
 }
 
 fn describe(entries: &[ProcessEntry]) -> String {

@@ -9,11 +9,13 @@ mod group;
 mod orphans;
 mod outside;
 mod owners;
+mod prologs;
 mod reading;
 mod untraced;
 
 pub use self::descent::DescentTable;
 pub use self::ended::{ProcessState, SilentJob};
+pub use self::findings::describe_holders;
 use self::findings::verdict_on_user;
 pub use self::group::UnownedGroup;
 use self::orphans::OrphanPlanner;
@@ -105,6 +107,9 @@ impl Processes {
                     );
                 }
             }
+            DescentEvent::Script { lineage, environment } => {
+                descent.prologs.on_script(lineage, &environment, &node.policy.schedulers, now);
+            }
             DescentEvent::Move { old, lineage, event } => {
                 descent.on_move((old, lineage, &event), node, now);
             }
@@ -167,7 +172,7 @@ impl Processes {
         let before = std::mem::replace(&mut self.reading.last_reading, reading.table.began);
         state.descent.forget_unused(&reading.table, before, &reading.descents, leftover_bytes);
         record.unmarked = state.descent.forget_marks(before);
-        record.checkpoint = state.descent.checkpoint();
+        record.checkpoint = state.descent.checkpoint(node);
         self.reading.record = (!record.is_empty()).then_some(record);
         state.owners.groups().for_each(|group| self.reading.watch(group, grace, now));
         Some(reading)

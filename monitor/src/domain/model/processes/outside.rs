@@ -22,7 +22,9 @@ impl OutsidePlanner {
             return;
         }
         for (holder, group) in &state.owners.holders {
-            if matches!(holder, Holder::User(_)) && group.silence.has_lasted(node.policy.grace) {
+            if matches!(holder, Holder::User(_) | Holder::Prolog(_))
+                && group.silence.has_lasted(node.policy.grace)
+            {
                 ask_about_users(node, group.silence.since);
             }
         }

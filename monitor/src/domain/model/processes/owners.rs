@@ -16,6 +16,7 @@ use crate::domain::proof::job_end::check_no_life;
 use crate::domain::proof::user_jobs::PresentJobs;
 use crate::domain::proof::victims::is_killable_outside;
 use crate::domain::scheduler::SignOfLife;
+use crate::domain::supervisors::Liveness;
 
 #[derive(Default)]
 pub struct Owners {
@@ -39,6 +40,8 @@ pub struct Owners {
 pub enum Holder {
     Stray(JobKey),
     Orphans(JobInstance),
+    /// What the prolog of a job that has ended started.
+    Prolog(JobKey),
     User(Uid),
     Container(String),
 }
@@ -158,9 +161,27 @@ impl<'a> Sorter<'a, '_> {
                 _ => None,
             },
         };
-        let holds_a_device =
-            !entry.devices.is_empty() && entry.spared != Some(Spared::VendorService);
-        if holds_a_device && let Some(holder) = holder {
+        let of_prolog = self
+            .descent
+            .prologs
+            .job_of(entry.lineage)
+            .filter(|_| entry.job().is_none() && descent.is_none());
+        let holder = match of_prolog {
+            Some(job) if self.reading.table.supervisors.of(job) != Liveness::Absent => None,
+            Some(job) if !entry.spared.as_ref().is_some_and(Spared::covers_orphans) => {
+                Some(Holder::Prolog(job.clone()))
+            }
+            _ => holder,
+        };
+        let may_hold = match &entry.spared {
+            Some(Spared::VendorService) => true,
+            Some(Spared::Container(_)) | None => false,
+            Some(spared) => spared.covers_orphans() && entry.job().is_none(),
+        };
+        if !entry.devices.is_empty()
+            && !may_hold
+            && let Some(holder) = holder
+        {
             self.holders.entry(holder).or_default().push(entry);
         }
     }

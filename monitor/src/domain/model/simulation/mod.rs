@@ -545,8 +545,11 @@ impl World {
                     .collect(),
             ),
             Task::ReadProcesses => Input::Processes(Err(TaskError::new("none"))),
-            task
-            @ (Task::RecordDescent(_) | Task::ReadLeftovers(_) | Task::SurveyForEpilogs(_)) => {
+            task @ (Task::RecordDescent(_)
+            | Task::ReadLeftovers(_)
+            | Task::SurveyForEpilogs(_)
+            | Task::ReadFences { .. }
+            | Task::WriteGpuMapping(_)) => {
                 panic!("{task:?} without a reading")
             }
             Task::ReadMemory { .. } => Input::Memory(Err(TaskError::new("none"))),

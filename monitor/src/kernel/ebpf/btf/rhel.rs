@@ -8,6 +8,7 @@ use super::*;
 use crate::kernel::ebpf::cache::{FILE_PATH, FOLIOS};
 use crate::kernel::ebpf::census::{CENSUS, PAGE_COUNTS};
 use crate::kernel::ebpf::descent::START;
+use crate::kernel::ebpf::device_rules::DEVICE_RULES;
 use crate::kernel::ebpf::exits::{THREAD_IO, THREAD_TIMES};
 use crate::kernel::ebpf::file_hooks;
 use crate::kernel::ebpf::probes::{PROBES, REGISTERS};
@@ -15,12 +16,12 @@ use crate::kernel::ebpf::tmpfs::DESCRIBE;
 
 const RHEL_8_6: &str = "
     cgroup_subsys_state cgroup ss sibling*2 children*2 flags serial_nr parent
-    cgroup self:cgroup_subsys_state level kn root ancestor_ids
+    cgroup self:cgroup_subsys_state level kn root ancestor_ids subsys*14
     cgroup_root kf_root subsys_mask hierarchy_id
     css_set subsys*14 dfl_cgrp
     kernfs_node parent name priv (id)
     kernfs_root kn next_generation
-    task_struct state tgid group_leader start_time real_start_time real_cred cred comm*2 cgroups mm fs files nsproxy signal exit_code se:sched_entity sched_info:sched_info ioac:task_io_accounting
+    task_struct state tgid group_leader start_time real_start_time real_cred cred comm*2 cgroups mm fs files nsproxy signal exit_code se:sched_entity sched_info:sched_info ioac:task_io_accounting real_parent
     sched_entity load exec_start sum_exec_runtime
     sched_info pcount run_delay
     task_io_accounting rchar wchar read_bytes write_bytes
@@ -36,7 +37,7 @@ const RHEL_8_6: &str = "
     ipc_namespace count user_ns ns:ns_common
     kern_ipc_perm lock deleted id key uid
     shmid_kernel shm_perm:kern_ipc_perm shm_file shm_nattch
-    mm_struct (arg_start) (arg_end) (env_end) (exe_file)
+    mm_struct (arg_start) (arg_end) (env_end) (exe_file) (env_start)
     page_counter usage max
     mem_cgroup css:cgroup_subsys_state memory:page_counter nodeinfo
     lruvec lists*10
@@ -44,25 +45,27 @@ const RHEL_8_6: &str = "
     page flags (lru) (mapping) (index) (memcg_data)
     folio
     address_space host
-    inode i_mode i_uid i_sb i_ino (i_nlink) i_blocks (i_dentry) i_writecount i_readcount i_flctx
+    inode i_mode i_uid i_sb i_ino (i_nlink) i_blocks (i_dentry) i_writecount i_readcount i_flctx i_private
     file_lock_context flc_lock flc_flock*2 flc_posix*2 flc_lease*2
     lockref (count)
     super_block s_list*2 s_dev s_magic
     qstr hash_len name
     d_u d_alias*2
     dentry d_flags d_parent d_name:qstr d_u:d_u d_inode d_lockref:lockref
+    dev_cgroup css:cgroup_subsys_state exceptions*2 behavior
+    dev_exception_item major minor type access list*2
     pt_regs r8 ax cx dx si di
     enum bpf_func_id BPF_FUNC_unspec BPF_FUNC_get_current_task_btf
     enum pageflags PG_locked PG_lru PG_head
-    enum cgroup_subsys_id cpuset_cgrp_id cpu_cgrp_id cpuacct_cgrp_id io_cgrp_id memory_cgrp_id";
+    enum cgroup_subsys_id cpuset_cgrp_id cpu_cgrp_id cpuacct_cgrp_id io_cgrp_id memory_cgrp_id devices_cgrp_id";
 
 /// Each of the others lists what differs from the one before it.
 const RHEL_8_10: &str = "kernfs_root kn id_highbits";
 const RHEL_9_0: &str = "
     kernfs_node parent name priv id
-    task_struct state tgid group_leader start_time start_boottime real_cred cred comm*2 cgroups mm fs files nsproxy signal exit_code se:sched_entity sched_info:sched_info ioac:task_io_accounting";
+    task_struct state tgid group_leader start_time start_boottime real_cred cred comm*2 cgroups mm fs files nsproxy signal exit_code se:sched_entity sched_info:sched_info ioac:task_io_accounting real_parent";
 const RHEL_9_6: &str = "
-    cgroup self:cgroup_subsys_state level kn root ancestors
+    cgroup self:cgroup_subsys_state level kn root ancestors subsys*14
     lru_gen_folio max_seq folios*80 nr_pages*40
     lruvec lists*10 lrugen:lru_gen_folio
     folio (flags) (lru) (mapping) (index) (memcg_data) (_folio_nr_pages)";
@@ -146,8 +149,8 @@ fn encode(tables: &[&str]) -> Vec<u8> {
 
 /// Each program that could not be loaded, and why.
 fn refused(layout: &Layout) -> Vec<(&'static str, String)> {
-    let on_demand =
-        [CENSUS, PAGE_COUNTS, FOLIOS, FILE_PATH, START, DESCRIBE].map(|one| (one.name, one.fields));
+    let on_demand = [CENSUS, PAGE_COUNTS, FOLIOS, FILE_PATH, START, DESCRIBE, DEVICE_RULES]
+        .map(|one| (one.name, one.fields));
     let needs = PROBES.iter().map(|probe| (probe.name, probe.fields));
     let needs = needs
         .chain(on_demand)
@@ -162,7 +165,13 @@ fn every_program_finds_its_fields_in_each_release() {
     for last in 0..RELEASES.len() {
         let layout = layout(&RELEASES[..=last]);
         assert_eq!(refused(&layout), [], "{}", RELEASES[last]);
-        layout.require(&[THREAD_TIMES, THREAD_IO, &[Field::TaskExitCode]]).unwrap();
+        layout
+            .require(&[
+                THREAD_TIMES,
+                THREAD_IO,
+                &[Field::TaskExitCode, Field::TaskParent, Field::MmEnvironmentStart],
+            ])
+            .unwrap();
     }
 }
 

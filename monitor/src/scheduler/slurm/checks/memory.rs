@@ -4,22 +4,20 @@ use super::settings::Settings;
 use crate::domain::checks::Status;
 use crate::domain::ram::MemoryOffer;
 use crate::domain::text::{bytes, printable};
-use crate::kernel::system;
+
 use crate::scheduler::checks::Checker;
 use crate::scheduler::slurm::{Slurm, nodes};
 
 const NAME: &str = "Slurm memory";
 
 pub fn find_offer(config: &Slurm, checker: &mut Checker, settings: &Settings) {
-    let host = system::host_name();
-    let short = host.split('.').next().unwrap_or_default();
-    let names = config.node_name.as_deref().map_or(vec![short, &host], |name| vec![name]);
+    let names = nodes::own_names(config);
     let mebibytes = |key| {
         let entry = names.iter().find_map(|name| nodes::setting(&settings.slurm, name, key))?;
         Some((u64::from(entry.value.parse::<u32>().ok()?), &entry.line))
     };
     let Some((real, line)) = mebibytes("RealMemory") else {
-        let detail = format!("slurm.conf gives no RealMemory for {}", printable(names[0]));
+        let detail = format!("slurm.conf gives no RealMemory for {}", printable(&names[0]));
         return checker.result.note(NAME, Status::Skipped, detail);
     };
     let reserved = mebibytes("MemSpecLimit").map_or(0, |(reserved, _)| reserved.min(real));

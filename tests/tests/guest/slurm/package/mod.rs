@@ -1,5 +1,6 @@
 //! Each package's whole life beside real jobs, with every repair made inside the unit's sandbox.
 
+mod devices;
 mod epilog;
 mod habits;
 mod health;

@@ -128,6 +128,11 @@ impl Runs {
         self.runs.get(key).filter(|run| run.ended.is_none()).map(|run| run.reference(key))
     }
 
+    /// It changes whenever a run starts or ends.
+    pub fn version(&self) -> u64 {
+        2 * self.latest.0.0 - self.live_count as u64
+    }
+
     /// `None` while no run is live.
     pub fn latest_start(&self) -> Option<Time> {
         (self.live_count > 0).then_some(self.latest.1)

@@ -7,6 +7,7 @@ mod saving;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::blind_spots::BlindSpots;
+use super::prologs::Prologs;
 use super::untraced::{Marks, NAMED_FOR};
 use crate::domain::checkpoint::FeedPosition;
 use crate::domain::controller::{JobAnswer, JobQuestion, Scope};
@@ -39,9 +40,12 @@ pub struct DescentTable {
     /// How far the events have been applied, and how far at the last checkpoint. `None` unless the
     /// probes are pinned.
     positions: Option<(FeedPosition, FeedPosition)>,
+    /// Each has a job that may be a task of any of their arrays, so all of those count as one.
+    users_with_unread_arrays: BTreeSet<(Scheduler, Uid)>,
     last_seed: u64,
     blind_spots: BlindSpots,
     marks: Marks,
+    pub prologs: Prologs,
     /// When the last reading began.
     read_at: Option<Time>,
     /// Updates for the kernel's map from each lineage to its job's first. `None` deletes an entry.
@@ -70,6 +74,8 @@ pub struct JobFacts {
     array_id: Option<String>,
     /// The job began while no daemon could read whether it is a task of an array.
     may_be_in_array: bool,
+    /// A task's environment has been read, and has told whether it is.
+    is_array_read: bool,
     /// More than one user means that the job's user is not known.
     users: BTreeSet<Uid>,
     /// Its top cgroup, if it was seen to have one.
@@ -158,9 +164,7 @@ impl DescentTable {
         // An untraced task may have made its part of the array's data, with no record of that.
         let untraced = self.instances.iter().filter(|(_, facts)| facts.untraced.is_some());
         let untraced_arrays = BTreeSet::from_iter(untraced.filter_map(|(it, _)| self.array_of(it)));
-        let arrays = self.instances.keys().filter_map(|instance| self.array_of(instance));
-        let known_arrays = arrays.filter(|(.., array)| !array.is_empty());
-        let users_with_arrays = BTreeSet::from_iter(known_arrays.map(|(of, user, _)| (of, user)));
+
         for (lineage, instance) in self.iter().filter(|(_, instance)| is_wanted(instance)) {
             let creator = creators.entry(instance.clone()).or_default();
             creator.lineages.insert(lineage);
@@ -175,11 +179,7 @@ impl DescentTable {
             if self.array_of(instance).is_some_and(|array| untraced_arrays.contains(&array)) {
                 creator.unseen.get_or_insert(Kept::Incomplete);
             }
-            if let Some((scheduler, user, "")) = self.array_of(instance)
-                && users_with_arrays.contains(&(scheduler, user))
-            {
-                creator.unseen.get_or_insert(Kept::Array);
-            }
+
             creator.misses = self.blind_spots.misses;
         }
         creators
@@ -241,7 +241,15 @@ impl DescentTable {
     /// The array that the job is a task of. A user can forge an array's id, so that joins only their own jobs.
     pub fn array_of(&self, instance: &JobInstance) -> Option<(Scheduler, Uid, &str)> {
         let facts = self.facts(instance)?;
-        Some((instance.job.scheduler, facts.user()?, facts.array()?))
+        let (scheduler, user, array) = (instance.job.scheduler, facts.user()?, facts.array()?);
+        let is_uncertain = self.users_with_unread_arrays.contains(&(scheduler, user));
+        Some((scheduler, user, if is_uncertain { "" } else { array }))
+    }
+
+    fn find_users_with_unread_arrays(&mut self) {
+        let unread = self.instances.iter().filter(|(_, facts)| facts.may_be_in_array);
+        self.users_with_unread_arrays =
+            unread.filter_map(|(it, facts)| Some((it.job.scheduler, facts.user()?))).collect();
     }
 
     /// `None` if no controller can be asked about the job.
@@ -296,6 +304,7 @@ impl DescentTable {
         let instance = JobInstance::new(job.clone(), None);
         if let Some(facts) = instance.and_then(|instance| self.instances.get_mut(&instance)) {
             (facts.array_id, facts.may_be_in_array) = (array_id.or(facts.array_id.take()), false);
+            facts.is_array_read = true;
         }
     }
 
@@ -306,6 +315,7 @@ impl DescentTable {
             id: instance.job.name.to_string(),
             array_id: None,
             may_be_in_array: false,
+            is_array_read: false,
             users: BTreeSet::new(),
             top: None,
             last_life: None,
@@ -387,6 +397,7 @@ impl DescentTable {
         NodeState { jobs, run_ids, policy, .. }: &NodeState,
         now: Time,
     ) -> Option<()> {
+        self.prologs.on_move(old, lineage, now);
         // A user can give a directory of their own a job's name, and have systemd fill it.
         let is_jobs = |key: &JobKey, path| jobs.get(key).is_some_and(|job| job.contains_path(path));
         // A slot may have changed hands since it was inspected, so only a reading tells its job.
@@ -538,6 +549,7 @@ impl DescentTable {
         keep: &[Option<Descent>],
         bytes: impl Fn(&JobInstance) -> u64,
     ) {
+        self.prologs.forget_unused(table, before);
         let (mut kept, mut of_files) = (HashSet::new(), Vec::new());
         for (&lineage, known) in &mut self.lineages {
             if table.kernel.as_ref().is_some_and(|kernel| kernel.in_use.contains(&lineage)) {
@@ -585,5 +597,6 @@ impl DescentTable {
             self.lineages.values().map(|known| &known.descent).chain(keep.iter().flatten());
         let used: BTreeSet<_> = descents.map(|descent| &descent.instance).collect();
         self.instances.retain(|instance, _| used.contains(instance));
+        self.find_users_with_unread_arrays();
     }
 }

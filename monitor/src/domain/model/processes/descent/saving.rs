@@ -8,6 +8,7 @@ use crate::domain::descent::{Descent, JobInstance, Lineage, SavedDescent};
 use crate::domain::ids::{HierarchyId, ProcessId, Time};
 use crate::domain::job::{JobKey, JobName};
 use crate::domain::leftovers::Kept;
+use crate::domain::model::jobs::NodeState;
 use crate::domain::path::CgroupPath;
 use crate::domain::processes::ProcessEntry;
 use crate::domain::roots::CgroupRef;
@@ -25,7 +26,7 @@ impl DescentTable {
     }
 
     /// `None` unless the probes are pinned.
-    pub fn checkpoint(&mut self) -> Option<Checkpoint> {
+    pub fn checkpoint(&mut self, node: &NodeState) -> Option<Checkpoint> {
         let (position, _) = self.positions?;
         self.positions = Some((position, position));
         let mut lineages = BTreeMap::<_, Vec<_>>::new();
@@ -40,7 +41,9 @@ impl DescentTable {
             supervisor: instance.supervisor,
             id: facts.id.clone(),
             array_id: facts.array_id.clone(),
-            may_be_in_array: facts.may_be_in_array,
+            may_be_in_array: facts.may_be_in_array
+                || facts.script.is_some() && !facts.is_array_read && hides_its_array(instance),
+            run_id: node.run_ids.latest_run(&instance.job).map(|run| run.name.clone()),
             users: facts.users().collect(),
             top: facts.top.as_ref().map(save_top),
             first: facts.first,
@@ -58,6 +61,7 @@ impl DescentTable {
             last_seed: self.last_seed,
             earlier_jobs: self.blind_spots.earlier_jobs.iter().map(name).collect(),
             jobs: self.instances.iter().map(save).collect(),
+            prologs: self.prologs.save(),
         })
     }
 
@@ -79,6 +83,9 @@ impl DescentTable {
         if checkpoint.has_gap {
             self.note_gap(now);
         }
+        for (lineage, scheduler, name) in checkpoint.prologs {
+            self.prologs.add(lineage, job_key(schedulers, &scheduler, name), now);
+        }
         for saved in checkpoint.jobs {
             let job = job_key(schedulers, &saved.scheduler, saved.name);
             let Some(instance) = job.and_then(|job| JobInstance::new(job, saved.supervisor)) else {
@@ -88,6 +95,7 @@ impl DescentTable {
                 id: saved.id,
                 array_id: saved.array_id,
                 may_be_in_array: saved.may_be_in_array,
+                is_array_read: !saved.may_be_in_array,
                 users: saved.users.into_iter().collect(),
                 top: saved.top.map(restore_top),
                 last_life: None,
@@ -116,11 +124,9 @@ impl DescentTable {
     /// Call this once the events since the checkpoint have been applied, with the jobs that it had.
     pub fn finish_takeover(&mut self, saved: &BTreeSet<JobInstance>, job_lineages: &[Lineage]) {
         for (instance, facts) in self.instances.iter_mut().filter(|(it, _)| !saved.contains(it)) {
-            // Only a task's environment tells such a job's array.
-            let rules = instance.job.scheduler;
-            facts.may_be_in_array =
-                rules.naming == Naming::Job && matches!(rules.life, SignOfLife::Supervisor(_));
+            facts.may_be_in_array = hides_its_array(instance);
         }
+        self.find_users_with_unread_arrays();
         let unknown = job_lineages.iter().filter(|lineage| !self.lineages.contains_key(lineage));
         self.changes.extend(unknown.map(|&lineage| (lineage, None)));
     }
@@ -189,6 +195,12 @@ impl DescentTable {
             self.restored.extend(saved.processes.into_iter().map(|id| (id, known.clone())));
         }
     }
+}
+
+/// Whether only a task's environment tells the job's array.
+fn hides_its_array(instance: &JobInstance) -> bool {
+    let rules = instance.job.scheduler;
+    rules.naming == Naming::Job && matches!(rules.life, SignOfLife::Supervisor(_))
 }
 
 /// `None` if the config no longer has the scheduler.

@@ -1,6 +1,7 @@
 //! Runs the model against simulated processes that fork, move and outlive their jobs, while events
 //! are lost, results come late, the kernel's map fills up and the controller is down.
 
+mod devices;
 mod epilogs;
 mod purges;
 mod takeover;
@@ -11,6 +12,7 @@ use crate::domain::action::{EndedJob, OrphanKill, OutsideKill, Purge};
 use crate::domain::checkpoint::Checkpoint;
 use crate::domain::controller::Scope;
 use crate::domain::descent::{DescentEvent, JobInstance, Lineage, RestoredDescent, SavedDescent};
+use crate::domain::devices::{DeviceInventory, Fence, FenceQuery, FenceReading, GpuMapping};
 use crate::domain::epilog::{DescendantsLeft, UnseenJobs};
 use crate::domain::leftovers::{FileCreator, Kept, LeftoverSummary};
 use crate::domain::processes::{
@@ -90,6 +92,7 @@ struct SimulatedProcess {
     descends_from: Option<usize>,
     in_job: Option<usize>,
     lineage: Option<Lineage>,
+    holds: Vec<String>,
 }
 
 #[derive(Default)]
@@ -126,6 +129,10 @@ pub struct World {
     callers: Callers,
     hang: Hang,
     queries: Queries,
+    devices: DeviceInventory,
+    /// What each reading finds of these jobs' fences.
+    fences: BTreeMap<JobKey, Fence>,
+    mapping: GpuMapping,
     map_full: bool,
     controller_down: bool,
     /// The listing of the pending jobs fails.
@@ -166,6 +173,9 @@ impl World {
             callers: Callers::default(),
             hang: Hang::default(),
             queries: Queries::default(),
+            devices: DeviceInventory::default(),
+            fences: BTreeMap::new(),
+            mapping: Vec::new(),
             map_full: false,
             controller_down: false,
             lists_no_pending_jobs: false,
@@ -246,6 +256,7 @@ impl World {
                     descends_from: Some(job),
                     in_job: None,
                     lineage,
+                    holds: Vec::new(),
                 });
             }
             Step::LoseSupervisor(job) if self.jobs[job].supervisor.take().is_some() => {
@@ -273,6 +284,7 @@ impl World {
                 descends_from: None,
                 in_job: None,
                 lineage: None,
+                holds: Vec::new(),
             }),
             Step::Fork(index) => {
                 self.pick(index).inspect(|id| self.start(self.processes[id].clone()));
@@ -439,7 +451,7 @@ impl World {
             supervises: None,
             spared: None,
             is_exempt: false,
-            devices: Vec::new(),
+            devices: process.holds.clone(),
         };
         let mut entries: Vec<_> = self.processes.iter().map(|(id, one)| entry(*id, one)).collect();
         let of_files = self.files.iter().map(|(lineage, _)| *lineage).collect();
@@ -451,6 +463,7 @@ impl World {
                 descends_from: None,
                 in_job: None,
                 lineage: None,
+                holds: Vec::new(),
             };
             let (supervises, spared) = (Some(job.clone()), Some(Spared::SchedulerDaemon));
             entries.push(ProcessEntry { supervises, spared, ..entry(process, &root) });
@@ -468,6 +481,7 @@ impl World {
             users: BTreeMap::new(),
             kernel: Some(KernelLineages { in_use, of_files, ..KernelLineages::default() }),
             unreadable: 0,
+            devices: self.devices.clone(),
         }
     }
 
@@ -508,6 +522,18 @@ impl World {
                     all,
                 })
             }
+            Task::ReadFences { jobs, .. } => {
+                let read = |job: FenceQuery| {
+                    let fence = self.fences.get(&job.directory).cloned().unwrap_or(Fence::Absent);
+                    FenceReading { run: job.run, fence, had_task: true }
+                };
+                Input::Fences(jobs.into_iter().map(read).collect())
+            }
+            Task::WriteGpuMapping(mapping) => {
+                self.mapping = mapping;
+                Input::GpuMappingWritten(Ok(()))
+            }
+            Task::SampleJobs(_) => Input::Sampled(Default::default()),
             Task::ReadLeftovers(jobs) => Input::Leftovers(Ok(self.survey(jobs))),
             Task::SurveyForEpilogs(jobs) => {
                 let mut found = self.survey(jobs);
@@ -669,7 +695,9 @@ impl World {
 
 impl super::hangs::Story for World {
     fn begin() -> Self {
-        let mut world = Self::keeping_nothing();
+        let mut world = Self::keeping_nothing().with_gpus();
+        world.fence(0, &[0]);
+        world.fence(2, &[1]);
         world.apply(Step::RunNormally(1));
         world
     }

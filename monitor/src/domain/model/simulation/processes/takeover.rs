@@ -20,7 +20,7 @@ impl World {
         let checkpoint: Checkpoint =
             serde_json::from_str(&serde_json::to_string(checkpoint).unwrap()).unwrap();
         self.journal.append(&mut self.events);
-        let events = self.journal[checkpoint.position.journal_bytes as usize..].to_vec();
+        let events = self.journal[checkpoint.position.journal_bytes.try_into().unwrap()..].to_vec();
         let mut takeover = Takeover { checkpoint, events, has_gap: false, job_lineages: None };
         change(&mut takeover);
         let (policy, roots) = (self.model.node.policy.clone(), self.model.roots().clone());
@@ -103,18 +103,29 @@ fn a_lineage_that_only_the_kernel_still_counts_as_a_jobs_is_dropped_there() {
 }
 
 #[test]
-fn a_job_that_no_daemon_saw_run_may_be_a_task_of_its_users_array() {
-    let mut world = World::new();
-    [0, 2].into_iter().for_each(|job| world.jobs[job].is_in_array = true);
-    world.go_on(work(0).into_iter().chain([RunNormally(5)]));
-    let details = JobDetails { array_id: Some("9_1".to_owned()), ..JobDetails::default() };
-    world.tell(Input::Details(vec![(key(0), details, true)]));
-    world.jobs[0].is_shared = true;
-    world.go_on(end(0));
-    world.while_down(work(2).into_iter().chain([LoseSupervisor(2), Cancel(2)]));
-    world.go_on([RunNormally(3600)]);
-    assert_eq!(world.files.len(), 2);
-    world.jobs[0].is_shared = false;
-    world.go_on([RunNormally(3600)]);
-    assert_eq!(world.files.len(), 0);
+fn a_job_that_no_daemon_saw_run_goes_or_stays_with_its_users_array() {
+    for held_back in [0, 2] {
+        let mut world = World::new();
+        [0, 2].into_iter().for_each(|job| world.jobs[job].is_in_array = true);
+        world.go_on(work(0).into_iter().chain([RunNormally(5)]));
+        let details = JobDetails { array_id: Some("9_1".to_owned()), ..JobDetails::default() };
+        world.tell(Input::Details(vec![(key(0), details, true)]));
+        world.go_on([LoseSupervisor(0), Cancel(0), RunNormally(70)]);
+        world.while_down(work(2).into_iter().chain([LoseSupervisor(2), Cancel(2)]));
+        world.jobs[held_back].is_shared = true;
+        world.go_on([RunNormally(3600)]);
+        assert_eq!(world.files.len(), 2);
+        world.jobs[held_back].is_shared = false;
+        world.go_on([RunNormally(3600)]);
+        assert_eq!(world.files.len(), 0);
+    }
+}
+
+#[test]
+fn the_next_daemon_knows_a_requeued_jobs_latest_run_before_it_replays_an_event() {
+    let mut world = after_a_checkpoint();
+    let run = JobKey { name: crate::domain::job::JobName::Text("sF8ZK0C5M3R100".into()), ..key(0) };
+    world.model.node.add_run_id(&run, key(0));
+    world.go_on([RunNormally(70), Crash]);
+    assert_eq!(world.model.node.run_ids.job_of(&run), &key(0));
 }

@@ -1,0 +1,86 @@
+//! The packaged daemon reads Slurm's fences, and keeps the exporters' files, inside its unit's sandbox.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use cgsteward_tests::service::Service;
+use cgsteward_tests::slurm::{AS_ALICE, Job, Slurm};
+use cgsteward_tests::steward::Report;
+use cgsteward_tests::{read, sh, try_sh, wait_until};
+
+use crate::slurm::devices::{CONFIG, PAUSE, minor_of, with_gpus};
+
+/// Waits until the packaged daemon's report and both exporters' files give each minor to this job.
+#[track_caller]
+fn assert_given(jobs: [Option<Job>; 2]) {
+    let ids = jobs.map(|job| job.map(|job| job.to_string()).unwrap_or_default());
+    wait_until(&format!("the GPUs to be {ids:?}"), || {
+        let status = serde_json::from_slice(&try_sh("/usr/bin/cgsteward status --json").stdout);
+        let file = |path: String| std::fs::read_to_string(path).ok().map(|it| it.trim().to_owned());
+        let is_mapped = |minor: usize| {
+            let with_uid = jobs[minor].map(|job| format!("{job} 1000")).unwrap_or_default();
+            file(format!("/run/cgsteward/dcgm/{}", 1 - minor)).as_ref() == Some(&ids[minor])
+                && file(format!("/run/gpustat/GPU-{minor}")) == Some(with_uid)
+        };
+        status.is_ok_and(|it| Report(it).device_jobs() == ids) && is_mapped(0) && is_mapped(1)
+    });
+}
+
+/// Stops the reader also when the test fails.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+#[test]
+fn each_gpu_is_its_jobs_in_the_report_the_metrics_and_the_exporters_files() {
+    let slurm = Slurm::idle();
+    let _gpus = with_gpus(&slurm, "");
+    let service = Service::install();
+    let files =
+        "devices = { dcgm_directory = '/run/cgsteward/dcgm', jobstats_directory = '/run/gpustat' }";
+    service.reload_with(&format!("{CONFIG}{files}"));
+    assert_given([None, None]);
+
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = Stop(&is_over);
+        scope.spawn(|| {
+            rustix::process::nice(19).unwrap();
+            while !is_over.load(Ordering::Relaxed) {
+                let text = std::fs::read_to_string("/run/gpustat/GPU-0").unwrap();
+                assert!(text.is_empty() || text.ends_with(" 1000\n"), "{text:?}");
+            }
+        });
+        let forged = slurm.submit(
+            "--gres=gpu:1",
+            &format!("CUDA_VISIBLE_DEVICES=1,0 SLURM_JOB_GPUS=1 exec {PAUSE}"),
+        );
+        assert_eq!(minor_of(forged), 0);
+        assert_given([Some(forged), None]);
+        let granted = sh(&format!("{AS_ALICE} salloc --no-shell --gres=gpu:1 2>&1"));
+        let bare = Job(granted.split_whitespace().find_map(|word| word.parse().ok()).unwrap());
+        assert_given([Some(forged), Some(bare)]);
+
+        sh("systemctl restart cgsteward");
+        assert_eq!(read("/run/cgsteward/dcgm/0"), bare.to_string());
+        assert_given([Some(forged), Some(bare)]);
+        let series = format!(
+            r#"cgsteward_job_device_info{{UUID="GPU-1",device="/dev/nvidia1",gpu="0",job_id="{bare}",scheduler="slurm"}} 1"#
+        );
+        wait_until("its series", || service.metrics().contains(&series));
+        println!("{}", sh("/usr/bin/cgsteward devices"));
+        sh(&format!("scancel {forged}"));
+        assert_given([None, Some(bare)]);
+        sh(&format!("scancel {bare}"));
+        assert_given([None, None]);
+
+        let stepping = slurm.submit("--gres=gpu:2", &format!("srun --gres=gpu:1 {PAUSE}"));
+        stepping.wait_for_sleep();
+        assert_given([Some(stepping); 2]);
+    });
+    assert!(!service.log().contains("device_"), "{}", service.log());
+}
