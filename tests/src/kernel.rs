@@ -51,6 +51,7 @@ impl Need {
 /// If so, the test must return. `cargo xtask` then counts it as not run, and fails unless that
 /// guest's kernel is known to lack this.
 pub fn lacks(needs: &[Need]) -> bool {
+    crate::require_guest();
     let lack = needs.iter().find(|need| !need.is_met());
     lack.inspect(|need| println!("NOT RUN without {need:?}")).is_some()
 }

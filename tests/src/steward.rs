@@ -357,7 +357,7 @@ impl Report {
             let jobs = device["jobs"].as_array().into_iter().flatten();
             Vec::from_iter(jobs.map(|job| text(&job["id"]))).join(" ")
         };
-        self.list("devices").iter().map(jobs).collect()
+        self.0["devices"].as_array().into_iter().flatten().map(jobs).collect()
     }
 
     pub fn list(&self, name: &str) -> &[Value] {

@@ -15,10 +15,11 @@ use crate::domain::scheduler::Schedulers;
 use crate::domain::text::{bytes, count, printable};
 use crate::domain::used::Fit;
 use crate::domain::values::parse_duration;
+use crate::kernel;
 use crate::node::Node;
 use crate::node::config::Config;
+use crate::observe;
 use crate::serve::control;
-use crate::{kernel, observe};
 
 /// The most gaps that follow a list of jobs.
 const MAX_GAPS_SHOWN: usize = 5;

@@ -77,6 +77,8 @@ pub struct ListedUsers {
     pub all: BTreeSet<Uid>,
     /// The users of the jobs that can still start a step, which a completing job cannot.
     pub active: BTreeSet<Uid>,
+    /// The user of each job, by its scheduler's name and its id, where the listing gives that.
+    pub of_jobs: BTreeMap<(&'static str, String), Uid>,
 }
 
 /// What all the controllers of this node's schedulers together say of its users.

@@ -6,7 +6,7 @@ use std::slice;
 use super::usage;
 use crate::domain::evidence::{JobTarget, Tree};
 use crate::domain::history::JobDetails;
-use crate::domain::ids::Pid;
+use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::roots::Roots;
 use crate::domain::supervisors::Supervisors;
@@ -18,7 +18,7 @@ pub fn read(
     roots: &Roots,
     registry: &Registry,
     supervisors: &Supervisors,
-    job: &JobTarget,
+    (job, known_user): &(JobTarget, Option<Uid>),
 ) -> (JobKey, JobDetails, bool) {
     let (key, id) = (&job.key, &job.id);
     let processes = registry.driver(key.scheduler).supervisor_processes();
@@ -42,7 +42,7 @@ pub fn read(
         .filter(|_| processes.is_some())
         .and_then(|(task, _)| title::user_environment(task).ok()?)
         .filter(|words| words.iter().any(|word| !word.is_empty()));
-    let uid = task.map(|(_, uid)| uid);
+    let uid = task.map(|(_, uid)| uid).or(*known_user);
     let name = uid.and_then(accounts::name_if_answered);
     // The uid stands in for the name until a later reading gets an answer.
     let is_whole = key.scheduler.releases_its_jobs()

@@ -247,6 +247,7 @@ fn unite(first: UsersAnswer, second: UsersAnswer) -> UsersAnswer {
     let both = |(one, other): (ListedUsers, ListedUsers)| ListedUsers {
         all: &one.all | &other.all,
         active: &one.active | &other.active,
+        of_jobs: one.of_jobs.into_iter().chain(other.of_jobs).collect(),
     };
     let users = first.users.and_then(|users| Ok((users, second.users?))).map(both);
     UsersAnswer { asked: first.asked.min(second.asked), users }

@@ -379,12 +379,13 @@ impl Model {
     }
 
     fn on_controller_answer(&mut self, answer: ControllerAnswer, now: Time) {
-        let Self { node, jobs, processes, leftovers, epilogs, .. } = self;
+        let Self { node, jobs, history, processes, devices, leftovers, epilogs, .. } = self;
         let descent = &processes.state.descent;
         node.controllers.forget_answers(|key| node.jobs.contains_key(key) || descent.has_job(key));
         let answered = node.controllers.on_answer(answer, now);
         jobs.on_controller_answer(node, &answered, now);
         processes.on_controller_answer(node);
+        devices.on_controller_answer(node, &mut history.runs, now);
         leftovers.state.on_controller_answer(node, &processes.state);
         epilogs.wake(now);
     }

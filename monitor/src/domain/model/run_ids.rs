@@ -71,6 +71,19 @@ pub fn restore(node: &mut NodeState, saved: &[SavedDescent]) {
     }
 }
 
+/// A requeued job's top cgroup is its first run's, and events since the checkpoint name its latest.
+pub fn restore_latest(node: &mut NodeState, saved: &[SavedJob]) {
+    for SavedJob { scheduler, name, run_id, .. } in saved {
+        if let Some((scheduler, run)) = node.policy.schedulers.named(scheduler).zip(run_id.clone())
+        {
+            node.add_run_id(
+                &JobKey { scheduler, name: run },
+                JobKey { scheduler, name: name.clone() },
+            );
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -222,18 +235,5 @@ mod tests {
         );
         inspect(&mut model, FIRST, Liveness::Absent);
         assert_eq!(model.report(NOW).jobs[0].id, "7");
-    }
-}
-
-/// A requeued job's top cgroup is its first run's, and events since the checkpoint name its latest.
-pub fn restore_latest(node: &mut NodeState, saved: &[SavedJob]) {
-    for SavedJob { scheduler, name, run_id, .. } in saved {
-        if let Some((scheduler, run)) = node.policy.schedulers.named(scheduler).zip(run_id.clone())
-        {
-            node.add_run_id(
-                &JobKey { scheduler, name: run },
-                JobKey { scheduler, name: name.clone() },
-            );
-        }
     }
 }

@@ -15,7 +15,7 @@ use crate::domain::evidence::{
     Blocked, InspectTarget, Inspection, JobSnapshot, JobTarget, Process, Scan,
 };
 use crate::domain::history::{Entry, JobDetails, When};
-use crate::domain::ids::ProcessId;
+use crate::domain::ids::{ProcessId, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{FileCreator, LeftoverSummary};
 use crate::domain::memory::{KernelCount, MemcgReading};
@@ -47,7 +47,8 @@ pub enum Task {
     FindEscaped(Vec<ProcessId>),
 
     Measure(Vec<JobTarget>),
-    ReadDetails(Vec<JobTarget>),
+    /// Each job comes with its user, if that is known.
+    ReadDetails(Vec<(JobTarget, Option<Uid>)>),
     WriteHistory(Vec<(When, Entry)>),
 
     SampleJobs(Vec<SampleQuery>),

@@ -116,7 +116,7 @@ fn users(config: &Pbs) -> Result<ListedUsers> {
         return Ok(ListedUsers::default());
     }
     let all = users_of(&server.qstat(jobs.iter().map(String::as_str))?, jobs.len())?;
-    Ok(ListedUsers { active: all.clone(), all })
+    Ok(ListedUsers { active: all.clone(), all, ..ListedUsers::default() })
 }
 
 /// A user can put a line break into some attributes, so one name can have several values.

@@ -136,6 +136,7 @@ fn parse_jobs_and_users(
             if state != "COMPLETING" {
                 users.active.insert(user);
             }
+            users.of_jobs.insert((super::SLURM.name, id.clone()), user);
             unfinished.insert(id, state);
         }
     }

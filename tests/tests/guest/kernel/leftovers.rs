@@ -386,6 +386,7 @@ fn one_users_excess_is_counted_and_named_and_leaves_anothers_job_traced() {
 
 #[test]
 fn a_caller_who_cannot_see_the_files_is_told_so_and_not_that_there_are_none() {
+    cgsteward_tests::require_guest();
     let output = Command::new("cgsteward").arg("leftovers").uid(ALICE).output().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
     assert!(said.contains("run on the host, as root"), "{said}");

@@ -38,7 +38,7 @@ fn a_job_with_no_fence_and_the_job_that_it_robs_are_named_and_a_prologs_daemon_i
     let _gpus = with_gpus(&slurm, "Prolog=/tmp/prolog\\n");
     let steward = Steward::new(CONFIG);
     let daemon = steward.daemon("");
-    let device = |minor: usize| daemon.status().list("devices")[minor].clone();
+    let device = |minor: usize| daemon.status().0["devices"][minor].clone();
 
     let (robbed, _) = slurm.sleeper("--gres=gpu:1");
     assert_eq!(minor_of(robbed), 0);

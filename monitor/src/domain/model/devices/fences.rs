@@ -23,6 +23,7 @@ pub struct FencedJob {
     pub opened: BTreeMap<DeviceNumber, Time>,
     /// Why the job is unfenced, and since when.
     pub lapse: Option<(Lapse, Time)>,
+    pub was_user_asked_for: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +44,7 @@ impl FencedJob {
             given: None,
             opened: BTreeMap::new(),
             lapse: None,
+            was_user_asked_for: false,
         }
     }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use self::fences::FencedJob;
 use super::accounting::Accounting;
 use super::agenda::{Agenda, SETTLE};
+use super::controllers::Urgency;
 use super::history::Runs;
 use super::jobs::NodeState;
 use super::processes::{DescentTable, Reading};
@@ -24,6 +25,8 @@ use crate::domain::sample::RunNumber;
 
 /// The fences are read a quarter of the newest job's age apart, and at least this often.
 const MAX_INTERVAL: Duration = Duration::from_secs(10);
+/// By then a job that has a task has told its user.
+const ASK_FOR_USER_AFTER: Duration = Duration::from_secs(3);
 const RETRY_WRITE_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -56,11 +59,12 @@ struct MappingWriter {
 }
 
 impl Devices {
-    pub fn plan(&mut self, node: &NodeState, runs: &Runs, agenda: &mut Agenda) {
+    pub fn plan(&mut self, node: &mut NodeState, runs: &Runs, agenda: &mut Agenda) {
         if self.inventory.devices.is_empty() || node.policy.daemon.is_none() {
             return;
         }
         self.follow(node, runs, agenda.now);
+        self.ask_for_users(node, runs, agenda.now);
         if agenda.is_due(self.reading_due()) {
             self.is_reading = true;
             agenda.start(self.task(node));
@@ -71,6 +75,44 @@ impl Devices {
             *is_writing = true;
             agenda.start(waiting.take().map(Task::WriteGpuMapping));
         }
+    }
+
+    /// Only its controller knows the user of an allocation that has no task. That is asked once for each.
+    fn ask_for_users(&mut self, node: &mut NodeState, runs: &Runs, now: Time) {
+        for job in self.jobs.values_mut() {
+            let key = &job.instance.job;
+            let has_waited = job.allocation().is_some_and(|(devices, since)| {
+                !devices.is_empty() && now >= since + ASK_FOR_USER_AFTER
+            });
+            if has_waited
+                && key.scheduler.has_controller()
+                && runs.details(key).uid.is_none()
+                && !std::mem::replace(&mut job.was_user_asked_for, true)
+            {
+                node.controllers.ask_about_users(Urgency::new_if(true));
+            }
+        }
+    }
+
+    pub fn on_controller_answer(&mut self, node: &NodeState, runs: &mut Runs, now: Time) {
+        let Some(Ok(listed)) = node.controllers.users(Time::default()).map(|it| &it.users) else {
+            return;
+        };
+        for key in
+            self.jobs.values().filter(|job| job.was_user_asked_for).map(|job| &job.instance.job)
+        {
+            if let Some(&uid) = listed.of_jobs.get(&(key.scheduler.name, findings::id(node, key)))
+                && runs.details(key).uid.is_none()
+            {
+                let details = JobDetails {
+                    uid: Some(uid),
+                    user: Some(uid.0.to_string()),
+                    ..JobDetails::default()
+                };
+                runs.describe(key, details, now);
+            }
+        }
+        self.update_mapping(node, runs);
     }
 
     /// The config may name other files now.

@@ -39,7 +39,7 @@ impl DetailsPlanner {
             Some((directory, job)) => JobTarget { key: key.clone(), ..job.target(directory) },
             None => JobTarget { key: key.clone(), id: key.name.to_string(), trees: Vec::new() },
         };
-        Task::ReadDetails(due.map(|(key, _)| target(key)).collect())
+        Task::ReadDetails(due.map(|(key, _)| (target(key), runs.details(key).uid)).collect())
     }
 
     /// Each job comes with whether there is no more to learn of it.

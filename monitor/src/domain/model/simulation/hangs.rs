@@ -125,9 +125,15 @@ fn needs_result_of(kind: TaskKind) -> &'static [TaskKind] {
     use TaskKind::*;
     match kind {
         AskController => &[Act, SurveyForEpilogs],
-        Inspect | ReadSupervisors => {
-            &[Inspect, ReadSupervisors, InspectHuge, AskController, CheckPlacement, ReadDetails]
-        }
+        Inspect | ReadSupervisors => &[
+            Inspect,
+            ReadSupervisors,
+            InspectHuge,
+            AskController,
+            CheckPlacement,
+            ReadDetails,
+            SampleJobs,
+        ],
         ReadForEpilogs => &[SurveyForEpilogs],
         // The supervisors are polled only while a job is known, and these jobs have no cgroup.
         ReadProcesses | RecordDescent => {

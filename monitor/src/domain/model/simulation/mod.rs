@@ -556,7 +556,7 @@ impl World {
             Task::ReadAccount(_) => Input::Account(Ok(Box::default())),
             Task::SampleJobs(_) => Input::Sampled(Default::default()),
             Task::ReadDetails(jobs) => Input::Details(
-                jobs.into_iter().map(|job| (job.key, JobDetails::default(), true)).collect(),
+                jobs.into_iter().map(|(job, _)| (job.key, JobDetails::default(), true)).collect(),
             ),
             Task::WriteHistory(_) => Input::HistoryWritten(Ok(())),
         }

@@ -14,15 +14,18 @@ use crate::slurm::devices::{CONFIG, PAUSE, minor_of, with_gpus};
 #[track_caller]
 fn assert_given(jobs: [Option<Job>; 2]) {
     let ids = jobs.map(|job| job.map(|job| job.to_string()).unwrap_or_default());
-    wait_until(&format!("the GPUs to be {ids:?}"), || {
+    let with_uids = jobs.map(|job| job.map(|job| format!("{job} 1000")).unwrap_or_default());
+    let (wanted, mut last) = ([ids.clone(), ids, with_uids].concat(), Vec::new());
+    wait_until(&format!("{wanted:?}"), || {
         let status = serde_json::from_slice(&try_sh("/usr/bin/cgsteward status --json").stdout);
-        let file = |path: String| std::fs::read_to_string(path).ok().map(|it| it.trim().to_owned());
-        let is_mapped = |minor: usize| {
-            let with_uid = jobs[minor].map(|job| format!("{job} 1000")).unwrap_or_default();
-            file(format!("/run/cgsteward/dcgm/{}", 1 - minor)).as_ref() == Some(&ids[minor])
-                && file(format!("/run/gpustat/GPU-{minor}")) == Some(with_uid)
-        };
-        status.is_ok_and(|it| Report(it).device_jobs() == ids) && is_mapped(0) && is_mapped(1)
+        let mut found = status.map(|it| Report(it).device_jobs()).unwrap_or_default();
+        let files = ["cgsteward/dcgm/1", "cgsteward/dcgm/0", "gpustat/GPU-0", "gpustat/GPU-1"];
+        let texts = files.iter().flat_map(|file| std::fs::read_to_string(format!("/run/{file}")));
+        found.extend(texts.map(|text| text.trim().to_owned()));
+        if std::mem::replace(&mut last, found) != last {
+            println!("the report and the files have {last:?}");
+        }
+        last == wanted
     });
 }
 
@@ -39,12 +42,16 @@ impl Drop for Stop<'_> {
 fn each_gpu_is_its_jobs_in_the_report_the_metrics_and_the_exporters_files() {
     let slurm = Slurm::idle();
     let _gpus = with_gpus(&slurm, "");
+    // Some versions of systemd give the unit a new /proc, which would hide the driver's stand-in.
+    let drop_in = "/run/systemd/system/cgsteward.service.d";
+    sh(&format!(
+        "mkdir -p {drop_in}; printf '[Service]\\nBindReadOnlyPaths=/proc/driver\\n' >{drop_in}/driver.conf"
+    ));
     let service = Service::install();
     let files =
         "devices = { dcgm_directory = '/run/cgsteward/dcgm', jobstats_directory = '/run/gpustat' }";
     service.reload_with(&format!("{CONFIG}{files}"));
     assert_given([None, None]);
-
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let _stop = Stop(&is_over);
@@ -83,4 +90,5 @@ fn each_gpu_is_its_jobs_in_the_report_the_metrics_and_the_exporters_files() {
         assert_given([Some(stepping); 2]);
     });
     assert!(!service.log().contains("device_"), "{}", service.log());
+    sh(&format!("rm -r {drop_in}"));
 }

@@ -520,6 +520,9 @@ impl World {
                 controller::answer(query, self.now, self.controller_down, verdict, || ListedUsers {
                     active: all.clone(),
                     all,
+                    of_jobs: (0..self.jobs.len())
+                        .map(|job| ((key(job).scheduler.name, job.to_string()), USERS[job % 2]))
+                        .collect(),
                 })
             }
             Task::ReadFences { jobs, .. } => {
