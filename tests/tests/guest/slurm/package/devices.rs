@@ -85,7 +85,7 @@ fn each_gpu_is_its_jobs_in_the_report_the_metrics_and_the_exporters_files() {
         sh(&format!("scancel {bare}"));
         assert_given([None, None]);
 
-        let stepping = slurm.submit("--gres=gpu:2", &format!("srun --gres=gpu:1 {PAUSE}"));
+        let stepping = slurm.submit("--gres=gpu:2", &format!("srun --gres=gpu:1 sh -c '{PAUSE}'"));
         stepping.wait_for_sleep();
         assert_given([Some(stepping); 2]);
     });
