@@ -25,6 +25,8 @@ pub enum Need {
     KernelReclaim,
     /// The BPF LSM is active, and as from Linux 6.2 none of its programs is ever skipped.
     ReentrantLsm,
+    /// Preemption can be switched on at run time, as from Linux 5.12.
+    DynamicPreemption,
     Overlay,
     /// Not the kernel's: Slurm 22.05 lacks this value of `PrologFlags`.
     RunInJob,
@@ -41,6 +43,7 @@ impl Need {
             Self::ReentrantLsm => {
                 has_bpf_lsm() && find_name(&btf(), "__bpf_prog_enter_recur").is_some()
             }
+            Self::DynamicPreemption => find_name(&btf(), "sched_dynamic_write").is_some(),
             Self::Overlay => read("/proc/filesystems").contains("overlay"),
             Self::RunInJob => !sh("slurmd -V").contains(" 22."),
             Self::KernelReclaim => is_v1() || Path::new("/sys/fs/cgroup/memory.reclaim").exists(),

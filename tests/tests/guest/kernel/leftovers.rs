@@ -275,6 +275,9 @@ fn skip_probes_of(daemon: u32) {
 
 #[test]
 fn what_was_made_before_the_kernel_skipped_a_probe_stays() {
+    if lacks(&[Need::DynamicPreemption]) {
+        return;
+    }
     let (tmpfs, steward) = (Tmpfs::at("/mnt"), steward("", "", ""));
     let (daemon, mut first) = (daemon_with_fentry(&steward, "--enforce purge"), Supervisor::of(1));
     first.run("head -c 2097152 /dev/zero >/mnt/before");
@@ -418,7 +421,8 @@ fn with_no_record_a_file_is_named_by_the_cgroup_that_it_pins_and_stays() {
         both
     );
     let row = "slurm job 7  alice  2.0 MiB  /mnt/old";
-    assert!(steward.text("reclaim --dry-run").contains(row));
+    let plan = steward.text("reclaim --dry-run");
+    assert!(plan.contains(row), "{plan}");
     let listing = steward.json("leftovers");
     let items = listing
         .list("items")
