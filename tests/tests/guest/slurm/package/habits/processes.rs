@@ -37,7 +37,8 @@ fn no_work_is_lost_in_what_an_earlier_job_started() {
     site.finish(second);
     wait_until(&format!("the orphans of job {ended} to die"), || !is_alive(server_task));
 
-    sh("echo >/var/tmp/habits/cue");
+    // `fs.protected_fifos` refuses an open that could create the file.
+    sh("echo | dd of=/var/tmp/habits/cue conv=nocreat,notrunc");
     wait_until("the session to end", || pids_of("tmux").is_empty());
     let session = site.result("session");
     let state = sh("cat /dev/shm/state/pid || true");
