@@ -92,7 +92,7 @@ impl Server {
         let is_descent = |&id: &u32| MapInfo::from_id(id).is_ok_and(|map| map.name() == b"DESCENT");
         let map =
             MapData::from_id(ids.find(is_descent).context("the daemon has no map of descent")?)?;
-        Ok(HashMap::<_, u64, [u8; 16]>::try_from(Map::HashMap(map))?.keys().count())
+        Ok(HashMap::<_, u64, [u8; 24]>::try_from(Map::HashMap(map))?.keys().count())
     }
 
     /// What the kernel has counted for all of its eBPF programs.

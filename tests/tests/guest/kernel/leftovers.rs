@@ -420,9 +420,9 @@ fn with_no_record_a_file_is_named_by_the_cgroup_that_it_pins_and_stays() {
         Vec::from_iter(pins.flat_map(|cgroup| cgroup["files"].as_array().unwrap()).map(name)),
         both
     );
-    let row = "slurm job 7  alice  2.0 MiB  /mnt/old";
+    let row = "slurm job 7 alice 2.0 MiB /mnt/old";
     let plan = steward.text("reclaim --dry-run");
-    assert!(plan.contains(row), "{plan}");
+    assert!(Vec::from_iter(plan.split_whitespace()).join(" ").contains(row), "{plan}");
     let listing = steward.json("leftovers");
     let items = listing
         .list("items")

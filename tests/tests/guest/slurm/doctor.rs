@@ -65,7 +65,7 @@ fn prologs_epilogs_and_allocations_with_no_step_are_not_phantoms() {
     slurm.submit("", "true");
     for _phase in ["prolog", "epilog"] {
         wait_until("it to be held", || std::path::Path::new("/tmp/held").exists());
-        assert!(doctor().findings().is_empty());
+        assert_eq!(doctor().list("findings"), [] as [serde_json::Value; 0]);
         sh("rm /tmp/held");
     }
     sh("sed -i '/hold$/d' /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd");
@@ -120,7 +120,7 @@ fn break_and_fix(damage: &str, kind: &str, advice: &str, fix: &str) {
         report.list("findings")
     );
     sh(&format!("{fix}; systemctl reset-failed; systemctl restart slurmd"));
-    assert!(doctor().findings().is_empty());
+    assert_eq!(doctor().list("findings"), [] as [serde_json::Value; 0]);
 }
 
 #[test]
@@ -177,7 +177,7 @@ fn each_fix_clears_its_finding_and_slurm_still_starts() {
     write(top.join(file), none);
     assert_eq!(doctor().findings(), [format!("unlimited {job}")]);
     write(top.with_file_name(file), "2G");
-    assert!(doctor().findings().is_empty());
+    assert_eq!(doctor().list("findings"), [] as [serde_json::Value; 0]);
     write(top.with_file_name(file), none);
     sh("cp /guest/cgroup.conf /etc/slurm/");
 }
