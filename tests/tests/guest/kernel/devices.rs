@@ -6,7 +6,7 @@ use std::process::Command;
 use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make, mount};
 use cgsteward_tests::fake::{self, Gpus, Running};
 use cgsteward_tests::steward::{Steward, text};
-use cgsteward_tests::{is_alive, kill, read, sh, wait_until};
+use cgsteward_tests::{is_alive, kill, sh, wait_until};
 
 use super::with_squeue;
 
@@ -89,7 +89,7 @@ fn our_own_job_reaches_only_its_gpu_also_with_no_daemon() {
     drop(daemon);
     kill(pause);
     let pause = fake::sleeper(9002);
-    assert_eq!(read("/tmp/reached"), "0 0");
+    assert_eq!(sh("cat /tmp/reached; rm /tmp/reached"), "0 0");
 
     let daemon = steward.daemon("");
     assert!(reached("--device /dev/nvidia0").contains("another job has"));
