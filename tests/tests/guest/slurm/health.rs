@@ -32,7 +32,12 @@ pub fn assert_never_drained_during(work: impl FnOnce()) {
             for round in 1.. {
                 let last = done.load(Ordering::Relaxed);
                 sh(&format!("{SNIPPETS}/slurm-health-check"));
-                assert_eq!((nhc(), reason().as_str()), (None, "none"));
+                assert_eq!(
+                    (nhc(), reason().as_str()),
+                    (None, "none"),
+                    "{}",
+                    sh("grep -h error /var/log/slurm/slurm*d.log | tail -n 20")
+                );
                 if last {
                     return println!("{round} rounds of each health check drained nothing");
                 }
