@@ -49,7 +49,7 @@ pub fn signal(context: RawTracePointContext) -> u32 {
     {
         let is_from_process = match context.arg::<u64>(1) {
             SEND_SIG_NOINFO => !is_among(FROM_A_WRITE),
-            ..=SEND_SIG_FORCED => false,
+            1..=SEND_SIG_FORCED => false,
             info => {
                 let code = read::<u32>(info + SI_CODE_OFFSET).unwrap_or(1).cast_signed();
                 FROM_A_PROCESS.contains(&code) && !is_among(FROM_A_WRITE)
