@@ -133,12 +133,20 @@ fn needs_result_of(kind: TaskKind) -> &'static [TaskKind] {
             CheckPlacement,
             ReadDetails,
             SampleJobs,
+            ReadFences,
+            WriteGpuMapping,
         ],
         ReadForEpilogs => &[SurveyForEpilogs],
         // The supervisors are polled only while a job is known, and these jobs have no cgroup.
-        ReadProcesses | RecordDescent => {
-            &[ReadProcesses, RecordDescent, ReadLeftovers, ReadSupervisors]
-        }
+        ReadProcesses | RecordDescent => &[
+            ReadProcesses,
+            RecordDescent,
+            ReadLeftovers,
+            ReadSupervisors,
+            ReadFences,
+            WriteGpuMapping,
+        ],
+        ReadFences => &[WriteGpuMapping],
         ReadMemory | CountMemory => &[ReadMemory, CountMemory],
         _ => &[],
     }
