@@ -8,6 +8,8 @@ use crate::guest::Verdict;
 
 /// What a test prints before the name of what the kernel lacks.
 const NOT_RUN: &str = "NOT RUN without ";
+const LINES_OF_A_PANIC: usize = 12;
+const LINE_LENGTH: usize = 600;
 
 #[derive(Default)]
 pub struct Tally {
@@ -45,6 +47,7 @@ impl Tally {
         }
         if verdict.status != 0 {
             self.problems.push(format!("{place}: exit status {}", verdict.status));
+            self.problems.extend(panics(&verdict.output).map(|lines| format!("{place}: {lines}")));
         }
     }
 
@@ -65,6 +68,15 @@ impl Tally {
     }
 }
 
+/// The first lines of each panic, since the end of a long run's output may be all that is kept of it.
+fn panics(output: &str) -> impl Iterator<Item = String> {
+    output.split("thread '").filter(|part| part.contains("panicked at")).map(|part| {
+        let lines = part.lines().take(LINES_OF_A_PANIC);
+        Vec::from_iter(lines.map(|line| String::from_iter(line.chars().take(LINE_LENGTH))))
+            .join("\n")
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -77,6 +89,15 @@ mod tests {
         tally.add("b", Duration::ZERO, Err(anyhow::anyhow!("no verdict")), |_| false);
         assert_eq!(tally.passed, 3);
         assert_eq!(tally.conclude(Instant::now()).unwrap_err().to_string(), "b: no verdict");
+    }
+
+    #[test]
+    fn the_verdict_repeats_why_each_test_failed() {
+        let output = "test a ... \nthread 'a' panicked at a.rs:1:\nno finding".to_owned();
+        let mut tally = Tally::default();
+        tally.add("v2", Duration::ZERO, Ok(Verdict { status: 101, output }), |_| false);
+        let said = tally.conclude(Instant::now()).unwrap_err().to_string();
+        assert_eq!(said, "v2: exit status 101\nv2: a' panicked at a.rs:1:\nno finding");
     }
 
     #[test]

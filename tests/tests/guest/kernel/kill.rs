@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use cgsteward_tests::cgroup::{
     SlurmTree, attach, destroy, is_frozen, make, members, mount, set_frozen,
@@ -342,8 +343,17 @@ fn a_kill_that_is_refused_before_any_signal_costs_no_budget() {
     tree.plant_with(2, task.pid());
     let steward = with_squeue("true", "budget.kill = 1\nkill.exempt_executables = ['backup']");
     let daemon = steward.daemon("--no-ebpf --enforce kill");
+    let began = Instant::now();
     wait_until("the other job to go", || !tree.has(2));
-    assert_eq!(daemon.metric("repairs_total{action='kill',result='refused'}"), 1.0);
+    assert!(
+        began.elapsed() < Duration::from_secs(50),
+        "the kill waited for the next minute's budget"
+    );
+    let log = steward.log();
+    let [refused, killed] =
+        ["did not kill slurm job 1", "killed slurm job 2"].map(|it| log.find(it));
+    assert!(refused.is_some() && refused < killed);
+    assert_eq!(daemon.metric("repairs_total{action='kill',result='done'}"), 1.0);
 }
 
 mod v1 {

@@ -62,7 +62,11 @@ impl WorkQueue {
             Outcome::Busy(Busy::Locked { lock, .. }) => {
                 self.locks.add(&node.policy, lock, key, now)
             }
-            Outcome::Busy(_) | Outcome::Refused(_) | Outcome::Failed(_) => node.retry(key, now),
+            Outcome::Busy(_) | Outcome::Refused(_) | Outcome::Failed(_) => {
+                // An inspection that came in during the action may have queued the job again.
+                self.waiting.remove(key);
+                node.retry(key, now);
+            }
         }
         None
     }

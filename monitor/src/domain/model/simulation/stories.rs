@@ -90,6 +90,16 @@ fn an_inspection_from_before_a_kill_is_not_said_to_have_found_survivors() {
 }
 
 #[test]
+fn a_kill_that_was_refused_waits_for_its_retry_though_the_job_was_inspected_meanwhile() {
+    let (mut world, kill) = world_with_a_planned_kill();
+    let snapshots = vec![world.snapshot(1)];
+    world.tell(Input::Inspected(Inspection { snapshots, huge: Vec::new() }));
+    let refusal = Refusal::CannotSignal.into();
+    world.tell(Input::Acted(vec![ActionResult::unchanged(kill, refusal)]));
+    assert!(!world.model.plan(world.now).iter().any(|task| acts_by(task, Repair::Kill)));
+}
+
+#[test]
 fn a_dry_run_of_a_kill_does_not_stand_in_for_the_removal() {
     let (mut world, kill) = world_with_a_planned_kill();
     world.apply(Step::ProcessesExit(1));
