@@ -102,10 +102,11 @@ fn domain_names_no_scheduler_and_does_no_io() {
 }
 
 /// The parts of the model, each of which may use only those before it.
-const MODEL: [&str; 16] = [
+const MODEL: [&str; 18] = [
     "policy",
     "task",
     "agenda",
+    "attempts",
     "budgets",
     "overdue",
     "impediments",
@@ -117,6 +118,7 @@ const MODEL: [&str; 16] = [
     "devices",
     "memory",
     "leftovers",
+    "users",
     "epilogs",
     "coverage",
 ];

@@ -92,6 +92,7 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     );
     results.note("jobs", verdict(troubled > 0), jobs);
     check_last_reclaim(&mut results, model.roots());
+    check_scratch(&mut results, &node);
     for problem in node.config.account_problems() {
         results.note("accounts", Status::Unchecked, problem);
     }
@@ -139,6 +140,28 @@ fn check_kernel(results: &mut CheckResults, node: &Node, roots: &Roots) -> Vec<F
         _ => Err(anyhow!(features::NO_EBPF)),
     };
     features::probe(roots, programs.as_deref_mut().ok(), attached.as_ref().ok(), descent)
+}
+
+fn check_scratch(results: &mut CheckResults, node: &Node) {
+    const NAME: &str = "scratch";
+    if node.config.leftovers.scratch_paths.is_empty() {
+        return;
+    }
+    let finding = |evidence| {
+        Finding::of_node(
+            FindingKind::Config,
+            evidence,
+            "name only directories of root's, on this node's own filesystems".into(),
+        )
+    };
+    match node.scratch_refusals() {
+        Ok(refusals) => results.expect_none(
+            NAME,
+            "each of `scratch_paths` is local, and the system's",
+            refusals.into_iter().map(finding),
+        ),
+        Err(error) => results.note(NAME, Status::Unchecked, error.to_string()),
+    }
 }
 
 fn check_last_reclaim(results: &mut CheckResults, roots: &Roots) {

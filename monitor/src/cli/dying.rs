@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{output, tell};
 use crate::domain::ids::CgroupId;
-use crate::domain::leftovers::MemoryObject;
+use crate::domain::leftovers::LeftoverObject;
 use crate::domain::memory::{
     AncestorKind, Cause, Census, Dying, ID_LIMIT, MemcgReading, PinnedBytes,
 };
@@ -24,7 +24,7 @@ use crate::node::config::Config;
 const MAX_ROWS: usize = 20;
 
 /// For dying cgroups, the tmpfs files and segments that pin each.
-pub type Pinning = BTreeMap<CgroupId, Vec<MemoryObject>>;
+pub type Pinning = BTreeMap<CgroupId, Vec<LeftoverObject>>;
 
 #[derive(Serialize)]
 struct DyingReport {
@@ -50,7 +50,7 @@ struct Entry {
     split: Option<PinnedBytes>,
     cause: Cause,
     /// The largest of the tmpfs files and segments that pin it.
-    files: Vec<MemoryObject>,
+    files: Vec<LeftoverObject>,
 }
 
 pub fn run(config: Config, json: bool) -> Result<()> {
@@ -106,7 +106,7 @@ pub fn print_pinning<'a>(dying: impl Iterator<Item = &'a Dying>, pinning: &Pinni
     if files.is_empty() {
         return Ok(());
     }
-    let row = |&(dying, file): &(&Dying, &MemoryObject)| {
+    let row = |&(dying, file): &(&Dying, &LeftoverObject)| {
         let pins = dying
             .job
             .as_ref()

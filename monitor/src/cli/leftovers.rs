@@ -1,5 +1,7 @@
 //! `cgsteward leftovers`
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, anyhow};
 
 use super::output;
@@ -29,8 +31,8 @@ fn job(Owner { scheduler, job, .. }: &Owner) -> String {
     scheduler.as_ref().zip(job.as_ref()).map_or("-".to_owned(), |(name, id)| format!("{name} {id}"))
 }
 
-fn print(Listing { items, owners, notes, .. }: &Listing) -> Result<()> {
-    let item = |Item { object, owner, in_use, kept }: &Item| {
+fn print(Listing { items, owners, limits, notes, .. }: &Listing) -> Result<()> {
+    let item = |Item { object, owner, in_use, kept, .. }: &Item| {
         let in_use = in_use.map_or("?", |in_use| if in_use { "yes" } else { "no" }).to_owned();
         let kept = kept.map_or("-".to_owned(), |reason| reason.to_string());
         [job(owner), owner.user.clone(), bytes(object.bytes), in_use, kept, object.name.to_string()]
@@ -39,19 +41,41 @@ fn print(Listing { items, owners, notes, .. }: &Listing) -> Result<()> {
         [job(&total.owner), total.owner.user.clone(), bytes(total.bytes), total.count.to_string()]
     };
     let all: usize = owners.iter().map(|total| total.count).sum();
-    if all > 0 {
+    if !items.is_empty() {
         output::table(
             ["JOB", "USER", "SIZE", "IN USE", "KEPT", "NAME"],
             items.iter().take(MAX_ROWS).map(item),
         )?;
         output::line("")?;
     }
-    if all > MAX_ROWS {
-        output::line(&format!("Those are the {MAX_ROWS} largest. In all:\n"))?;
+    if items.len() > MAX_ROWS && all == 0 {
+        output::line(&format!("Those are the {MAX_ROWS} largest.\n"))?;
+    } else if items.len() > MAX_ROWS {
+        output::line(&format!(
+            "Those are the {MAX_ROWS} largest. Of tmpfs files and segments there are:\n"
+        ))?;
         output::table(["JOB", "USER", "SIZE", "COUNT"], owners.iter().map(total))?;
         output::line("")?;
     }
+    for Item { object, command, .. } in items {
+        command.iter().try_for_each(|command| {
+            output::line(&format!("to clear {}: {command}", object.name))
+        })?;
+    }
+    limits
+        .iter()
+        .filter(|limit| limit.used > 0)
+        .try_for_each(|limit| output::line(&limit.to_string()))?;
     notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
     let size = bytes(owners.iter().map(|total| total.bytes).sum());
-    output::line(&format!("{size} in {}", count(all, "file or segment", "files and segments")))
+    let mut summary = format!("{size} in {}", count(all, "file or segment", "files and segments"));
+    let mut others = BTreeMap::<_, usize>::new();
+    for kind in items.iter().map(|item| item.object.kind).filter(|kind| !kind.is_traced()) {
+        *others.entry(kind).or_default() += 1;
+    }
+    for (kind, number) in others {
+        let (one, many) = kind.nouns();
+        summary = format!("{summary}, {}", count(number, one, many));
+    }
+    output::line(&summary)
 }

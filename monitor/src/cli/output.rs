@@ -60,6 +60,7 @@ pub fn report(report: &Report, as_json: bool) -> Result<()> {
     for reason in doubts.map(|job| &job.reason).collect::<BTreeSet<_>>() {
         line(&format!("unknown: {reason}"))?;
     }
+    report.deletions.iter().try_for_each(|deletion| line(&format!("deleting {deletion}")))?;
     report.unchecked.iter().try_for_each(|check| line(&format!("not checked: {check}")))?;
     report.notes.iter().try_for_each(|note| line(&format!("note: {note}")))?;
     line(&format!(

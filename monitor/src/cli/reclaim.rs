@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::dying::{advice_by_cause, pinning_files, print_pinning};
 use super::{output, signals, tell};
 use crate::domain::action::{Action, Reclaim, Repair};
-use crate::domain::leftovers::MemoryObject;
+use crate::domain::leftovers::LeftoverObject;
 use crate::domain::memory::Census;
 use crate::domain::model::Model;
 use crate::domain::outcome::Outcome;
@@ -49,7 +49,7 @@ struct Summary {
     /// Why some remain, and how many for each reason.
     remaining: BTreeMap<String, usize>,
     /// The tmpfs files and segments that pin those.
-    files: Vec<MemoryObject>,
+    files: Vec<LeftoverObject>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -55,6 +55,7 @@ impl Logger {
             | Input::EpilogCalled(_)
             | Input::ReadForEpilogs(_)
             | Input::SurveyedForEpilogs(_)
+            | Input::UsersSurveyedForEpilogs(_)
             | Input::EpilogsAnswered
             | Input::MkdirFailed(_) => false,
             Input::Blocked(found) => {

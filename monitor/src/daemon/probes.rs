@@ -121,15 +121,24 @@ pub fn lacks(node: &Node) -> BTreeMap<Repair, String> {
     };
     match node.descent.get().map(|descent| &descent.files) {
         None => note(
-            &[Repair::KillOrphans, Repair::Purge],
+            &[Repair::KillOrphans, Repair::KillContainers, Repair::Purge],
             "the daemon runs without the probes that follow descent",
         ),
         Some(Err(reason)) => note(&[Repair::Purge], &format!("no file is traced: {reason}")),
         Some(Ok(_)) => {}
     }
+    if node.config.leftovers.scratch_paths.is_empty() {
+        note(&[Repair::PurgeScratch], "`scratch_paths` under [leftovers] names no directory");
+    }
+    if !node.config.cgroup_roots.is_empty() {
+        note(
+            &[Repair::PurgeIpc, Repair::PurgeScratch],
+            "`--cgroup-root` hides which users have a job",
+        );
+    }
     if !kernel::task::can_signal() {
         note(
-            &[Repair::Kill, Repair::KillOrphans, Repair::KillOutside],
+            &[Repair::Kill, Repair::KillOrphans, Repair::KillOutside, Repair::KillContainers],
             "this kernel cannot signal a process by a handle",
         );
     }

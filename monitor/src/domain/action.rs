@@ -3,15 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::controller::JobId;
 use super::descent::{JobInstance, Lineage};
 use super::epilog::Epilog;
 use super::evidence::{JobTarget, Tree};
 use super::ids::{CgroupId, ProcessId, Time, Uid};
 use super::job::JobKey;
 use super::leftovers::FileCreator;
+use super::leftovers::by_user::Category;
 use super::outcome::{Effect, Outcome, Refusal};
 use super::placement::{Limits, Move};
 use super::proof::job_end::EndProof;
@@ -50,8 +53,14 @@ pub enum Repair {
     KillOrphans,
     /// Kill the processes of users who have no job on this node
     KillOutside,
+    /// Kill the rootless containers that descend from ended jobs
+    KillContainers,
     /// Delete the tmpfs files and shared memory that ended jobs left
     Purge,
+    /// Delete the IPC objects and huge pages of users who have no job and no process here
+    PurgeIpc,
+    /// Delete those users' entries in the directories of `scratch_paths`
+    PurgeScratch,
     #[cfg(test)]
     Toy,
 }
@@ -103,7 +112,10 @@ pub enum Operation {
     },
     KillOrphans(OrphanKill),
     KillOutside(OutsideKill),
+    KillContainers(OrphanKill),
     Purge(Purge),
+    PurgeIpc(UserPurge),
+    PurgeScratch(UserPurge),
     Reattach(Reattachment),
     Reclaim(Reclaim),
     /// Our allocator ends one of its jobs.
@@ -123,7 +135,8 @@ pub struct EndedJob {
     pub user_unlisted: Option<Time>,
 }
 
-/// Kills the processes that the kernel has in these lineages, and that run as the job's user.
+/// Kills the processes that the kernel has in these lineages, and that run as the job's user or in that
+/// user's rootless containers.
 #[derive(Clone, Debug)]
 pub struct OrphanKill {
     pub job: EndedJob,
@@ -146,6 +159,43 @@ pub struct Purge {
     pub job: EndedJob,
     /// The job, and any other tasks of its array. All of them have the same user.
     pub creators: BTreeMap<JobInstance, FileCreator>,
+}
+
+/// Deletes what a user owns of one category, who has neither a job nor a process here.
+#[derive(Clone, Debug)]
+pub struct UserPurge {
+    pub user: Uid,
+    pub user_name: String,
+    /// When the controllers were asked, and listed no job of the user that counts.
+    pub user_unlisted: Time,
+    /// What has changed within this time before that stays.
+    pub keep_for: Duration,
+    /// When a job of the user that waits to run again was last requeued. It may come back for any
+    /// entry that is older.
+    pub requeued: Option<SystemTime>,
+    /// The jobs that do not count, since their epilogs have called.
+    pub ended_jobs: BTreeSet<JobId>,
+    /// The user's traced jobs. A segment of one of them that another job has used stays.
+    pub creators: Vec<FileCreator>,
+}
+
+impl Operation {
+    /// `None` for a category that has no repair.
+    pub fn purge_of(category: Category, purge: UserPurge) -> Option<Self> {
+        match category {
+            Category::Ipc => Some(Self::PurgeIpc(purge)),
+            Category::Scratch => Some(Self::PurgeScratch(purge)),
+            Category::Mounts => None,
+        }
+    }
+
+    pub fn as_user_purge(&self) -> Option<(Category, &UserPurge)> {
+        match self {
+            Self::PurgeIpc(purge) => Some((Category::Ipc, purge)),
+            Self::PurgeScratch(purge) => Some((Category::Scratch, purge)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -197,6 +247,7 @@ impl Action {
             #[cfg(test)]
             Operation::Toy(job) => job.into(),
             Operation::KillOrphans(OrphanKill { job, .. })
+            | Operation::KillContainers(OrphanKill { job, .. })
             | Operation::Purge(Purge { job, .. }) => {
                 Subject::Job { key: &job.instance.job, id: &job.id, trees: &[] }
             }
@@ -207,6 +258,9 @@ impl Action {
                 Subject::ReclaimTarget { cgroup, id: *id }
             }
             Operation::KillOutside(kill) => Subject::User { name: &kill.user_name },
+            Operation::PurgeIpc(purge) | Operation::PurgeScratch(purge) => {
+                Subject::User { name: &purge.user_name }
+            }
         }
     }
 
@@ -219,7 +273,10 @@ impl Action {
             Operation::Kill { .. } => Repair::Kill,
             Operation::KillOrphans(_) => Repair::KillOrphans,
             Operation::KillOutside(_) => Repair::KillOutside,
+            Operation::KillContainers(_) => Repair::KillContainers,
             Operation::Purge(_) => Repair::Purge,
+            Operation::PurgeIpc(_) => Repair::PurgeIpc,
+            Operation::PurgeScratch(_) => Repair::PurgeScratch,
             Operation::Reattach(_) => Repair::Reattach,
             Operation::Reclaim(_) => Repair::Reclaim,
             Operation::Release(_) => return None,
@@ -264,6 +321,11 @@ impl Action {
             Operation::KillOrphans(_) => ("kill the orphans of", "killed the orphans of"),
             Operation::KillOutside(_) => ("kill the processes of", "killed the processes of"),
             Operation::Purge(_) => ("purge the memory of", "purged the memory of"),
+            Operation::KillContainers(_) => ("kill the containers of", "killed the containers of"),
+            Operation::PurgeIpc(_) => ("purge the IPC objects of", "purged the IPC objects of"),
+            Operation::PurgeScratch(_) => {
+                ("purge the scratch files of", "purged the scratch files of")
+            }
             Operation::Release(_) => ("release", "released"),
             Operation::Reattach(_) => ("reattach", "reattached"),
             Operation::Reclaim(_) => ("reclaim in", "reclaimed in"),

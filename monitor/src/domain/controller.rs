@@ -1,6 +1,7 @@
 //! What a scheduler's controller is asked, and what it answers.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use super::error::TaskError;
 use super::ids::{Time, Uid};
@@ -14,6 +15,8 @@ pub struct ControllerQuery {
     pub jobs: BTreeMap<JobKey, JobQuestion>,
     /// Whether to list the users who have a job on this node.
     pub asks_for_users: bool,
+    /// Whether to add to that listing which users have pending jobs that may want their files here.
+    pub asks_for_pending: bool,
     /// An epilog waits for the answer, so the query is not delayed at random.
     pub is_urgent: bool,
 }
@@ -78,7 +81,34 @@ pub struct ListedUsers {
     /// The users of the jobs that can still start a step, which a completing job cannot.
     pub active: BTreeSet<Uid>,
     /// The user of each job, by its scheduler's name and its id, where the listing gives that.
-    pub of_jobs: BTreeMap<(&'static str, String), Uid>,
+    pub of_jobs: BTreeMap<JobId, Uid>,
+    /// `None` if that was not asked for, or not answered.
+    pub pending: Option<PendingJobs>,
+}
+
+/// A scheduler's name, and the id of one of its jobs.
+pub type JobId = (&'static str, String);
+
+/// The users whose jobs are not on this node now, and may want what is here.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PendingJobs {
+    /// When each user last had a job requeued that has yet to run again. No controller says where it ran.
+    pub requeued: BTreeMap<Uid, SystemTime>,
+    /// The users of the pending jobs that ask for this node by name.
+    pub awaiting: BTreeSet<Uid>,
+}
+
+impl PendingJobs {
+    pub fn add_requeued(&mut self, user: Uid, time: SystemTime) {
+        let latest = self.requeued.entry(user).or_insert(time);
+        *latest = time.max(*latest);
+    }
+
+    pub fn join(mut self, other: Self) -> Self {
+        other.requeued.into_iter().for_each(|(user, time)| self.add_requeued(user, time));
+        self.awaiting.extend(other.awaiting);
+        self
+    }
 }
 
 /// What all the controllers of this node's schedulers together say of its users.

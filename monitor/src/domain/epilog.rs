@@ -37,6 +37,8 @@ pub struct Epilog {
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub process: ProcessId,
+    /// The job's user, if the scheduler says.
+    pub user: Option<Uid>,
     /// The run that the call is for, if the scheduler says. See [`JobKey::is_run_id`].
     pub run_id: Option<JobName>,
     /// The scheduler's process that waits for the call, if the call can outlive it.
@@ -61,6 +63,10 @@ pub enum Reach {
 impl Epilog {
     pub fn is_hook(&self) -> bool {
         self.job_id.is_none()
+    }
+
+    pub fn reaches_files(&self) -> bool {
+        self.caller.reach == Reach::Files
     }
 
     pub fn run(&self) -> Option<JobKey> {
@@ -147,6 +153,7 @@ pub enum SlotUse {
 pub struct DescendantsLeft {
     pub job: DescendantQuery,
     pub has_orphans: bool,
+    pub has_containers: bool,
     pub unseen_jobs: UnseenJobs,
 }
 

@@ -150,6 +150,8 @@ pub enum Refusal {
     NoFileLeft,
     #[error("all that the job left stays, since {0}")]
     Kept(Kept),
+    #[error("all of it stays, since {0}")]
+    UserKept(Kept),
     #[error("its files or segments changed meanwhile")]
     FilesChanged,
     /// A crash ended a purge before it was committed.
@@ -194,6 +196,8 @@ pub enum PossibleJob {
     Anonymous(JobKey),
     #[error("the controller lists a job of the same user")]
     Listed,
+    #[error("the {name} of the user's job {job} is running")]
+    Script { name: &'static str, job: String },
     /// Some job may be alive unseen.
     #[error("{0}")]
     Unseen(Doubt),

@@ -8,6 +8,7 @@ use super::devices::DeviceInventory;
 use super::evidence::{Process, Tree};
 use super::ids::{Pid, ProcessId, Time, Uid};
 use super::job::JobKey;
+use super::scheduler::Scheduler;
 use super::supervisors::Supervisors;
 
 #[derive(Clone, Debug)]
@@ -26,6 +27,34 @@ pub struct ProcessTable {
     /// The processes whose devices were wanted, and could not be read.
     pub unreadable: usize,
     pub devices: DeviceInventory,
+    /// They are read only on request.
+    pub scripts: Vec<SchedulerScript>,
+}
+
+/// A prolog or an epilog that a scheduler is running.
+#[derive(Clone, Debug)]
+pub struct SchedulerScript {
+    pub scheduler: Scheduler,
+    pub role: ScriptRole,
+    pub process: Process,
+    /// Its command line, escaped.
+    pub command: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct ScriptRole {
+    /// What its scheduler calls such a script.
+    pub name: &'static str,
+    pub job: String,
+    pub user: Option<Uid>,
+}
+
+/// A process in a rootless container, or of the runtime around one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rootless {
+    /// Whose container it is. The process may have one of that user's subordinate uids.
+    pub user: Uid,
+    pub is_runtime: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,6 +98,8 @@ pub struct ProcessEntry {
     pub spared: Option<Spared>,
     /// Whether `[kill]` exempts it, which `spared` does not say of a container's or a job's process.
     pub is_exempt: bool,
+    /// This is read only on request, and is never set for a process that the site has exempted.
+    pub rootless: Option<Rootless>,
     /// The devices that the process holds. They are read only on request.
     pub devices: Vec<String>,
 }

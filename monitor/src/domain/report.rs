@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumIter, EnumString, IntoStaticStr, VariantNames};
 
 use super::devices::DeviceReport;
+use super::leftovers::by_user::Deletion;
 use super::processes::{ProcessEntry, Spared, short_id};
 use super::used::Used;
 
@@ -34,6 +35,9 @@ pub struct Report {
     /// Which jobs have no fence that tells their devices.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub device_notes: Vec<String>,
+    /// The entries of scratch directories that are out of sight, and not yet deleted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deletions: Vec<Deletion>,
 }
 
 impl Report {
@@ -293,6 +297,10 @@ pub enum FindingKind {
     LeftoverMemory,
     MemoryShort,
     DeviceUnfenced,
+    LeftoverIpc,
+    LeftoverFiles,
+    LeftoverMount,
+    HungScript,
 }
 
 impl FindingKind {
@@ -302,7 +310,17 @@ impl FindingKind {
 
     /// Whether this kind comes from following processes, and not from cgroups or settings.
     pub fn is_outside_cgroups(self) -> bool {
-        matches!(self, Self::Orphan | Self::OutsideJob | Self::DeviceHeld | Self::LeftoverMemory)
+        matches!(
+            self,
+            Self::Orphan
+                | Self::OutsideJob
+                | Self::DeviceHeld
+                | Self::LeftoverMemory
+                | Self::LeftoverIpc
+                | Self::LeftoverFiles
+                | Self::LeftoverMount
+                | Self::HungScript
+        )
     }
 
     /// Whether a finding of this kind may be about an earlier job with the same id.

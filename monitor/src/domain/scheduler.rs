@@ -13,6 +13,7 @@ use super::job::JobKey;
 use super::job::JobName;
 use super::layout::{JobDir, Layout, MAX_DEPTH, Role};
 use super::path::CgroupPath;
+use super::processes::ScriptRole;
 use super::report::{Finding, FindingKind};
 use super::roots::{CgroupRef, Root, Roots};
 
@@ -51,6 +52,8 @@ pub struct PrologRules {
     pub parent: &'static str,
     /// Gives the job whose prolog has this environment.
     pub job: fn(&[Vec<u8>]) -> Option<JobName>,
+    /// Says what a prolog or an epilog with this environment is run for.
+    pub script: fn(&[Vec<u8>]) -> Option<ScriptRole>,
 }
 
 /// What a job's top directory is named after.

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::domain::action::{Action, Subject};
 use crate::domain::evidence::Process;
 use crate::domain::ids::CgroupId;
-use crate::domain::leftovers::MemoryObject;
+use crate::domain::leftovers::LeftoverObject;
 use crate::domain::outcome::{Failure, Outcome};
 use crate::domain::roots::Roots;
 use crate::kernel::line_file::LineFile;
@@ -34,7 +34,7 @@ pub struct AuditRecord {
     pub processes: Vec<Process>,
     /// The largest of those that a purge is to delete, or has deleted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub files: Vec<MemoryObject>,
+    pub files: Vec<LeftoverObject>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deleted: Option<Deleted>,
     /// Its memory is reclaimed before the removal.
@@ -84,6 +84,18 @@ impl AuditRecord {
     ) -> Self {
         let evidence = "an earlier daemon left its journal".to_owned();
         let mut record = Self { scheduler, job: Some(job), ..Self::new("purge", evidence) };
+        record.conclude(outcome);
+        record
+    }
+
+    /// The result of the deletion that a purge by user has left to be done later.
+    pub fn emptied_bin(
+        action: &'static str,
+        user: String,
+        evidence: String,
+        outcome: &Outcome,
+    ) -> Self {
+        let mut record = Self { user: Some(user), ..Self::new(action, evidence) };
         record.conclude(outcome);
         record
     }

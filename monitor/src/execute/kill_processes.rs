@@ -1,8 +1,9 @@
-//! Kills processes that are in no job's cgroups: an ended job's orphans, or those of a user who has
-//! no job. No cgroup holds them together, so each is checked and signalled by itself.
+//! Kills processes that are in no job's cgroups: an ended job's orphans or containers, or those of a
+//! user who has no job. No cgroup holds them together, so each is checked and signalled by itself.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use libc::SIGKILL;
 
@@ -19,15 +20,20 @@ use crate::domain::proof::job_end::check_is_fresh;
 use crate::domain::proof::user_jobs::{ControllersWord, PresentJobs};
 use crate::domain::proof::victims;
 use crate::kernel::task::{self, Handle};
-use crate::kernel::{OrGone, now};
+use crate::kernel::{OrGone, now, process};
 use crate::observe::process_table::ProcessReader;
 
 /// Each round kills what was forked during the one before it.
 const MAX_ROUNDS: usize = 16;
+const CONTAINER_MONITOR: &str = "conmon";
+/// This leaves half of a proof's life for the rest of the kill.
+const MONITOR_PATIENCE: Duration = Duration::from_secs(5);
+const MONITOR_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 pub enum Victims<'a> {
     Orphans(&'a OrphanKill),
+    Containers(&'a OrphanKill),
     Outside(&'a OutsideKill),
 }
 
@@ -40,7 +46,8 @@ pub struct FreshReading {
 impl FreshReading {
     pub fn take(guard: &mut Guard, reader: &mut ProcessReader) -> Attempt<Self> {
         let table = reader.table(|_| guard.cache.update());
-        let table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
+        let mut table = table.map_err(|error| Outcome::failed("read", "the processes", error))?;
+        reader.find_containers(&mut table);
         // Drop the hold, so that the next `enter` reads the supervisors after this table.
         guard.leave();
         Ok(Self { jobs: PresentJobs::in_table(&table, &guard.registry.trusted), table })
@@ -94,6 +101,11 @@ impl Executor {
                     Err(outcome) => sent.push(killing.finish(Err(outcome))),
                 }
             }
+            if round == 1
+                && let Ok(reading) = &reading
+            {
+                await_monitors(&unfinished, &reading.table);
+            }
         }
         results.extend(self.await_exits(sent));
         results
@@ -130,14 +142,19 @@ impl Victims<'_> {
         let FreshReading { table, jobs } = reading.as_ref().map_err(Outcome::clone)?;
         guard.enter(&Preconditions::ended(guard.registry, action))?;
         Ok(match self {
-            Self::Orphans(OrphanKill { job, lineages }) => {
+            Self::Orphans(OrphanKill { job, lineages })
+            | Self::Containers(OrphanKill { job, lineages }) => {
                 let checked = jobs.check_user_has_none(
                     job.user,
                     job.instance.unshared_key(),
                     job.user_unlisted.into(),
                 );
                 checked.map_err(Refusal::from)?;
-                victims::orphans(table, job.user, lineages)
+                if let Self::Containers(_) = self {
+                    victims::containers(table, job.user, lineages)
+                } else {
+                    victims::orphans(table, job.user, lineages)
+                }
             }
             Self::Outside(kill) => {
                 let word = ControllersWord::NoJob(kill.user_unlisted);
@@ -149,7 +166,7 @@ impl Victims<'_> {
 
     fn check_proof(self) -> Result<(), Refusal> {
         match self {
-            Self::Orphans(kill) => kill.job.proof.check(now()),
+            Self::Orphans(kill) | Self::Containers(kill) => kill.job.proof.check(now()),
             Self::Outside(kill) => check_is_fresh(kill.user_unlisted, now()),
         }
     }
@@ -181,6 +198,22 @@ impl<'a> Killing<'a> {
         let has_changed = !self.killed.is_empty();
         self.announced.record.processes = self.killed.into_values().collect();
         SentKill { action: self.action, announced: self.announced, attempt, has_changed }
+    }
+}
+
+/// A container's monitor records the container's end and unmounts its files, and then exits.
+fn await_monitors(killings: &[Killing], table: &ProcessTable) {
+    let descends = |entry: &&ProcessEntry| {
+        killings.iter().any(|killing| matches!(killing.victims, Victims::Containers(kill) if entry.lineage.is_some_and(|it| kill.lineages.contains(&it))))
+    };
+    let monitors = table
+        .entries
+        .iter()
+        .filter(|entry| entry.process.comm == CONTAINER_MONITOR)
+        .filter(descends);
+    let (monitors, deadline) = (Vec::from_iter(monitors), now() + MONITOR_PATIENCE);
+    while now() < deadline && !monitors.iter().all(|entry| process::has_ended(entry.process.id)) {
+        std::thread::sleep(MONITOR_POLL);
     }
 }
 

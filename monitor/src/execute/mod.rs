@@ -9,6 +9,7 @@ pub mod kill;
 mod kill_processes;
 pub mod migrate;
 mod purge;
+mod purge_user;
 mod reattach;
 mod reclaim;
 pub mod remove;
@@ -26,11 +27,13 @@ pub use self::config::KillConfig;
 use self::guard::Guard;
 use self::kill::StrayKill;
 use self::kill_processes::Victims;
+use self::purge_user::Bins;
 pub use self::reclaim::{has_records as has_reclaim_records, left_raised};
 use self::shutdown::InFlight;
 pub use self::shutdown::Shutdown;
 use crate::domain::action::{Action, ActionResult, Operation, Repair, Subject};
 use crate::domain::ids::CgroupId;
+use crate::domain::leftovers::by_user::Category;
 use crate::domain::outcome::{Busy, Effect, Failure, Outcome, Refusal};
 use crate::domain::roots::{CgroupRef, Root, Roots};
 use crate::kernel::dir::Dir;
@@ -39,6 +42,7 @@ use crate::kernel::opener::{Opener, Parent};
 use crate::kernel::{OrGone, is_busy};
 use crate::observe::leftovers::LeftoverReader;
 use crate::observe::process_table::ProcessReader;
+use crate::observe::user_leftovers::UserReader;
 use crate::scheduler::Registry;
 use crate::scheduler::supervisors::SupervisorCache;
 
@@ -49,6 +53,7 @@ pub type Attempt<T = ()> = Result<T, Outcome>;
 pub struct Readers<'a> {
     pub processes: &'a dyn Fn() -> ProcessReader<'a>,
     pub leftovers: &'a dyn Fn() -> anyhow::Result<LeftoverReader<'a>>,
+    pub users: &'a dyn Fn() -> anyhow::Result<UserReader<'a>>,
     pub programs: &'a LendPrograms<'a>,
 }
 
@@ -59,6 +64,7 @@ pub struct Executor {
     pub registry: Arc<Registry>,
     audit: Audit,
     pub shutdown: Arc<Shutdown>,
+    bins: Arc<Bins>,
     /// What the last task has read of `/proc`. The next one takes it, and so reads little on a crowded node.
     idle_cache: Mutex<Option<SupervisorCache>>,
 }
@@ -71,13 +77,22 @@ impl Executor {
         audit_log: &Path,
     ) -> Self {
         let (audit, shutdown) = (Audit::new(audit_log), Arc::default());
-        Self { enforce, kill, registry, audit, shutdown, idle_cache: Mutex::default() }
+        Self {
+            enforce,
+            kill,
+            registry,
+            audit,
+            shutdown,
+            bins: Arc::default(),
+            idle_cache: Mutex::default(),
+        }
     }
 
     /// Takes over the counts and the actions under way, after a reload.
     pub fn inherit_from(&mut self, earlier: &Self) {
         self.audit.count_failures_with(&earlier.audit);
         self.shutdown = earlier.shutdown.clone();
+        self.bins = earlier.bins.clone();
     }
 
     pub fn audit_failures(&self) -> u64 {
@@ -132,6 +147,16 @@ impl Executor {
                 Operation::KillOutside(kill) => {
                     process_kills.push((action, Victims::Outside(kill)));
                     continue;
+                }
+                Operation::KillContainers(kill) => {
+                    process_kills.push((action, Victims::Containers(kill)));
+                    continue;
+                }
+                Operation::PurgeIpc(purge) => {
+                    self.purge_user(&mut guard, readers, action, Category::Ipc, purge)
+                }
+                Operation::PurgeScratch(purge) => {
+                    self.purge_user(&mut guard, readers, action, Category::Scratch, purge)
                 }
                 Operation::Purge(purge) => self.purge(&mut guard, readers, action, purge),
                 Operation::Reattach(reattachment) => {

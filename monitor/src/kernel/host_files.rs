@@ -1,7 +1,8 @@
 //! Finds a file where the host sees it. The file is a user's, and so is the path to it.
 
 use std::ffi::OsStr;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ use crate::domain::ids::FileId;
 /// The packaged unit has a /tmp of its own, so files are looked up where init sees them.
 const HOST: &str = "/proc/1";
 /// This opens nothing, follows no link and sets off no automount.
-const LOOK_UP: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+pub(super) const LOOK_UP: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// The host's mounts, at one moment.
 pub struct HostFiles {
@@ -37,12 +38,22 @@ pub fn open_root() -> io::Result<OwnedFd> {
     Ok(fs::open(root, LOOK_UP.difference(OFlags::NOFOLLOW), Mode::empty())?)
 }
 
-fn open_on_host(path: &Path) -> io::Result<OwnedFd> {
+pub(super) fn open_on_host(path: &Path) -> io::Result<OwnedFd> {
     let mut found = open_root()?;
     for name in path.iter().skip(1) {
         found = fs::openat(&found, name, LOOK_UP, Mode::empty())?;
     }
     Ok(found)
+}
+
+/// Unlike `fstat`, this asks nothing of a filesystem that may have been mounted in the way.
+pub(super) fn mount_id(file: &OwnedFd) -> io::Result<u64> {
+    // One read has the start of the file, and this runs for every directory of a user's tree.
+    let mut facts = [0; 128];
+    let length = File::open(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?.read(&mut facts)?;
+    let facts = String::from_utf8_lossy(&facts[..length]);
+    let id = facts.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
+    Ok(id.ok_or(Errno::XDEV)?)
 }
 
 impl HostFiles {
@@ -96,11 +107,8 @@ impl Location {
         self.check_mount(&found).map(|()| found)
     }
 
-    /// Unlike `fstat`, this asks nothing of a filesystem that may have been mounted in the way.
     fn check_mount(&self, found: &OwnedFd) -> io::Result<()> {
-        let facts = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", found.as_raw_fd()))?;
-        let id = facts.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
-        Ok((id == Some(self.mount_id)).then_some(()).ok_or(Errno::XDEV)?)
+        if mount_id(found)? == self.mount_id { Ok(()) } else { Err(Errno::XDEV.into()) }
     }
 }
 

@@ -12,6 +12,7 @@ pub mod file_lock;
 pub mod heap;
 pub mod host_files;
 pub mod instance_lock;
+pub mod ipc;
 pub mod limits;
 pub mod line_file;
 pub mod meminfo;
@@ -19,8 +20,8 @@ pub mod mounts;
 mod nvidia;
 pub mod opener;
 mod page_cache;
-
 pub mod process;
+pub mod scratch;
 pub mod segments;
 pub mod spawn;
 pub mod system;
@@ -28,6 +29,8 @@ pub mod task;
 pub mod title;
 pub mod tmpfs;
 pub mod tree;
+pub mod user_mounts;
+pub mod user_namespace;
 pub mod visibility;
 pub mod walk;
 
@@ -49,6 +52,11 @@ pub fn thread_cpu_time() -> Duration {
 
 fn clock(id: ClockId) -> Duration {
     Duration::try_from(clock_gettime(id)).unwrap_or_default()
+}
+
+/// Gives the calling thread the least share of the CPUs, and with that of the disks. There is no way back.
+pub fn lower_thread_priority() -> io::Result<()> {
+    Ok(rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19)?)
 }
 
 pub fn is_root() -> bool {

@@ -21,7 +21,8 @@ use crate::domain::roots::{Root, Roots};
 
 const TABLE: &str = "/proc/self/mountinfo";
 /// A lookup in one of these waits for no server and no program.
-const LOCAL_KINDS: [&str; 14] = [
+const LOCAL_KINDS: [&str; 18] = [
+    "bcachefs",
     "btrfs",
     "cgroup",
     "cgroup2",
@@ -29,13 +30,16 @@ const LOCAL_KINDS: [&str; 14] = [
     "ext2",
     "ext3",
     "ext4",
+    "f2fs",
     "hugetlbfs",
+    "mqueue",
     "proc",
     "ramfs",
     "rootfs",
     "sysfs",
     "tmpfs",
     "xfs",
+    "zfs",
 ];
 
 /// For the way to a mount that [`Mount::is_behind_remote`].
@@ -52,6 +56,18 @@ pub struct Mount {
     pub is_behind_remote: bool,
     /// Those of the filesystem, not of the mount.
     options: Vec<u8>,
+}
+
+impl Mount {
+    fn is_local(&self) -> bool {
+        LOCAL_KINDS.iter().any(|kind| kind.as_bytes() == self.kind)
+    }
+
+    /// The value of one of its filesystem's options.
+    pub(super) fn option(&self, name: &str) -> Option<&[u8]> {
+        let mut options = self.options.split(|&byte| byte == b',');
+        options.find_map(|option| option.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    }
 }
 
 /// The roots that `--cgroup-root` names, or with none of those, every cgroup mount.
@@ -171,15 +187,18 @@ pub fn all(table: &[u8]) -> Vec<Mount> {
         })
     };
     let mut mounts = Vec::from_iter(table.split(|&byte| byte == b'\n').filter_map(mount));
-    let is_local = |mount: &Mount| LOCAL_KINDS.iter().any(|kind| kind.as_bytes() == mount.kind);
-    // If the root filesystem hangs, so does everything on the node.
-    let remote =
-        mounts.iter().filter(|mount| !is_local(mount) && mount.mount_point != Path::new("/"));
-    let remote = BTreeSet::from_iter(remote.map(|mount| mount.mount_point.clone()));
-    for mount in mounts.iter_mut().filter(|mount| is_local(mount)) {
+    let remote = remote_mount_points(&mounts);
+    for mount in mounts.iter_mut().filter(|mount| mount.is_local()) {
         mount.is_behind_remote = mount.mount_point.ancestors().any(|path| remote.contains(path));
     }
     mounts
+}
+
+/// If the root filesystem hangs, so does everything on the node, so that one is left out.
+pub(super) fn remote_mount_points(mounts: &[Mount]) -> BTreeSet<PathBuf> {
+    let remote =
+        mounts.iter().filter(|mount| !mount.is_local() && mount.mount_point != Path::new("/"));
+    remote.map(|mount| mount.mount_point.clone()).collect()
 }
 
 fn parse(mounts: Vec<Mount>, own: &[Membership]) -> Vec<Root> {
@@ -211,7 +230,7 @@ fn parse(mounts: Vec<Mount>, own: &[Membership]) -> Vec<Root> {
 }
 
 /// The kernel writes a blank or a backslash as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> Vec<u8> {
+pub(super) fn unescape(field: &[u8]) -> Vec<u8> {
     let mut pieces = field.split(|&byte| byte == b'\\');
     let mut bytes = pieces.next().unwrap_or_default().to_vec();
     for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {

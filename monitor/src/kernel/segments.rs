@@ -54,7 +54,7 @@ pub fn remove(shmid: i32) -> io::Result<()> {
     }
 }
 
-fn check_namespace() -> io::Result<()> {
+pub(super) fn check_namespace() -> io::Result<()> {
     match fs::metadata("/proc/self/ns/ipc")?.ino() == u64::from(INITIAL_IPC_NAMESPACE) {
         true => Ok(()),
         false => Err(io::Error::other("an IPC namespace hides the host's segments")),

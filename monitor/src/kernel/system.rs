@@ -84,6 +84,16 @@ pub fn meminfo(name: &str) -> Option<u64> {
     Some(value.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 }
 
+/// How many of the huge pages of this size are taken or reserved, and how many there are.
+pub fn huge_pages(page_bytes: u64) -> Option<(u64, u64)> {
+    let pool = format!("/sys/kernel/mm/hugepages/hugepages-{}kB", page_bytes >> 10);
+    let read = |name| {
+        fs::read_to_string(format!("{pool}/{name}_hugepages")).ok()?.trim().parse::<u64>().ok()
+    };
+    let total = read("nr")?;
+    Some(((total + read("resv")?).saturating_sub(read("free")?), total))
+}
+
 /// How many cgroups the controller's v1 hierarchy has, dying ones included.
 pub fn v1_cgroups(controller: &str) -> io::Result<usize> {
     let text = fs::read_to_string("/proc/cgroups")?;

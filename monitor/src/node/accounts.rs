@@ -24,12 +24,14 @@ impl Key {
     /// What we do while this name of the key cannot be looked up.
     fn consequence(self, name: &AccountName) -> &'static str {
         match self {
-            Self::ExemptGroups => "`kill_orphans` and `kill_outside` spare every user",
+            Self::ExemptGroups => {
+                "`kill_orphans`, `kill_containers` and `kill_outside` spare every user"
+            }
             _ if !name.is_unknown() => "the id that it last had stands for it",
             Self::ReaderGroup | Self::AllocatorGroup => "the key grants nothing",
             Self::ExemptUsers => "every uid that has no name is spared",
             Self::SchedulerAccounts | Self::LayoutAccount => {
-                "a job may go unseen, and `kill_orphans`, `kill_outside` and `purge` spare every user"
+                "a job may go unseen, and the purges and the kills outside cgroups spare every user"
             }
         }
     }

@@ -416,7 +416,7 @@ impl Config {
             }),
             daemon,
             outside_after: self.outside.enabled.then_some(self.outside.after),
-            leftovers: self.leftovers.policy(),
+            leftovers: self.leftovers.policy(self.cgroup_roots.is_empty()),
             memory: MemoryPolicy {
                 interval: self.memory.interval,
                 warn_dying: self.memory.warn_dying,

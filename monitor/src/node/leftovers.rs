@@ -12,7 +12,7 @@ use crate::domain::descent::JobInstance;
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{
-    FileCreator, LeftoverSummary, ListedJob, Listing, MemoryObject, ObjectId,
+    FileCreator, LeftoverObject, LeftoverSummary, ListedJob, Listing, ObjectId,
 };
 use crate::domain::memory::{Cause, Census};
 use crate::domain::model::{Input, LeftoverPolicy, Task};
@@ -24,6 +24,7 @@ use crate::domain::values::{duration, mebibytes};
 use crate::kernel::ebpf::files::FileMap;
 use crate::kernel::system::cpu_count;
 use crate::observe::leftovers::{ExemptPaths, LeftoverReader};
+use crate::observe::user_leftovers::ScratchPaths;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -32,7 +33,8 @@ pub struct LeftoversConfig {
     report_above_mebibytes: u64,
     #[serde(deserialize_with = "duration")]
     keep_for: Duration,
-    exempt_paths: ExemptPaths,
+    pub(super) exempt_paths: ExemptPaths,
+    pub scratch_paths: ScratchPaths,
     #[serde(deserialize_with = "max_files")]
     pub max_files: u32,
 }
@@ -44,6 +46,7 @@ impl Default for LeftoversConfig {
             report_above_mebibytes: 64,
             keep_for,
             exempt_paths: ExemptPaths::default(),
+            scratch_paths: ScratchPaths::default(),
             max_files: default_max_files(cpu_count()),
         }
     }
@@ -55,8 +58,12 @@ pub(super) fn default_max_files(cpus: u32) -> u32 {
 }
 
 impl LeftoversConfig {
-    pub fn policy(&self) -> LeftoverPolicy {
-        LeftoverPolicy { report_above: self.report_above_mebibytes << 20, keep_for: self.keep_for }
+    pub fn policy(&self, covers_users: bool) -> LeftoverPolicy {
+        LeftoverPolicy {
+            report_above: self.report_above_mebibytes << 20,
+            keep_for: self.keep_for,
+            covers_users,
+        }
     }
 }
 
@@ -86,7 +93,10 @@ impl Node {
     }
 
     /// For dying cgroups, the largest of the files and segments that pin each.
-    pub fn pinning_files(&self, census: &Census) -> Result<BTreeMap<CgroupId, Vec<MemoryObject>>> {
+    pub fn pinning_files(
+        &self,
+        census: &Census,
+    ) -> Result<BTreeMap<CgroupId, Vec<LeftoverObject>>> {
         if census.dying.iter().all(|dying| dying.cause != Cause::Tmpfs) {
             return Ok(BTreeMap::new());
         }
@@ -101,6 +111,9 @@ impl Node {
         let mut listing = reader.list(creators, &charged)?;
         if let Some(Err(reason)) = self.descent.get().map(|descent| &descent.files) {
             listing.notes.push(format!("no file is traced to the job that made it: {reason}"));
+        }
+        if let Err(error) = self.add_what_users_own(roots, &mut listing) {
+            listing.notes.push(format!("only tmpfs files and segments are listed: {error:#}"));
         }
         Ok(listing)
     }

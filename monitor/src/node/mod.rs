@@ -10,6 +10,7 @@ pub mod handover;
 mod leftovers;
 mod perform;
 pub mod unkillable;
+mod user_leftovers;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -110,7 +111,14 @@ impl Node {
 
     pub fn programs(&self) -> Result<MutexGuard<'_, Programs>> {
         ensure!(self.config.ebpf.enabled, "eBPF is switched off");
-        let load = || Programs::load(self.config.map_sizes()).map(Mutex::new);
+        let explain = |error| {
+            if kernel::is_root() {
+                error
+            } else {
+                anyhow!("loading eBPF programs needs root; use sudo")
+            }
+        };
+        let load = || Programs::load(self.config.map_sizes()).map(Mutex::new).map_err(explain);
         let programs =
             self.programs.get_or_init(load).as_ref().map_err(|error| anyhow!("{error:#}"))?;
         Ok(programs.lock().unwrap_or_else(PoisonError::into_inner))

@@ -34,6 +34,7 @@ impl Node {
                 let readers = Readers {
                     processes: &|| self.process_reader(roots),
                     leftovers: &|| self.leftover_reader(),
+                    users: &|| self.user_reader(),
                     programs: &lend,
                 };
                 Input::Acted(self.executor.act(roots, &readers, &actions))
@@ -102,6 +103,14 @@ impl Node {
             }
             Task::ReadLeftovers(jobs) => {
                 Input::Leftovers(self.read_leftovers(&jobs).map_err(TaskError::new))
+            }
+            Task::SurveyUsers(query) => Input::UsersSurveyed(self.survey_users(&query)),
+            Task::SurveyUsersForEpilogs(query) => {
+                Input::UsersSurveyedForEpilogs(self.survey_users(&query))
+            }
+            Task::EmptyBins { looks_for_bins } => {
+                let reader = looks_for_bins.then(|| self.user_reader().ok()).flatten();
+                Input::BinsEmptied(self.executor.empty_bins(reader))
             }
             Task::ReadFences { jobs, .. } if jobs.is_empty() => Input::Fences(Vec::new()),
             Task::ReadFences { jobs, devices } => Input::Fences(observe::fences::read(
@@ -201,6 +210,8 @@ impl Node {
         }
         if kernel::is_root() {
             reader.find_holders(&mut table, &self.config.devices.paths);
+            reader.find_containers(&mut table);
+            reader.find_scripts(&mut table);
         }
         self.site_exemptions().mark(&mut table);
         reader.name_users(&mut table, self.config.outside.enabled);

@@ -4,13 +4,14 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap};
 
 use super::inspect::{Depth, JobCgroups};
+use super::process_table::is_container_runtime;
 use crate::domain::descent::Lineage;
 use crate::domain::epilog::{
     CgroupQuery, CgroupsLeft, DescendantQuery, DescendantsLeft, Epilog, EpilogQuery, EpilogReading,
     SlotUse, UnseenJobs,
 };
 use crate::domain::evidence::JobTarget;
-use crate::domain::ids::{Pid, ProcessId};
+use crate::domain::ids::{Pid, ProcessId, Uid};
 use crate::domain::path::CgroupPath;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::Scheduler;
@@ -19,7 +20,7 @@ use crate::kernel::dir::Dir;
 use crate::kernel::ebpf::descent::DescentMap;
 use crate::kernel::ebpf::files::FileMap;
 use crate::kernel::opener::Opener;
-use crate::kernel::process;
+use crate::kernel::{process, user_namespace};
 use crate::scheduler::{LifeCheck, Registry};
 
 pub struct EpilogReader<'a> {
@@ -66,13 +67,23 @@ impl EpilogReader<'_> {
                 });
             }
             for job in descendants {
-                let has_orphans = has_orphans(&job, &followed);
-                if has_orphans || self.files.is_some_and(|files| files.has_made_any(&job.lineages))
+                let has_orphans = descendants_of(&job, &followed)
+                    .any(|pid| process::real_uid(pid).ok() == job.user && job.user.is_some());
+                let has_containers =
+                    descendants_of(&job, &followed).any(|pid| may_be_in_container(pid, job.user));
+                if has_orphans
+                    || has_containers
+                    || self.files.is_some_and(|files| files.has_made_any(&job.lineages))
                 {
                     let unseen_jobs = *unseen_jobs
                         .entry(epilog.scheduler)
                         .or_insert_with(|| self.unseen_jobs(epilog.scheduler));
-                    reading.descendants.push(DescendantsLeft { job, has_orphans, unseen_jobs });
+                    reading.descendants.push(DescendantsLeft {
+                        job,
+                        has_orphans,
+                        has_containers,
+                        unseen_jobs,
+                    });
                 }
             }
             readings.push(reading);
@@ -129,11 +140,16 @@ impl EpilogReader<'_> {
     }
 }
 
-/// Whether a living process of the job's user is in one of the job's lineages.
-fn has_orphans(job: &DescendantQuery, followed: &HashMap<Lineage, Vec<ProcessId>>) -> bool {
-    let mut processes = job.lineages.iter().filter_map(|lineage| followed.get(lineage)).flatten();
-    processes.any(|&one| {
-        !process::has_ended(one)
-            && process::real_uid(one.pid).is_ok_and(|uid| Some(uid) == job.user)
-    })
+/// The living processes in the job's lineages.
+fn descendants_of(
+    job: &DescendantQuery,
+    followed: &HashMap<Lineage, Vec<ProcessId>>,
+) -> impl Iterator<Item = Pid> {
+    let processes = job.lineages.iter().filter_map(|lineage| followed.get(lineage)).flatten();
+    processes.filter(|&&one| !process::has_ended(one)).map(|one| one.pid)
+}
+
+fn may_be_in_container(pid: Pid, user: Option<Uid>) -> bool {
+    user_namespace::owner(pid).is_ok_and(|owner| owner.is_some() && owner == user)
+        || process::stat(pid).is_ok_and(|stat| is_container_runtime(&stat.comm))
 }

@@ -18,6 +18,7 @@ pub mod sample;
 mod scan;
 pub mod self_check;
 pub mod usage;
+pub mod user_leftovers;
 
 pub use self::inspect::{inspect, supervisor_ancestor};
 pub use self::placement::check_placement;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -27,6 +27,12 @@ pub fn new(bin_dir: Option<&Path>, program: &str) -> std::process::Command {
     let mut command = std::process::Command::new(bin_dir.unwrap_or("".as_ref()).join(program));
     command.env_clear().env("LC_ALL", "C").envs(env::var_os("PATH").map(|path| ("PATH", path)));
     command
+}
+
+/// Where [`new`] would find the program, if it is there.
+pub fn find(bin_dir: Option<&Path>, program: &str) -> Option<PathBuf> {
+    let path = bin_dir.map(OsString::from).or_else(|| env::var_os("PATH"))?;
+    env::split_paths(&path).map(|directory| directory.join(program)).find(|file| file.exists())
 }
 
 /// Whatever made one node ask may have made ten thousand ask, so each waits a part of its interval.

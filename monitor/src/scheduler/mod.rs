@@ -259,6 +259,7 @@ impl Registry {
         let (job, supervisor) = found.context("the caller is not a hook that runs before a job")?;
         let caller = Caller {
             process,
+            user: None,
             run_id: None,
             runner: None,
             node: String::new(),

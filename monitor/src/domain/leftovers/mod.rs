@@ -1,5 +1,6 @@
-//! The tmpfs files and shared memory that jobs leave. The serialized names are a public interface.
+//! The files and IPC objects that jobs and users leave. The serialized names are a public interface.
 
+pub mod by_user;
 mod survey;
 
 use std::collections::BTreeSet;
@@ -7,6 +8,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use self::by_user::Limit;
 pub use self::survey::{MadeObject, Parent, Survey};
 use super::descent::{JobLabel, Lineage};
 use super::ids::{FileId, Uid};
@@ -19,25 +21,56 @@ pub enum ObjectId {
     Segment(i32),
 }
 
-/// A tmpfs file, or a segment of shared memory.
+/// A file, an IPC object, a mount or a loop device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryObject {
+pub struct LeftoverObject {
     pub kind: ObjectKind,
     #[serde(flatten)]
     pub name: ObjectName,
-    /// The memory that is resident or swapped out. Holes do not count.
+    /// The memory that is resident or swapped out, or the blocks on a disk. Holes do not count.
     pub bytes: u64,
     pub uid: Uid,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ObjectKind {
     Tmpfs,
     /// A file right in `/dev/shm`, which is what `shm_open` makes.
     Posix,
     Sysv,
     Directory,
+    Semaphores,
+    MessageQueue,
+    PosixQueue,
+    Hugetlbfs,
+    /// An entry of a scratch directory, with all that is below it.
+    Scratch,
+    FuseMount,
+    LoopDevice,
+}
+
+impl ObjectKind {
+    /// Whether the probes can see which job makes one.
+    pub fn is_traced(self) -> bool {
+        matches!(self, Self::Tmpfs | Self::Posix | Self::Sysv | Self::Directory)
+    }
+
+    /// What one is called, and what several are.
+    pub fn nouns(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Tmpfs | Self::Posix => ("file", "files"),
+            Self::Sysv => ("segment", "segments"),
+            Self::Directory => ("directory", "directories"),
+            Self::Semaphores => ("semaphore set", "semaphore sets"),
+            Self::MessageQueue => ("message queue", "message queues"),
+            Self::PosixQueue => ("POSIX queue", "POSIX queues"),
+            Self::Hugetlbfs => ("entry in hugetlbfs", "entries in hugetlbfs"),
+            Self::Scratch => ("entry in scratch", "entries in scratch"),
+            Self::FuseMount => ("dead FUSE mount", "dead FUSE mounts"),
+            Self::LoopDevice => ("loop device", "loop devices"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -48,9 +81,13 @@ pub enum ObjectName {
     Path(String),
     #[strum(to_string = "System V segment {0}")]
     Shmid(i32),
+    #[strum(to_string = "semaphore set {0}")]
+    Semid(i32),
+    #[strum(to_string = "message queue {0}")]
+    Msqid(i32),
 }
 
-/// Why a purge leaves a file. The first two reasons concern one file, and the others all that its job made.
+/// Why a purge leaves something. For `purge`, all but the first two reasons concern all that a job made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[serde(rename_all = "snake_case")]
 pub enum Kept {
@@ -66,7 +103,7 @@ pub enum Kept {
     ChangedOlder,
     #[error("some of it is in an overlay's upper directory")]
     Overlay,
-    #[error("some of it is not known to be the job's user's")]
+    #[error("some of it is not known to be the same user's")]
     OtherOwner,
     #[error("some of it was used outside the job")]
     Shared,
@@ -92,6 +129,18 @@ pub enum Kept {
     Unconfirmed,
     #[error("`keep_for` has not passed")]
     KeepFor,
+    #[error("the user has a process here")]
+    UserHasProcess,
+    #[error("its owner has no account, or cannot be looked up")]
+    NoAccount,
+    #[error("it holds its owner's home")]
+    Home,
+    #[error("some of it is mounted, or has a mount on it")]
+    Mount,
+    #[error("some of it cannot be read")]
+    Unreadable,
+    #[error("cgsteward unmounts and detaches nothing")]
+    NeverUnmounted,
 }
 
 /// What ties files to one job.
@@ -130,7 +179,7 @@ pub struct LeftoverSummary {
     /// `count` and `bytes` leave out directories, and what is exempt or in use.
     pub count: usize,
     pub bytes: u64,
-    pub largest: Vec<MemoryObject>,
+    pub largest: Vec<LeftoverObject>,
     /// How many objects a purge would delete, directories included.
     pub deletable: usize,
     /// Why a purge would delete none.
@@ -144,7 +193,10 @@ pub struct Listing {
     pub schema: u32,
     /// The largest items come first. Their number is bounded, and `owners` counts all.
     pub items: Vec<Item>,
+    /// These count only the tmpfs files and segments.
     pub owners: Vec<OwnerTotal>,
+    #[serde(default)]
+    pub limits: Vec<Limit>,
     /// What could not be known, and why.
     pub notes: Vec<String>,
 }
@@ -159,12 +211,15 @@ pub struct Owner {
 #[derive(Serialize, Deserialize)]
 pub struct Item {
     #[serde(flatten)]
-    pub object: MemoryObject,
+    pub object: LeftoverObject,
     #[serde(flatten)]
     pub owner: Owner,
-    /// `None` for a file, without eBPF.
+    /// `None` for a tmpfs file without eBPF, and for a mount.
     pub in_use: Option<bool>,
     pub kept: Option<Kept>,
+    /// The command that clears a mount or a loop device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -186,7 +241,7 @@ impl fmt::Display for LeftoverSummary {
     }
 }
 
-impl fmt::Display for MemoryObject {
+impl fmt::Display for LeftoverObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.name, bytes(self.bytes))
     }

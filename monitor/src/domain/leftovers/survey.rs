@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
-use super::{Kept, LeftoverSummary, MemoryObject, ObjectId, ObjectKind};
+use super::{Kept, LeftoverObject, LeftoverSummary, ObjectId, ObjectKind};
 use crate::domain::ids::{FileId, Uid};
 
 /// How many of a job's files its finding names.
@@ -25,7 +25,7 @@ pub struct Survey {
 #[derive(Clone, Debug)]
 pub struct MadeObject {
     pub id: ObjectId,
-    pub object: MemoryObject,
+    pub object: LeftoverObject,
     /// The names that lead to a file from its filesystem's root.
     pub names: Vec<Vec<u8>>,
     /// `None` for a segment.
@@ -152,7 +152,7 @@ mod tests {
     fn staged() -> Survey {
         let made = |inode, kind, parent, entries: &[u64]| MadeObject {
             id: ObjectId::File(FileId { device: 1, inode }),
-            object: MemoryObject {
+            object: LeftoverObject {
                 kind,
                 name: ObjectName::Path(format!("/{inode}")),
                 bytes: inode,

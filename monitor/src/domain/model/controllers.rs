@@ -43,6 +43,9 @@ pub struct Controllers {
     controllers: BTreeMap<Scheduler, Controller>,
     /// A user has no job only if no controller lists one, so all of them are asked at once.
     users_question: Option<Urgency>,
+    asks_for_pending: bool,
+    /// Whether the last question about the users found no controller to ask.
+    pub are_absent: bool,
     /// How many controllers have yet to answer about the users, and what the others have said.
     users_awaited: usize,
     users_so_far: Option<UsersAnswer>,
@@ -92,6 +95,12 @@ impl Controllers {
 
     pub fn ask_about_users(&mut self, urgency: Urgency) {
         self.users_question = self.users_question.max(Some(urgency));
+    }
+
+    /// Asks about the users, and also about their pending jobs, which is dear.
+    pub fn ask_about_pending_jobs(&mut self, urgency: Urgency) {
+        self.ask_about_users(urgency);
+        self.asks_for_pending = true;
     }
 
     /// The latest answer that covers this question, if it was asked for no earlier than `since`.
@@ -184,6 +193,7 @@ impl Controllers {
                 scheduler,
                 jobs,
                 asks_for_users: users_urgency.is_some(),
+                asks_for_pending: users_urgency.is_some() && self.asks_for_pending,
                 is_urgent,
             }));
         }
@@ -229,9 +239,10 @@ impl Controllers {
             return;
         }
         // A planner that this answer does not satisfy asks again.
-        self.users_question = None;
+        (self.users_question, self.asks_for_pending) = (None, false);
         self.users = self.users_so_far.take();
-        if self.users.is_none() {
+        self.are_absent = self.users.is_none();
+        if self.are_absent {
             let error =
                 TaskError::new("no scheduler on this node has a controller that we can ask");
             self.users = Some(UsersAnswer { asked: now, users: Err(error) });
@@ -248,6 +259,7 @@ fn unite(first: UsersAnswer, second: UsersAnswer) -> UsersAnswer {
         all: &one.all | &other.all,
         active: &one.active | &other.active,
         of_jobs: one.of_jobs.into_iter().chain(other.of_jobs).collect(),
+        pending: one.pending.zip(other.pending).map(|(one, other)| one.join(other)),
     };
     let users = first.users.and_then(|users| Ok((users, second.users?))).map(both);
     UsersAnswer { asked: first.asked.min(second.asked), users }

@@ -95,7 +95,7 @@ impl Coverage {
             unseen.insert(MemoryShort);
         }
         if !self.processes {
-            unseen.extend([OutsideJob, DeviceHeld]);
+            unseen.extend([OutsideJob, DeviceHeld, HungScript]);
         }
         if processes.owners.followed.is_none() {
             unseen.extend([Orphan, LeftoverMemory]);

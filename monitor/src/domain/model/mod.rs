@@ -1,11 +1,12 @@
 //! The model of the node: it takes [`Input`]s, and hands out [`Task`]s whose results are inputs.
 //!
 //! Each subject has a folder with its state, its findings and its planners. A subject uses only those
-//! before it in this order: `jobs`, `history`, `processes`, `accounting`, `devices`, `memory`, `leftovers`, `epilogs`. This file
-//! passes each input to the subjects that it concerns.
+//! before it in this order: `jobs`, `history`, `processes`, `accounting`, `devices`, `memory`, `leftovers`,
+//! `users`, `epilogs`. This file passes each input to the subjects that it concerns.
 
 mod accounting;
 mod agenda;
+mod attempts;
 mod budgets;
 mod controllers;
 mod coverage;
@@ -25,6 +26,7 @@ mod run_ids;
 mod simulation;
 mod takeover;
 mod task;
+mod users;
 
 use std::sync::Arc;
 
@@ -43,6 +45,7 @@ use self::overdue::TasksUnderWay;
 pub use self::policy::{DaemonPolicy, LeftoverPolicy, MAX_JOBS, MemoryPolicy, Policy, UsagePolicy};
 use self::processes::Processes;
 pub use self::task::{Input, Task};
+use self::users::UserLeftovers;
 use super::action::{ActionResult, Operation};
 use super::controller::ControllerAnswer;
 use super::descent::{DescentEvent, JobInstance};
@@ -68,6 +71,7 @@ pub struct Model {
     devices: Devices,
     memory: Memory,
     leftovers: Leftovers,
+    users: UserLeftovers,
     epilogs: Epilogs,
     coverage: Coverage,
     under_way: TasksUnderWay,
@@ -85,6 +89,7 @@ impl Model {
             devices: Devices::default(),
             memory: Memory::new(&policy, now),
             leftovers: Leftovers::new(now),
+            users: UserLeftovers::default(),
             epilogs: Epilogs::default(),
             coverage: Coverage::default(),
             under_way: TasksUnderWay::default(),
@@ -107,6 +112,7 @@ impl Model {
         self.devices.reconfigure();
         self.memory.reclaim.reconfigure();
         self.leftovers.reconfigure();
+        self.users.reconfigure();
     }
 
     /// The tasks to start now. The caller must answer each with one input.
@@ -131,6 +137,7 @@ impl Model {
             self.devices.plan(node, &history.runs, &mut agenda);
             memory.plan(node, &mut agenda);
             leftovers.plan(node, &processes.state, &mut agenda);
+            self.users.plan(node, &processes.state, &mut agenda);
             node.controllers.plan(&node.policy, &mut agenda);
             if agenda.wake_at != Some(now) {
                 break;
@@ -274,6 +281,9 @@ impl Model {
                 leftovers.survey.on_survey(node, &mut leftovers.state, found, now)
             }
 
+            Input::UsersSurveyed(survey) => self.users.on_survey(node, processes, survey, now),
+            Input::BinsEmptied(deletions) => self.users.on_deletions(deletions),
+
             Input::EpilogCalled(epilog) => {
                 self.learn_run_id_from_epilog(&epilog, now);
                 self.epilogs.on_call(&self.node, &mut self.jobs, epilog, now)
@@ -281,6 +291,9 @@ impl Model {
             Input::ReadForEpilogs(readings) => epilogs.on_readings(node, readings, now),
             Input::SurveyedForEpilogs(found) => {
                 epilogs.on_survey(node, &processes.state, found, now)
+            }
+            Input::UsersSurveyedForEpilogs(survey) => {
+                epilogs.on_user_survey(&processes.state, &survey, now)
             }
             Input::EpilogsAnswered => {}
         }
@@ -375,6 +388,7 @@ impl Model {
             &mut self.accounting,
             reading.as_ref(),
         );
+        self.users.on_processes(node, processes, reading.as_ref(), now);
         leftovers.on_processes(node, processes, reading, now);
     }
 
@@ -387,6 +401,7 @@ impl Model {
         processes.on_controller_answer(node);
         devices.on_controller_answer(node, &mut history.runs, now);
         leftovers.state.on_controller_answer(node, &processes.state);
+        self.users.on_controller_answer(node);
         epilogs.wake(now);
     }
 
@@ -405,6 +420,8 @@ impl Model {
             }
         }
 
+        self.users.on_result(result, now);
+
         // The result goes to the planner that asked for the action.
         if let Some(epilog) = &action.epilog {
             epilogs.on_result(epilog.call, result, now);
@@ -414,7 +431,12 @@ impl Model {
             if effect.changed
                 && matches!(
                     action.operation,
-                    Operation::Kill { .. } | Operation::KillOrphans(_) | Operation::Purge(_)
+                    Operation::Kill { .. }
+                        | Operation::KillOrphans(_)
+                        | Operation::KillContainers(_)
+                        | Operation::Purge(_)
+                        | Operation::PurgeIpc(_)
+                        | Operation::PurgeScratch(_)
                 )
             {
                 node.controllers.end_back_off();

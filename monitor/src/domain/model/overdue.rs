@@ -108,6 +108,8 @@ fn describe(task: &Task) -> String {
         Task::RecordDescent(_) => "the saving of descent",
         Task::ReadMemory { .. } | Task::CountMemory => "the census of memory cgroups",
         Task::ReadLeftovers(_) | Task::SurveyForEpilogs(_) => "a survey of ended jobs' files",
+        Task::SurveyUsers(_) | Task::SurveyUsersForEpilogs(_) => "a survey of what users own",
+        Task::EmptyBins { .. } => "the deletion of scratch files",
         Task::ReadForEpilogs(_) => "a reading for epilogs",
         Task::AnswerEpilogs(_) => "an answer to epilogs",
     }

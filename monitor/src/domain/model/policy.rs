@@ -107,4 +107,6 @@ pub struct LeftoverPolicy {
     /// A job that leaves more bytes than this has a finding.
     pub report_above: u64,
     pub keep_for: Duration,
+    /// Whether what users own on the whole node is in scope, which under `--cgroup-root` it is not.
+    pub covers_users: bool,
 }

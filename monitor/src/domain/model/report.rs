@@ -17,8 +17,8 @@ use crate::domain::devices::DeviceReport;
 use crate::domain::history::JobDetails;
 use crate::domain::ids::Time;
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::by_user::Category;
 use crate::domain::leftovers::{Kept, ListedJob};
-
 use crate::domain::memory::MemcgReading;
 use crate::domain::ram::{Account, AccountQuery};
 use crate::domain::report::{Finding, FindingKind, JobReport, Report, SCHEMA, State, Totals};
@@ -140,6 +140,8 @@ impl Model {
         let owners = &self.processes.state.owners;
         owners.groups().chain(self.leftovers.state.jobs.values()).next().is_some()
             || !owners.gaps.is_empty()
+            || !owners.scripts.is_empty()
+            || self.users.has_owners()
     }
 
     /// How many processes the kernel follows.
@@ -221,6 +223,7 @@ impl Model {
         unchecked.extend(self.history.failure.iter().map(|error| format!("history: {error}")));
         unchecked
             .extend(self.leftovers.state.failure.iter().map(|error| format!("leftovers: {error}")));
+        unchecked.extend(self.users.unchecked(&self.node));
         unchecked
     }
 
@@ -228,6 +231,9 @@ impl Model {
     pub fn unseen_kinds(&self) -> BTreeSet<FindingKind> {
         let mut unseen = self.coverage.unseen_kinds(self.leftover_view(), &self.memory.state);
         unseen.extend(self.devices.has_unread_fences().then_some(FindingKind::DeviceUnfenced));
+        if self.users.may_miss_findings(&self.node) {
+            unseen.extend(Category::ALL.map(Category::finding));
+        }
         unseen
     }
 
@@ -268,6 +274,7 @@ impl Model {
             roots: self.root_paths(),
             jobs: node.seen_jobs().map(describe).chain(without_cgroups).collect(),
             findings: self.findings(now).collect(),
+            deletions: self.users.deletions().to_vec(),
             devices: self.devices(now),
             device_notes: self.devices.describe_unknown(false).into_iter().collect(),
         };
@@ -346,6 +353,7 @@ impl Model {
             )
             .chain(self.devices.findings(&self.node))
             .chain(self.leftover_view().findings())
+            .chain(self.users.findings(&self.node))
             .chain(self.memory_pressure())
             .chain(self.memory_shortage())
     }

@@ -17,6 +17,7 @@ use crate::domain::evidence::{
 use crate::domain::history::{Entry, JobDetails, When};
 use crate::domain::ids::{ProcessId, Uid};
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::by_user::{Deletion, UserQuery, UserSurvey};
 use crate::domain::leftovers::{FileCreator, LeftoverSummary};
 use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::placement::{PlacementQuery, PlacementReport};
@@ -73,9 +74,16 @@ pub enum Task {
 
     ReadLeftovers(Vec<(JobInstance, FileCreator)>),
 
+    SurveyUsers(UserQuery),
+    /// Go on, for a short time, with deleting what purges have taken out of sight.
+    EmptyBins {
+        looks_for_bins: bool,
+    },
+
     ReadForEpilogs(Vec<EpilogQuery>),
     /// Survey the files of those of these jobs that have any.
     SurveyForEpilogs(Vec<(JobInstance, FileCreator)>),
+    SurveyUsersForEpilogs(UserQuery),
     AnswerEpilogs(Vec<(CallId, EpilogAnswer)>),
 }
 
@@ -128,9 +136,14 @@ pub enum Input {
 
     Leftovers(Result<Vec<(JobInstance, LeftoverSummary)>, TaskError>),
 
+    UsersSurveyed(Result<UserSurvey, TaskError>),
+    /// These deletions are still under way, or have stopped.
+    BinsEmptied(Vec<Deletion>),
+
     EpilogCalled(Epilog),
     ReadForEpilogs(Vec<EpilogReading>),
     SurveyedForEpilogs(Result<Vec<(JobInstance, LeftoverSummary)>, TaskError>),
+    UsersSurveyedForEpilogs(Result<UserSurvey, TaskError>),
     EpilogsAnswered,
 }
 

@@ -6,5 +6,6 @@
 pub mod job_end;
 #[cfg(test)]
 mod tests;
+pub mod user_gone;
 pub mod user_jobs;
 pub mod victims;

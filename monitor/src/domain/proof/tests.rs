@@ -58,6 +58,7 @@ fn process(uid: Uid, job: Option<JobKey>, started: u64) -> ProcessEntry {
         supervises: None,
         spared: None,
         is_exempt: false,
+        rootless: None,
         devices: Vec::new(),
     }
 }
@@ -72,6 +73,7 @@ fn table(entries: Vec<ProcessEntry>) -> ProcessTable {
         users: BTreeMap::new(),
         kernel: None,
         unreadable: 0,
+        scripts: Vec::new(),
         devices: Default::default(),
     }
 }
@@ -142,6 +144,7 @@ fn an_end_needs_the_grace_period_and_any_controllers_later_word_and_is_good_for_
 fn an_epilog_proves_an_end_while_its_caller_and_runner_live_and_until_its_timeout() {
     let caller = Caller {
         process: id(1),
+        user: None,
         run_id: None,
         runner: Some(id(2)),
         node: String::new(),

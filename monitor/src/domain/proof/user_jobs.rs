@@ -98,6 +98,11 @@ impl PresentJobs {
         self.jobs.entry(key.clone()).or_default().users.entry(user).or_default();
     }
 
+    /// Each user who is known to have a job.
+    pub fn users(&self) -> BTreeSet<Uid> {
+        self.jobs.values().flat_map(|job| job.users.keys().copied()).collect()
+    }
+
     fn by_id(&self, key: &JobKey) -> JobKey {
         self.runs.get(key).unwrap_or(key).clone()
     }

@@ -6,7 +6,7 @@ use crate::domain::descent::Lineage;
 use crate::domain::ids::{ProcessId, Uid};
 use crate::domain::outcome::Exemption;
 use crate::domain::path::CgroupPath;
-use crate::domain::processes::{ProcessEntry, ProcessTable, Spared, inherit};
+use crate::domain::processes::{ProcessEntry, ProcessTable, Rootless, Spared, inherit};
 
 /// What has been read of a process in an ended job's cgroups.
 #[derive(Clone, Debug, Default)]
@@ -59,6 +59,34 @@ pub fn orphans<'t>(
     outside_jobs(table)
         .map(|(_, entry)| entry)
         .filter(|entry| descends(entry) && is_killable_orphan(entry, user))
+        .collect()
+}
+
+/// Whether a descendant of a job that ran as this user may be killed as a part of its containers.
+pub fn is_killable_container(entry: &ProcessEntry, user: Uid) -> bool {
+    entry.is_loose()
+        && entry.rootless.is_some_and(|rootless| rootless.user == user)
+        && !is_killable_orphan(entry, user)
+}
+
+/// The processes in these lineages that may be killed now as parts of this user's containers.
+///
+/// A runtime tidies up after a container that has died, so its processes come last. They stay while
+/// the user has another container, since all of those share a user namespace and a network.
+pub fn containers<'t>(
+    table: &'t ProcessTable,
+    user: Uid,
+    lineages: &BTreeSet<Lineage>,
+) -> Vec<&'t ProcessEntry> {
+    let descends = |entry: &ProcessEntry| entry.lineage.is_some_and(|own| lineages.contains(&own));
+    let is_inside =
+        |entry: &ProcessEntry| entry.rootless == Some(Rootless { user, is_runtime: false });
+    let has_container =
+        table.entries.iter().any(|entry| is_inside(entry) && !is_killable_orphan(entry, user));
+    outside_jobs(table)
+        .map(|(_, entry)| entry)
+        .filter(|entry| descends(entry) && is_killable_container(entry, user))
+        .filter(|entry| is_inside(entry) || !has_container)
         .collect()
 }
 

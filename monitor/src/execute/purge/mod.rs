@@ -19,7 +19,7 @@ use super::kill_processes::FreshReading;
 use super::{Attempt, Executor, Readers};
 use crate::domain::action::{Action, EndedJob, Purge};
 
-use crate::domain::leftovers::{FileCreator, Kept, MemoryObject, Survey};
+use crate::domain::leftovers::{FileCreator, Kept, LeftoverObject, Survey};
 use crate::domain::outcome::{Outcome, Refusal};
 use crate::domain::proof::job_end::EndProof;
 use crate::domain::proof::victims::has_descendant;
@@ -107,7 +107,7 @@ impl Executor {
     }
 }
 
-fn largest(survey: &Survey) -> Vec<MemoryObject> {
+fn largest(survey: &Survey) -> Vec<LeftoverObject> {
     survey.largest().into_iter().take(MAX_NAMED).map(|made| made.object.clone()).collect()
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -39,6 +40,8 @@ pub enum Question {
 pub struct Record {
     pub name: String,
     pub id: u32,
+    /// This is empty for a group.
+    pub home: PathBuf,
     /// This is empty unless the groups were asked for.
     pub groups: Vec<u32>,
 }
@@ -86,8 +89,8 @@ fn late_answer(question: &Question) -> Option<Answer> {
 }
 
 fn ask_nss(question: Question) -> Answer {
-    let record = |name, id| Record { name, id, groups: Vec::new() };
-    let of_user = |user: User| record(user.name, user.uid.into());
+    let record = |name, id| Record { name, id, home: PathBuf::new(), groups: Vec::new() };
+    let of_user = |user: User| Record { home: user.dir, ..record(user.name, user.uid.into()) };
     match question {
         Question::User(uid) => found(User::from_uid(uid.0.into())).map(of_user),
         Question::UserNamed(name) => found(User::from_name(&name)).map(of_user),

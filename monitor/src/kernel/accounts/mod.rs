@@ -4,6 +4,7 @@ mod directory;
 mod names;
 
 use std::fs;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
@@ -28,6 +29,11 @@ pub fn name_if_answered(uid: Uid) -> Option<String> {
         Err(LookupFailure::NotFound) => Some(uid.0.to_string()),
         Err(_) => None,
     }
+}
+
+/// The user's name and home. `None` if the uid has no account, or the directory does not answer.
+pub fn name_and_home(uid: Uid) -> Option<(String, PathBuf)> {
+    ask(Question::User(uid)).ok().map(|user| (printable(&user.name), user.home))
 }
 
 /// `None` if the user is not found, or the directory does not answer.

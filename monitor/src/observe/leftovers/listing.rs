@@ -11,7 +11,7 @@ use super::{LeftoverReader, file, segment};
 use crate::domain::ids::Uid;
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{
-    Item, Kept, ListedJob, Listing, MemoryObject, ObjectId, Owner, OwnerTotal,
+    Item, Kept, LeftoverObject, ListedJob, Listing, ObjectId, Owner, OwnerTotal,
 };
 use crate::domain::report::{SCHEMA, State};
 use crate::domain::text::count;
@@ -37,13 +37,13 @@ const UNTRACED: Known = Known { job: None, in_use: None, kept: Some(Kept::Untrac
 
 #[derive(Default)]
 struct Tally {
-    largest: Vec<(MemoryObject, Option<Location>, Known)>,
+    largest: Vec<(LeftoverObject, Option<Location>, Known)>,
     /// The count and the bytes of each user and job.
     totals: BTreeMap<(Uid, Option<usize>), (usize, u64)>,
 }
 
 impl Tally {
-    fn add(&mut self, object: MemoryObject, location: Option<Location>, known: Known) {
+    fn add(&mut self, object: LeftoverObject, location: Option<Location>, known: Known) {
         let (count, bytes) = self.totals.entry((object.uid, known.job)).or_default();
         (*count, *bytes) = (*count + 1, *bytes + object.bytes);
         self.largest.push((object, location, known));
@@ -137,17 +137,18 @@ impl LeftoverReader<'_> {
         let mut owners = Vec::from_iter(totals);
         owners.sort_by_key(|total| Reverse(total.bytes));
         tally.cut();
-        let item = |(object, location, known): (MemoryObject, Option<Location>, Known)| Item {
+        let item = |(object, location, known): (LeftoverObject, Option<Location>, Known)| Item {
             owner: owner(object.uid, known.job),
             in_use: known.in_use.or_else(|| self.is_in_use(&location?)),
             kept: known.kept,
+            command: None,
             object,
         };
         Listing {
             schema: SCHEMA,
             items: tally.largest.into_iter().map(item).collect(),
             owners,
-            notes: Vec::new(),
+            ..Listing::default()
         }
     }
 

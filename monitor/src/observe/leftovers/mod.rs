@@ -15,7 +15,7 @@ pub use self::exempt::ExemptPaths;
 use super::process_table::Exemptions;
 use crate::domain::ids::{CgroupId, Uid};
 use crate::domain::leftovers::{
-    FileCreator, LeftoverSummary, MemoryObject, ObjectId, ObjectKind, ObjectName, Survey,
+    FileCreator, LeftoverObject, LeftoverSummary, ObjectId, ObjectKind, ObjectName, Survey,
 };
 use crate::domain::text::Printable;
 use crate::kernel::ebpf::LendPrograms;
@@ -39,7 +39,7 @@ pub struct LeftoverReader<'a> {
 /// A file or a segment that the host can see.
 pub struct Found {
     pub id: ObjectId,
-    pub object: MemoryObject,
+    pub object: LeftoverObject,
     /// One for each mount that shows a file.
     locations: Vec<Location>,
 }
@@ -100,10 +100,10 @@ impl<'a> LeftoverReader<'a> {
     }
 }
 
-fn file(path: &Path, uid: Uid, bytes: u64) -> MemoryObject {
+fn file(path: &Path, uid: Uid, bytes: u64) -> LeftoverObject {
     let is_posix = path.parent() == Some(Path::new("/dev/shm"));
     let name = ObjectName::Path(Printable(path.as_os_str().as_bytes()).to_string());
-    MemoryObject {
+    LeftoverObject {
         kind: if is_posix { ObjectKind::Posix } else { ObjectKind::Tmpfs },
         name,
         bytes,
@@ -111,6 +111,6 @@ fn file(path: &Path, uid: Uid, bytes: u64) -> MemoryObject {
     }
 }
 
-fn segment(shmid: i32, uid: Uid, bytes: u64) -> MemoryObject {
-    MemoryObject { kind: ObjectKind::Sysv, name: ObjectName::Shmid(shmid), bytes, uid }
+fn segment(shmid: i32, uid: Uid, bytes: u64) -> LeftoverObject {
+    LeftoverObject { kind: ObjectKind::Sysv, name: ObjectName::Shmid(shmid), bytes, uid }
 }

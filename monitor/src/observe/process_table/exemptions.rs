@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::domain::ids::{Pid, Uid};
-use crate::domain::processes::{Location, Spared};
+use crate::domain::processes::{Location, ProcessEntry, Rootless, Spared};
 use crate::kernel::accounts::{GroupName, Membership, UserName, UserSet};
 use crate::kernel::process::{self, Credentials, Stat};
-use crate::kernel::{self, accounts};
+use crate::kernel::{self, accounts, user_namespace};
 use crate::scheduler::Registry;
 
 /// The starts of their names. They keep devices open for as long as the node is up.
@@ -22,7 +22,8 @@ const VENDOR_SERVICES: [&str; 9] = [
     "amdgpu-exporter",
     "xpumd",
 ];
-const CONTAINER_RUNTIMES: [&str; 12] = [
+const CONTAINER_RUNTIMES: [&str; 16] = [
+    "aardvark-dns",
     "catatonit",
     "conmon",
     "containerd",
@@ -31,8 +32,11 @@ const CONTAINER_RUNTIMES: [&str; 12] = [
     "dockerd",
     "fuse-overlayfs",
     "pasta",
+    "pasta.avx2",
     "podman",
+    "podman pause",
     "rootlesskit",
+    "rootlessport",
     "runc",
     "slirp4netns",
 ];
@@ -100,7 +104,7 @@ impl Exemptions {
             location.spared.clone()
         } else if is_system {
             Some(Spared::SystemAccount)
-        } else if CONTAINER_RUNTIMES.contains(&name) {
+        } else if is_container_runtime(name) {
             Some(Spared::ContainerRuntime)
         } else if credentials.groups.iter().any(|group| self.groups.contains(group)) {
             Some(Spared::ExemptGroup)
@@ -109,6 +113,29 @@ impl Exemptions {
                 .or_else(|| location.spared.clone())
                 .or_else(|| self.of_login(stat.id.pid, uid))
         }
+    }
+
+    /// A container is rootless if a user has made its user namespace. Parts of a runtime, such as its
+    /// network's, run outside that namespace under the user's own uid.
+    pub(super) fn rootless(&mut self, entry: &ProcessEntry) -> Option<Rootless> {
+        let is_runtime = is_container_runtime(&entry.process.comm);
+        match &entry.spared {
+            Some(Spared::Container(_) | Spared::ContainerRuntime) => {}
+            Some(spared) if spared.covers_orphans() => return None,
+            _ if entry.lineage.is_none() => return None,
+            _ => {}
+        }
+        let user = match user_namespace::owner(entry.thread).ok()? {
+            Some(owner) => owner,
+            None if is_runtime || entry.spared == Some(Spared::ContainerRuntime) => {
+                entry.process.uid
+            }
+            None => return None,
+        };
+        let is_exempt = self.is_system(user)
+            || self.of_user(user).is_some()
+            || self.of_executable(entry.thread).is_some();
+        (!is_exempt).then_some(Rootless { user, is_runtime })
     }
 
     fn of_user(&mut self, uid: Uid) -> Option<Spared> {
@@ -150,6 +177,10 @@ impl Exemptions {
         let is_admin = self.is_system(login) || self.of_user(login).is_some();
         Some(if is_admin { Spared::AdminLogin } else { Spared::OtherLogin })
     }
+}
+
+pub fn is_container_runtime(name: &str) -> bool {
+    CONTAINER_RUNTIMES.contains(&name)
 }
 
 /// Whether one of the names is the program's whole path, or its file name.

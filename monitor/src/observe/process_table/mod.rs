@@ -2,13 +2,14 @@
 
 mod exemptions;
 pub(super) mod location;
+mod scripts;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::exemptions::{Exemptions, is_listed};
+pub use self::exemptions::{Exemptions, is_container_runtime, is_listed};
 use crate::domain::devices::{DeviceInventory, FenceRule, ScheduledDevices};
 use crate::domain::evidence::Process;
 use crate::domain::ids::{Pid, ProcessId};
@@ -30,6 +31,8 @@ pub struct ProcessReader<'a> {
     descent: Option<&'a DescentMap>,
     /// By the text of `/proc/PID/cgroup`, which many processes share.
     locations: HashMap<Vec<u8>, Arc<Location>>,
+    /// The parent of each process of a trusted account, by the last reading.
+    trusted_parents: HashMap<Pid, Pid>,
 }
 
 struct Found {
@@ -45,7 +48,14 @@ impl<'a> ProcessReader<'a> {
         exemptions: Exemptions,
         descent: Option<&'a DescentMap>,
     ) -> Self {
-        Self { roots, registry, exemptions, descent, locations: HashMap::new() }
+        Self {
+            roots,
+            registry,
+            exemptions,
+            descent,
+            locations: HashMap::new(),
+            trusted_parents: HashMap::new(),
+        }
     }
 
     /// `supervisors` is given the processes that have the name of one of a scheduler's.
@@ -72,6 +82,7 @@ impl<'a> ProcessReader<'a> {
             users: BTreeMap::new(),
             kernel: self.descent.map(super::descent::sweep),
             unreadable: 0,
+            scripts: Vec::new(),
             devices: DeviceInventory::default(),
             finished: kernel::now(),
             entries,
@@ -87,7 +98,11 @@ impl<'a> ProcessReader<'a> {
         all.sort_by_key(|found| (found.entry.process.id.start_ticks, found.entry.process.id.pid));
         let (mut entries, mut parents) = (Vec::<ProcessEntry>::new(), HashMap::<_, usize>::new());
         let mut contained = HashSet::new();
+        self.trusted_parents.clear();
         for Found { mut entry, parent, is_init } in all {
+            if self.registry.trusted.contains(&entry.process.uid) {
+                self.trusted_parents.insert(entry.process.id.pid, parent);
+            }
             entry.parent = (parents.get(&parent).copied())
                 .filter(|&parent| Arc::ptr_eq(&entries[parent].location, &entry.location));
             // A rootless runtime may leave its containers in its own cgroup.
@@ -111,7 +126,11 @@ impl<'a> ProcessReader<'a> {
                 return Ok(false);
             }
         }
-        Ok(self.read(pid)?.is_some_and(|Found { entry: now, .. }| {
+        Ok(self.read(pid)?.is_some_and(|Found { entry: mut now, .. }| {
+            // Only the whole table shows that a process descends from a container's runtime.
+            if entry.spared == Some(Spared::ContainerRuntime) {
+                now.spared = now.spared.filter(Spared::covers_orphans).or(entry.spared.clone());
+            }
             (now.process.id, now.process.uid, now.lineage, &now.location, &now.spared)
                 == (
                     entry.process.id,
@@ -154,6 +173,7 @@ impl<'a> ProcessReader<'a> {
             supervises: None,
             spared,
             is_exempt: false,
+            rootless: None,
             devices: Vec::new(),
             process: Process {
                 id: stat.id,
@@ -190,6 +210,13 @@ impl<'a> ProcessReader<'a> {
             Some((key.clone(), RunningJob { id, supervisor: supervisor.map(|one| one.process) }))
         };
         jobs.into_iter().filter_map(running).collect()
+    }
+
+    /// Finds whose rootless container each process outside the jobs' cgroups is in.
+    pub fn find_containers(&mut self, table: &mut ProcessTable) {
+        for entry in table.entries.iter_mut().filter(|entry| entry.is_loose()) {
+            entry.rootless = self.exemptions.rootless(entry);
+        }
     }
 
     /// A lookup can wait on the network, so this names only the users that a finding may name.

@@ -53,10 +53,15 @@ pub fn check_all(
 }
 
 impl Checker<'_> {
-    /// What to say when its config is not to be had: on a node without the scheduler, that is right.
-    pub fn status_without_config(&self) -> Status {
+    /// Notes that its config is not to be had. Nothing is said of a scheduler that has neither an
+    /// installation nor a cgroup here.
+    pub fn note_no_config(&mut self, name: &'static str, is_installed: bool, detail: String) {
         let runs_here = self.input.bases.iter().any(|(_, owner)| *owner == self.scheduler)
             || self.input.jobs.iter().any(|job| job.key.scheduler == self.scheduler);
-        if runs_here { Status::Unchecked } else { Status::Skipped }
+        if runs_here {
+            self.result.note(name, Status::Unchecked, detail);
+        } else if is_installed {
+            self.result.note(name, Status::Skipped, detail);
+        }
     }
 }

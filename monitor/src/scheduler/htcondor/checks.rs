@@ -9,6 +9,7 @@ use crate::domain::checks::JobSummary;
 use crate::domain::layout::is_systemd_unit;
 use crate::domain::report::{Finding, FindingKind};
 use crate::scheduler::checks::Checker;
+use crate::scheduler::command;
 use crate::scheduler::htcondor::query::{self, POLICY};
 use crate::scheduler::htcondor::starter::local_name;
 
@@ -22,7 +23,8 @@ struct SlotType<'a> {
 
 pub fn check(config: &Htcondor, checker: &mut Checker) {
     if let Err(error) = try_check(config, checker) {
-        checker.result.note("HTCondor", checker.status_without_config(), format!("{error:#}"));
+        let is_installed = command::find(config.bin_dir.as_deref(), "condor_config_val").is_some();
+        checker.note_no_config("HTCondor", is_installed, format!("{error:#}"));
     }
 }
 

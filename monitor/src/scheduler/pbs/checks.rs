@@ -1,10 +1,11 @@
 //! Checks pbs_mom, and the settings of the hook that makes its cgroups.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 
 use anyhow::Result;
 
-use super::conf::Conf;
+use super::conf::{self, Conf};
 use super::hook::{self, HookConfig};
 use super::{PBS, Pbs, layout, mom};
 use crate::domain::checks::Status;
@@ -22,11 +23,9 @@ const EVENTS: [(&str, &str); 4] = [
 
 pub fn check(config: &Pbs, checker: &mut Checker) {
     if let Err(error) = try_check(config, checker) {
-        checker.result.note(
-            "PBS",
-            checker.status_without_config(),
-            printable(&format!("{error:#}")),
-        );
+        let is_missing =
+            conf::read_text(&config.conf).is_err_and(|it| it.kind() == ErrorKind::NotFound);
+        checker.note_no_config("PBS", !is_missing, printable(&format!("{error:#}")));
     }
 }
 

@@ -39,6 +39,7 @@ pub fn prove(config: &Pbs, id: &str, pid: Pid) -> Result<Caller> {
             let reach = Reach::Orphans;
             return Ok(Caller {
                 process: caller,
+                user: None,
                 run_id: None,
                 runner,
                 node: String::new(),

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::conf::Conf;
 use super::{Pbs, layout, mom};
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, ListedUsers, Scope, Verdict};
+use crate::domain::controller::{
+    ControllerAnswer, ControllerQuery, ListedUsers, PendingJobs, Scope, Verdict,
+};
 use crate::domain::error::TaskError;
 use crate::domain::ids::Uid;
 use crate::domain::supervisors::JobListing;
@@ -91,7 +93,11 @@ pub fn ask(config: &Pbs, query: ControllerQuery) -> ControllerAnswer {
             .map(|&id| (id.to_owned(), Verdict::NoAnswer(TaskError::new(&error))))
             .collect()
     });
-    let users = lists_users.then(|| users(config).map_err(TaskError::new));
+    // The server is not asked for its queued jobs, which takes a listing of all of them.
+    let pending = query.asks_for_pending.then(PendingJobs::default);
+    let users = lists_users.then(|| {
+        users(config).map(|users| ListedUsers { pending, ..users }).map_err(TaskError::new)
+    });
     ControllerAnswer { asked, query, verdicts, users }
 }
 

@@ -81,6 +81,7 @@ impl<'a> Cluster<'a> {
         let bin_dir = self.config.bin_dir.as_deref().or(bin_dir.as_deref());
         let mut command = command::new(bin_dir, program);
         command.args(arguments).envs(conf.iter().map(|file| ("SLURM_CONF", file)));
+        command.env("SLURM_TIME_FORMAT", "%s");
         command::output(command, self.config.timeout)
     }
 

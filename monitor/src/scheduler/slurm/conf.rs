@@ -43,6 +43,8 @@ pub struct Conf {
     pub in_records: Vec<Entry>,
     /// Lines that would stop Slurm, and why.
     pub refusals: Vec<(Line, String)>,
+    /// Those of them that include a pattern.
+    pub patterns: Vec<Line>,
     /// Files that start with a byte order mark. We read past it, and Slurm does not.
     pub marked: Vec<Line>,
 }
@@ -141,6 +143,9 @@ impl Reader {
             let cluster =
                 if name.contains("%c") { self.conf.word("ClusterName") } else { String::new() };
             let file = self.directory.join(name.replace("%c", &cluster));
+            if name.contains('*') && self.conf.refusals.len() < MAX_REFUSALS {
+                self.conf.patterns.push(line.clone());
+            }
             if name.contains('*') || !file.is_file() {
                 self.refuse(
                     line,

@@ -1,15 +1,18 @@
 //! Asks Slurm's controller which jobs it counts as alive on this node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Slurm;
 use super::cluster::{Cluster, conf_to_check};
 use super::keys::Version;
 use super::layout::sluid;
-use crate::domain::controller::{ControllerAnswer, ControllerQuery, ListedUsers, Scope, Verdict};
+use super::{Slurm, pending};
+use crate::domain::controller::{
+    ControllerAnswer, ControllerQuery, ListedUsers, PendingJobs, Scope, Verdict,
+};
 use crate::domain::error::TaskError;
 use crate::domain::ids::Uid;
 use crate::domain::scheduler::Nodes;
@@ -23,7 +26,8 @@ const MAX_SINGLE_QUERIES: usize = 8;
 const SINGLE_QUERIES_TIME: Duration = Duration::from_secs(2);
 const EVERY_JOB: [&str; 4] = ["--noheader", "--all", "--local", "--states=all"];
 /// With one of these reasons, a job can be pending for ever. `BeginTime` is that of `scrontab`'s jobs.
-const PUT_OFF: [&str; 4] = ["DependencyNeverSatisfied", "JobHeldUser", "JobHeldAdmin", "BeginTime"];
+pub(super) const PUT_OFF: [&str; 4] =
+    ["DependencyNeverSatisfied", "JobHeldUser", "JobHeldAdmin", "BeginTime"];
 
 /// Any other state, COMPLETING and those of later releases among them, may still own processes.
 pub const FINAL_STATES: [&str; 9] = [
@@ -84,7 +88,8 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: ControllerQuery) -> C
     // Every job starts as ended. A listing or an error overrides that.
     let mut verdicts =
         BTreeMap::from_iter(scopes.keys().map(|&id| (id.to_owned(), Verdict::Ended)));
-    let mut users = ListedUsers::default();
+    let pending = query.asks_for_pending.then(PendingJobs::default);
+    let mut users = ListedUsers { pending, ..ListedUsers::default() };
     let mut ask_each = || {
         ensure!(kernel::is_root(), "only root sees every job");
         for cluster in Cluster::all(config, trusted)? {
@@ -97,6 +102,13 @@ pub fn ask(config: &Slurm, trusted: &BTreeSet<Uid>, query: ControllerQuery) -> C
             };
             for (id, state) in unfinished {
                 verdicts.entry(id).and_modify(|verdict| *verdict = Verdict::Listed(state));
+            }
+            if let Some(so_far) = users.pending.take() {
+                // A failure here leaves the rest of the answer as it is.
+                users.pending = pending::list(&cluster)
+                    .inspect_err(|error| tracing::warn!("cannot list the pending jobs: {error:#}"))
+                    .ok()
+                    .map(|more| so_far.join(more));
             }
             find_by_sluid(&cluster, &query, &nodes, &mut verdicts);
             find_comebacks(&cluster, &scopes, &nodes, &mut verdicts);
@@ -266,7 +278,7 @@ fn node_names(cluster: &Cluster, wanted: &Nodes) -> Result<Vec<String>> {
     Ok(nodes)
 }
 
-fn names_any(cluster: &Cluster, hostlist: &str, nodes: &[String]) -> Result<bool> {
+pub(super) fn names_any(cluster: &Cluster, hostlist: &str, nodes: &[String]) -> Result<bool> {
     let hosts = match hostlist.contains('[') {
         // This asks no controller.
         true => cluster.run("scontrol", &["show", "hostnames", hostlist])?,
@@ -329,17 +341,22 @@ pub fn squeue(cluster: &Cluster, format: &str, filter: &str) -> Result<String> {
     cluster.run("squeue", &[&EVERY_JOB[..], &[format, filter]].concat())
 }
 
+/// The slurmd beside `bin_dir`, or else the one in the search path.
+pub fn find_slurmd(config: &Slurm) -> Option<PathBuf> {
+    let sbin = config.bin_dir.as_ref().map(|bin| bin.with_file_name("sbin"));
+    sbin.and_then(|sbin| command::find(Some(&sbin), "slurmd"))
+        .or_else(|| command::find(None, "slurmd"))
+}
+
 /// slurmd answers this without reading its config, which may be the very thing that is broken.
 pub fn version(config: &Slurm) -> Result<Version> {
-    let sbin = config.bin_dir.as_ref().map(|bin| bin.with_file_name("sbin"));
-    let sbin = sbin.filter(|sbin| sbin.join("slurmd").exists());
-    let mut slurmd = command::new(sbin.as_deref(), "slurmd");
+    let mut slurmd = command::new(find_slurmd(config).as_deref().and_then(Path::parent), "slurmd");
     slurmd.arg("-V");
     let banner = command::output(slurmd, config.timeout)?;
     banner.split_whitespace().next_back().unwrap_or_default().parse().map_err(anyhow::Error::msg)
 }
 
-fn unreadable(line: &str) -> String {
+pub(super) fn unreadable(line: &str) -> String {
     format!("squeue printed \"{}\"", Printable(&line.as_bytes()[..line.len().min(80)]))
 }
 

@@ -43,7 +43,16 @@ pub fn prove(id: &str, pid: Pid, trusted: &BTreeSet<Uid>) -> Result<Caller> {
         // An extern step runs the Epilog whenever it ends, though its allocation may live on.
         let reach = if supervisor.is_some() { Reach::Cgroups } else { Reach::Files };
         let (process, run_id) = (caller, sluid(value("SLURM_JOB_SLUID")));
-        return Ok(Caller { process, run_id, runner: None, node, supervisor, own_cgroup, reach });
+        return Ok(Caller {
+            process,
+            user: super::job_user(&environment),
+            run_id,
+            runner: None,
+            node,
+            supervisor,
+            own_cgroup,
+            reach,
+        });
     }
     bail!(NOT_AN_EPILOG)
 }

@@ -10,6 +10,7 @@ pub mod gres;
 pub mod keys;
 mod layout;
 mod nodes;
+mod pending;
 pub mod stepd;
 
 use std::collections::BTreeSet;
@@ -31,6 +32,7 @@ use crate::domain::evidence::Tree;
 use crate::domain::exit::Script;
 use crate::domain::ids::{Pid, Uid};
 use crate::domain::job::{JobKey, JobName, decimal};
+use crate::domain::processes::ScriptRole;
 use crate::domain::roots::Roots;
 use crate::domain::scheduler::{
     ControllerRules, Naming, PrologRules, ProofOfEnd, Rules, SignOfLife,
@@ -60,7 +62,7 @@ static SLURM: Rules = Rules {
     daemons_cgroup: Some("system"),
     v1_limit_depth: 1,
     script: Script::Named("slurm_script"),
-    prolog: Some(PrologRules { parent: "slurmd", job: job_of_prolog }),
+    prolog: Some(PrologRules { parent: "slurmd", job: job_of_prolog, script }),
     how_to_ask: |id| Some(format!("`scontrol show job {id}` or `sacct -D -j {id}`")),
     life: SignOfLife::Supervisor("slurmstepd"),
     end: ProofOfEnd::Controller(ControllerRules {
@@ -72,6 +74,21 @@ static SLURM: Rules = Rules {
 fn job_of_prolog(environment: &[Vec<u8>]) -> Option<JobName> {
     (variable(environment, "SLURM_SCRIPT_CONTEXT")? == b"prolog_slurmd").then_some(())?;
     decimal(variable(environment, "SLURM_JOB_ID")?).map(JobName::Number)
+}
+
+fn script(environment: &[Vec<u8>]) -> Option<ScriptRole> {
+    let name = match variable(environment, "SLURM_SCRIPT_CONTEXT")? {
+        b"prolog_slurmd" => "Prolog",
+        b"epilog_slurmd" => "Epilog",
+        _ => return None,
+    };
+    let job = decimal::<u32>(variable(environment, "SLURM_JOB_ID")?)?.to_string();
+    Some(ScriptRole { name, job, user: job_user(environment) })
+}
+
+/// The user of the job that a Prolog or an Epilog with this environment is run for.
+fn job_user(environment: &[Vec<u8>]) -> Option<Uid> {
+    decimal(variable(environment, "SLURM_JOB_UID")?).map(Uid)
 }
 
 /// The driver is its section of our config file.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::by_user::{RecentCalls, enforced_categories};
 use super::user_check::{TOO_SLOW, UserCheck};
 use crate::domain::action::{Action, ActionResult, EndedJob, Operation, OrphanKill, Repair};
 use crate::domain::blindness::Blindness;
@@ -11,7 +12,7 @@ use crate::domain::epilog::{
     CgroupsLeft, DescendantQuery, DescendantsLeft, Epilog, EpilogAnswer, EpilogError,
     EpilogReading, EpilogReport, Reach, SlotUse,
 };
-use crate::domain::ids::Time;
+use crate::domain::ids::{Time, Uid};
 use crate::domain::job::JobKey;
 use crate::domain::model::controllers::Controllers;
 use crate::domain::model::jobs::NodeState;
@@ -43,6 +44,8 @@ pub enum Step {
     Act(Box<Action>),
     /// Surveys the job's files, which decides their purge.
     Survey(DescendantsLeft),
+    /// Surveys what the job's user owns, which decides the purges by user.
+    SurveyUser(Uid),
     /// Takes the action unless the job's user may have another job here.
     ActAfterUserCheck(UserCheck, Box<Action>),
     /// Waits for a census that begins once this step is reached, which decides the drains.
@@ -169,6 +172,11 @@ impl Call {
                     self.leave_to_daemon(what_is_left(action), TOO_SLOW)
                 }
                 Step::Survey(_) if waits_for_controller => self.leave_to_daemon("files", TOO_SLOW),
+                Step::SurveyUser(_) if waits_for_controller => {
+                    self.leave_to_daemon("user's files", TOO_SLOW)
+                }
+                Step::SurveyUser(_) => self
+                    .report_undone("the time was up before the user's files were read".to_owned()),
                 Step::Scan(_) | Step::Read => self
                     .report_undone("the time was up before the job's cgroups were read".to_owned()),
                 Step::Survey(_) if policy.enforce.contains(&Repair::Purge) => self
@@ -195,14 +203,19 @@ impl Call {
 
     /// A user's excess is no fault of the node's, and so fails no call.
     pub fn report_untraced(&mut self, jobs: &[DescendantQuery], processes: &ProcessState) {
-        let Some(Ok(report)) = &mut self.unsent_answer else { return };
         for DescendantQuery { instance, id, .. } in jobs {
             let Some(map) = processes.descent.lacked_room_in(instance) else { continue };
             let line = Blindness::Untraced.entry(format!("there was no room for all the {} of {} job {id}, so its files stay, and orphans may have been missed",
                 map.contents(), instance.job.scheduler.name));
-            if !report.warnings.contains(&line) {
-                report.warnings.push(line);
-            }
+            self.warn(line);
+        }
+    }
+
+    pub fn warn(&mut self, line: String) {
+        if let Some(Ok(report)) = &mut self.unsent_answer
+            && !report.warnings.contains(&line)
+        {
+            report.warnings.push(line);
         }
     }
 
@@ -248,13 +261,14 @@ impl Call {
         &mut self,
         last_scan: Option<Time>,
         controllers: &mut Controllers,
+        calls: &RecentCalls,
         now: Time,
     ) {
         while self.task.is_none() {
             match self.steps.front_mut() {
                 Some(Step::Scan(since)) if last_scan >= Some(*since) => {}
                 Some(Step::ActAfterUserCheck(check, action)) => {
-                    let Err(reason) = check.run(controllers, now) else { return };
+                    let Err(reason) = check.run(action, controllers, calls, now) else { return };
                     let what = what_is_left(action);
                     self.leave_to_daemon(what, &reason);
                 }
@@ -381,19 +395,13 @@ impl Call {
             }
         }
         if self.epilog.caller.reach >= Reach::Orphans {
-            for left in descendants.iter().filter(|left| left.has_orphans) {
-                let Some(job) = self.ended_job(left) else { continue };
-                let check = self.user_check(left, &job);
-                let kill =
-                    Operation::KillOrphans(OrphanKill { job, lineages: left.job.lineages.clone() });
-                self.steps.push_back(Step::ActAfterUserCheck(
-                    check,
-                    self.action(kill, "its processes ran on"),
-                ));
-            }
+            descendants.iter().for_each(|left| self.queue_kills(left));
         }
         if self.may_purge(policy) {
             self.steps.extend(descendants.into_iter().map(Step::Survey));
+            if !enforced_categories(policy).is_empty() {
+                self.steps.extend(self.epilog.caller.user.map(Step::SurveyUser));
+            }
         }
         // Any user can call as a hook, and so must not set the pace of censuses.
         if !self.epilog.is_hook() {
@@ -401,11 +409,25 @@ impl Call {
         }
     }
 
+    fn queue_kills(&mut self, left: &DescendantsLeft) {
+        let Some(job) = self.ended_job(left) else { return };
+        let kill = OrphanKill { job, lineages: left.job.lineages.clone() };
+        for (is_needed, operation, found) in [
+            (left.has_orphans, Operation::KillOrphans(kill.clone()), "its processes ran on"),
+            (left.has_containers, Operation::KillContainers(kill.clone()), "its containers ran on"),
+        ] {
+            if is_needed {
+                let check = self.user_check(left, &kill.job);
+                self.steps.push_back(Step::ActAfterUserCheck(check, self.action(operation, found)));
+            }
+        }
+    }
+
     /// Whether the epilog may purge now. Otherwise the daemon purges later: no call shortens `keep_for`.
     fn may_purge(&self, policy: &Policy) -> bool {
         // Any user can call as a hook, and so must not be able to fill the log with dry runs.
         let may_try = !self.epilog.is_hook() || policy.enforce.contains(&Repair::Purge);
-        may_try && self.epilog.caller.reach == Reach::Files && policy.leftovers.keep_for.is_zero()
+        may_try && self.epilog.reaches_files() && policy.leftovers.keep_for.is_zero()
     }
 
     /// The repair under which the job's dying cgroups are drained, if they are.
@@ -505,14 +527,20 @@ impl Call {
             // Neither a user's other job nor a file that must stay is a fault of the node's.
             Outcome::Done
             | Outcome::DryRun
-            | Outcome::Refused(Refusal::UserMayHaveJob(_) | Refusal::Kept(_)) => {
-                self.report(result.describe())
-            }
+            | Outcome::Refused(
+                Refusal::UserMayHaveJob(_) | Refusal::Kept(_) | Refusal::UserKept(_),
+            ) => self.report(result.describe()),
             _ => self.report_undone(result.describe()),
         }
     }
 }
 
 fn what_is_left(action: &Action) -> &'static str {
-    if matches!(action.operation, Operation::Purge(_)) { "files" } else { "orphans" }
+    match action.operation {
+        Operation::Purge(_) => "files",
+        Operation::PurgeIpc(_) => "user's IPC objects",
+        Operation::PurgeScratch(_) => "user's scratch files",
+        Operation::KillContainers(_) => "containers",
+        _ => "orphans",
+    }
 }

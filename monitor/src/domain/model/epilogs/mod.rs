@@ -4,12 +4,14 @@
 //! puts the steps of one kind into one task. So the calls that come together share their readings of
 //! `/proc` and their holds of the scheduler's lock, and no call has a thread of its own.
 
+mod by_user;
 mod call;
 mod targets;
 mod user_check;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use self::by_user::{RecentCalls, enforced_categories};
 use self::call::{Call, Step};
 use super::agenda::Agenda;
 use super::jobs::{Jobs, NodeState};
@@ -23,6 +25,7 @@ use crate::domain::error::TaskError;
 use crate::domain::evidence::HUGE;
 use crate::domain::ids::{CgroupId, Time};
 use crate::domain::leftovers::LeftoverSummary;
+use crate::domain::leftovers::by_user::{UserQuery, UserSurvey, Users};
 
 /// A task's results come in together, so this bounds how long one call waits for the others.
 const CALLS_PER_TASK: usize = 64;
@@ -33,6 +36,7 @@ pub struct Epilogs {
     /// The kind of each task that is under way, by its number.
     tasks: BTreeMap<u64, TaskKind>,
     last_task: u64,
+    recent_calls: RecentCalls,
     /// When to plan the calls next. It is `None` until an input wakes them.
     due: Option<Time>,
 }
@@ -48,6 +52,7 @@ struct TaskKind {
 enum Work {
     Read,
     Survey,
+    SurveyUsers,
     Repair(Repair),
 }
 
@@ -56,7 +61,14 @@ impl Work {
     /// slow to do so must not hold up all the calls after it.
     fn max_tasks(self) -> usize {
         match self {
-            Self::Repair(Repair::Kill | Repair::KillOrphans | Repair::Purge) => 4,
+            Self::Repair(
+                Repair::Kill
+                | Repair::KillOrphans
+                | Repair::KillContainers
+                | Repair::Purge
+                | Repair::PurgeIpc
+                | Repair::PurgeScratch,
+            ) => 4,
             _ => 1,
         }
     }
@@ -76,6 +88,7 @@ impl Epilogs {
         if !knows_every_job {
             jobs.scan.request_at_once(now);
         }
+        self.recent_calls.add(&epilog, now);
         self.calls.insert(epilog.call, Call::new(epilog, knows_every_job, now));
         self.wake(now);
     }
@@ -110,7 +123,7 @@ impl Epilogs {
         let mut ready = BTreeMap::<TaskKind, Vec<CallId>>::new();
         let mut jobs_with_a_turn = BTreeSet::new();
         for (&id, call) in &mut self.calls {
-            call.take_waiting_steps(node.last_scan, &mut node.controllers, now);
+            call.take_waiting_steps(node.last_scan, &mut node.controllers, &self.recent_calls, now);
             answers.extend(call.take_answer(&node.policy, now).map(|answer| (id, answer)));
             // Two calls for one job, or two hooks, would ask for the same repairs. So they take turns.
             // An answered call has only drains left, and needs no turn.
@@ -202,6 +215,13 @@ impl Epilogs {
                 Task::ReadForEpilogs(queries)
             }
             Work::Survey => self.survey(&ids, processes),
+            Work::SurveyUsers => Task::SurveyUsersForEpilogs(UserQuery {
+                users: Users::Only(
+                    ids.iter().filter_map(|id| self.calls[id].epilog.caller.user).collect(),
+                ),
+                categories: enforced_categories(&node.policy),
+                reads_trees: false,
+            }),
             Work::Repair(repair) => {
                 let Batch { actions, calls } = self.fill_batch(repair, ids, node, now);
                 if actions.is_empty() {
@@ -243,8 +263,14 @@ impl Epilogs {
         now: Time,
     ) -> Batch {
         // Purges share no reading, since each checks everything again once its files are out of sight.
-        let max_actions =
-            if matches!(repair, Repair::Purge | Repair::Reclaim) { 1 } else { CALLS_PER_TASK };
+        let max_actions = if matches!(
+            repair,
+            Repair::Purge | Repair::PurgeIpc | Repair::PurgeScratch | Repair::Reclaim
+        ) {
+            1
+        } else {
+            CALLS_PER_TASK
+        };
         let mut batch = Batch::default();
         for id in ids {
             let Some(call) = self.calls.get_mut(&id) else { continue };
@@ -294,6 +320,27 @@ impl Epilogs {
         }
     }
 
+    /// Gives the calls that have waited for a kind of work of which only one task is under way at a time.
+    fn release_only_task(&mut self, work: Work, now: Time) -> impl Iterator<Item = &mut Call> {
+        let task =
+            self.tasks.extract_if(.., |_, kind| kind.work == work).next().map(|(number, _)| number);
+        self.wake(now);
+        self.calls.values_mut().filter(move |call| task.is_some() && call.task == task)
+    }
+
+    pub fn on_user_survey(
+        &mut self,
+        processes: &ProcessState,
+        survey: &Result<UserSurvey, TaskError>,
+        now: Time,
+    ) {
+        for call in self.release_only_task(Work::SurveyUsers, now) {
+            if let Some(Step::SurveyUser(user)) = call.finish_step() {
+                call.on_user_survey(user, survey, processes, now);
+            }
+        }
+    }
+
     /// Decides the purges. The survey has only the jobs that have files.
     pub fn on_survey(
         &mut self,
@@ -304,13 +351,7 @@ impl Epilogs {
     ) {
         let descent = &processes.descent;
         let found = found.map(BTreeMap::from_iter);
-        let task = self
-            .tasks
-            .extract_if(.., |_, kind| kind.work == Work::Survey)
-            .next()
-            .map(|(number, _)| number);
-        self.wake(now);
-        for call in self.calls.values_mut().filter(|call| task.is_some() && call.task == task) {
+        for call in self.release_only_task(Work::Survey, now) {
             let Some(Step::Survey(left)) = call.finish_step() else { continue };
             let (instance, id) = (&left.job.instance, &left.job.id);
             let found = match &found {
@@ -364,6 +405,7 @@ fn work_of(call: &Call) -> Option<Work> {
     match call.steps.front()? {
         Step::Read => Some(Work::Read),
         Step::Survey(_) => Some(Work::Survey),
+        Step::SurveyUser(_) => Some(Work::SurveyUsers),
         step => step.ready_action()?.repair().map(Work::Repair),
     }
 }

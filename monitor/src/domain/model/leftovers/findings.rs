@@ -50,7 +50,7 @@ impl<'a> LeftoverView<'a> {
     pub fn evidence(self, job: SilentJob, summary: &LeftoverSummary) -> String {
         let mut facts = vec![summary.to_string()];
         facts.extend(self.verdict(job).map(|verdict| verdict.to_string()));
-        facts.extend(job.group.describe_attempt());
+        facts.extend(job.group.attempts.describe());
         facts.join("; ")
     }
 

@@ -10,6 +10,7 @@ use self::purge::PurgePlanner;
 pub use self::state::LeftoverState;
 use self::survey::SurveyPlanner;
 use super::agenda::Agenda;
+use super::attempts::Attempts;
 use super::jobs::NodeState;
 use super::processes::{ProcessState, Processes, Reading};
 use crate::domain::action::{ActionResult, Operation};
@@ -41,7 +42,7 @@ impl Leftovers {
     /// The exemptions may have changed, and a dry run is proposed again.
     pub fn reconfigure(&mut self) {
         self.state.surveys.clear();
-        self.state.jobs.values_mut().for_each(|group| group.last_attempt = None);
+        self.state.jobs.values_mut().for_each(|group| group.attempts = Attempts::default());
     }
 
     /// `None` means that the reading of the processes failed, so every grace period starts again.
@@ -57,7 +58,7 @@ impl Leftovers {
         // Files can stay for ever, so they call for no more readings once their job's end is sure.
         let grace = node.policy.grace;
         for group in self.state.jobs.values().filter(|group| !group.silence.has_lasted(grace)) {
-            processes.reading.watch(group, grace, now);
+            processes.reading.watch(group.silence, grace, now);
         }
     }
 

@@ -75,7 +75,7 @@ impl PurgePlanner {
         self.is_busy = false;
         for instance in purge.creators.keys() {
             if let Some(group) = leftovers.jobs.get_mut(instance) {
-                group.record_attempt(result, now);
+                group.attempts.record(result, now);
             }
         }
     }
@@ -125,7 +125,7 @@ fn ripe_at_or_ask(
     }
     processes.check_user_by_reading(job, processes.user_of(job.instance)?).ok()?;
     let until = kept_until(node, job.group)?;
-    let ripe = job.group.attempt_allowed_at()?.max(until);
+    let ripe = job.group.attempts.allowed_at(job.group.silence)?.max(until);
     let was_asked_after_keep_for =
         processes.descent.answer_about(node, job.instance, scope, until).is_some();
     if job.instance.job.scheduler.has_controller() && !was_asked_after_keep_for {

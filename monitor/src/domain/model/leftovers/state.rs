@@ -37,8 +37,7 @@ impl LeftoverState {
 
     /// `None` until the job's files have been surveyed since its end, and since the last purge.
     pub fn current_summary(&self, job: SilentJob) -> Option<&LeftoverSummary> {
-        let changed =
-            job.group.last_attempt.as_ref().map_or(job.group.silence.since, |(then, _)| *then);
+        let changed = job.group.attempts.last_ended().unwrap_or(job.group.silence.since);
         let (began, summary) = self.surveys.get(job.instance)?;
         (*began >= changed).then_some(summary)
     }

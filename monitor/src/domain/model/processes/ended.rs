@@ -11,6 +11,7 @@ use crate::domain::controller::{JobAnswer, Scope};
 use crate::domain::descent::JobInstance;
 use crate::domain::ids::{Time, Uid};
 use crate::domain::job::JobKey;
+use crate::domain::leftovers::FileCreator;
 use crate::domain::model::controllers::Urgency;
 use crate::domain::model::jobs::NodeState;
 use crate::domain::outcome::PossibleJob;
@@ -65,6 +66,11 @@ impl<'a> SilentJob<'a> {
 impl ProcessState {
     pub fn user_of(&self, instance: &JobInstance) -> Option<Uid> {
         self.descent.facts(instance)?.user()
+    }
+
+    /// What ties files to each of the user's jobs.
+    pub fn creators_of(&self, user: Uid) -> Vec<FileCreator> {
+        self.descent.creators(|job| self.user_of(job) == Some(user)).into_values().collect()
     }
 
     /// What the controller has said of the job since it fell silent.

@@ -16,7 +16,7 @@ use crate::domain::model::jobs::NodeState;
 use crate::domain::outcome::PossibleJob;
 use crate::domain::processes::ProcessEntry;
 use crate::domain::proof::user_jobs::ControllersWord;
-use crate::domain::proof::victims::is_killable_orphan;
+use crate::domain::proof::victims::{is_killable_container, is_killable_orphan};
 use crate::domain::report::{Excuse, Finding, FindingKind, JobReport, State};
 use crate::domain::scheduler::ProofOfEnd;
 use crate::domain::text::{bytes, count, list, span};
@@ -43,7 +43,8 @@ impl ProcessState {
             let finding = self.device_finding(node, holder, group)?;
             Some(Finding { evidence: finding.evidence + &robbed(&group.entries), ..finding })
         });
-        orphans.chain(outside).chain(holders).collect()
+        let scripts = super::scripts::findings(node, &owners.scripts);
+        orphans.chain(outside).chain(holders).chain(scripts).collect()
     }
 
     /// The jobs that have processes and no cgroup, each with its scheduler's name.
@@ -134,25 +135,29 @@ impl ProcessState {
             .descent
             .facts(job.instance)
             .map(|facts| facts.question(key, job.scope(), &policy.schedulers, &node.roots));
-        let has_victims =
-            |user| job.group.entries.iter().any(|entry| is_killable_orphan(entry, user));
+        let needed = self
+            .user_of(job.instance)
+            .map(|user| repairs_needed(job.group, user))
+            .unwrap_or_default();
+        let missing = needed.iter().filter(|&&repair| !policy.daemon_enforces(repair));
+        let missing = Vec::from_iter(missing.map(|&repair| policy.how_to_enforce(repair)));
         let by_hand = |reason: &str| format!("end them by hand: {reason}");
         match (key.scheduler.end, question, self.user_of(job.instance)) {
             (ProofOfEnd::SelfManaged, ..) => by_hand("a release ends only what is in the job"),
             (ProofOfEnd::Never, ..) => by_hand(REPORT_ONLY),
             (ProofOfEnd::Controller(_), Some(Err(reason)), _) => by_hand(reason.0),
             (.., None) => by_hand("it is not known which user the job ran as"),
-            (.., Some(user)) if !has_victims(user) => {
+            _ if needed.is_empty() => {
                 by_hand("they are not the job's user's, or are never signalled")
             }
             _ if let Some(reason) = self.users_other_job(node, job) => format!(
                 "they are not killed while their user may have a job here, which may be using them: {}",
                 name_job(&reason)
             ),
-            _ if policy.daemon_enforces(Repair::KillOrphans) => {
+            _ if missing.is_empty() => {
                 "the daemon kills them once it has proof that the job has ended".to_owned()
             }
-            _ => format!("end them by hand, or {}", policy.how_to_enforce(Repair::KillOrphans)),
+            _ => format!("end them by hand, or {}", missing.join(", and ")),
         }
     }
 
@@ -164,7 +169,7 @@ impl ProcessState {
             format!("no {} for {}", job.instance.job.scheduler.supervisor(), lasted(group)),
         ];
         facts.extend(self.answer(node, job).map(|answer| answer.verdict.to_string()));
-        facts.extend(group.describe_attempt());
+        facts.extend(group.attempts.describe().or(group.container_attempts.describe()));
         facts.join("; ")
     }
 
@@ -219,7 +224,7 @@ impl ProcessState {
             Verdict::Ended => "the controller lists none for the user".to_owned(),
             other => other.to_string(),
         }));
-        facts.extend(group.describe_attempt());
+        facts.extend(group.attempts.describe());
         facts.join("; ")
     }
 
@@ -267,11 +272,23 @@ impl ProcessState {
             }
             Holder::Container(id) => {
                 finding.container = Some(id.clone());
-                "stop the container through its runtime: cgsteward never signals one"
+                "stop the container through its runtime: it is not known to descend from a job"
             }
         };
         Some(Finding { advice: advice.to_owned(), ..finding })
     }
+}
+
+/// The repairs that it takes to kill those of a job's orphans that may be killed.
+fn repairs_needed(orphans: &UnownedGroup, user: Uid) -> Vec<Repair> {
+    let has = |is_victim: fn(&ProcessEntry, Uid) -> bool| {
+        orphans.entries.iter().any(|entry| is_victim(entry, user))
+    };
+    let needs = [
+        (Repair::KillOrphans, has(is_killable_orphan)),
+        (Repair::KillContainers, has(is_killable_container)),
+    ];
+    needs.into_iter().filter_map(|(repair, is_needed)| is_needed.then_some(repair)).collect()
 }
 
 /// What the controllers have said of a user since the group was first seen.

@@ -2,16 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::domain::action::ActionResult;
 use crate::domain::ids::{ProcessId, Time};
-use crate::domain::outcome::Outcome;
+use crate::domain::model::attempts::Attempts;
 use crate::domain::processes::{ProcessEntry, ProcessTable};
 use crate::domain::proof::job_end::Silence;
-
-const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
-const MAX_RETRY_DELAY: Duration = Duration::from_mins(10);
 
 pub struct UnownedGroup {
     /// The oldest process comes first.
@@ -26,9 +21,9 @@ pub struct UnownedGroup {
     pub clear_since: Option<Time>,
     /// For a job's files, whether the last answer about users listed another job of its user.
     pub is_user_listed: bool,
-    /// When the last kill or purge ended, and what came of it.
-    pub last_attempt: Option<(Time, Outcome)>,
-    attempts: u32,
+    pub attempts: Attempts,
+    /// For orphans, the attempts to kill their containers.
+    pub container_attempts: Attempts,
 }
 
 impl UnownedGroup {
@@ -58,8 +53,8 @@ impl UnownedGroup {
             unlisted_since: None,
             clear_since: None,
             is_user_listed: false,
-            last_attempt: None,
-            attempts: 0,
+            attempts: Attempts::default(),
+            container_attempts: Attempts::default(),
         }
     }
 
@@ -75,64 +70,5 @@ impl UnownedGroup {
     /// Takes when the controller was asked, if its latest answer lists no job.
     pub fn note_unlisted(&mut self, asked: Option<Time>) {
         self.unlisted_since = asked.map(|asked| self.unlisted_since.unwrap_or(asked));
-    }
-
-    /// When the next attempt may be made. `None` after a dry run, and until a reading has shown the
-    /// effect of the last attempt.
-    pub fn attempt_allowed_at(&self) -> Option<Time> {
-        match &self.last_attempt {
-            None => Some(self.silence.since),
-            Some((_, Outcome::DryRun)) => None,
-            Some((then, _)) => {
-                let delay = (MIN_RETRY_DELAY * (1 << self.attempts.min(16))).min(MAX_RETRY_DELAY);
-                (self.silence.last_seen > *then).then_some(*then + delay)
-            }
-        }
-    }
-
-    pub fn describe_attempt(&self) -> Option<String> {
-        Some(format!("last attempt: {}", self.last_attempt.as_ref()?.1.reason()?))
-    }
-
-    pub fn record_attempt(&mut self, result: &ActionResult, now: Time) {
-        let backs_off = self.last_attempt.is_some() && !result.outlasted_proof();
-        self.attempts = if backs_off { self.attempts.saturating_add(1) } else { 0 };
-        self.last_attempt = Some((now, result.outcome.clone()));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::domain::action::{Action, Operation, OutsideKill};
-    use crate::domain::ids::Uid;
-    use crate::domain::outcome::{Effect, Refusal};
-
-    /// The seconds for which each of four such attempts in a row puts off the next.
-    fn delays(outcome: &Outcome, changed: bool) -> [u64; 4] {
-        let now = Time(Duration::ZERO);
-        let mut group = UnownedGroup::new(now);
-        let kill = OutsideKill {
-            user: Uid(1000),
-            user_name: String::new(),
-            processes: BTreeSet::new(),
-            user_unlisted: now,
-        };
-        let action = Action::new(Operation::KillOutside(kill), "");
-        let effect = Effect { changed, ..Effect::default() };
-        let result = ActionResult { action, outcome: outcome.clone(), effect };
-        group.silence.last_seen = now + MIN_RETRY_DELAY;
-        [(); 4].map(|()| {
-            group.record_attempt(&result, now);
-            group.attempt_allowed_at().unwrap().since(now).as_secs()
-        })
-    }
-
-    #[test]
-    fn only_an_action_that_got_on_until_its_proof_expired_does_not_back_off() {
-        let expired = Refusal::ProofExpired.into();
-        assert_eq!(delays(&expired, true), [1; 4]);
-        assert_eq!(delays(&expired, false), [1, 2, 4, 8]);
-        assert_eq!(delays(&Outcome::Done, true), [1, 2, 4, 8]);
     }
 }

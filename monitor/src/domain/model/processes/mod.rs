@@ -11,6 +11,7 @@ mod outside;
 mod owners;
 mod prologs;
 mod reading;
+mod scripts;
 mod untraced;
 
 pub use self::descent::DescentTable;
@@ -24,6 +25,7 @@ use self::owners::Owners;
 pub use self::owners::Reading;
 use self::reading::ReadingPlanner;
 use super::agenda::Agenda;
+use super::attempts::Attempts;
 use super::history::Runs;
 use super::jobs::NodeState;
 use crate::domain::action::{ActionResult, Operation};
@@ -63,7 +65,9 @@ impl Processes {
     /// A dry run is proposed again. The exemptions may have changed, so each user starts afresh.
     pub fn reconfigure(&mut self) {
         self.reading.request();
-        self.state.owners.orphans.values_mut().for_each(|group| group.last_attempt = None);
+        for group in self.state.owners.orphans.values_mut() {
+            (group.attempts, group.container_attempts) = (Attempts::default(), Attempts::default());
+        }
         self.state.owners.outside.clear();
     }
 
@@ -174,7 +178,7 @@ impl Processes {
         record.unmarked = state.descent.forget_marks(before);
         record.checkpoint = state.descent.checkpoint(node);
         self.reading.record = (!record.is_empty()).then_some(record);
-        state.owners.groups().for_each(|group| self.reading.watch(group, grace, now));
+        state.owners.groups().for_each(|group| self.reading.watch(group.silence, grace, now));
         Some(reading)
     }
 
@@ -196,7 +200,7 @@ impl Processes {
 
     pub fn on_result(&mut self, result: &ActionResult, now: Time) {
         match &result.action.operation {
-            Operation::KillOrphans(kill) => {
+            Operation::KillOrphans(kill) | Operation::KillContainers(kill) => {
                 self.orphans.on_result(&mut self.state, kill, result, now)
             }
             Operation::KillOutside(kill) => {

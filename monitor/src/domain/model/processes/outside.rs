@@ -57,8 +57,10 @@ impl OutsidePlanner {
         agenda: &mut Agenda,
     ) -> Option<Action> {
         let now = agenda.now;
-        let allowed_at =
-            group.attempt_allowed_at()?.max(node.budget_free_at(Repair::KillOutside, now)?);
+        let allowed_at = group
+            .attempts
+            .allowed_at(group.silence)?
+            .max(node.budget_free_at(Repair::KillOutside, now)?);
         if self.is_busy || !agenda.has_come(allowed_at) {
             return None;
         }
@@ -83,7 +85,7 @@ impl OutsidePlanner {
     ) {
         self.is_busy = false;
         if let Some(group) = state.owners.outside.get_mut(&kill.user) {
-            group.record_attempt(result, now);
+            group.attempts.record(result, now);
         }
     }
 }

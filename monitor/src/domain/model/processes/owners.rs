@@ -11,7 +11,7 @@ use crate::domain::descent::{Descent, JobInstance};
 use crate::domain::ids::Uid;
 use crate::domain::job::JobKey;
 use crate::domain::model::jobs::{JobState, NodeState};
-use crate::domain::processes::{ProcessEntry, ProcessTable, RunningJob, Spared};
+use crate::domain::processes::{ProcessEntry, ProcessTable, RunningJob, SchedulerScript, Spared};
 use crate::domain::proof::job_end::check_no_life;
 use crate::domain::proof::user_jobs::PresentJobs;
 use crate::domain::proof::victims::is_killable_outside;
@@ -29,6 +29,7 @@ pub struct Owners {
     pub outside: BTreeMap<Uid, UnownedGroup>,
     pub holders: BTreeMap<Holder, UnownedGroup>,
     pub user_names: BTreeMap<Uid, String>,
+    pub scripts: Vec<SchedulerScript>,
     /// What the last reading could not see.
     pub gaps: Vec<String>,
     /// How many processes the kernel follows.
@@ -127,6 +128,7 @@ impl Owners {
             outside: UnownedGroup::follow(before.outside, outside, table, UnownedGroup::has_any_of),
             holders: UnownedGroup::follow(before.holders, holders, table, UnownedGroup::has_any_of),
             user_names: table.users.clone(),
+            scripts: table.scripts.clone(),
             gaps: gaps(table),
             followed: table.kernel.as_ref().map(|kernel| kernel.processes),
         };

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::group::UnownedGroup;
 use crate::domain::descent::DescentRecord;
 use crate::domain::ids::Time;
 use crate::domain::model::agenda::SETTLE;
 use crate::domain::model::jobs::NodeState;
 use crate::domain::model::task::Task;
+use crate::domain::proof::job_end::Silence;
 
 /// While some processes have no running job, the grace period is the interval, within these bounds.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
@@ -81,8 +81,8 @@ impl ReadingPlanner {
     }
 
     /// Brings the next reading forward, so that it follows a group and confirms it after the grace period.
-    pub fn watch(&mut self, group: &UnownedGroup, grace: Duration, now: Time) {
-        let grace_ends = group.silence.since + grace;
+    pub fn watch(&mut self, silence: Silence, grace: Duration, now: Time) {
+        let grace_ends = silence.since + grace;
         let wanted = if grace_ends > self.last_reading {
             grace_ends.min(now + MAX_INTERVAL)
         } else {

@@ -10,6 +10,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(27);
 #[derive(Default)]
 pub struct Callers {
     pub calls: Vec<SimulatedCall>,
+    /// The user whom each call names as its job's.
+    pub user: Option<Uid>,
 }
 
 pub struct SimulatedCall {
@@ -26,6 +28,7 @@ impl Callers {
         let supervisor = if job_id.is_some() { None } else { supervisor };
         let caller = Caller {
             process,
+            user: self.user,
             run_id: None,
             runner: None,
             node: String::new(),
@@ -77,9 +80,16 @@ impl Callers {
 
     /// Asserts that an action is for the caller's own job, and that the caller still waits.
     pub fn check(&self, epilog: &Epilog, action: &Action, now: Time) {
-        let job = action.subject().job().unwrap();
-        assert_eq!(job.scheduler, epilog.scheduler);
-        assert!(epilog.job_id.as_ref().is_none_or(|id| *id == job.name.to_string()), "another job");
+        if let Some((_, purge)) = action.operation.as_user_purge() {
+            assert_eq!(Some(purge.user), epilog.caller.user, "another user");
+        } else {
+            let job = action.subject().job().unwrap();
+            assert_eq!(job.scheduler, epilog.scheduler);
+            assert!(
+                epilog.job_id.as_ref().is_none_or(|id| *id == job.name.to_string()),
+                "another job"
+            );
+        }
         assert!(now < epilog.until && self.of(epilog).answer.is_none(), "the call was over");
     }
 

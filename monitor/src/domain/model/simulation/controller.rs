@@ -22,7 +22,14 @@ pub fn answer(
         verdicts.insert(question.id.clone(), verdict);
     }
     let lists_users = query.asks_for_users && query.scheduler == key(0).scheduler;
-    let users = lists_users.then(|| if is_down { Err(down) } else { Ok(users()) });
+    let users = lists_users.then(|| {
+        if is_down {
+            Err(down)
+        } else {
+            let users = users();
+            Ok(ListedUsers { pending: users.pending.filter(|_| query.asks_for_pending), ..users })
+        }
+    });
     Input::ControllerAnswered(ControllerAnswer { asked: now, query, verdicts, users })
 }
 

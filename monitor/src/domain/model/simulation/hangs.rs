@@ -124,7 +124,7 @@ fn a_task_that_hangs_is_reported_and_holds_up_only_what_needs_its_result() {
 fn needs_result_of(kind: TaskKind) -> &'static [TaskKind] {
     use TaskKind::*;
     match kind {
-        AskController => &[Act, SurveyForEpilogs],
+        AskController => &[Act, SurveyForEpilogs, SurveyUsersForEpilogs, EmptyBins],
         Inspect | ReadSupervisors => &[
             Inspect,
             ReadSupervisors,
@@ -136,12 +136,13 @@ fn needs_result_of(kind: TaskKind) -> &'static [TaskKind] {
             ReadFences,
             WriteGpuMapping,
         ],
-        ReadForEpilogs => &[SurveyForEpilogs],
+        ReadForEpilogs => &[SurveyForEpilogs, SurveyUsersForEpilogs],
         // The supervisors are polled only while a job is known, and these jobs have no cgroup.
         ReadProcesses | RecordDescent => &[
             ReadProcesses,
             RecordDescent,
             ReadLeftovers,
+            SurveyUsers,
             ReadSupervisors,
             ReadFences,
             WriteGpuMapping,

@@ -112,7 +112,18 @@ fn a_daemon_that_has_just_started_rules_out_no_kind_before_it_has_read_the_evide
     // This world's processes can never be read.
     world.apply(Step::ProcessesExit(1));
     world.run_normally(GRACE * 2);
-    let of_processes = [Escaped, Orphan, OutsideJob, DeviceHeld, LeftoverMemory, DeviceUnfenced];
+    let of_processes = [
+        Escaped,
+        Orphan,
+        OutsideJob,
+        DeviceHeld,
+        LeftoverMemory,
+        DeviceUnfenced,
+        LeftoverIpc,
+        LeftoverFiles,
+        LeftoverMount,
+        HungScript,
+    ];
     assert_eq!(world.verdict().undecided, of_processes.map(FindingKind::name));
 }
 

@@ -548,6 +548,9 @@ impl World {
             task @ (Task::RecordDescent(_)
             | Task::ReadLeftovers(_)
             | Task::SurveyForEpilogs(_)
+            | Task::SurveyUsers(_)
+            | Task::SurveyUsersForEpilogs(_)
+            | Task::EmptyBins { .. }
             | Task::ReadFences { .. }
             | Task::WriteGpuMapping(_)) => {
                 panic!("{task:?} without a reading")

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::domain::ids::{FileId, Uid};
 use crate::domain::leftovers::{
-    MadeObject, MemoryObject, ObjectId, ObjectKind, ObjectName, Parent, Survey,
+    LeftoverObject, MadeObject, ObjectId, ObjectKind, ObjectName, Parent, Survey,
 };
 
 pub const ROOT: u64 = 1;
@@ -126,7 +126,7 @@ impl Tmpfs {
                     ObjectKind::Sysv => ObjectId::Segment(inode.try_into().unwrap()),
                     _ => ObjectId::File(file_id(inode)),
                 },
-                object: MemoryObject { kind, name, bytes: 1, uid },
+                object: LeftoverObject { kind, name, bytes: 1, uid },
                 names: names.iter().take(1).map(|((_, name), _)| vec![*name]).collect(),
                 parent: names.first().map(|&(&(directory, _), _)| Parent {
                     id: file_id(directory),

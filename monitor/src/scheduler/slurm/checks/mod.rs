@@ -1,8 +1,10 @@
 //! Reads `slurm.conf` and `cgroup.conf`, and checks them against this node.
 
+mod logind;
 mod memory;
 mod pam;
 mod phantom;
+mod plugins;
 mod settings;
 
 use std::path::Path;
@@ -13,7 +15,8 @@ use self::settings::Settings;
 use super::{SLURM, Slurm};
 use crate::domain::checks::Status;
 use crate::domain::report::{Finding, FindingKind};
-use crate::domain::text::printable;
+use crate::domain::text::{bytes, printable};
+use crate::kernel::system;
 use crate::scheduler::checks::{Checker, read};
 use crate::scheduler::slurm::cluster::{self, Cluster, USUAL_PLACES};
 use crate::scheduler::slurm::conf::Conf;
@@ -27,7 +30,7 @@ pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
     }
     let Some(file) = cluster::conf_to_check(config, checker.trusted) else {
         let detail = format!("no slurm.conf; looked for {}", USUAL_PLACES.join(", "));
-        checker.result.note("Slurm", checker.status_without_config(), detail);
+        checker.note_no_config("Slurm", controller::find_slurmd(config).is_some(), detail);
         return Ok(());
     };
     let beside = file.with_file_name("cgroup.conf");
@@ -63,10 +66,15 @@ pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
 
     let settings = Settings { slurm, cgroup, version: version.ok() };
     checker.result.notes.extend(settings.ignored_keys());
+    let (plugins_checked, plugins) = plugins::check(config, checker, &settings);
     for (name, passed, found) in [
         ("Slurm keys", "slurmd takes each key of cgroup.conf", settings.key_findings()),
         ("Slurm kernel memory", "no limit is set on it", Vec::from_iter(settings.kmem_finding())),
-        ("Slurm plugins", "they load, and enforce each limit", settings.plugin_findings()),
+        (
+            "Slurm plugins",
+            plugins_checked,
+            settings.plugin_findings().into_iter().chain(plugins).collect(),
+        ),
     ] {
         expect_none_for_version(checker, &settings, name, passed, found);
     }
@@ -75,6 +83,7 @@ pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
     }
     memory::find_offer(config, checker, &settings);
     pam::check_adoption(checker);
+    logind::check(checker);
     phantom::check_allocation(
         checker,
         &Cluster::of(config, &file),
@@ -115,7 +124,8 @@ fn check_node(config: &Slurm, checker: &mut Checker, settings: &Settings) {
     expect_none_for_version(checker, settings, "Slurm controllers", passed, found);
 
     if settings.constrains("ConstrainRAMSpace") && settings.schedules_memory() {
-        let unlimited = checker.unlimited_jobs(checker.running_jobs(), "ConstrainRAMSpace=yes");
+        let mut unlimited = checker.unlimited_jobs(checker.running_jobs(), "ConstrainRAMSpace=yes");
+        unlimited.extend(swap_finding(checker, settings));
         checker.result.expect_none(
             "Slurm limits",
             "each running job has a memory limit",
@@ -127,6 +137,23 @@ fn check_node(config: &Slurm, checker: &mut Checker, settings: &Settings) {
         checker.check_delegation("slurmd.service", config.timeout);
     }
     pam::check(checker);
+}
+
+/// Without a limit on swap, a job that reaches its limit on RAM goes on in swap.
+fn swap_finding(checker: &Checker, settings: &Settings) -> Option<Finding> {
+    if checker.options.confined || settings.constrains("ConstrainSwapSpace") {
+        return None;
+    }
+    let swap = system::meminfo("SwapTotal").filter(|&swap| swap > 0)?;
+    let evidence = format!(
+        "this node has {} of swap, and cgroup.conf has ConstrainRAMSpace without ConstrainSwapSpace, so a job can use all of that beyond its limit",
+        bytes(swap)
+    );
+    Some(SLURM.finding(
+        FindingKind::Unlimited,
+        evidence,
+        "set `ConstrainSwapSpace=yes` in cgroup.conf, or turn swap off",
+    ))
 }
 
 fn mount_point_finding(checker: &Checker, settings: &Settings) -> Option<Finding> {

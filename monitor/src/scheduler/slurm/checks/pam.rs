@@ -24,6 +24,10 @@ pub fn check(checker: &mut Checker) {
     checker.result.expect_none("PAM", "pam_systemd does not undo pam_slurm_adopt", found);
 }
 
+pub fn ssh_makes_sessions() -> bool {
+    ssh_modules(PAM.as_ref()).iter().any(|(_, name)| name.ends_with("pam_systemd.so"))
+}
+
 /// It is no finding, since a site may want it so.
 pub fn check_adoption(checker: &mut Checker) {
     let modules = ssh_modules(PAM.as_ref());

@@ -21,7 +21,7 @@ impl Settings {
         self.version.is_some_and(|version| version.release < release)
     }
 
-    fn is_since(&self, release: (u8, u8)) -> bool {
+    pub fn is_since(&self, release: (u8, u8)) -> bool {
         self.version.is_some_and(|version| version.release >= release)
     }
 
@@ -81,14 +81,20 @@ impl Settings {
 
     pub fn key_findings(&self) -> Vec<Finding> {
         let slurm = self.slurm_name();
-        let syntax =
-            self.slurm.refusals.iter().chain(&self.cgroup.refusals).map(|(line, reason)| {
-                SLURM.finding(
-                    FindingKind::Config,
-                    format!("{line}: {slurm} will not start: {reason}"),
-                    format!("correct {line}"),
-                )
-            });
+        // From 25.05 this flag makes Slurm pass over such an include, in any file but slurm.conf.
+        let is_silenced = self.names("DebugFlags", "glob_silence") && !self.is_before((25, 5));
+        let cgroup = self
+            .cgroup
+            .refusals
+            .iter()
+            .filter(|(line, _)| !is_silenced || !self.cgroup.patterns.contains(line));
+        let syntax = self.slurm.refusals.iter().chain(cgroup).map(|(line, reason)| {
+            SLURM.finding(
+                FindingKind::Config,
+                format!("{line}: {slurm} will not start: {reason}"),
+                format!("correct {line}"),
+            )
+        });
         let keys = self.cgroup.entries.iter().filter_map(|entry @ Entry { key, value, line }| {
             let (effect, advice) = match keys::judge(entry, self.version) {
                 Verdict::Fine | Verdict::Ignored => return None,
@@ -235,5 +241,30 @@ impl Settings {
                 format!("set `TaskPlugin={plugins}` in slurm.conf, and restart Slurm"),
             )
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn glob_silence_allows_a_pattern_from_25_05_and_only_outside_slurm_conf() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let findings = |slurm, cgroup, version: &str| {
+            let read = |text: &str| {
+                std::fs::write(&file, text).unwrap();
+                Conf::read(file.path()).unwrap()
+            };
+            Settings { slurm: read(slurm), cgroup: read(cgroup), version: version.parse().ok() }
+                .key_findings()
+                .len()
+        };
+        let (flag, pattern) = ("DebugFlags=Steps,GLOB_SILENCE", "Include cgroup.d/*.conf");
+        assert_eq!(findings(flag, pattern, "25.05"), 0);
+        assert_eq!(findings(flag, pattern, "24.11"), 1);
+        assert_eq!(findings("", pattern, "25.05"), 1);
+        assert_eq!(findings(flag, "Include gone.conf", "25.05"), 1);
+        assert_eq!(findings("DebugFlags=GLOB_SILENCE\nInclude *.conf", "", "25.05"), 1);
     }
 }

@@ -6,6 +6,7 @@ mod epilogs;
 mod purges;
 mod takeover;
 mod untraced;
+mod users;
 
 use super::*;
 use crate::domain::action::{EndedJob, OrphanKill, OutsideKill, Purge};
@@ -18,6 +19,7 @@ use crate::domain::leftovers::{FileCreator, Kept, LeftoverSummary};
 use crate::domain::processes::{
     JobLocation, KernelLineages, Location, ProcessEntry, ProcessTable, RunningJob, Spared,
 };
+use crate::domain::proof::user_gone::check_user_is_gone;
 use crate::domain::proof::user_jobs::PresentJobs;
 use crate::domain::proof::victims;
 use crate::domain::report::FindingKind;
@@ -122,6 +124,10 @@ pub struct World {
     allocations: Vec<Uid>,
     /// The users of pending jobs that ask for this node.
     pending: Vec<Uid>,
+    /// The users who have an entry in a scratch directory.
+    scratch: BTreeSet<Uid>,
+    /// The users of jobs that are completing, and whose epilogs have not called.
+    completing: Vec<Uid>,
     saved: Vec<SavedDescent>,
     checkpoint: Option<Checkpoint>,
     /// Each event that a daemon has taken from `events`.
@@ -167,6 +173,8 @@ impl World {
             files: Vec::new(),
             allocations: Vec::new(),
             pending: Vec::new(),
+            scratch: BTreeSet::new(),
+            completing: Vec::new(),
             saved: Vec::new(),
             checkpoint: None,
             journal: Vec::new(),
@@ -387,6 +395,7 @@ impl World {
                     "an epilog shortened `keep_for`"
                 );
             }
+            Operation::PurgeScratch(purge) => self.check_user_purge(action, purge),
             _ => panic!("{action:?}"),
         }
     }
@@ -451,6 +460,7 @@ impl World {
             supervises: None,
             spared: None,
             is_exempt: false,
+            rootless: None,
             devices: process.holds.clone(),
         };
         let mut entries: Vec<_> = self.processes.iter().map(|(id, one)| entry(*id, one)).collect();
@@ -481,6 +491,7 @@ impl World {
             users: BTreeMap::new(),
             kernel: Some(KernelLineages { in_use, of_files, ..KernelLineages::default() }),
             unreadable: 0,
+            scripts: Vec::new(),
             devices: self.devices.clone(),
         }
     }
@@ -519,9 +530,16 @@ impl World {
                     listed.map(|job| self.user(job)).chain(self.allocations.clone()).collect();
                 controller::answer(query, self.now, self.controller_down, verdict, || ListedUsers {
                     active: all.clone(),
-                    all,
+                    all: all.iter().chain(&self.completing).copied().collect(),
+                    pending: Some(self.pending_jobs()),
                     of_jobs: (0..self.jobs.len())
+                        .filter(|_| self.callers.user.is_none())
                         .map(|job| ((key(job).scheduler.name, job.to_string()), USERS[job % 2]))
+                        .chain(
+                            self.completing
+                                .iter()
+                                .map(|&user| ((key(0).scheduler.name, "99".to_owned()), user)),
+                        )
                         .collect(),
                 })
             }
@@ -536,6 +554,11 @@ impl World {
                 self.mapping = mapping;
                 Input::GpuMappingWritten(Ok(()))
             }
+            Task::SurveyUsers(query) => Input::UsersSurveyed(Ok(self.survey_users(&query))),
+            Task::SurveyUsersForEpilogs(query) => {
+                Input::UsersSurveyedForEpilogs(Ok(self.survey_users(&query)))
+            }
+            Task::EmptyBins { .. } => Input::BinsEmptied(Vec::new()),
             Task::SampleJobs(_) => Input::Sampled(Default::default()),
             Task::ReadLeftovers(jobs) => Input::Leftovers(Ok(self.survey(jobs))),
             Task::SurveyForEpilogs(jobs) => {
@@ -591,7 +614,12 @@ impl World {
             let unseen_jobs =
                 if epilog.is_hook() { UnseenJobs::Impossible } else { UnseenJobs::AskController };
             if has_orphans || self.files.iter().any(|(by, _)| job.lineages.contains(by)) {
-                reading.descendants.push(DescendantsLeft { job, has_orphans, unseen_jobs });
+                reading.descendants.push(DescendantsLeft {
+                    job,
+                    has_orphans,
+                    has_containers: false,
+                    unseen_jobs,
+                });
             }
         }
         reading
@@ -635,6 +663,11 @@ impl World {
                     return Err(Refusal::Kept(Kept::Descendant));
                 }
                 self.files.retain(|(by, _)| !lineages.contains(by));
+                Vec::new()
+            }
+            Operation::PurgeScratch(purge) => {
+                check_user_is_gone(purge, &table, &jobs)?;
+                self.scratch.remove(&purge.user);
                 Vec::new()
             }
             _ => panic!("{action:?}"),
@@ -701,12 +734,15 @@ impl super::hangs::Story for World {
         let mut world = Self::keeping_nothing().with_gpus();
         world.fence(0, &[0]);
         world.fence(2, &[1]);
+        world.model.node.policy.enforce.insert(Repair::PurgeScratch);
+        world.callers.user = Some(USERS[1]);
         world.apply(Step::RunNormally(1));
         world
     }
 
     fn tell_once(&mut self) {
         use self::Step::*;
+        self.scratch.insert(USERS[1]);
         self.go_on([
             Launch(0),
             DropEvent,

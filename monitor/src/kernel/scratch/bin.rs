@@ -1,0 +1,123 @@
+//! A bin takes one user's entries out of sight before they are deleted.
+//!
+//! It is a directory of root's beside them, and its own journal, since a disk outlives a reboot. Its
+//! name has the user's uid. Its sticky bit says that all that is in it has passed the last check. Its
+//! `flock` says that a daemon is at work on it.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+
+use super::{Directory, Metadata, look_up, lstat};
+use crate::domain::ids::{FileId, Uid};
+
+const PREFIX: &str = ".cgsteward-scratch-";
+/// What is kept of a name that has to make room for a suffix.
+const MAX_STEM_BYTES: usize = 200;
+
+pub struct Bin {
+    /// The directory that the entries came from.
+    pub parent: Directory,
+    /// The directory that they are in now. That is `parent` if the disk had no room for a bin.
+    pub holder: Directory,
+    name: String,
+    is_directory: bool,
+}
+
+/// The user whose entries a bin of this name has.
+pub fn bin_user(name: &CStr) -> Option<Uid> {
+    name.to_str().ok()?.strip_prefix(PREFIX)?.split_once('-')?.0.parse().ok().map(Uid)
+}
+
+impl Bin {
+    pub fn create(parent: &Directory, user: Uid) -> io::Result<Self> {
+        let name = format!("{PREFIX}{}-{:016x}", user.0, fastrand::u64(..));
+        match fs::mkdirat(&parent.descriptor, &name, Mode::RWXU) {
+            Ok(()) => Self::open(parent, &CString::new(name)?)?.ok_or(Errno::BUSY.into()),
+            // A full disk is what a purge is for, so its entries are only given hidden names.
+            Err(Errno::NOSPC | Errno::DQUOT) => Ok(Self {
+                parent: parent.clone(),
+                holder: parent.clone(),
+                name,
+                is_directory: false,
+            }),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Gives `None` if a daemon is at work on it.
+    pub fn open(parent: &Directory, name: &CStr) -> io::Result<Option<Self>> {
+        let found = look_up(&parent.descriptor, name, OFlags::DIRECTORY, parent.mount_id)?;
+        let metadata = Metadata::from(fs::fstat(&found)?);
+        if metadata.uid != Uid::ROOT || metadata.mode & 0o077 != 0 {
+            return Err(Errno::PERM.into());
+        }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let opened = fs::openat(&found, c".", flags, Mode::empty())?;
+        match fs::flock(&opened, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK) => return Ok(None),
+            locked => locked?,
+        }
+        let holder = Directory {
+            path: parent.path_of(name),
+            descriptor: Arc::new(opened),
+            ..parent.clone()
+        };
+        let name = name.to_string_lossy().into_owned();
+        Ok(Some(Self { parent: parent.clone(), holder, name, is_directory: true }))
+    }
+
+    /// Gives the entry's name in `holder`. No call renames by inode, so check `entry` there again.
+    pub fn hide(&self, name: &CStr, entry: FileId) -> io::Result<CString> {
+        if lstat(&self.parent.descriptor, name)?.id != entry {
+            return Err(Errno::NOENT.into());
+        }
+        let hidden = match self.is_directory {
+            true => name.to_owned(),
+            false => CString::new(format!("{}.{}", self.name, entry.inode))?,
+        };
+        let (from, to) = (&self.parent.descriptor, &self.holder.descriptor);
+        fs::renameat_with(from, name, to, &hidden, RenameFlags::NOREPLACE)?;
+        Ok(hidden)
+    }
+
+    /// Gives the name that the entry has then, which is a new one if its own has been taken.
+    pub fn put_back(&self, hidden: &CStr, name: &CStr) -> io::Result<CString> {
+        let (from, to) = (&self.holder.descriptor, &self.parent.descriptor);
+        let rename =
+            |name: &CStr| fs::renameat_with(from, hidden, to, name, RenameFlags::NOREPLACE);
+        match rename(name) {
+            Err(Errno::EXIST) => {
+                let mut other = name.to_bytes().to_vec();
+                other.truncate(MAX_STEM_BYTES);
+                other.extend(format!(".kept-{:08x}", fastrand::u32(..)).bytes());
+                let other = CString::new(other)?;
+                Ok(rename(&other).map(|()| other)?)
+            }
+            renamed => Ok(renamed.map(|()| name.to_owned())?),
+        }
+    }
+
+    /// From here on, a crash leaves what is in the bin to be deleted, and not put back.
+    pub fn commit(&self) -> io::Result<()> {
+        if self.is_directory {
+            fs::fchmod(&self.holder.descriptor, Mode::RWXU | Mode::SVTX)?;
+        }
+        Ok(())
+    }
+
+    pub fn is_committed(&self) -> io::Result<bool> {
+        Ok(Mode::from_raw_mode(fs::fstat(&self.holder.descriptor)?.st_mode).contains(Mode::SVTX))
+    }
+
+    /// Fails with ENOTEMPTY if the bin holds anything.
+    pub fn remove(&self) -> io::Result<()> {
+        if self.is_directory {
+            fs::unlinkat(&self.parent.descriptor, &self.name, AtFlags::REMOVEDIR)?;
+        }
+        Ok(())
+    }
+}
