@@ -60,6 +60,22 @@ groups:
           summary: An ended job's files still take memory on {{ $labels.instance }}
           runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#leftover_memory'
 
+      - alert: CgstewardUserLeftovers
+        expr: cgsteward_findings{kind=~"leftover_ipc|leftover_files|leftover_mount"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A user with no job still has {{ $labels.kind }} on {{ $labels.instance }}
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#what-a-user-left'
+
+      - alert: CgstewardHungScript
+        expr: cgsteward_findings{kind="hung_script"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A Prolog or an Epilog does not end on {{ $labels.instance }}
+          runbook_url: '{{ or $externalLabels.cgsteward_docs "file:///usr/share/doc/cgsteward" }}/runbooks.md#hung_script'
+
       - alert: CgstewardMemoryShort
         expr: cgsteward_findings{kind="memory_short"} > 0
         for: 15m

@@ -86,6 +86,38 @@ tests:
   # On n2 it does not last.
   - interval: 1m
     input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="leftover_files"}', values: 0x9 1x39 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="leftover_files"}', values: 0x9 1x26 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardUserLeftovers, eval_time: 38m, exp_alerts: []} # too new
+      - {alertname: CgstewardUserLeftovers, eval_time: 55m, exp_alerts: []} # gone
+      - alertname: CgstewardUserLeftovers
+        eval_time: 42m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: leftover_files, severity: warning}
+            exp_annotations:
+              summary: A user with no job still has leftover_files on n1
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#what-a-user-left
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
+      - {series: 'cgsteward_findings{instance="n1", kind="hung_script"}', values: 0x9 1x24 0x20}
+      - {series: 'cgsteward_findings{instance="n2", kind="hung_script"}', values: 0x9 1x11 0x40}
+    alert_rule_test:
+      - {alertname: CgstewardHungScript, eval_time: 23m, exp_alerts: []} # too new
+      - {alertname: CgstewardHungScript, eval_time: 40m, exp_alerts: []} # gone
+      - alertname: CgstewardHungScript
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {instance: n1, kind: hung_script, severity: warning}
+            exp_annotations:
+              summary: A Prolog or an Epilog does not end on n1
+              runbook_url: file:///usr/share/doc/cgsteward/runbooks.md#hung_script
+
+  # On n2 it does not last.
+  - interval: 1m
+    input_series:
       - {series: 'cgsteward_findings{instance="n1", kind="stray"}', values: 0x9 1x19 0x20}
       - {series: 'cgsteward_findings{instance="n2", kind="stray"}', values: 0x9 1x8 0x40}
     alert_rule_test:

@@ -28,6 +28,7 @@ pub enum Need {
     /// Preemption can be switched on at run time, as from Linux 5.12.
     DynamicPreemption,
     Overlay,
+    FuseAndLoop,
     /// Not the kernel's: Slurm 22.05 lacks this value of `PrologFlags`.
     RunInJob,
 }
@@ -45,6 +46,9 @@ impl Need {
             }
             Self::DynamicPreemption => find_name(&btf(), "sched_dynamic_write").is_some(),
             Self::Overlay => read("/proc/filesystems").contains("overlay"),
+            Self::FuseAndLoop => {
+                ["/dev/fuse", "/dev/loop-control"].iter().all(|it| Path::new(it).exists())
+            }
             Self::RunInJob => !sh("slurmd -V").contains(" 22."),
             Self::KernelReclaim => is_v1() || Path::new("/sys/fs/cgroup/memory.reclaim").exists(),
         }

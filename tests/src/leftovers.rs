@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use crate::kernel::HugePages;
 use crate::steward::text;
 use crate::{read, sh, try_sh};
 
@@ -43,4 +44,39 @@ impl Drop for Tmpfs {
         // Debian's busybox has no ipcrm. This removes each segment whose creator has ended.
         sh("for on in 1 0; do echo $on >/proc/sys/kernel/shm_rmid_forced; done");
     }
+}
+
+/// How many semaphore sets, message queues, POSIX queues and files of huge pages there are.
+pub const COUNT_IPC: &str = "echo $(sed 1d /proc/sysvipc/sem | wc -l) $(sed 1d /proc/sysvipc/msg | wc -l) \
+    $(ls -A /dev/mqueue | wc -l) $(ls -A /dev/hugepages | wc -l)";
+
+/// A node with room for four semaphore sets, three message queues and four huge pages, until this is dropped.
+pub struct SmallIpcLimits {
+    _pages: HugePages,
+}
+
+impl SmallIpcLimits {
+    pub fn set() -> Self {
+        sh("set -e; echo 250 32000 32 4 >/proc/sys/kernel/sem; echo 3 >/proc/sys/kernel/msgmni
+            mkdir -p /dev/mqueue /dev/hugepages
+            grep -q /dev/mqueue /proc/mounts || mount -t mqueue none /dev/mqueue
+            mount -t hugetlbfs -o mode=1777 none /dev/hugepages");
+        Self { _pages: HugePages::reserve(8) }
+    }
+}
+
+impl Drop for SmallIpcLimits {
+    fn drop(&mut self) {
+        try_sh(
+            "echo 32000 1024000000 500 32000 >/proc/sys/kernel/sem; echo 32000 >/proc/sys/kernel/msgmni; umount -l /dev/hugepages",
+        );
+    }
+}
+
+/// A command that mounts a FUSE filesystem of alice's. It hangs while the shell's descriptor 3 is open
+/// anywhere, and is dead after that.
+pub fn mount_fuse(path: &str) -> String {
+    format!(
+        "exec 3<>/dev/fuse; mkdir -p {path}; mount -i -t fuse -o fd=3,rootmode=40000,user_id=1000,group_id=1000,allow_other none {path}"
+    )
 }

@@ -13,7 +13,7 @@ mv "$(find apt/files -type f -name 'vmlinuz*')" vmlinuz
 if [[ $NAME == *arm64 ]]; then
   depmod --basedir apt/files/usr "$(ls apt/files/usr/lib/modules)"
   mv apt/files/usr/lib/modules/* modules
-else # only overlayfs, which needs no other module, and which 7.3's package lacks
+else # only overlayfs, FUSE and loop devices, which need no other module, and which 7.3's package lacks
   mkdir modules
-  find apt/files -name 'overlay.ko*' -printf './%f:\n' -exec cp {} modules \; >modules/modules.dep
+  find apt/files \( -name 'overlay.ko*' -o -name 'fuse.ko*' -o -name 'loop.ko*' \) -printf './%f:\n' -exec cp {} modules \; >modules/modules.dep
 fi

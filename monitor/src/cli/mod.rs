@@ -78,7 +78,7 @@ enum Command {
     History(history::Flags),
     /// List the users' processes, each with its job and the devices that it holds
     Ps(ps::Flags),
-    /// List the tmpfs files and shared memory that ended jobs left
+    /// List the files, IPC objects and mounts that ended jobs and their users left
     Leftovers,
     /// Show where the node's memory is, by owner and by kind
     Memory,

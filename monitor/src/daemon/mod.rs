@@ -45,7 +45,7 @@ const PUBLISH_INTERVAL: Duration = Duration::from_millis(200);
 const TRIM_DELAY: Duration = Duration::from_secs(2);
 /// How long a stop waits for the tasks that have just ended, so that their results are logged.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long a stop may take to write the history, and again to save descent.
+/// How long a stop may take to put scratch files back, again to write the history, and again to save descent.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to look for what a `reclaim` command that was killed has left.
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(2);
@@ -181,8 +181,12 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     };
     info!("stopping");
     let stopped = now();
-    let shutdown = daemon.node.executor.shutdown.clone();
+    let executor = daemon.node.executor.clone();
+    let shutdown = executor.shutdown.clone();
     spawn_blocking(move || shutdown.request()).await?;
+    tokio::time::timeout(SAVE_TIMEOUT, spawn_blocking(move || executor.undo_unchecked_bins()))
+        .await
+        .ok();
     let finish = async {
         while let Some(Ok(returned)) = daemon.tasks.join_next().await {
             daemon.on_returned(returned);

@@ -152,6 +152,8 @@ pub enum Refusal {
     Kept(Kept),
     #[error("all of it stays, since {0}")]
     UserKept(Kept),
+    #[error("it is not known which files are in use: {0}")]
+    UseUnknown(String),
     #[error("its files or segments changed meanwhile")]
     FilesChanged,
     /// A crash ended a purge before it was committed.

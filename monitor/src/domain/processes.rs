@@ -55,6 +55,8 @@ pub struct Rootless {
     /// Whose container it is. The process may have one of that user's subordinate uids.
     pub user: Uid,
     pub is_runtime: bool,
+    /// Whether the site has exempted its user or its program.
+    pub is_exempt: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -98,7 +100,7 @@ pub struct ProcessEntry {
     pub spared: Option<Spared>,
     /// Whether `[kill]` exempts it, which `spared` does not say of a container's or a job's process.
     pub is_exempt: bool,
-    /// This is read only on request, and is never set for a process that the site has exempted.
+    /// This is read only on request.
     pub rootless: Option<Rootless>,
     /// The devices that the process holds. They are read only on request.
     pub devices: Vec<String>,

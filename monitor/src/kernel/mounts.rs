@@ -63,6 +63,17 @@ impl Mount {
         LOCAL_KINDS.iter().any(|kind| kind.as_bytes() == self.kind)
     }
 
+    /// The directories that an overlay is made of, as whoever mounted it named them.
+    pub(super) fn overlay_layers(&self) -> Vec<PathBuf> {
+        let options = self.options.split(|&byte| byte == b',');
+        let values = options.filter_map(|option| {
+            let names = ["lowerdir=", "lowerdir+=", "datadir+=", "upperdir=", "workdir="];
+            names.iter().find_map(|name| option.strip_prefix(name.as_bytes()))
+        });
+        let layers = values.flat_map(|value| value.split(|&byte| byte == b':'));
+        layers.map(|layer| OsString::from_vec(unescape(layer)).into()).collect()
+    }
+
     /// The value of one of its filesystem's options.
     pub(super) fn option(&self, name: &str) -> Option<&[u8]> {
         let mut options = self.options.split(|&byte| byte == b',');

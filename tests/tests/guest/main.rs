@@ -6,5 +6,6 @@
 mod htcondor;
 mod kernel;
 mod oar;
+mod podman;
 mod prometheus;
 mod slurm;

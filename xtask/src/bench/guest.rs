@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{Bench, Sample, print_ratio, verdict};
 use crate::guest::{self, Clock, Guest, Payload};
@@ -77,6 +77,31 @@ impl Bench {
         let pairs = Vec::from_iter(rounds.iter().map(|[many, few]| (many[2] / 1e3, few[2] / 1e3)));
         let what = "million instructions of the daemon per epilog among 256, beside among 16";
         print_ratio(what, 1.5, &pairs);
+        Ok(())
+    }
+
+    pub(super) fn scratch_purge(&self) -> Result<()> {
+        let lines = self.in_guest(
+            &guest::SLURM_V2,
+            Clock::Host,
+            include_str!("../../guest/bench-scratch.sh"),
+        )?;
+        let (peaks, rounds) = lines.split_last().context("the script printed nothing")?;
+        for (column, what, target) in
+            [(0, "ms for `epilog`", 0.1), (1, "ms of the daemon's CPU", 1.5)]
+        {
+            let pairs =
+                Vec::from_iter(rounds.iter().map(|round| (round[column], round[column + 2])));
+            print_ratio(
+                &format!("{what} with 100,000 files, beside find -user -delete"),
+                target,
+                &pairs,
+            );
+        }
+        println!(
+            "the daemon's peak: {} KiB after 100,000 files, {} KiB after 1,000,000",
+            peaks[0], peaks[1]
+        );
         Ok(())
     }
 

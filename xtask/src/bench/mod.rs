@@ -52,6 +52,8 @@ pub enum Row {
     Epilog,
     /// 256 epilogs of leaked jobs at once, in a guest
     Epilogs,
+    /// `purge_scratch` of 100,000 files from an epilog, in a guest with Slurm
+    Scratch,
     /// What the probes add to a build, to a start of Python and to unpacking, in a guest
     Files,
     /// The census at three sizes, in a guest
@@ -87,6 +89,7 @@ pub fn run(rows: &[Row], rounds: usize, binary: Option<PathBuf>) -> Result<()> {
             Row::Run => bench.launch(),
             Row::Epilog => bench.epilog(),
             Row::Epilogs => bench.epilogs(),
+            Row::Scratch => bench.scratch_purge(),
             Row::Files => bench.files(),
             Row::Census => bench.census(),
         }?;

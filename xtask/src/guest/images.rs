@@ -15,8 +15,8 @@ use crate::shell::{cached, run};
 
 const APT: &str = include_str!("../../guest/apt.sh");
 const DEBIAN: &str = include_str!("../../guest/debian.sh");
-/// What the disk needs, and overlayfs. ext4 asks for its checksum by name, and not as a dependency.
-const MODULES: [&str; 4] = ["crc32c_generic", "nvme", "ext4", "overlay"];
+/// What the disk needs, and what tests mount. ext4 asks for its checksum by name, and not as a dependency.
+const MODULES: [&str; 6] = ["crc32c_generic", "nvme", "ext4", "overlay", "fuse", "loop"];
 
 /// Builds the images while `work` runs. That mostly waits for downloads and for dpkg.
 pub fn build_images_during<T>(guests: &[Guest], work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -51,11 +51,14 @@ impl Guest {
             None => self.busybox()?,
         };
         let disk = dir.join("disk.img");
-        if self.tests != "oar" {
-            return Ok(disk);
-        }
-        let recipe = format!("BASE={disk:?}\n{}", include_str!("../../guest/oar.sh"));
-        Ok(image("oar", &recipe)?.join("disk.img"))
+        let packages = match self.tests {
+            "oar" => "postgresql oar-server oar-server-pgsql oar-user oar-user-pgsql oar-node",
+            "podman" => "podman crun uidmap catatonit",
+            _ => return Ok(disk),
+        };
+        let script = include_str!("../../guest/add-packages.sh");
+        let recipe = format!("BASE={disk:?} PACKAGES='{packages}'\n{script}");
+        Ok(image(self.tests, &recipe)?.join("disk.img"))
     }
 
     /// The kernel's image, and the modules to load, in their order.

@@ -46,7 +46,7 @@ pub struct Guest {
 const LINUX_5_10: Kernel = Kernel::Debian("5.10", &["KernelReclaim"]);
 const LINUX_6_1: Kernel = Kernel::Debian("6.1", &["RunInJob", "ReentrantLsm"]);
 const LINUX_6_12: Kernel = Kernel::Debian("6.12", &[]);
-const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin", "Overlay"]);
+const LINUX_7_3: Kernel = Kernel::Debian("7.3", &["PagesThatPin", "Overlay", "FuseAndLoop"]);
 const LINUX_6_12_ARM64: Kernel = Kernel::Debian("6.12-arm64", &[]);
 
 /// A test of each feature that depends on the kernel or the architecture.
@@ -133,7 +133,7 @@ pub const USUAL: [Guest; 9] = [
 ];
 
 /// The other kernels, and the other pairs of kernel and scheduler.
-const OTHERS: [Guest; 7] = [
+const OTHERS: [Guest; 8] = [
     bare("7.3-v2", V2, LINUX_7_3),
     bare("6.1-v2", V2, LINUX_6_1),
     short("arm64", V2, LINUX_6_12_ARM64, Arch::Arm64),
@@ -141,6 +141,7 @@ const OTHERS: [Guest; 7] = [
     DEMO,
     SLURM_26,
     with("oar", "oar", V2, LINUX_6_12, Some("trixie")),
+    with("podman", "podman", V2, LINUX_6_12, Some("trixie")),
 ];
 
 /// Where `--kernel` runs the whole kernel suite, unless other guests are named.

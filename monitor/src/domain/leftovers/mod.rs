@@ -139,6 +139,8 @@ pub enum Kept {
     Mount,
     #[error("some of it cannot be read")]
     Unreadable,
+    #[error("some of it cannot be renamed or deleted")]
+    Immovable,
     #[error("cgsteward unmounts and detaches nothing")]
     NeverUnmounted,
 }

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use crate::domain::action::ActionResult;
 use crate::domain::ids::Time;
-use crate::domain::outcome::Outcome;
+use crate::domain::outcome::{Outcome, Refusal};
 use crate::domain::proof::job_end::Silence;
 
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(10);
+/// What a user owns can stay for weeks, and each attempt asks the controller for all pending jobs.
+const MAX_DELAY_WHILE_KEPT: Duration = Duration::from_hours(6);
 
 #[derive(Default)]
 pub struct Attempts {
@@ -28,8 +30,10 @@ impl Attempts {
         match &self.last {
             None => Some(readings.since),
             Some((_, Outcome::DryRun)) => None,
-            Some((then, _)) => {
-                let delay = (MIN_RETRY_DELAY * (1 << self.repeats.min(16))).min(MAX_RETRY_DELAY);
+            Some((then, outcome)) => {
+                let is_kept = matches!(outcome, Outcome::Refused(Refusal::UserKept(_)));
+                let longest = if is_kept { MAX_DELAY_WHILE_KEPT } else { MAX_RETRY_DELAY };
+                let delay = (MIN_RETRY_DELAY * (1 << self.repeats.min(16))).min(longest);
                 (readings.last_seen > *then).then_some(*then + delay)
             }
         }
@@ -51,7 +55,7 @@ mod tests {
     use super::*;
     use crate::domain::action::{Action, Operation, OutsideKill};
     use crate::domain::ids::Uid;
-    use crate::domain::outcome::{Effect, Refusal};
+    use crate::domain::outcome::Effect;
 
     /// The seconds for which each of four such attempts in a row puts off the next.
     fn delays(outcome: &Outcome, changed: bool) -> [u64; 4] {

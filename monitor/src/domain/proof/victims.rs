@@ -6,7 +6,7 @@ use crate::domain::descent::Lineage;
 use crate::domain::ids::{ProcessId, Uid};
 use crate::domain::outcome::Exemption;
 use crate::domain::path::CgroupPath;
-use crate::domain::processes::{ProcessEntry, ProcessTable, Rootless, Spared, inherit};
+use crate::domain::processes::{ProcessEntry, ProcessTable, Spared, inherit};
 
 /// What has been read of a process in an ended job's cgroups.
 #[derive(Clone, Debug, Default)]
@@ -65,8 +65,13 @@ pub fn orphans<'t>(
 /// Whether a descendant of a job that ran as this user may be killed as a part of its containers.
 pub fn is_killable_container(entry: &ProcessEntry, user: Uid) -> bool {
     entry.is_loose()
-        && entry.rootless.is_some_and(|rootless| rootless.user == user)
+        && entry.rootless.is_some_and(|rootless| rootless.user == user && !rootless.is_exempt)
         && !is_killable_orphan(entry, user)
+}
+
+/// The end of a container's first process ends all its others, so one that is exempt spares its job's containers.
+pub fn has_exempt_container<'e>(mut descendants: impl Iterator<Item = &'e ProcessEntry>) -> bool {
+    descendants.any(|entry| entry.rootless.is_some_and(|rootless| rootless.is_exempt))
 }
 
 /// The processes in these lineages that may be killed now as parts of this user's containers.
@@ -80,7 +85,10 @@ pub fn containers<'t>(
 ) -> Vec<&'t ProcessEntry> {
     let descends = |entry: &ProcessEntry| entry.lineage.is_some_and(|own| lineages.contains(&own));
     let is_inside =
-        |entry: &ProcessEntry| entry.rootless == Some(Rootless { user, is_runtime: false });
+        |entry: &ProcessEntry| entry.rootless.is_some_and(|it| it.user == user && !it.is_runtime);
+    if has_exempt_container(table.entries.iter().filter(|entry| descends(entry))) {
+        return Vec::new();
+    }
     let has_container =
         table.entries.iter().any(|entry| is_inside(entry) && !is_killable_orphan(entry, user));
     outside_jobs(table)

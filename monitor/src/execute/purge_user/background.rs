@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::emptying::Emptying;
 use crate::domain::action::Repair;
-use crate::domain::ids::FileId;
+use crate::domain::ids::{FileId, Time};
 use crate::domain::leftovers::by_user::{Category, Deletion};
 use crate::domain::outcome::Outcome;
 use crate::execute::Executor;
@@ -22,6 +22,8 @@ use crate::observe::user_leftovers::{UserReader, show_path};
 /// How long one task works on a bin, before the next bin has its turn.
 const TURN: Duration = Duration::from_secs(1);
 const MAX_MIXED: usize = 4096;
+/// An entry changes, and its inode number is used again.
+const MIXED_LIFETIME: Duration = Duration::from_hours(6);
 
 #[derive(Default)]
 pub struct Bins(Mutex<State>);
@@ -32,7 +34,9 @@ struct State {
     /// The entries of those bins, and of the one that has its turn.
     entries: HashSet<FileId>,
     /// The latest entries that were put back for what is in them.
-    mixed: VecDeque<FileId>,
+    mixed: VecDeque<(FileId, Time)>,
+    /// The bins whose failure has been logged and audited.
+    reported: HashSet<String>,
     /// The deletions that have stopped, since bins were last looked for.
     failures: Vec<Deletion>,
 }
@@ -54,12 +58,12 @@ impl Bins {
     }
 
     pub(super) fn was_mixed(&self, entry: FileId) -> bool {
-        self.state().mixed.contains(&entry)
+        self.state().mixed.iter().any(|&(id, until)| id == entry && now() < until)
     }
 
     pub(super) fn remember_mixed(&self, emptying: &Emptying) {
         let mixed = &mut self.state().mixed;
-        mixed.extend(&emptying.mixed);
+        mixed.extend(emptying.mixed.iter().map(|&id| (id, now() + MIXED_LIFETIME)));
         mixed.drain(..mixed.len().saturating_sub(MAX_MIXED));
     }
 }
@@ -69,6 +73,7 @@ impl Executor {
     /// daemon is at work on. The intent for each is in the audit log already, so none of this depends on
     /// what is enforced now.
     pub fn empty_bins(&self, reader: Option<UserReader>) -> Vec<Deletion> {
+        let Ok(_in_flight) = self.shutdown.begin_action() else { return Vec::new() };
         if let Some(mut reader) = reader {
             self.bins.state().failures.clear();
             for (_, directory) in Category::ALL.into_iter().flat_map(|it| reader.directories(it)) {
@@ -84,6 +89,12 @@ impl Executor {
         }
         let state = self.bins.state();
         state.waiting.iter().map(Emptying::progress).chain(state.failures.iter().cloned()).collect()
+    }
+
+    /// Puts back what has not passed its last check, since no other daemon may follow. Call it after the stop has been requested.
+    pub fn undo_unchecked_bins(&self) {
+        let waiting = std::mem::take(&mut self.bins.state().waiting);
+        waiting.into_iter().for_each(Emptying::undo);
     }
 
     fn take_over_bins(&self, directory: &Directory) {
@@ -109,6 +120,7 @@ impl Executor {
     }
 
     fn conclude_bin(&self, emptying: &Emptying, result: io::Result<()>) {
+        emptying.replace_provided_directories();
         self.bins.remember_mixed(emptying);
         let mut state = self.bins.state();
         emptying
@@ -125,10 +137,16 @@ impl Executor {
             .kept
             .inspect(|reason| evidence += &format!("; some were put back, since {reason}"));
         match outcome.reason() {
-            None => info!("finished with {evidence}"),
+            None => {
+                state.reported.remove(&emptying.path());
+                info!("finished with {evidence}");
+            }
             Some(reason) => {
+                state.failures.push(Deletion { failure: Some(reason.clone()), ..progress });
+                if !state.reported.insert(emptying.path()) && emptying.deleted.count == 0 {
+                    return;
+                }
                 warn!("stopped at {evidence}; {reason}");
-                state.failures.push(Deletion { failure: Some(reason), ..progress });
             }
         }
         drop(state);

@@ -20,7 +20,10 @@ use crate::observe::user_leftovers::{TopEntry, UserReader, kept_by_use, read_in_
 /// are out of sight.
 const FEW_FILES: u64 = 1000;
 /// The first look at all of a user's entries takes no longer.
-const LOOK_TIME: Duration = Duration::from_secs(5);
+const LOOK_TIME: Duration = Duration::from_secs(25);
+const URGENT_LOOK_TIME: Duration = Duration::from_secs(5);
+/// The controller has a clock of its own, and gives whole seconds.
+const CLOCK_SKEW: Duration = Duration::from_secs(5);
 /// One purge takes this many entries of a directory, and leaves the others to the next.
 const MAX_ENTRIES: usize = 1 << 17;
 
@@ -59,6 +62,7 @@ impl<'a> Chooser<'a> {
         for place in reader.directories(category) {
             let mut entries = Vec::new();
             let read = reader.for_each_entry(&place, &users, |entry| match entry.kept {
+                Some(Kept::Exempt | Kept::Home) => {}
                 Some(reason) => _ = self.kept.get_or_insert(reason),
                 None if entries.len() >= MAX_ENTRIES || self.bins.has(entry.metadata.id) => {}
                 None => entries.push(entry),
@@ -73,7 +77,7 @@ impl<'a> Chooser<'a> {
         }
         let directories = Vec::from_iter(all.iter().map(|chosen| chosen.directory.clone()));
         let in_use = read_in_use(&directories, self.table).map_err(cannot_read_in_use)?;
-        let deadline = now() + LOOK_TIME;
+        let deadline = now() + if self.is_urgent { URGENT_LOOK_TIME } else { LOOK_TIME };
         all.iter_mut().for_each(|chosen| self.narrow(chosen, &in_use, deadline));
         all.retain(|chosen| !chosen.entries.is_empty());
         Ok(all)
@@ -90,7 +94,7 @@ impl<'a> Chooser<'a> {
         let mut files = 0;
         entries.retain_mut(|entry| {
             let mut kept = kept_by_use(in_use, directory, &entry.name);
-            if *kind == ObjectKind::Scratch && self.may_be_requeued_jobs(directory, entry) {
+            if *kind == ObjectKind::Scratch && self.may_be_requeued_jobs(entry) {
                 kept.get_or_insert(Kept::Requeued);
             }
             if kept.is_none() {
@@ -123,10 +127,8 @@ impl<'a> Chooser<'a> {
     }
 
     /// A requeued job may have its checkpoint in any entry that was there when it was requeued.
-    fn may_be_requeued_jobs(&self, directory: &Directory, entry: &TopEntry) -> bool {
-        /// The controller has a clock of its own.
-        const CLOCK_SKEW: Duration = Duration::from_mins(1);
+    fn may_be_requeued_jobs(&self, entry: &TopEntry) -> bool {
         let Some(requeued) = self.purge.requeued else { return false };
-        directory.birth(&entry.name).is_none_or(|birth| birth <= requeued + CLOCK_SKEW)
+        entry.metadata.born.is_none_or(|born| born <= requeued + CLOCK_SKEW)
     }
 }

@@ -5,13 +5,15 @@ use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::io::{self, ErrorKind};
 
+use std::time::SystemTime;
+
 use tracing::warn;
 
 use crate::domain::ids::{FileId, Time, Uid};
 use crate::domain::leftovers::by_user::Deletion;
 use crate::domain::leftovers::{Kept, LeftoverObject};
 use crate::execute::audit::Deleted;
-use crate::kernel::scratch::{Bin, Directory, InUse, Step, Walk};
+use crate::kernel::scratch::{Bin, Directory, InUse, Metadata, Step, Walk};
 use crate::kernel::{OrGone, now};
 use crate::observe::user_leftovers::tree::{Conditions, Scrutiny, TreeCheck};
 use crate::observe::user_leftovers::{TopEntry, kept_by_use, show_path};
@@ -47,6 +49,8 @@ struct Hidden {
     id: FileId,
     /// `None` in a bin that an earlier daemon left.
     object: Option<LeftoverObject>,
+    /// Set if an empty directory like this is to take its place.
+    provided: Option<Metadata>,
 }
 
 fn replaced() -> io::Error {
@@ -54,8 +58,15 @@ fn replaced() -> io::Error {
 }
 
 impl Emptying {
-    pub fn new(directory: &Directory, user: Uid, user_name: &str) -> io::Result<Self> {
-        Ok(Self::of(Bin::create(directory, user)?, user, user_name.to_owned()))
+    pub fn new(
+        directory: &Directory,
+        user: Uid,
+        user_name: &str,
+        unchanged_since: SystemTime,
+    ) -> io::Result<Self> {
+        let mut emptying = Self::of(Bin::create(directory, user)?, user, user_name.to_owned());
+        emptying.conditions.unchanged_since = Some(unchanged_since);
+        Ok(emptying)
     }
 
     fn of(bin: Bin, user: Uid, user_name: String) -> Self {
@@ -83,7 +94,7 @@ impl Emptying {
         emptying.is_committed = emptying.bin.is_committed()?;
         for name in emptying.bin.holder.names()?.collect::<io::Result<Vec<_>>>()? {
             let id = emptying.bin.holder.metadata(&name)?.id;
-            let entry = Hidden { original: name.clone(), name, id, object: None };
+            let entry = Hidden { original: name.clone(), name, id, object: None, provided: None };
             if emptying.is_committed {
                 emptying.checked.push(entry);
             } else {
@@ -93,18 +104,45 @@ impl Emptying {
         Ok(emptying)
     }
 
-    /// An entry that has gone or been replaced since the first look is passed over.
-    pub fn hide(
-        &mut self,
-        TopEntry { name: original, metadata, object, .. }: TopEntry,
-    ) -> io::Result<()> {
-        if let Some(name) = self.bin.hide(&original, metadata.id).or_gone()? {
-            self.unchecked.push(Hidden { name, original, id: metadata.id, object: Some(object) });
+    /// An entry that has gone or been replaced since the first look is passed over, and so is one that cannot be renamed.
+    pub fn hide(&mut self, entry: TopEntry) {
+        let TopEntry { name: original, metadata, object, is_provided, .. } = entry;
+        match self.bin.hide(&original, metadata.id).or_gone() {
+            Ok(Some(name)) => self.unchecked.push(Hidden {
+                name,
+                original,
+                id: metadata.id,
+                object: Some(object),
+                provided: is_provided.then_some(metadata),
+            }),
+            Ok(None) => {}
+            Err(error) if self.kept.replace(Kept::Immovable).is_none() => {
+                warn!("cannot rename {}: {error}", object.name)
+            }
+            Err(_) => {}
         }
-        Ok(())
     }
 
+    /// Call this before the next job can start, and again once a full disk has room.
+    pub fn replace_provided_directories(&self) {
+        for entry in self.entries() {
+            if let Some(earlier) = &entry.provided
+                && let Err(error) = self.bin.parent.make_like(&entry.original, earlier)
+            {
+                warn!(
+                    "cannot make {} anew: {error}",
+                    show_path(&self.bin.parent.path_of(&entry.original))
+                );
+            }
+        }
+    }
+
+    /// Puts all entries back, unless the bin has been committed.
     pub fn undo(mut self) {
+        if self.is_committed {
+            return;
+        }
+        self.unchecked.append(&mut self.checked);
         for entry in std::mem::take(&mut self.unchecked) {
             if let Err(error) = self.put_back(entry, Kept::Unconfirmed) {
                 warn!("cannot put back an entry of {}: {error}", self.path());
@@ -163,7 +201,9 @@ impl Emptying {
         let mut check = match self.check.take() {
             Some(check) => check,
             None => match self.bin.holder.metadata(&entry.name) {
-                Ok(found) if found.id == entry.id => {
+                Ok(mut found) if found.id == entry.id => {
+                    // Our own rename has changed it.
+                    found.changed = SystemTime::UNIX_EPOCH;
                     TreeCheck::start(&self.bin.holder, &entry.name, &found, &self.conditions)
                 }
                 _ => {

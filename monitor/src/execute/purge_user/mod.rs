@@ -43,6 +43,7 @@ struct Purging<'a, 'g, 'r> {
     action: &'a Action,
     purge: &'a UserPurge,
     checks_took: Duration,
+    unchanged_since: SystemTime,
     /// All that has been deleted, or is left to be.
     taken: Vec<LeftoverObject>,
     deleted: Deleted,
@@ -61,8 +62,11 @@ impl Executor {
     ) -> Attempt {
         let mut reader = (readers.users)()
             .map_err(|error| Outcome::failed("read", "the user's files", error))?;
+        let age = now().since(purge.user_unlisted).saturating_add(purge.keep_for);
+        let unchanged_since = SystemTime::now().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH);
         let mut purging = Purging {
             guard,
+            unchanged_since,
             processes: (readers.processes)(),
             action,
             purge,
@@ -72,9 +76,7 @@ impl Executor {
             kept: None,
         };
         let (table, began) = (purging.check_user()?, now());
-        let unchanged_since = SystemTime::now()
-            .checked_sub(began.since(purge.user_unlisted).saturating_add(purge.keep_for))
-            .unwrap_or(SystemTime::UNIX_EPOCH);
+
         let mut chooser =
             Chooser::new(purge, &table, unchanged_since, action.epilog.is_some(), &self.bins);
         let objects = match category {
@@ -175,6 +177,7 @@ impl Purging<'_, '_, '_> {
             let finished = emptying.spare_what_is_in_use(&in_use).and_then(|()| {
                 if is_small { emptying.advance(Time(Duration::MAX)) } else { Ok(false) }
             });
+            emptying.replace_provided_directories();
             self.kept = self.kept.or(emptying.kept);
             self.taken.extend(emptying.objects().cloned());
             self.deleted.count += emptying.deleted.count;
@@ -193,11 +196,15 @@ impl Purging<'_, '_, '_> {
         for Chosen { directory, entries, is_small, .. } in chosen {
             let cannot =
                 |error| Outcome::failed("hide entries of", show_path(&directory.path), error);
-            let mut emptying = Emptying::new(&directory, self.purge.user, &self.purge.user_name)
-                .map_err(cannot)?;
-            let hidden = entries.into_iter().try_for_each(|entry| emptying.hide(entry));
+            let mut emptying = Emptying::new(
+                &directory,
+                self.purge.user,
+                &self.purge.user_name,
+                self.unchanged_since,
+            )
+            .map_err(cannot)?;
+            entries.into_iter().for_each(|entry| emptying.hide(entry));
             bins.push((emptying, is_small));
-            hidden.map_err(cannot)?;
         }
         Ok(())
     }
@@ -214,6 +221,7 @@ impl Purging<'_, '_, '_> {
     }
 }
 
+/// Any user's process can be stuck, which is no fault of this purge's.
 fn cannot_read_in_use(error: std::io::Error) -> Outcome {
-    Outcome::failed("read", "which files are in use", error)
+    Refusal::UseUnknown(error.to_string()).into()
 }

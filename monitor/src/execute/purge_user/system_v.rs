@@ -15,7 +15,7 @@ fn list() -> Attempt<Vec<IpcObject>> {
     ipc::list().map_err(|error| Outcome::failed("list", "the System V objects", error))
 }
 
-/// A program's segments, semaphores and queues work only together, so one that is in use keeps them all.
+/// A program's segments, semaphores and queues work only together, so one that stays keeps them all.
 pub fn choose(
     reader: &mut UserReader,
     readers: &Readers,
@@ -36,24 +36,20 @@ pub fn choose(
     if kept.is_some() {
         return Ok(Vec::new());
     }
-    if objects.iter().any(|object| object.kind == IpcKind::Segment) {
-        let shared = shared_segments(readers, purge)?;
-        objects.retain(|it| {
-            it.kind != IpcKind::Segment || !shared.contains(&ObjectId::Segment(it.id))
-        });
-        *kept = (!shared.is_empty()).then_some(Kept::Shared);
+    if objects.iter().any(|it| it.kind == IpcKind::Segment) && has_shared_segment(readers, purge)? {
+        *kept = Some(Kept::Shared);
+        objects.clear();
     }
     Ok(objects)
 }
 
-/// The segments that one job has loaded and another has used, as an aligner does with a genome.
-fn shared_segments(readers: &Readers, purge: &UserPurge) -> Attempt<HashSet<ObjectId>> {
+/// Whether one job has loaded a segment and another has used it, as an aligner does with a genome.
+fn has_shared_segment(readers: &Readers, purge: &UserPurge) -> Attempt<bool> {
     let survey = (readers.leftovers)().and_then(|mut files| files.survey_now(&purge.creators));
     let objects = survey
         .map_err(|error| Outcome::failed("read", "who has used its segments", error))?
         .objects;
-    let shared = objects.iter().filter(|made| made.is_used_by_others).map(|made| made.id);
-    Ok(shared.filter(|id| matches!(id, ObjectId::Segment(_))).collect())
+    Ok(objects.iter().any(|made| made.is_used_by_others && matches!(made.id, ObjectId::Segment(_))))
 }
 
 /// Gives what it has removed. That is nothing if any of the objects has been used or has gone since it was chosen.

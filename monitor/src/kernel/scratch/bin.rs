@@ -11,12 +11,12 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use super::{Directory, Metadata, look_up, lstat};
+use super::{Directory, fstat, look_up, lstat};
 use crate::domain::ids::{FileId, Uid};
 
 const PREFIX: &str = ".cgsteward-scratch-";
-/// What is kept of a name that has to make room for a suffix.
-const MAX_STEM_BYTES: usize = 200;
+/// What is kept of a name that has to make room for a prefix or a suffix.
+const MAX_STEM_BYTES: usize = 180;
 
 pub struct Bin {
     /// The directory that the entries came from.
@@ -30,6 +30,10 @@ pub struct Bin {
 /// The user whose entries a bin of this name has.
 pub fn bin_user(name: &CStr) -> Option<Uid> {
     name.to_str().ok()?.strip_prefix(PREFIX)?.split_once('-')?.0.parse().ok().map(Uid)
+}
+
+fn stem(name: &CStr) -> &[u8] {
+    &name.to_bytes()[..name.count_bytes().min(MAX_STEM_BYTES)]
 }
 
 impl Bin {
@@ -51,7 +55,7 @@ impl Bin {
     /// Gives `None` if a daemon is at work on it.
     pub fn open(parent: &Directory, name: &CStr) -> io::Result<Option<Self>> {
         let found = look_up(&parent.descriptor, name, OFlags::DIRECTORY, parent.mount_id)?;
-        let metadata = Metadata::from(fs::fstat(&found)?);
+        let metadata = fstat(&found)?;
         if metadata.uid != Uid::ROOT || metadata.mode & 0o077 != 0 {
             return Err(Errno::PERM.into());
         }
@@ -77,10 +81,12 @@ impl Bin {
         }
         let hidden = match self.is_directory {
             true => name.to_owned(),
-            false => CString::new(format!("{}.{}", self.name, entry.inode))?,
+            false => CString::new(
+                [format!("{}.{}.", self.name, entry.inode).as_bytes(), stem(name)].concat(),
+            )?,
         };
         let (from, to) = (&self.parent.descriptor, &self.holder.descriptor);
-        fs::renameat_with(from, name, to, &hidden, RenameFlags::NOREPLACE)?;
+        fs::renameat(from, name, to, &hidden)?;
         Ok(hidden)
     }
 
@@ -88,13 +94,17 @@ impl Bin {
     pub fn put_back(&self, hidden: &CStr, name: &CStr) -> io::Result<CString> {
         let (from, to) = (&self.holder.descriptor, &self.parent.descriptor);
         let rename =
-            |name: &CStr| fs::renameat_with(from, hidden, to, name, RenameFlags::NOREPLACE);
+            |name: &CStr| match fs::renameat_with(from, hidden, to, name, RenameFlags::NOREPLACE) {
+                // Not every filesystem has that flag.
+                Err(Errno::INVAL) if lstat(to, name).is_ok() => Err(Errno::EXIST),
+                Err(Errno::INVAL) => fs::renameat(from, hidden, to, name),
+                renamed => renamed,
+            };
         match rename(name) {
             Err(Errno::EXIST) => {
-                let mut other = name.to_bytes().to_vec();
-                other.truncate(MAX_STEM_BYTES);
-                other.extend(format!(".kept-{:08x}", fastrand::u32(..)).bytes());
-                let other = CString::new(other)?;
+                let other = CString::new(
+                    [stem(name), format!(".kept-{:08x}", fastrand::u32(..)).as_bytes()].concat(),
+                )?;
                 Ok(rename(&other).map(|()| other)?)
             }
             renamed => Ok(renamed.map(|()| name.to_owned())?),

@@ -77,6 +77,10 @@ impl InUse {
         for mount in mounts() {
             found.paths.extend(aliases.translate(&mount.mount_point).map(|it| (it, Use::Mount)));
         }
+        // The files of an overlay have the overlay's paths, and not those of its layers.
+        for layer in mounts().flat_map(Mount::overlay_layers) {
+            found.paths.extend(aliases.translate(&layer).map(|it| (it, Use::Mount)));
+        }
         for device in host.loop_devices() {
             found.paths.extend(aliases.translate(&device.backing_file).map(|it| (it, Use::Mount)));
         }

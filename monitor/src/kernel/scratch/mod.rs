@@ -17,7 +17,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat, StatxFlags};
+use rustix::fs::{
+    self, AtFlags, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags, StatxTimestamp,
+};
 use rustix::io::Errno;
 
 pub use self::bin::{Bin, bin_user};
@@ -59,9 +61,14 @@ pub struct Metadata {
     pub uid: Uid,
     pub bytes: u64,
     pub changed: SystemTime,
+    /// `None` if its filesystem does not record that.
+    pub born: Option<SystemTime>,
     pub is_directory: bool,
+    /// Whether `chattr` has forbidden deleting it, or anything in it.
+    pub is_immutable: bool,
+    gid: u32,
     mode: u32,
-    links: u64,
+    links: u32,
 }
 
 /// How much of a filesystem is taken, and its size.
@@ -72,19 +79,29 @@ pub struct Fullness {
     pub block_bytes: u64,
 }
 
-impl From<Stat> for Metadata {
-    #[allow(clippy::useless_conversion, reason = "the fields' types depend on the architecture")]
-    fn from(stat: Stat) -> Self {
-        let changed = Duration::from_secs(stat.st_ctime.try_into().unwrap_or_default())
-            + Duration::from_nanos(stat.st_ctime_nsec.into());
+impl From<Statx> for Metadata {
+    fn from(stat: Statx) -> Self {
+        let time = |time: StatxTimestamp| {
+            SystemTime::UNIX_EPOCH
+                + Duration::new(time.tv_sec.try_into().unwrap_or_default(), time.tv_nsec)
+        };
+        let has_birth = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
         Self {
-            id: FileId { device: stat.st_dev, inode: stat.st_ino },
-            uid: Uid(stat.st_uid),
-            bytes: stat.st_blocks.cast_unsigned() * BLOCK_BYTES,
-            changed: SystemTime::UNIX_EPOCH + changed,
-            is_directory: FileType::from_raw_mode(stat.st_mode).is_dir(),
-            mode: stat.st_mode,
-            links: stat.st_nlink.into(),
+            id: FileId {
+                device: fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
+                inode: stat.stx_ino,
+            },
+            uid: Uid(stat.stx_uid),
+            bytes: stat.stx_blocks * BLOCK_BYTES,
+            changed: time(stat.stx_ctime),
+            born: has_birth.then(|| time(stat.stx_btime)),
+            is_directory: FileType::from_raw_mode(stat.stx_mode.into()).is_dir(),
+            is_immutable: stat
+                .stx_attributes
+                .intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND),
+            gid: stat.stx_gid,
+            mode: stat.stx_mode.into(),
+            links: stat.stx_nlink,
         }
     }
 }
@@ -128,10 +145,16 @@ impl HostFiles {
         found
     }
 
-    /// Resolves the links in a directory's path, unless that would ask a server or an automounter.
+    /// Resolves the links in a path, as far as it leads through directories that need no server and no automounter.
     pub fn resolve_locally(&self, path: &Path) -> Option<PathBuf> {
         let (path, remote) = (path.to_owned(), mounts::remote_mount_points(&self.mounts));
-        Some(PATHS.call(move || resolve(&path, &remote)).ok()?.path)
+        let resolve_start = move || {
+            let from = |top: &Path| {
+                Some(resolve(top, &remote).ok()?.path.join(path.strip_prefix(top).ok()?))
+            };
+            Ok(path.ancestors().find_map(from))
+        };
+        PATHS.call(resolve_start).ok()?
     }
 
     /// Follows links on the way, as the host would.
@@ -205,7 +228,12 @@ fn look_up(parent: impl AsFd, name: &CStr, flags: OFlags, mount: u64) -> io::Res
 }
 
 fn lstat(parent: impl AsFd, name: &CStr) -> io::Result<Metadata> {
-    Ok(fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)?.into())
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
+    Ok(fs::statx(parent, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?.into())
+}
+
+fn fstat(file: impl AsFd) -> io::Result<Metadata> {
+    lstat(file, c"")
 }
 
 impl Directory {
@@ -226,7 +254,7 @@ impl Directory {
     /// Fails with EXDEV if something is mounted on the entry.
     pub fn metadata(&self, name: &CStr) -> io::Result<Metadata> {
         let entry = look_up(&self.descriptor, name, OFlags::empty(), self.mount_id)?;
-        Ok(fs::fstat(entry)?.into())
+        fstat(entry)
     }
 
     /// Whether something has these names below the directory. True also if that cannot be told.
@@ -238,13 +266,22 @@ impl Directory {
         !found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
-    /// When the entry was made. `None` if its filesystem does not record that.
-    pub fn birth(&self, name: &CStr) -> Option<SystemTime> {
-        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-        let found = fs::statx(&self.descriptor, name, flags, StatxFlags::BTIME).ok()?;
-        let seconds = Duration::from_secs(found.stx_btime.tv_sec.try_into().ok()?);
-        let is_known = found.stx_mask & StatxFlags::BTIME.bits() != 0;
-        is_known.then_some(SystemTime::UNIX_EPOCH + seconds)
+    /// Whether users can make entries in it.
+    pub fn is_public(&self) -> bool {
+        fstat(&self.descriptor).is_ok_and(|own| own.mode & 0o002 != 0)
+    }
+
+    /// Makes an empty directory with the owner and the permissions of an earlier one, unless the name is taken.
+    pub fn make_like(&self, name: &CStr, earlier: &Metadata) -> io::Result<()> {
+        match fs::mkdirat(&self.descriptor, name, Mode::RWXU) {
+            Err(Errno::EXIST) => return Ok(()),
+            made => made?,
+        }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let made = fs::openat(&self.descriptor, name, flags, Mode::empty())?;
+        std::os::unix::fs::fchown(&made, Some(earlier.uid.0), Some(earlier.gid))?;
+        // The packaged unit may not set the setgid bit.
+        Ok(fs::fchmod(&made, Mode::from_raw_mode(earlier.mode & 0o1777))?)
     }
 
     /// Starts a walk of all that is below this entry, which must be a directory.

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{Metadata, look_up, lstat};
+use super::{Metadata, fstat, look_up, lstat};
 
 /// Each level takes up to 400 bytes. No path of `PATH_MAX` bytes has more than 2,048.
 const MAX_DEPTH: usize = 200_000;
@@ -55,7 +55,7 @@ impl Level {
 /// A subvolume of btrfs is on the same mount, and has a device of its own.
 fn open(parent: impl AsFd, name: &CStr, mount_id: u64, device: u64) -> io::Result<(Dir, Metadata)> {
     let found = look_up(parent, name, OFlags::DIRECTORY, mount_id)?;
-    let metadata = Metadata::from(fs::fstat(&found)?);
+    let metadata = fstat(&found)?;
     if metadata.id.device != device {
         return Err(Errno::XDEV.into());
     }
@@ -145,7 +145,7 @@ impl Walk {
     fn ascend(&mut self) -> io::Result<Option<Step>> {
         let Some(mut parent) = self.above.pop() else { return Ok(None) };
         let found = fs::openat(self.open.fd()?, c"..", READ, Mode::empty())?;
-        if Metadata::from(fs::fstat(&found)?).id != parent.metadata.id {
+        if fstat(&found)?.id != parent.metadata.id {
             return Err(Errno::STALE.into());
         }
         let name = parent.subdirectories.pop().ok_or(Errno::NOENT)?;

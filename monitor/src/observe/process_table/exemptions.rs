@@ -121,21 +121,21 @@ impl Exemptions {
         let is_runtime = is_container_runtime(&entry.process.comm);
         match &entry.spared {
             Some(Spared::Container(_) | Spared::ContainerRuntime) => {}
+            Some(Spared::ExemptExecutable) if entry.lineage.is_some() => {}
             Some(spared) if spared.covers_orphans() => return None,
             _ if entry.lineage.is_none() => return None,
             _ => {}
         }
         let user = match user_namespace::owner(entry.thread).ok()? {
             Some(owner) => owner,
-            None if is_runtime || entry.spared == Some(Spared::ContainerRuntime) => {
-                entry.process.uid
-            }
+            None if entry.spared == Some(Spared::ContainerRuntime) => entry.process.uid,
             None => return None,
         };
-        let is_exempt = self.is_system(user)
-            || self.of_user(user).is_some()
-            || self.of_executable(entry.thread).is_some();
-        (!is_exempt).then_some(Rootless { user, is_runtime })
+        if self.is_system(user) {
+            return None;
+        }
+        let is_exempt = self.of_user(user).is_some() || self.of_executable(entry.thread).is_some();
+        Some(Rootless { user, is_runtime, is_exempt })
     }
 
     fn of_user(&mut self, uid: Uid) -> Option<Spared> {

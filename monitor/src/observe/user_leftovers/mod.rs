@@ -49,6 +49,8 @@ pub struct TopEntry {
     pub metadata: Metadata,
     pub object: LeftoverObject,
     pub kept: Option<Kept>,
+    /// Whether it is a directory that the site has made for its user, who could not make it again.
+    pub is_provided: bool,
 }
 
 pub fn show_path(path: &Path) -> String {
@@ -134,7 +136,7 @@ impl<'a> UserReader<'a> {
         users: &Users,
         mut visit: impl FnMut(TopEntry),
     ) -> io::Result<usize> {
-        let mut count = 0;
+        let (mut count, is_public) = (0, directory.is_public());
         for name in directory.names()? {
             let name = name?;
             count += 1;
@@ -142,10 +144,23 @@ impl<'a> UserReader<'a> {
             let uid = metadata.uid;
             self.context.has_bins |= uid == Uid::ROOT && bin_user(&name).is_some();
             if self.is_wanted(users, uid) {
-                let kept = self.rules_of(uid).keeps(directory, &name);
+                let rules = self.rules_of(uid);
+                let is_named_for_user = [&rules.name, &uid.0.to_string()]
+                    .iter()
+                    .any(|it| it.as_bytes() == name.to_bytes());
+                let is_provided = metadata.is_directory && !is_public && is_named_for_user;
+                if is_provided
+                    && directory
+                        .walk(&name)
+                        .and_then(|mut walk| walk.next_step())
+                        .is_ok_and(|first| first.is_none())
+                {
+                    continue;
+                }
+                let kept = rules.keeps(directory, &name);
                 let path = ObjectName::Path(show_path(&directory.path_of(&name)));
                 let object = LeftoverObject { kind: *kind, name: path, bytes: metadata.bytes, uid };
-                visit(TopEntry { name, metadata, object, kept });
+                visit(TopEntry { name, metadata, object, kept, is_provided });
             }
         }
         Ok(count)

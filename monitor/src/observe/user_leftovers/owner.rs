@@ -28,9 +28,14 @@ impl OwnerRules {
             let (name, kept) = (user.0.to_string(), Some(Kept::NoAccount));
             return Self { name, kept, exempt_paths: Vec::new(), homes: Vec::new() };
         };
+        let mut exempt_paths = paths.of(user, || Some(name.clone()));
+        // The config's paths were resolved in our own mount namespace, and a link may be newer.
+        exempt_paths.extend(Vec::from_iter(
+            exempt_paths.iter().filter_map(|path| host.resolve_locally(path)),
+        ));
         Self {
             kept: exemptions.covers_files_of(user).then_some(Kept::Exempt),
-            exempt_paths: paths.of(user, || Some(name.clone())),
+            exempt_paths,
             homes: host.resolve_locally(&home).into_iter().chain([home]).collect(),
             name,
         }

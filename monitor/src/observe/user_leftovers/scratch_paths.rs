@@ -101,13 +101,15 @@ impl ScratchPaths {
             let kind =
                 host.kind_at(path).filter(|kind| Some(kind) != host.kind_at("/".as_ref()).as_ref());
             kind.map_or(Ok(()), |kind| check_filesystem(&kind))?;
-            let directory = host.open_directory(path)?;
+            let mut directory = host.open_directory(path)?;
             check_filesystem(&directory.kind)?;
             directory.host_paths.iter().try_for_each(|path| check_purpose(path))?;
             ensure!(
                 directory.owners.iter().all(|&owner| is_system(owner)),
                 "it belongs to a user, or the way to it does, as with a home"
             );
+            // A site writes its exempt paths in the same way as this one.
+            directory.host_paths.push(path.clone());
             Ok(directory)
         };
         let mut all = Vec::<Result<Directory>>::new();

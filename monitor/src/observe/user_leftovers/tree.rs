@@ -125,6 +125,8 @@ impl TreeCheck {
         self.bytes += file.bytes;
         if file.uid != conditions.user {
             self.kept.get_or_insert(Kept::OtherOwner);
+        } else if file.is_immutable {
+            self.kept.get_or_insert(Kept::Immovable);
         } else if conditions.inodes_in_use.contains(&file.id.inode) {
             self.kept.get_or_insert(Kept::InUse);
         } else if conditions.unchanged_since.is_some_and(|since| file.changed > since) {

@@ -34,7 +34,7 @@ use crate::domain::usage::OwnUsage;
 /// Smaller owners are added up under `other`.
 const MAX_OWNERS: usize = 16;
 /// What the node's 200 series leave for its hierarchies and for the owners of dying cgroups.
-const VARIABLE_SERIES: usize = 41;
+const VARIABLE_SERIES: usize = 36;
 /// With more hierarchies than this, there is no room for a zero in each hierarchy for a scheduler that is not in use.
 const FEW_HIERARCHIES: usize = 6;
 
@@ -270,7 +270,8 @@ impl Metrics {
             let repair = Repair::VARIANTS.iter().find(|&repair| <&str>::from(repair) == name);
             let is_enforced = repair.is_none_or(|repair| enforce.contains(repair));
             let can_come = |result: &&&str| match **result {
-                "done" => true,
+                // A kill, a purge and the allocator remove and reclaim too.
+                "done" => is_enforced || matches!(repair, Some(Repair::Remove | Repair::Reclaim)),
                 "dry_run" => !is_enforced,
                 "signalled" => is_enforced && action.starts_with("kill"),
                 _ => is_enforced,

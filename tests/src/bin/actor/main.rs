@@ -17,6 +17,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::process::{
     Resource, Rlimit, Signal, WaitOptions, set_parent_process_death_signal, setrlimit,
 };
@@ -153,6 +154,51 @@ fn main() -> Result<()> {
                 start.write_bytes(1, bytes);
             }
             if how == "segment" { Ok(()) } else { idle() }
+        }
+        // It makes semaphore sets and message queues until the kernel has no more, and a POSIX queue.
+        ["ipc"] => {
+            // SAFETY: the name is a C string, and no other argument is a pointer that is read.
+            unsafe {
+                ensure!(
+                    libc::semget(0, 1, 0o600) >= 0 && libc::msgget(0, 0o600) >= 0,
+                    std::io::Error::last_os_error()
+                );
+                while libc::semget(0, 1, 0o600) >= 0 {}
+                while libc::msgget(0, 0o600) >= 0 {}
+                let queue = libc::mq_open(
+                    c"/queue".as_ptr(),
+                    libc::O_CREAT | libc::O_EXCL,
+                    0o600,
+                    std::ptr::null::<u8>(),
+                );
+                ensure!(queue >= 0, std::io::Error::last_os_error());
+            }
+            Ok(())
+        }
+        ["deep", directory, levels] => {
+            env::set_current_dir(directory)?;
+            for _ in 0..levels.parse::<u32>()? {
+                std::fs::write(OsString::from_vec(HOSTILE.into()), "")?;
+                std::fs::create_dir("down").and_then(|()| env::set_current_dir("down"))?;
+            }
+            Ok(())
+        }
+        // It exchanges each of some numbered directories with a link, without pause.
+        ["swap", directory, count] => {
+            for n in (0..count.parse::<u32>()?).cycle() {
+                let [one, other] = ["", "link"].map(|name| format!("{directory}/{name}{n}"));
+                renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE).ok();
+            }
+            Ok(())
+        }
+        // In a new user namespace, it takes the uid that it is given for 1 there, and runs a command.
+        ["contain", program, argument] => {
+            // SAFETY: this namespace has no bearing on memory or on open files.
+            unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUSER) }?;
+            while std::fs::read("/proc/self/uid_map")?.is_empty() {
+                sleep(Duration::from_millis(20));
+            }
+            Err(Command::new(program).arg(argument).uid(1).exec().into())
         }
         ["files", directory, count] => {
             env::set_current_dir(directory)?;

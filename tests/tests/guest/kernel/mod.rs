@@ -4,6 +4,7 @@ mod abuse;
 mod allocator;
 mod check;
 mod cluster;
+mod containers;
 mod daemon;
 mod descent;
 mod devices;
@@ -27,6 +28,7 @@ mod removal;
 mod stuck;
 mod takeover;
 mod usage;
+mod user_leftovers;
 mod v2 {
     mod sluid;
 }

@@ -17,6 +17,7 @@ use serde_json::Value;
 const NODE: &str = "127.0.0.1:9001";
 /// Runs on v1 hierarchies, without eBPF.
 const OLD_NODE: &str = "127.0.0.1:9002";
+const WHOLE_NODE: &str = "127.0.0.1:9004";
 const DEAD_NODE: &str = "127.0.0.1:9003";
 
 const SETTINGS: &str = "grace = '1s'
@@ -144,11 +145,25 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
         tree.plant_with(4, task.pid());
         task
     });
-    assert_eq!(fleet.raised, named("alert", "alert-rules.yml"));
 
     let panels = ["fleet.json", "node.json", "job.json"].into_iter().flat_map(queries);
     let wanted: Vec<_> = panels.chain(named("record", "recording-rules.yml")).collect();
     wanted.iter().for_each(|expression| prometheus.wait_for_data(expression));
+    // What users own is in scope only for a daemon that has the whole node.
+    let whole =
+        Steward::new("grace = '1s'\noverdue_after = '5s'\nleftovers.scratch_paths = ['/var/tmp']");
+    let _whole_daemon = serve(&whole, WHOLE_NODE, "--no-ebpf");
+    let _hung = fleet.raise(&["UserLeftovers", "HungScript"], || {
+        sh("touch /var/tmp/left; chown 1005 /var/tmp/left");
+        prometheus.scrape(&[NODE, OLD_NODE, DEAD_NODE, WHOLE_NODE]);
+        let mut slurmd = Command::new(fake::program("slurmd"));
+        Running::start(slurmd.envs([
+            ("ACT", "parent"),
+            ("SLURM_SCRIPT_CONTEXT", "epilog_slurmd"),
+            ("SLURM_JOB_ID", "9"),
+        ]))
+    });
+    assert_eq!(fleet.raised, named("alert", "alert-rules.yml"));
     println!("{} alerts fired, and {} queries have data", fleet.raised.len(), wanted.len());
     assert!(!read("/tmp/prometheus.log").contains("Evaluating rule failed"));
 }

@@ -62,10 +62,22 @@ fn prologs_epilogs_and_allocations_with_no_step_are_not_phantoms() {
     sh(
         "printf '%s=/etc/slurm/hold\\n' Prolog Epilog >>/etc/slurm/slurm.conf; systemctl restart slurmctld slurmd",
     );
-    slurm.submit("", "true");
-    for _phase in ["prolog", "epilog"] {
+    let job = slurm.submit("", "true");
+    let impatient = Steward::new(&format!("{PATIENT}\noverdue_after = '1s'"));
+    // A script that is held for long would be a finding of its own.
+    let patient = Steward::new(&format!("{PATIENT}\noverdue_after = '1h'"));
+    for phase in ["Prolog", "Epilog"] {
         wait_until("it to be held", || std::path::Path::new("/tmp/held").exists());
-        assert_eq!(doctor().list("findings"), [] as [serde_json::Value; 0]);
+        assert_eq!(patient.json("doctor").list("findings"), [] as [serde_json::Value; 0]);
+        let hung = wait_for("it to be named", || {
+            impatient.json("scan").finding("hung_script", &job.to_string())
+        });
+        let evidence = text(&hung["evidence"]);
+        assert!(
+            evidence.starts_with(&format!("its {phase} has run for "))
+                && evidence.ends_with("/etc/slurm/hold`"),
+            "{evidence}"
+        );
         sh("rm /tmp/held");
     }
     sh("sed -i '/hold$/d' /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd");
@@ -73,6 +85,33 @@ fn prologs_epilogs_and_allocations_with_no_step_are_not_phantoms() {
     let report = doctor();
     assert_eq!((report.findings().len(), report.states().len()), (0, 0));
     sh("scancel -u alice; cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd");
+}
+
+#[test]
+fn what_keeps_slurmd_from_starting_or_a_job_from_its_limits_and_its_ipc_is_named() {
+    Slurm::idle();
+    let report = doctor();
+    let names = Vec::from_iter(report.list("checks").iter().map(|check| text(&check["name"])));
+    assert!(!names.contains(&"PBS"), "{names:?}");
+    let plugin = sh("ls /usr/lib/*/slurm-wlm/task_cgroup.so");
+    let swap = "dd if=/dev/zero of=/swap bs=1M count=8; mkswap /swap; swapon /swap";
+    let logind = "mkdir -p /run/systemd/logind.conf.d; printf '[Login]\\nRemoveIPC=yes' >/run/systemd/logind.conf.d/a.conf";
+    sh(&format!(
+        "set -e; mv {plugin} /root/; mv /run/dbus/system_bus_socket /run/dbus/away; {swap}; {logind}"
+    ));
+    let findings = doctor().0["findings"].to_string();
+    sh(&format!(
+        "set -e; mv /root/task_cgroup.so {plugin}; mv /run/dbus/away /run/dbus/system_bus_socket
+         swapoff /swap; rm -r /swap /run/systemd/logind.conf.d"
+    ));
+    for words in ["no task_cgroup.so", "without ConstrainSwapSpace", "RemoveIPC=yes"] {
+        assert!(findings.contains(words), "{words}: {findings}");
+    }
+    assert_eq!(findings.contains("system_bus_socket"), !is_v1(), "{findings}");
+    for command in ["doctor", "dying"] {
+        let said = sh(&format!("{AS_ALICE} /guest/bin/cgsteward {command} 2>&1; true"));
+        assert!(said.contains("needs root") && !said.contains("failed to create"), "{said}");
+    }
 }
 
 /// A real controller could not be made to miscount, so this alters the count in its real answer.

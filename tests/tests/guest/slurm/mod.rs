@@ -8,7 +8,7 @@ mod history;
 mod kill;
 mod leak;
 mod memory;
-mod orphans;
+pub mod orphans;
 mod outside;
 mod package;
 mod ram;

@@ -58,7 +58,8 @@ impl Call {
         let survey = match survey {
             Ok(survey) => survey,
             Err(error) => {
-                return self.report_undone(format!("what the user owns could not be read: {error}"));
+                return self
+                    .report_undone(format!("what the user owns could not be read: {error}"));
             }
         };
         for gap in survey.context.refusals.iter().chain(&survey.context.gaps) {

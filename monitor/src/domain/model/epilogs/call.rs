@@ -528,7 +528,10 @@ impl Call {
             Outcome::Done
             | Outcome::DryRun
             | Outcome::Refused(
-                Refusal::UserMayHaveJob(_) | Refusal::Kept(_) | Refusal::UserKept(_),
+                Refusal::UserMayHaveJob(_)
+                | Refusal::Kept(_)
+                | Refusal::UserKept(_)
+                | Refusal::UseUnknown(_),
             ) => self.report(result.describe()),
             _ => self.report_undone(result.describe()),
         }

@@ -16,7 +16,9 @@ use crate::domain::model::jobs::NodeState;
 use crate::domain::outcome::PossibleJob;
 use crate::domain::processes::ProcessEntry;
 use crate::domain::proof::user_jobs::ControllersWord;
-use crate::domain::proof::victims::{is_killable_container, is_killable_orphan};
+use crate::domain::proof::victims::{
+    has_exempt_container, is_killable_container, is_killable_orphan,
+};
 use crate::domain::report::{Excuse, Finding, FindingKind, JobReport, State};
 use crate::domain::scheduler::ProofOfEnd;
 use crate::domain::text::{bytes, count, list, span};
@@ -286,7 +288,10 @@ fn repairs_needed(orphans: &UnownedGroup, user: Uid) -> Vec<Repair> {
     };
     let needs = [
         (Repair::KillOrphans, has(is_killable_orphan)),
-        (Repair::KillContainers, has(is_killable_container)),
+        (
+            Repair::KillContainers,
+            has(is_killable_container) && !has_exempt_container(orphans.entries.iter()),
+        ),
     ];
     needs.into_iter().filter_map(|(repair, is_needed)| is_needed.then_some(repair)).collect()
 }

@@ -143,6 +143,7 @@ fn needs_result_of(kind: TaskKind) -> &'static [TaskKind] {
             RecordDescent,
             ReadLeftovers,
             SurveyUsers,
+            EmptyBins,
             ReadSupervisors,
             ReadFences,
             WriteGpuMapping,

@@ -1,7 +1,7 @@
 //! Plans the deletion of what a user owns, once that user has had no job and no process for `keep_for`.
 //!
 //! The controllers are asked once to confirm the finding, and again, with their pending jobs, when the
-//! time is up. So a leftover that stays costs them nothing more.
+//! time is up. A leftover that is only reported costs them nothing more.
 
 use super::{Owner, UserLeftovers};
 use crate::domain::action::{Action, Operation, UserPurge};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cgsteward_tests::cgroup::{destroy, make, mount};
 use cgsteward_tests::fake::sleeper;
-use cgsteward_tests::leftovers::{Tmpfs, name};
+use cgsteward_tests::leftovers::{COUNT_IPC, SmallIpcLimits, Tmpfs, mount_fuse, name};
 use cgsteward_tests::service::Service;
 use cgsteward_tests::slurm::{Job, Slurm};
 use cgsteward_tests::steward::{Report, text};
@@ -45,7 +45,7 @@ fn found_by_the_next(slurm: &Slurm, (job, task): (Job, u32), command: &str, look
     read(found)
 }
 
-/// One test has both, since to install the package and restart Slurm takes most of its time.
+/// One test has all, since to install the package and restart Slurm takes most of its time.
 #[test]
 fn a_requeued_jobs_stray_and_a_cancelled_jobs_memory_are_gone_before_the_next_job() {
     let (_tmp, slurm, service) = (Tmpfs::at("/tmp"), Slurm::idle(), Service::install());
@@ -53,6 +53,56 @@ fn a_requeued_jobs_stray_and_a_cancelled_jobs_memory_are_gone_before_the_next_jo
     let _config = slurm.edited(EPILOG);
     stray_goes(&slurm);
     memory_goes(&slurm, &service);
+    what_the_user_owns_goes(&slurm, &service);
+}
+
+fn what_the_user_owns_goes(slurm: &Slurm, service: &Service) {
+    // The job that is still held might come back for any file.
+    sh("scancel -u alice");
+    let _limits = SmallIpcLimits::set();
+    // The unit has a /var/tmp of its own, and reaches the host's through this link.
+    sh("mkdir -m 1777 /var/tmp/scratch; ln -s /var/tmp/scratch /scratch");
+    let config = |rest: &str| {
+        format!(
+            "{rest}\nslurm.ask_interval = '1s'\n[leftovers]\nkeep_for = '0s'\nscratch_paths = ['/scratch']"
+        )
+    };
+    let hoarder = || {
+        let script = "set -e; ACT=ipc /guest/bin/actor; fallocate -l 8M /dev/hugepages/table
+            mkdir /scratch/work; fallocate -l 300M /scratch/work/left; sleep 1000$SLURM_JOB_ID";
+        let job = slurm.submit("--exclusive --mem=2000", script);
+        (job, job.wait_for_sleep())
+    };
+    let look = format!("{COUNT_IPC} $(ls -A /scratch/)");
+
+    service.reload_with(&config("grace = '1s'"));
+    let (first, _) = hoarder();
+    sh(&format!(
+        "{}; install -o alice /dev/null /var/tmp/image; losetup -f /var/tmp/image",
+        mount_fuse("/var/tmp/dead")
+    ));
+    assert!(!sh("cgsteward leftovers").contains("semaphore set "));
+    sh(&format!("scancel {first}"));
+    wait_until("all of it to be named", || {
+        let status = sh("cgsteward status");
+        ["ipc", "files", "mount"].iter().all(|kind| status.contains(&format!("leftover_{kind}  ")))
+    });
+    let listing = sh("cgsteward leftovers");
+    assert!(listing.ends_with("4 semaphore sets, 3 message queues, 1 POSIX queue, 1 entry in hugetlbfs, 1 entry in scratch, 1 dead FUSE mount, 1 loop device"), "{listing}");
+    listing
+        .lines()
+        .filter_map(|line| line.strip_prefix("to clear ")?.split_once(": "))
+        .for_each(|(_, command)| drop(sh(command)));
+    let enforce = "enforce = ['purge_ipc', 'purge_scratch']";
+    service.reload_with(&config(&format!("grace = '1s'\n{enforce}")));
+    wait_until("the daemon's purges", || sh(&look) == "0 0 0 0");
+
+    service.reload_with(
+        &config(&format!("grace = '1h'\n{enforce}"))
+            .replace("slurm.ask_interval = '1s'", "slurm.timeout = '5m'"),
+    );
+    assert_eq!(found_by_the_next(slurm, hoarder(), "scancel", &look), "0 0 0 0\ndone");
+    sh("rm /scratch /var/tmp/image; rmdir /var/tmp/scratch /var/tmp/dead");
 }
 
 fn memory_goes(slurm: &Slurm, service: &Service) {

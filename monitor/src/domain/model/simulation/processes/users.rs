@@ -48,6 +48,7 @@ impl World {
     /// Alice's job has left an entry, and no process. Its supervisor is still there.
     fn with_scratch(mut self) -> Self {
         self.model.node.policy.enforce = [Repair::PurgeScratch].into();
+        self.model.node.policy.outside_after = None;
         self.callers.user = Some(ALICE);
         self.go_on([Launch(0), Join(0, 0), RunNormally(5)]);
         self.scratch.insert(ALICE);

@@ -5,6 +5,7 @@
 
 mod data;
 mod processes;
+mod scratch;
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -18,13 +19,15 @@ use cgsteward_tests::{sh, try_sh, wait_for, wait_until, write};
 /// On a disk. Each script has it as `$HOME_FS`, and starts in `/dev/shm`.
 const DISK: &str = "/var/tmp/habits";
 const CONFIG: &str = "grace = '1s'
-enforce = ['remove', 'kill', 'reattach', 'reclaim', 'kill_orphans', 'kill_outside', 'purge']
-budget.purge = 100
+enforce = ['remove', 'kill', 'reattach', 'reclaim', 'kill_orphans', 'kill_outside', 'purge',
+    'kill_containers', 'purge_ipc', 'purge_scratch']
+budget = { purge = 100, purge_scratch = 100 }
 slurm = { ask_interval = '500ms', timeout = '5m' }
 outside = { enabled = true, exempt_groups = ['staff'] }
 [leftovers]
 max_files = 1000
-exempt_paths = ['/dev/shm/$USER']";
+exempt_paths = ['/dev/shm/$USER', '/scratch/$USER']
+scratch_paths = ['/scratch']";
 /// A job that only leaves junk, of each kind that a Python environment or a build has.
 const JUNK: &str = "mkdir -p junk/lib; echo >junk/lib/a; ln junk/lib/a junk/b; ln -s lib junk/lib64
     mkfifo junk/pipe; chmod 555 junk/lib; echo >junk.new; mv junk.new junk.done";
@@ -45,7 +48,7 @@ impl Site {
     /// `edit` is a script for sed that changes slurm.conf.
     fn new(edit: &str, keep_for: &str) -> Self {
         let slurm = Slurm::idle();
-        sh(&format!("mkdir -p /etc/cgsteward; mkdir -m 1777 {DISK}"));
+        sh(&format!("mkdir -p /etc/cgsteward; mkdir -m 1777 {DISK} /scratch"));
         write("/etc/cgsteward/config.toml", format!("{CONFIG}\nkeep_for = '{keep_for}'"));
         let install = "dpkg --force-confold -i /guest/cgsteward_*.deb";
         let service = Service::start_after(install);
@@ -130,7 +133,7 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
-        try_sh(&format!("rm -rf {DISK} /dev/shm/* /run/user/1000 /etc/slurm/epilog"));
+        try_sh(&format!("rm -rf {DISK} /scratch /dev/shm/* /run/user/1000 /etc/slurm/epilog"));
     }
 }
 

@@ -2,19 +2,21 @@
 
 use cgsteward_tests::{fake, is_alive, kill, pids_of, read, sh, wait_until};
 
-use super::{Site, assert_unharmed};
+use super::{CONFIG, Site, assert_unharmed};
 use crate::slurm::orphans::LINUXPROC;
 
 #[test]
 fn no_work_is_lost_in_what_an_earlier_job_started() {
     let site = Site::new(LINUXPROC, "0s");
+    site.service
+        .reload_with(&format!("{}\nkeep_for = '0s'", CONFIG.replace("'kill_containers', ", "")));
 
     // Dave's group is exempt. His session goes on writing after his job.
     let session = "mkdir dave.out; echo first >dave.out/log; mkfifo $HOME_FS/cue
         tmux new-session -d 'cat '$HOME_FS'/cue; echo second >>/dev/shm/dave.out/log; echo $(cat /dev/shm/dave.out/log) >'$HOME_FS/session";
     site.wait_for(site.submit("dave", "", session));
 
-    // A container's monitor needs its state to stop the container.
+    // A container's monitor needs its state to stop the container. This site lets Carol's run on.
     let conmon = fake::program("conmon");
     let container = format!("mkdir state; echo 42 >state/pid; (cd /; setsid {conmon:?} &)");
     site.wait_for(site.submit("carol", "", &container));

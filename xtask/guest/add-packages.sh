@@ -1,5 +1,5 @@
 #!/bin/bash
-# Makes disk.img in the current directory: the Debian in $BASE, with OAR and its database.
+# Makes disk.img in the current directory: the Debian in $BASE, with $PACKAGES added.
 set -euo pipefail
 
 mkdir root
@@ -18,8 +18,7 @@ chmod +x root/usr/sbin/policy-rc.d
 units=root/etc/systemd/system
 cp -a $units/multi-user.target.wants wanted
 chroot root apt-get update -qq
-DEBIAN_FRONTEND=noninteractive chroot root apt-get install -y -qq --no-install-recommends \
-  postgresql oar-server oar-server-pgsql oar-user oar-user-pgsql oar-node >apt.log
+DEBIAN_FRONTEND=noninteractive chroot root apt-get install -y -qq --no-install-recommends $PACKAGES >apt.log
 rm -rf $units/multi-user.target.wants $units/timers.target.wants/* root/etc/rc?.d/S*oar*
 mv wanted $units/multi-user.target.wants
 
