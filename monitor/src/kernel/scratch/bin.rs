@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, CString};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
@@ -17,6 +17,9 @@ use crate::domain::ids::{FileId, Uid};
 const PREFIX: &str = ".cgsteward-scratch-";
 /// What is kept of a name that has to make room for a prefix or a suffix.
 const MAX_STEM_BYTES: usize = 180;
+
+/// A new bin has no lock until it is open, and must not be taken for one that a crash has left.
+static OPENING: Mutex<()> = Mutex::new(());
 
 pub struct Bin {
     /// The directory that the entries came from.
@@ -39,8 +42,9 @@ fn stem(name: &CStr) -> &[u8] {
 impl Bin {
     pub fn create(parent: &Directory, user: Uid) -> io::Result<Self> {
         let name = format!("{PREFIX}{}-{:016x}", user.0, fastrand::u64(..));
+        let _opening = OPENING.lock();
         match fs::mkdirat(&parent.descriptor, &name, Mode::RWXU) {
-            Ok(()) => Self::open(parent, &CString::new(name)?)?.ok_or(Errno::BUSY.into()),
+            Ok(()) => Self::lock(parent, &CString::new(name)?)?.ok_or(Errno::BUSY.into()),
             // A full disk is what a purge is for, so its entries are only given hidden names.
             Err(Errno::NOSPC | Errno::DQUOT) => Ok(Self {
                 parent: parent.clone(),
@@ -54,6 +58,11 @@ impl Bin {
 
     /// Gives `None` if a daemon is at work on it.
     pub fn open(parent: &Directory, name: &CStr) -> io::Result<Option<Self>> {
+        let _opening = OPENING.lock();
+        Self::lock(parent, name)
+    }
+
+    fn lock(parent: &Directory, name: &CStr) -> io::Result<Option<Self>> {
         let found = look_up(&parent.descriptor, name, OFlags::DIRECTORY, parent.mount_id)?;
         let metadata = fstat(&found)?;
         if metadata.uid != Uid::ROOT || metadata.mode & 0o077 != 0 {
@@ -64,6 +73,10 @@ impl Bin {
         match fs::flock(&opened, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => return Ok(None),
             locked => locked?,
+        }
+        // Whoever had the lock may have removed the bin just before letting go.
+        if fstat(&opened)?.links == 0 {
+            return Ok(None);
         }
         let holder = Directory {
             path: parent.path_of(name),

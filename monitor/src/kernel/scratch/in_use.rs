@@ -85,7 +85,9 @@ impl InUse {
             found.paths.extend(aliases.translate(&device.backing_file).map(|it| (it, Use::Mount)));
         }
         let aliases = Arc::new(aliases);
-        for &(process, thread) in processes {
+        // Our own surveys have entries open all the time.
+        for &(process, thread) in processes.iter().filter(|(it, _)| it.pid.0 != std::process::id())
+        {
             match found.add_files(process, thread, &aliases).or_gone() {
                 // The kernel hands the files of a process that is exiting to root.
                 Err(error) if !crate::kernel::process::has_ended(process) => {

@@ -50,6 +50,8 @@ pub struct Directory {
     mount_id: u64,
     /// The device of its filesystem, as mount tables give it.
     mount_device: u64,
+    /// The device as `stat` gives it, which on btrfs is another.
+    device: u64,
     /// Its path from the root of its filesystem.
     path_in_filesystem: PathBuf,
 }
@@ -169,6 +171,7 @@ impl HostFiles {
             path_in_filesystem: Path::new(OsStr::from_bytes(&mount.root)).join(below),
             kind: String::from_utf8_lossy(&mount.kind).into_owned(),
             host_paths: Vec::new(),
+            device: fstat(&descriptor)?.id.device,
             descriptor: Arc::new(descriptor),
             mount_device: mount.device,
             mount_id,
@@ -227,8 +230,12 @@ fn look_up(parent: impl AsFd, name: &CStr, flags: OFlags, mount: u64) -> io::Res
     if mount_id(&found)? == mount { Ok(found) } else { Err(Errno::XDEV.into()) }
 }
 
+/// It takes what the kernel has cached, so a dead filesystem that is mounted there does not keep it waiting.
 fn lstat(parent: impl AsFd, name: &CStr) -> io::Result<Metadata> {
-    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
+    let flags = AtFlags::SYMLINK_NOFOLLOW
+        | AtFlags::NO_AUTOMOUNT
+        | AtFlags::EMPTY_PATH
+        | AtFlags::STATX_DONT_SYNC;
     Ok(fs::statx(parent, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?.into())
 }
 
@@ -251,10 +258,10 @@ impl Directory {
         Ok(entries(&self.descriptor)?.map(|entry| Ok(entry?.file_name().to_owned())))
     }
 
-    /// Fails with EXDEV if something is mounted on the entry.
+    /// Fails with EXDEV if another filesystem is mounted on the entry.
     pub fn metadata(&self, name: &CStr) -> io::Result<Metadata> {
-        let entry = look_up(&self.descriptor, name, OFlags::empty(), self.mount_id)?;
-        fstat(entry)
+        let entry = lstat(&self.descriptor, name)?;
+        if entry.id.device == self.device { Ok(entry) } else { Err(Errno::XDEV.into()) }
     }
 
     /// Whether something has these names below the directory. True also if that cannot be told.
@@ -286,8 +293,7 @@ impl Directory {
 
     /// Starts a walk of all that is below this entry, which must be a directory.
     pub fn walk(&self, name: &CStr) -> io::Result<Walk> {
-        let device = fs::fstat(&self.descriptor)?.st_dev;
-        Walk::start(&self.descriptor, name, self.mount_id, device)
+        Walk::start(&self.descriptor, name, self.mount_id, self.device)
     }
 
     /// Removes an entry that is no directory, or an empty one.

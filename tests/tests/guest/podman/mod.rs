@@ -8,7 +8,7 @@ use cgsteward_tests::{is_alive, pids_of, read, sh};
 use crate::slurm::orphans::LINUXPROC;
 
 /// The guest has no image, so a container is an empty directory with the guest's own programs in it.
-const RUN: &str = "podman --cgroup-manager=cgroupfs run --network=none --cgroups=disabled --user=5 \
+const RUN: &str = "env USER=alice podman --cgroup-manager=cgroupfs run --network=none --cgroups=disabled --user=5 \
     -v /usr:/usr:ro";
 
 #[test]
@@ -36,6 +36,9 @@ fn a_container_ends_with_its_job_and_podman_goes_on_working() {
     daemon.reload(&format!("{config}, 'kill_containers']"));
     daemon.wait_for_subjects("orphan", &[]);
     assert!(!is_alive(contained) && pids_of("/usr/bin/conmon").is_empty());
-    assert_eq!(sh(&format!("{AS_ALICE} podman ps --all --format '{{{{.State}}}}'")), "exited");
+    assert_eq!(
+        sh(&format!("{AS_ALICE} USER=alice podman ps --all --format '{{{{.State}}}}'")),
+        "exited"
+    );
     assert_eq!(sh(&format!("{AS_ALICE} {RUN} --rm --rootfs /home/alice/root echo again")), "again");
 }
