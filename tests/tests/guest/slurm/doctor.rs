@@ -191,6 +191,13 @@ fn each_fix_clears_its_finding_and_slurm_still_starts() {
         "`TaskPlugin=task/cgroup`",
         &plugin("task/cgroup"),
     );
+    // Debian's logind removes IPC objects unless it is told not to.
+    break_and_fix(
+        "echo 'session optional pam_systemd.so' >/etc/pam.d/sshd",
+        "config",
+        "`RemoveIPC=no`",
+        "cd /etc/systemd; mkdir -p logind.conf.d; printf '[Login]\\nRemoveIPC=no' >logind.conf.d/50.conf",
+    );
     let pam = "printf '@include login-parts\\n-account required pam_slurm_adopt.so\\n' >/etc/pam.d/sshd; \
                echo 'session optional pam_systemd.so' >/etc/pam.d/login-parts";
     break_and_fix(
