@@ -148,7 +148,9 @@ fn needs_result_of(kind: TaskKind) -> &'static [TaskKind] {
             ReadFences,
             WriteGpuMapping,
         ],
+        SurveyForEpilogs => &[SurveyUsersForEpilogs],
         ReadFences => &[WriteGpuMapping],
+        SurveyUsers | SurveyUsersForEpilogs => &[EmptyBins],
         ReadMemory | CountMemory => &[ReadMemory, CountMemory],
         _ => &[],
     }
