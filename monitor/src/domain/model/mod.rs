@@ -55,6 +55,7 @@ use super::evidence::{Inspection, JobSnapshot, Scan};
 use super::history::{JobDetails, Watch};
 use super::ids::Time;
 use super::memory::MemcgReading;
+use super::outcome::Outcome;
 use super::processes::ProcessTable;
 use super::roots::Roots;
 use super::supervisors::Supervisors;
@@ -445,6 +446,15 @@ impl Model {
             processes.on_result(result, now);
             memory.on_result(result);
             leftovers.on_result(result, now);
+        }
+
+        // A dry run that was under way when a reload enforced its repair would otherwise never be followed by that repair.
+        let policy = &self.node.policy;
+        if result.outcome == Outcome::DryRun
+            && policy.daemon.is_some()
+            && action.is_enforced(&policy.enforce)
+        {
+            self.reconfigure(policy.clone(), now);
         }
     }
 }

@@ -118,21 +118,34 @@ fn a_pending_job_that_asks_for_this_node_keeps_the_entry() {
     assert!(world.minutes_to_purge().is_some());
 }
 
+/// Runs a daemon that enforces nothing until it has planned a purge, and gives the result of that dry run.
+fn world_with_a_dry_run() -> (World, Input) {
+    let mut world = World::new().with_scratch();
+    world.model.node.policy.enforce.clear();
+    world.go_on([LoseSupervisor(0), Cancel(0), RunNormally(600)]);
+    let planned = (0..300).find_map(|_| {
+        world.go_on([Pause(1000), Perform(0), DeliverResult(0)]);
+        world.tasks.extract_if(.., |task| acts_by(task, Repair::PurgeScratch)).next()
+    });
+    let Some(Task::Act(mut purges)) = planned else { panic!() };
+    (world, Input::Acted(vec![ActionResult::unchanged(purges.remove(0), Outcome::DryRun)]))
+}
+
 #[test]
 fn an_entry_that_is_only_reported_costs_the_controller_two_questions() {
-    let mut world = World::new().with_scratch();
-    world.go_on([LoseSupervisor(0), Cancel(0), RunNormally(600)]);
-    let Task::Act(mut purges) = (0..300)
-        .find_map(|_| {
-            world.go_on([Pause(1000), Perform(0), DeliverResult(0)]);
-            world.tasks.extract_if(.., |task| acts_by(task, Repair::PurgeScratch)).next()
-        })
-        .unwrap()
-    else {
-        panic!()
-    };
-    world.tell(Input::Acted(vec![ActionResult::unchanged(purges.remove(0), Outcome::DryRun)]));
+    let (mut world, dry_run) = world_with_a_dry_run();
+    world.tell(dry_run);
     assert_eq!((world.minutes_to_purge(), world.queries.count()), (None, 2));
+}
+
+#[test]
+fn a_dry_run_that_ends_after_a_reload_has_enforced_its_repair_is_followed_by_the_repair() {
+    let (mut world, dry_run) = world_with_a_dry_run();
+    let policy =
+        Policy { enforce: [Repair::PurgeScratch].into(), ..world.model.node.policy.clone() };
+    world.model.reconfigure(policy, world.now);
+    world.tell(dry_run);
+    assert_eq!(world.minutes_to_purge(), Some(1));
 }
 
 #[test]
