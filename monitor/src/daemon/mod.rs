@@ -241,9 +241,7 @@ fn watch_reclaims() -> mpsc::Receiver<()> {
 impl Daemon {
     /// Starts what is due, and returns how long nothing more will be.
     fn advance(&mut self) -> Duration {
-        for (lineage, first) in self.model.take_lineage_changes() {
-            self.node.file_map().inspect(|files| files.set_job_lineage(lineage, first));
-        }
+        self.write_lineage_changes();
         let now = now();
         for task in self.model.plan(now) {
             let (node, roots) = (self.node.clone(), self.model.roots().clone());
@@ -285,11 +283,20 @@ impl Daemon {
         spawn_blocking(move || node.perform(task, &roots))
     }
 
+    fn write_lineage_changes(&mut self) {
+        for (lineage, first) in self.model.take_lineage_changes() {
+            self.node.file_map().inspect(|files| files.set_job_lineage(lineage, first));
+        }
+    }
+
+    /// The next daemon distrusts a lineage that the checkpoint has and the kernel lacks, so the kernel is told first.
     async fn save_descent(&mut self) {
+        self.write_lineage_changes();
         let mut next = self.node.descent.get().map(|_| Task::ReadProcesses);
         while let Some(task) = next {
             let Ok(input) = self.perform(task).await else { return };
             self.model.apply(input, now());
+            self.write_lineage_changes();
             next = self.model.record_descent();
         }
     }
