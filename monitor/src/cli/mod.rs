@@ -1,7 +1,9 @@
 //! The command line: the flags that all commands share, and the exit status.
 
 mod alloc;
+mod bundle;
 mod check;
+mod check_config;
 mod clean;
 mod daemon;
 mod devices;
@@ -17,6 +19,7 @@ mod output;
 mod ps;
 mod reclaim;
 mod reload;
+mod report;
 mod run;
 mod scan;
 mod service;
@@ -110,6 +113,12 @@ enum Command {
     Release(alloc::JobFlag),
     /// Show jobs, findings, dying cgroups and events as they change
     Top(top::Flags),
+    /// Sum up what was found, and what was or would have been repaired, on this node or on many
+    Report(report::Flags),
+    /// Check all that a reload would, and exit 2 if the daemon would refuse the config
+    CheckConfig(check_config::Flags),
+    /// Write one file for a bug report, with users' names and paths replaced
+    Bundle(bundle::Flags),
     /// Make shell completions or man pages
     #[command(subcommand)]
     Generate(generate::GenerateTarget),
@@ -215,6 +224,9 @@ pub fn main() -> ExitCode {
         (Command::Run(flags), config) => return run::run(config, &flags),
         (Command::Generate(product), _) => generate::run(Cli::command(), &product),
         (Command::Reload, _) => reload::run(&shared),
+        (Command::CheckConfig(flags), _) => check_config::run(&shared, &flags),
+        (Command::Bundle(flags), _) => bundle::run(&shared, &flags),
+        (Command::Report(flags), _) => report::run(&shared, &flags),
         // The report says whether the daemon has refused the same mistake.
         (Command::Status(flags), config) => {
             status::run(&shared, &flags).and_then(|()| Ok(config.map(drop).map_err(BadInput)?))
