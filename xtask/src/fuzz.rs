@@ -4,15 +4,15 @@ use std::fs;
 
 use anyhow::Result;
 
-use crate::shell::{cache, cached, cargo, run};
+use crate::setup;
+use crate::shell::{cache, run};
 
 const CARGO_FUZZ: &str = "0.13.1";
 
 /// The corpus grows from run to run in the cache, and an input that fails is kept beside it.
 pub fn run_each(minutes: u32) -> Result<()> {
-    let tool = cached(&format!("cargo-fuzz-{CARGO_FUZZ}"), |dir| {
-        run(cargo("install cargo-fuzz --locked --version").arg(CARGO_FUZZ).arg("--root").arg(dir))
-    })?;
+    setup::install(&[("c++", "g++")])?;
+    let tool = setup::cargo_install("cargo-fuzz", CARGO_FUZZ, &[])?;
     for seed in fs::read_dir("tests/fuzz/seeds")? {
         let seed = seed?;
         let corpus = cache()?.join("fuzz").join(seed.file_name());
@@ -20,7 +20,7 @@ pub fn run_each(minutes: u32) -> Result<()> {
         fs::copy(seed.path(), corpus.join("seed"))?;
         eprintln!("xtask: fuzzing {}", seed.file_name().display());
         // The parsers are safe Rust, and a sanitizer would need a nightly compiler.
-        run(std::process::Command::new(tool.join("bin/cargo-fuzz"))
+        run(std::process::Command::new(&tool)
             .args(["fuzz", "run", "--fuzz-dir=tests/fuzz", "--sanitizer=none", "parser"])
             .arg(&corpus)
             .args(["--", "-timeout=5", "-verbosity=0", "-print_final_stats=1"])

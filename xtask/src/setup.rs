@@ -13,6 +13,8 @@ use crate::shell::{cached, cargo, on_path, read, run};
 const RUST: &str = "1.95.0";
 /// This version borrows rustc's own LLVM. Later ones need a system LLVM.
 const BPF_LINKER: &str = "0.10.4";
+/// Both conda-forge and crates.io have this version.
+const CARGO_DENY: &str = "0.19.0";
 
 const GUEST_TOOLS: [(&str, &str); 4] = [
     ("qemu-system-x86_64", "qemu-system-x86"),
@@ -85,6 +87,30 @@ pub fn conda_forge(packages: &[String]) -> Result<PathBuf> {
     Ok(dir.join("env"))
 }
 
+/// Builds a crate's program of the same name, unless an earlier run did, and returns its path.
+pub fn cargo_install(name: &str, version: &str, options: &[&str]) -> Result<PathBuf> {
+    let dir = cached(&format!("{name}-{version}"), |dir| {
+        run(cargo("install --locked")
+            .args([name, "--version", version])
+            .args(options)
+            .arg("--root")
+            .arg(dir))
+    })?;
+    Ok(dir.join("bin").join(name))
+}
+
+/// Checks the dependencies' licences, versions and sources against `deny.toml`.
+pub fn deny() -> Result<()> {
+    let program = if on_path("micromamba") {
+        // `==` also gives this cache entry another name than that of the build from source.
+        conda_forge(&[format!("cargo-deny=={CARGO_DENY}")])?.join("bin/cargo-deny")
+    } else {
+        // It runs for seconds, so optimising it would cost far more than it saved.
+        cargo_install("cargo-deny", CARGO_DENY, &["--debug", "--config=profile.dev.debug=false"])?
+    };
+    run(Command::new(program).args(["--locked", "check", "licenses", "bans", "sources"]))
+}
+
 pub fn require_debian_root(purpose: &str) -> Result<()> {
     let able = rustix::process::geteuid().is_root() && on_path("apt-get");
     ensure!(able, "{purpose} needs root on Debian 12; a container will do");
@@ -98,10 +124,7 @@ pub struct EbpfToolchain {
 
 pub fn ebpf_toolchain() -> Result<EbpfToolchain> {
     let sysroot = pinned_sysroot()?;
-    let linker = cached(&format!("bpf-linker-{BPF_LINKER}"), |dir| {
-        run(cargo("install bpf-linker --locked --version").arg(BPF_LINKER).arg("--root").arg(dir))
-    })?;
-    Ok(EbpfToolchain { sysroot, linker: linker.join("bin/bpf-linker") })
+    Ok(EbpfToolchain { sysroot, linker: cargo_install("bpf-linker", BPF_LINKER, &[])? })
 }
 
 fn pinned_sysroot() -> Result<PathBuf> {
