@@ -1,4 +1,4 @@
-//! Builds the eBPF object, so that the same source gives the same bytes on any machine.
+//! Builds the eBPF object, so that the same source gives the same programs on any machine.
 
 mod stack;
 
@@ -23,23 +23,41 @@ pub fn build(check: bool) -> Result<()> {
         .pop()
         .context("cargo built no eBPF object")?;
     let stripped = linked.with_extension("o");
-    let objcopy = toolchain.sysroot.join("lib/rustlib/x86_64-unknown-linux-gnu/bin/rust-objcopy");
-    run(Command::new(objcopy)
-        .arg("--strip-debug")
-        .args([&linked, &stripped])
-        .env("LD_LIBRARY_PATH", toolchain.sysroot.join("lib")))?;
+    run(objcopy(&toolchain).arg("--strip-debug").args([&linked, &stripped]))?;
 
-    let built = fs::read(&stripped)?;
     if check {
-        let same = built == fs::read(OBJECT)?;
+        let same = comparable(&stripped, &toolchain)? == comparable(OBJECT.as_ref(), &toolchain)?;
         ensure!(same, "{OBJECT} does not match its source: run `cargo xtask build-ebpf`");
         println!("{OBJECT} matches its source");
     } else {
+        let built = fs::read(&stripped)?;
         fs::write(OBJECT, &built)?;
         println!("wrote {OBJECT}, {} bytes", built.len());
         stack::check(&built)?;
     }
     Ok(())
+}
+
+/// Returns the object's bytes with a number in place of each function's mangled name. Such a name
+/// holds a hash that depends on where this machine keeps the standard library's source. The
+/// functions' plain names are in the BTF, so they are still compared.
+fn comparable(object: &Path, toolchain: &EbpfToolchain) -> Result<Vec<u8>> {
+    let functions = aya_obj::Object::parse(&fs::read(object)?)?.functions;
+    let mangled = functions.values().filter(|function| function.name.starts_with("_R"));
+    let renames = mangled
+        .enumerate()
+        .map(|(number, function)| format!("--redefine-sym={}=function{number}", function.name));
+    let dir = tempfile::tempdir()?;
+    let renamed = dir.path().join("renamed.o");
+    run(objcopy(toolchain).args(renames).args([object, &renamed]))?;
+    Ok(fs::read(renamed)?)
+}
+
+fn objcopy(EbpfToolchain { sysroot, .. }: &EbpfToolchain) -> Command {
+    let mut command =
+        Command::new(sysroot.join("lib/rustlib/x86_64-unknown-linux-gnu/bin/rust-objcopy"));
+    command.env("LD_LIBRARY_PATH", sysroot.join("lib"));
+    command
 }
 
 pub fn clippy() -> Result<()> {
