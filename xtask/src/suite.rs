@@ -110,6 +110,7 @@ pub fn everything(full: bool) -> Result<()> {
 
 fn here() -> Result<Verdict> {
     run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    setup::deny()?;
     ebpf::clippy()?;
     ebpf::build(true)?;
     dashboards::check()?;
@@ -192,7 +193,9 @@ fn boot_each(
     }
     let chosen = |guest| (guest, choose(&listing, guest, selection));
     let guests: Vec<_> = guests.iter().map(chosen).filter(|(_, names)| !names.is_empty()).collect();
-    let has_packages = |names: &[&str]| names.iter().any(|name| name.contains("::package::"));
+    let has_packages = |names: &[&str]| {
+        names.iter().any(|name| name.contains("::package::") || name.starts_with("fleet::"))
+    };
     let packages = match guests.iter().any(|(_, names)| has_packages(names)) {
         true => snapshot.packages()?.into(),
         false => Vec::new(),
@@ -262,12 +265,21 @@ fn test(
     guest::boot(guest, &payload, show)
 }
 
+/// In a guest with Debian, the script also finds the .deb in `/guest`, where it starts.
 pub fn script(guests: &[Guest], script: &Path) -> Result<()> {
     let script = fs::read_to_string(script).with_context(|| format!("cannot read {script:?}"))?;
     for guest in guests {
+        let binary = package::binary(guest.arch, Profile::Dev)?;
+        let packages = tempfile::tempdir_in(cache()?)?;
+        let mut files = vec![PathBuf::from("monitor/health-checks")];
+        if guest.has_debian() {
+            let contents =
+                Contents { arch: guest.arch, binary: &binary, native: &binary, release: 1 };
+            files.push(package::build(&contents, Some(packages.path().to_owned()))?.deb);
+        }
         let payload = Payload {
-            programs: &[("cgsteward".to_owned(), package::binary(guest.arch, Profile::Dev)?)],
-            files: &["monitor/health-checks".into()],
+            programs: &[("cgsteward".to_owned(), binary)],
+            files: &files,
             script: script.clone(),
             memory_mib: 3072,
             timeout: Duration::from_mins(25),

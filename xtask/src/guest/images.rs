@@ -54,6 +54,7 @@ impl Guest {
         let packages = match self.tests {
             "oar" => "postgresql oar-server oar-server-pgsql oar-user oar-user-pgsql oar-node",
             "podman" => "podman crun uidmap catatonit",
+            "fleet" => "ansible-core python3-apt clustershell",
             _ => return Ok(disk),
         };
         let script = include_str!("../../guest/add-packages.sh");

@@ -133,7 +133,7 @@ pub const USUAL: [Guest; 9] = [
 ];
 
 /// The other kernels, and the other pairs of kernel and scheduler.
-const OTHERS: [Guest; 8] = [
+const OTHERS: [Guest; 9] = [
     bare("7.3-v2", V2, LINUX_7_3),
     bare("6.1-v2", V2, LINUX_6_1),
     short("arm64", V2, LINUX_6_12_ARM64, Arch::Arm64),
@@ -142,6 +142,7 @@ const OTHERS: [Guest; 8] = [
     SLURM_26,
     with("oar", "oar", V2, LINUX_6_12, Some("trixie")),
     with("podman", "podman", V2, LINUX_6_12, Some("trixie")),
+    with("fleet", "fleet", V2, LINUX_6_12, Some("trixie")),
 ];
 
 /// Where `--kernel` runs the whole kernel suite, unless other guests are named.
@@ -158,6 +159,10 @@ pub fn parser() -> impl TypedValueParser<Value = Guest> {
 }
 
 impl Guest {
+    pub fn has_debian(&self) -> bool {
+        self.suite.is_some()
+    }
+
     pub fn may_lack(&self, need: &str) -> bool {
         match self.kernel {
             Kernel::Debian(_, lacks) => lacks.contains(&need),
