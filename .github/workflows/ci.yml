@@ -20,8 +20,8 @@ jobs:
     container:
       # This is Debian 12 with Rust and a C compiler. xtask installs the rest.
       image: rust:1.95.0-slim-bookworm
-      # Without this, nothing in the container reaps orphaned processes.
-      options: --init
+      # cgsteward judges no job where it cannot read every process, and some tests need it to judge.
+      options: --privileged --pid=host --cgroupns=host
     steps:
       - uses: actions/checkout@v4
         with:
