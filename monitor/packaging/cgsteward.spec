@@ -38,6 +38,7 @@ fi
 
 %files
 %dir /etc/cgsteward
+%dir /etc/cgsteward/config.d
 %config(noreplace) /etc/cgsteward/config.toml
 %config(noreplace) /etc/logrotate.d/cgsteward
 /usr/bin/cgsteward

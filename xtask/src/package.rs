@@ -98,6 +98,7 @@ fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> 
     }
     let config = commented_config(&fs::read_to_string("docs/configuration.md")?)?;
     fs::write(put(stage, "etc/cgsteward/config.toml")?, config)?;
+    fs::create_dir(stage.join("etc/cgsteward/config.d"))?;
     for (shell, to) in COMPLETIONS {
         let script = read(Command::new(native).args(["generate", "completions", shell]))?;
         fs::write(put(stage, to)?, script + "\n")?;

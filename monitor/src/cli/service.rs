@@ -1,4 +1,4 @@
-//! Notices a daemon that should run and does not.
+//! What follows from the packaged systemd unit, such as that a daemon should be running.
 
 use std::fs;
 use std::path::Path;
@@ -28,6 +28,21 @@ pub fn missing_daemon(config: &Config, error: &anyhow::Error) -> Option<Finding>
     );
     let advice = "run `systemctl restart cgsteward`; `journalctl -u cgsteward` has its log";
     Some(Finding::of_node(FindingKind::Config, evidence, advice.to_owned()))
+}
+
+/// The unit's `ProtectSystem=strict` binds the daemon and not us, so we cannot try the write for it.
+pub fn audit_log_warning(config: &Config) -> Option<String> {
+    const WRITABLE: [&str; 2] = ["/var/log/cgsteward", "/run/cgsteward"];
+    let log = &config.audit_log;
+    if WRITABLE.iter().any(|directory| log.starts_with(directory))
+        || !is_enabled(&UNIT_DIRECTORIES.map(Path::new))
+    {
+        return None;
+    }
+    Some(format!(
+        "{UNIT} lets the daemon write {log:?} only if a drop-in names its directory in \
+         `ReadWritePaths=`; without one, the daemon refuses to enforce"
+    ))
 }
 
 /// This reads the links, since `systemctl` can hang on the very node that needs a health check.

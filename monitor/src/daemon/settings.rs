@@ -15,6 +15,7 @@ use crate::domain::action::Repair;
 use crate::domain::text::printable;
 use crate::kernel::{instance_lock, mounts};
 use crate::node::Node;
+use crate::node::acceptance::{Accepted, accept};
 use crate::node::config::Config;
 use crate::serve::http::WebSettings;
 
@@ -23,7 +24,7 @@ const WEB_INTERVAL: Duration = Duration::from_mins(1);
 /// How soon an account that was not found is looked up again. The others wait for `scan_interval`.
 const ACCOUNT_RETRY_INTERVAL: Duration = Duration::from_secs(15);
 
-/// Reads the config file, and applies the flags to it.
+/// Reads the config file and its drop-ins, and applies the flags to it.
 pub type Loader = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
 
 /// The warnings of a reload that worked, or the reason why it did not.
@@ -111,28 +112,24 @@ impl Settings {
         }
         let enforced = node.config.enforce.iter().map(Repair::to_string);
         info!("enforcing {}", Vec::from_iter(enforced).join(", "));
-        if node.config.enforce.contains(&Repair::KillOutside) && !node.config.outside.enabled {
-            warn!("kill_outside does nothing without `enabled = true` under [outside]");
-        }
+        node.config.idle_repairs().iter().for_each(|warning| warn!("{warning}"));
         Ok(())
     }
 
     /// Returns the new config's warnings. This blocks, since looking up an account can wait on the network.
     fn reload(&mut self) -> Result<Vec<String>> {
-        let (mut config, running) = ((self.load)()?, self.node.borrow().clone());
-        let web = WebSettings::load(&config.web)?;
-        config.inherit_accounts(&running.config);
-        let fixed = config.keep_fixed_keys(&running.config);
-        config.look_up_accounts();
-        let account_problems = config.account_problems();
+        let running = self.node.borrow().clone();
+        let Accepted { config, web, needs_restart } =
+            accept((self.load)()?, Some(&running.config))?;
+        let warnings = [config.account_problems(), config.idle_repairs()].concat();
         let node = running.reconfigured(config);
         self.take_lock(&node)?;
         self.node.send_replace(Arc::new(node));
         self.web.send_replace(Arc::new(web));
-        let needs_restart = |key| format!("the change to `{key}` needs a restart");
-        let ignored = Vec::from_iter(fixed.into_iter().map(needs_restart));
+        let describe = |key| format!("the change to `{key}` needs a restart");
+        let ignored = Vec::from_iter(needs_restart.into_iter().map(describe));
         ignored.iter().for_each(|warning| warn!("{warning}"));
-        Ok([ignored, account_problems].concat())
+        Ok([ignored, warnings].concat())
     }
 
     /// Starts a task that reloads at each signal or request, and tells `reloaded` whether that

@@ -2,14 +2,13 @@
 //! `docs/configuration.md` describes each key.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Deserializer, de};
 use strum::VariantArray;
 
+use super::config_files::Sources;
 use super::devices::DevicesConfig;
 use super::leftovers::LeftoversConfig;
 use crate::allocator::{AllocatorConfig, AllocatorDriver};
@@ -18,7 +17,6 @@ use crate::domain::model::{DaemonPolicy, MemoryPolicy, Policy, UsagePolicy};
 use crate::domain::path::CgroupPath;
 use crate::domain::report::FindingKind;
 use crate::domain::scheduler::Schedulers;
-use crate::domain::text::printable;
 use crate::domain::values::{duration, interval, mebibytes};
 use crate::execute::KillConfig;
 use crate::kernel::accounts::{GroupName, UserName};
@@ -28,13 +26,11 @@ use crate::observe::history::HistoryFile;
 use crate::observe::process_table::Exemptions;
 use crate::scheduler::htcondor::Htcondor;
 use crate::scheduler::pbs::Pbs;
-use crate::scheduler::site::{self, SiteLayout};
+use crate::scheduler::site::SiteLayout;
 use crate::scheduler::slurm::Slurm;
 use crate::scheduler::{Driver, Registry};
 use crate::serve::config::{JobMetricsConfig, WebConfig};
-use crate::serve::file::{read, text};
 
-const DEFAULT_PATH: &str = "/etc/cgsteward/config.toml";
 pub const DEFAULT_SOCKET: &str = "/run/cgsteward/control.sock";
 
 #[derive(Clone, Debug, Deserialize)]
@@ -73,6 +69,8 @@ pub struct Config {
     pub devices: DevicesConfig,
     pub history: HistoryConfig,
     pub leftovers: LeftoversConfig,
+    #[serde(skip)]
+    pub sources: Sources,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -252,6 +250,7 @@ impl Default for Config {
             devices: DevicesConfig::default(),
             history: HistoryConfig::default(),
             leftovers: LeftoversConfig::default(),
+            sources: Sources::default(),
         }
     }
 }
@@ -275,45 +274,6 @@ fn default_max_processes(cpus: u32) -> u32 {
 }
 
 impl Config {
-    /// With no `path`, reads the default file if there is one. No account is looked up.
-    pub fn load(path: Option<&Path>) -> Result<Self> {
-        let file = path.unwrap_or(DEFAULT_PATH.as_ref());
-        match read(file) {
-            Err(error) if path.is_none() && error.kind() == ErrorKind::NotFound => {
-                Ok(Self::default())
-            }
-            Err(error) => Err(error.into()),
-            Ok(bytes) => Self::parse(&bytes),
-        }
-        .with_context(|| format!("config file {file:?}"))
-    }
-
-    /// The socket of a config file that may have mistakes in its other keys. `None` if the file
-    /// cannot be read as TOML at all.
-    pub fn socket_in(path: Option<&Path>) -> Option<PathBuf> {
-        #[derive(Deserialize)]
-        struct SocketKey {
-            socket: Option<PathBuf>,
-        }
-        let bytes = read(path.unwrap_or(DEFAULT_PATH.as_ref())).ok()?;
-        let key: SocketKey = toml::from_str(&text(&bytes).ok()?).ok()?;
-        Some(key.socket.unwrap_or_else(|| DEFAULT_SOCKET.into()))
-    }
-
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let text = text(bytes)?;
-        let mistake = |offset: usize, message: &str| {
-            let line = text.get(..offset).unwrap_or_default().matches('\n').count() + 1;
-            anyhow!("line {line}: {}", printable(message))
-        };
-        let config: Self = toml::from_str(&text)
-            .map_err(|error| mistake(error.span().unwrap_or_default().start, error.message()))?;
-        let known = config.built_in_drivers().iter().map(|driver| driver.rules()).collect();
-        site::check(&config.layouts, &known)
-            .map_err(|error| mistake(error.span().start, &error.get_ref().to_string()))?;
-        Ok(config)
-    }
-
     /// Takes back the keys that a running daemon cannot change, and names those that differed.
     pub fn keep_fixed_keys(&mut self, running: &Self) -> Vec<&'static str> {
         fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
@@ -482,7 +442,8 @@ mod tests {
     fn the_manual_shows_the_real_defaults() {
         let manual = include_str!("../../../docs/configuration.md");
         let sample = manual.split("```").nth(1).unwrap().trim_start_matches("toml");
-        let shown = Config::parse(sample.as_bytes()).unwrap();
+        let shown =
+            Config { sources: Sources::default(), ..Config::parse(sample.as_bytes()).unwrap() };
         assert_eq!(format!("{shown:#?}"), format!("{:#?}", Config::default()));
     }
 }

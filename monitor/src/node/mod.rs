@@ -1,9 +1,11 @@
 //! The config, and all that is needed to perform the model's tasks on this machine.
 //! The daemon and the one-pass commands share this.
 
+pub mod acceptance;
 mod accounts;
 mod callers;
 pub mod config;
+pub mod config_files;
 pub mod descent;
 mod devices;
 pub mod handover;
@@ -98,12 +100,7 @@ impl Node {
 
     /// Fails at the start if every action would.
     pub fn prepare_to_act(&self, roots: &Roots) -> Result<()> {
-        if let Some(copy) = roots.iter().find(|root| root.is_copy) {
-            bail!(
-                "{} is not on a cgroup filesystem: it can be scanned, but not changed",
-                copy.show(&copy.top)
-            );
-        }
+        acceptance::refuse_copies(roots)?;
         ensure!(kernel::is_root(), "only root can change cgroups that a scheduler made");
         self.executor.recover(roots)?;
         self.executor.check_audit_log()
