@@ -7,6 +7,7 @@ mod ebpf;
 mod fuzz;
 mod guest;
 mod package;
+mod picture;
 mod setup;
 mod shell;
 mod suite;
@@ -95,6 +96,8 @@ enum Task {
     Dashboards,
     /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
     Demo,
+    /// Make the README's picture of `top`, from real Slurm jobs in a guest.
+    Picture,
 }
 
 fn main() -> Result<()> {
@@ -156,5 +159,6 @@ fn main() -> Result<()> {
             bench::run(&rows, rounds.into(), binary.map(|file| called_in.join(file)))
         }
         Task::Demo => suite::script(&[guest::DEMO], "xtask/guest/demo.sh".as_ref()),
+        Task::Picture => picture::make(),
     }
 }

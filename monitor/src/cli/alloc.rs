@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use clap::{Args, value_parser};
 use serde_json::json;
 
-use super::{fail, output, tell};
+use super::{fail, output, progress, tell};
 use crate::domain::allocation::{Grant, JobId, ResourceRequest, Usage, parse_mebibytes};
 use crate::domain::ids::Pid;
 use crate::domain::report::SCHEMA;
@@ -64,7 +64,9 @@ impl Resources {
             wait: self.wait,
             resumed,
         };
-        let response = match call(&config.socket, &request(false)) {
+        let doing = if self.wait { "waiting for room for" } else { "allocating" };
+        let ask = || call(&config.socket, &request(false));
+        let response = match progress::during(&format!("{doing} job {job}"), ask) {
             Err(error) if self.wait && matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {
                 call_once_it_is_back(config, &request(true))
             }
@@ -113,13 +115,15 @@ pub struct AttachFlags {
 /// Callers come back at different times, so that they do not all arrive at once.
 fn call_once_it_is_back(config: &Config, request: &Request) -> Result<Response> {
     tell("the daemon has gone; waiting for it to come back");
-    loop {
-        std::thread::sleep(RETRY_DELAY.mul_f64(1.0 + fastrand::f64()));
-        match call(&config.socket, request) {
-            Err(error) if error.is::<Unanswered>() => {}
-            response => return response,
+    progress::during("waiting for the daemon to answer", || {
+        loop {
+            std::thread::sleep(RETRY_DELAY.mul_f64(1.0 + fastrand::f64()));
+            match call(&config.socket, request) {
+                Err(error) if error.is::<Unanswered>() => {}
+                response => return response,
+            }
         }
-    }
+    })
 }
 
 pub fn alloc(config: &Config, flags: &AllocFlags, json: bool) -> Result<()> {
@@ -184,7 +188,7 @@ pub fn release(config: &Config, JobFlag { id }: &JobFlag, json: bool) -> Result<
 /// An owner waits only until the job's processes have gone.
 pub fn end(config: &Config, job: &JobId, owner: Option<Pid>) -> Result<Option<Usage>> {
     let request = Request::Release { job: job.clone(), owner, once_empty: owner.is_some() };
-    match call(&config.socket, &request)? {
+    match progress::during(&format!("releasing job {job}"), || call(&config.socket, &request))? {
         Response::Released(usage) => Ok(usage),
         _ => bail!("the daemon answered another question"),
     }

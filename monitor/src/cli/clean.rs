@@ -7,7 +7,7 @@ use clap::Args;
 use serde::Serialize;
 use signal_hook::low_level::emulate_default_handler;
 
-use super::{output, signals, tell};
+use super::{output, progress, signals, tell};
 use crate::domain::action::{ActionResult, Repair};
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::Outcome;
@@ -64,13 +64,11 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
         signals::stop_actions(node.executor.shutdown.clone(), die)?;
     }
     let mut model = node.scan(node.policy(None, flags.kill))?;
-    if model.has_provisional(FindingKind::Leaked)
-        || flags.kill && model.has_provisional(FindingKind::Stray)
-    {
+    if awaits_grace(&model, flags) {
         tell(&format!("checking again in {}, the grace period", span(node.config.grace)));
     }
 
-    let results = work(&node, &mut model);
+    let results = work(&node, &mut model, flags);
     let report = model.report(now());
     let is_undone = |result: &&ActionResult| match result.outcome {
         Outcome::Failed(_) | Outcome::Busy(_) => true,
@@ -96,24 +94,40 @@ pub fn run(mut config: Config, flags: &Flags, json: bool) -> Result<()> {
     Ok(())
 }
 
+/// Whether a job that this run could clean has not yet been watched for a grace period.
+fn awaits_grace(model: &Model, flags: &Flags) -> bool {
+    model.has_provisional(FindingKind::Leaked)
+        || flags.kill && model.has_provisional(FindingKind::Stray)
+}
+
 /// Runs the model until it has nothing left to do. Returns the last attempt at each action.
-fn work(node: &Node, model: &mut Model) -> Vec<ActionResult> {
+fn work(node: &Node, model: &mut Model, flags: &Flags) -> Vec<ActionResult> {
     let (mut results, mut positions) = (Vec::new(), BTreeMap::new());
-    while let Some(wake) = model.wake_at() {
-        std::thread::sleep(wake.since(now()));
-        for task in model.plan(now()) {
-            let input = node.perform(task, model.roots());
-            if let Input::Acted(attempts) = &input {
-                for attempt @ ActionResult { action, .. } in attempts {
-                    let name = (action.name(), action.subject().to_string());
-                    match *positions.entry(name).or_insert(results.len()) {
-                        position if position < results.len() => results[position] = attempt.clone(),
-                        _ => results.push(attempt.clone()),
-                    }
-                }
-            }
-            model.apply(input, now());
+    let mut record = |attempt @ ActionResult { action, .. }: &ActionResult| {
+        let name = (action.name(), action.subject().to_string());
+        match *positions.entry(name).or_insert(results.len()) {
+            position if position < results.len() => results[position] = attempt.clone(),
+            _ => results.push(attempt.clone()),
         }
+    };
+    while let Some(wake) = model.wake_at() {
+        let pause = wake.since(now());
+        if !pause.is_zero() {
+            let message = match awaits_grace(model, flags) {
+                true => "waiting for the grace period to end",
+                false => "waiting to check again",
+            };
+            progress::sleep(message, pause);
+        }
+        progress::during("cleaning", || {
+            for task in model.plan(now()) {
+                let input = node.perform(task, model.roots());
+                if let Input::Acted(attempts) = &input {
+                    attempts.iter().for_each(&mut record);
+                }
+                model.apply(input, now());
+            }
+        });
     }
     results
 }
@@ -122,7 +136,7 @@ fn print(Summary { dry_run, actions, mut report }: Summary) -> Result<()> {
     output::lines(actions.iter().map(|done| done.message.as_str()))?;
     report.findings.retain(|finding| !dry_run || finding.kind != FindingKind::Leaked);
     output::findings(&report.findings)?;
-    report.notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    output::notes(&report.notes)?;
     let (verb, result) =
         if dry_run { ("would remove", Outcome::DryRun) } else { ("removed", Outcome::Done) };
     let jobs =

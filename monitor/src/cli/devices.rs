@@ -33,7 +33,7 @@ pub fn run(config: Config, json: bool) -> Result<()> {
     }
     findings.retain(|it| matches!(it.kind, FindingKind::DeviceHeld | FindingKind::DeviceUnfenced));
     output::findings(&findings)?;
-    device_notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    output::notes(&device_notes)?;
     let with = |state| devices.iter().filter(|device| device.state() == state).count();
     let (opened, idle) = (with(DeviceState::Opened), with(DeviceState::Idle));
     let all = count(devices.len(), "device", "devices");

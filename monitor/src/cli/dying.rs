@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{output, tell};
+use super::{output, progress, tell};
 use crate::domain::ids::CgroupId;
 use crate::domain::leftovers::LeftoverObject;
 use crate::domain::memory::{
@@ -56,7 +56,8 @@ struct Entry {
 pub fn run(config: Config, json: bool) -> Result<()> {
     let node = Node::new(config);
     let mut model = node.scan(node.policy(None, false))?;
-    let reading = node.read_memory(&mut model, true)?;
+    let reading =
+        progress::during("counting dying cgroups", || node.read_memory(&mut model, true))?;
     let mut dying: Vec<_> = reading.census.iter().flat_map(|census| &census.dying).collect();
     dying.sort_by_key(|dying| Reverse(dying.pinned_bytes));
     let mut pinning =
@@ -94,7 +95,9 @@ pub fn pinning_files(node: &Node, census: &Census) -> Pinning {
     let told = |error: &anyhow::Error| {
         tell(&format!("cannot name the files that pin them: {}", brief(error)))
     };
-    node.pinning_files(census).inspect_err(told).unwrap_or_default()
+    progress::during("finding the files that pin them", || node.pinning_files(census))
+        .inspect_err(told)
+        .unwrap_or_default()
 }
 
 pub fn print_pinning<'a>(dying: impl Iterator<Item = &'a Dying>, pinning: &Pinning) -> Result<()> {

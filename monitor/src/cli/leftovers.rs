@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow};
 
-use super::output;
+use super::{output, progress};
 use crate::domain::leftovers::{Item, Listing, Owner, OwnerTotal};
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel::mounts;
@@ -16,15 +16,19 @@ use crate::serve::control;
 const MAX_ROWS: usize = 50;
 
 pub fn run(config: Config, json: bool) -> Result<()> {
-    let listing = control::leftovers(&config.socket).or_else(|error| {
+    let listing = progress::during("listing leftovers", || list(config))?;
+    if json { output::json(&listing) } else { print(&listing) }
+}
+
+fn list(config: Config) -> Result<Listing> {
+    control::leftovers(&config.socket).or_else(|error| {
         let roots = mounts::discover(&config.cgroup_roots)?;
         let error = printable(&format!("{error:#}"));
         let alone = Node::new(config).list_leftovers(&roots, &[]);
         let mut listing = alone.map_err(|own| anyhow!("{error}; without the daemon, {own:#}"))?;
         listing.notes.push(format!("running jobs' files are listed too, and none is traced to the job that made it, since {error}"));
-        anyhow::Ok(listing)
-    })?;
-    if json { output::json(&listing) } else { print(&listing) }
+        Ok(listing)
+    })
 }
 
 fn job(Owner { scheduler, job, .. }: &Owner) -> String {
@@ -66,7 +70,7 @@ fn print(Listing { items, owners, limits, notes, .. }: &Listing) -> Result<()> {
         .iter()
         .filter(|limit| limit.used > 0)
         .try_for_each(|limit| output::line(&limit.to_string()))?;
-    notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    output::notes(notes)?;
     let size = bytes(owners.iter().map(|total| total.bytes).sum());
     let mut summary = format!("{size} in {}", count(all, "file or segment", "files and segments"));
     let mut others = BTreeMap::<_, usize>::new();

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::output;
+use super::{output, progress};
 use crate::domain::ram::{Account, Class};
 use crate::domain::report::{FindingKind, SCHEMA};
 use crate::domain::text::{bytes, count, list};
@@ -28,14 +28,17 @@ struct Output {
 pub fn run(config: Config, json: bool) -> Result<()> {
     let socket = config.socket.clone();
     // Only a daemon knows which jobs have ended, so without one each job with a cgroup is listed as a job.
-    let account = control::memory(&socket).or_else(|error| {
-        ensure!(kernel::is_root(), "{error:#}; without the daemon, this needs root");
-        let node = Node::new(config);
-        let mut model = node.scan(node.policy(None, false))?;
-        // Without a census, the ended jobs' tmpfs files are listed together.
-        node.read_memory(&mut model, true).ok();
-        node.read_account(model.roots(), model.account_query())
-    })?;
+    let read = || {
+        control::memory(&socket).or_else(|error| {
+            ensure!(kernel::is_root(), "{error:#}; without the daemon, this needs root");
+            let node = Node::new(config);
+            let mut model = node.scan(node.policy(None, false))?;
+            // Without a census, the ended jobs' tmpfs files are listed together.
+            node.read_memory(&mut model, true).ok();
+            node.read_account(model.roots(), model.account_query())
+        })
+    };
+    let account = progress::during("adding up the node's memory", read)?;
     if json {
         return output::json(&Output { schema: SCHEMA, account });
     }
@@ -87,7 +90,7 @@ fn print(account: &Account) -> Result<()> {
         let slabs = account.slabs.iter().map(|slab| format!("{} {}", slab.name, bytes(slab.bytes)));
         output::line(&format!("The largest slab caches: {}.", list(slabs, 0)))?;
     }
-    account.notes.iter().try_for_each(|note| output::line(&format!("note: {note}")))?;
+    output::notes(&account.notes)?;
     let reclaimable = account.by_kind.iter().map(|share| share.reclaimable_bytes).sum();
     let [total, free, reclaimable] = [total, account.of_class(Class::Free), reclaimable].map(bytes);
     output::line(&format!("{total} in all, {free} free, {reclaimable} reclaimable"))

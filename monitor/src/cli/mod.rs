@@ -5,6 +5,7 @@ mod bundle;
 mod check;
 mod check_config;
 mod clean;
+mod colour;
 mod daemon;
 mod devices;
 mod doctor;
@@ -12,10 +13,12 @@ mod dying;
 mod epilog;
 mod events;
 mod generate;
+mod help;
 mod history;
 mod leftovers;
 mod memory;
 mod output;
+mod progress;
 mod ps;
 mod reclaim;
 mod reload;
@@ -25,6 +28,7 @@ mod scan;
 mod service;
 mod signals;
 mod status;
+mod table;
 mod top;
 mod unkillable;
 
@@ -34,8 +38,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::colour::Tone;
 use crate::domain::text::printable;
 use crate::domain::values::parse_duration;
 use crate::kernel::mounts;
@@ -57,9 +62,8 @@ impl std::fmt::Display for BadInput {
 
 impl std::error::Error for BadInput {}
 
-/// Finds and repairs the cgroups that Slurm, PBS and HTCondor leak
 #[derive(Parser)]
-#[command(version)]
+#[command(version, about)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -67,43 +71,53 @@ struct Cli {
     shared: Shared,
 }
 
+// Each description is one line of `--help`, in the group that `help.rs` puts the command in.
 #[derive(Subcommand)]
 enum Command {
-    /// Track every cgroup, serve metrics, and repair what --enforce allows
-    Daemon(daemon::Flags),
-    /// List jobs and findings, changing nothing
-    Scan,
-    /// Show what the running daemon knows
+    /// Show jobs, findings, memory, devices and events as they change
+    Top(top::Flags),
+    /// Show the jobs and findings that the running daemon knows
     Status(status::Flags),
-    /// Have the daemon read its config again, and fail if it refuses the new one
-    Reload,
-    /// Say what became of the jobs that ran on this node
-    History(history::Flags),
-    /// List the users' processes, each with its job and the devices that it holds
+    /// List jobs and findings from a fresh scan, changing nothing
+    Scan,
+    /// List the users' processes, each with its job and its devices
     Ps(ps::Flags),
-    /// List the files, IPC objects and mounts that ended jobs and their users left
-    Leftovers,
     /// Show where the node's memory is, by owner and by kind
     Memory,
-    /// List the GPUs and other devices, each with its jobs and the processes that hold it
+    /// List the GPUs and other devices, with their jobs and holders
     Devices,
-    /// Remove leaked cgroups once
-    Clean(clean::Flags),
-    /// Stream cgroup events, with the job and the process that caused each
+    /// Say what became of the jobs that ran on this node
+    History(history::Flags),
+    /// Stream cgroup events, with the job and process that caused each
     Events(events::Flags),
+    /// List the files, IPC objects and mounts that ended jobs left
+    Leftovers,
     /// List dying memory cgroups by owner, with what they pin
     Dying,
+    /// List the processes that outlive SIGKILL, and what each waits for
+    Unkillable(unkillable::Flags),
+    /// Remove leaked cgroups once
+    Clean(clean::Flags),
     /// Drain dying memory cgroups, and say why any remain
     Reclaim(reclaim::Flags),
-    /// Check the kernel, mounts, controllers and scheduler config, and give the fix for each problem
+    /// Check how this node is set up, and give the fix for each problem
     Doctor(doctor::Flags),
-    /// Print one line for a health check; exit 0 healthy, 1 warning, 2 critical, 3 unknown
+    /// Check the config, and exit 2 if the daemon would refuse it
+    CheckConfig(check_config::Flags),
+    /// Watch the node, serve metrics, and repair what --enforce allows
+    Daemon(daemon::Flags),
+    /// Have the daemon read its config again, and fail if it refuses it
+    Reload,
+    /// Sum up repairs, made or only observed, on one node or many
+    Report(report::Flags),
+    /// Print one line for a health check
+    #[command(
+        after_help = "It exits 0 for healthy, 1 for warning, 2 for critical and 3 for unknown."
+    )]
     Check(check::Flags),
-    /// From Slurm's Epilog: do now, for that job, the repairs that the daemon enforces
+    /// From a job's epilog, do the enforced repairs for that job now
     Epilog(epilog::Flags),
-    /// List the processes that outlive SIGKILL, with what each waits for
-    Unkillable(unkillable::Flags),
-    /// Allocate a job, run a command in it, clean up, and exit with the command's status
+    /// Run a command as a job, clean up, and exit with its status
     Run(run::Flags),
     /// Allocate a job, for a scheduler's hooks
     Alloc(alloc::AllocFlags),
@@ -111,13 +125,7 @@ enum Command {
     Attach(alloc::AttachFlags),
     /// Kill what remains of a job, and free its resources
     Release(alloc::JobFlag),
-    /// Show jobs, findings, dying cgroups and events as they change
-    Top(top::Flags),
-    /// Sum up what was found, and what was or would have been repaired, on this node or on many
-    Report(report::Flags),
-    /// Check all that a reload would, and exit 2 if the daemon would refuse the config
-    CheckConfig(check_config::Flags),
-    /// Write one file for a bug report, with users' names and paths replaced
+    /// Write a file for a bug report, with names and paths replaced
     Bundle(bundle::Flags),
     /// Make shell completions or man pages
     #[command(subcommand)]
@@ -195,9 +203,14 @@ impl Shared {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, shared } = Cli::parse();
+    let arguments = help::grouped(Cli::command()).get_matches();
+    let Cli { command, shared } =
+        Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit());
+    if !shared.json {
+        progress::enable();
+    }
     let log = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
+        .with_writer(|| progress::Stderr)
         .with_target(false)
         .log_internal_errors(false);
     match command {
@@ -266,12 +279,17 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 fn fail(error: &anyhow::Error, status: u8) -> ExitCode {
-    tell(&printable(&format!("{error:#}")));
+    tell_in(Tone::Critical, &printable(&format!("{error:#}")));
     ExitCode::from(status)
 }
 
 /// Says something to the person, beside the output.
 fn tell(message: &str) {
+    tell_in(Tone::Plain, message);
+}
+
+fn tell_in(tone: Tone, message: &str) {
+    let line = format!("{} {message}\n", tone.for_stderr("cgsteward:"));
     // There is nowhere left to report a failure of this.
-    let _ = writeln!(io::stderr(), "cgsteward: {message}");
+    let _ = progress::Stderr.write_all(line.as_bytes());
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use super::colour::{self, Tone};
+use super::table::{self, Cell};
 use crate::domain::job::show_id;
 use crate::domain::report::{Finding, Report};
 use crate::domain::text::count;
@@ -28,10 +29,30 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    line(&table.trim_fmt())
+    let cells = |row: [String; N]| {
+        std::array::from_fn(|column| {
+            Cell::new(&row[column], Tone::of_cell(header[column], &row[column]))
+        })
+    };
+    table_of_cells(header, rows.into_iter().map(cells))
+}
+
+/// Prints a table in which the caller has chosen each cell's tone.
+pub fn table_of_cells<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [Cell; N]>,
+) -> Result<()> {
+    let text = table::render(header, rows, colour::is_on_for_stdout());
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+/// Prints `label: text`, with the label in that tone.
+pub fn labelled(tone: Tone, label: &str, text: &str) -> Result<()> {
+    line(&format!("{} {text}", tone.for_stdout(&format!("{label}:"))))
+}
+
+pub fn notes(notes: &[String]) -> Result<()> {
+    notes.iter().try_for_each(|note| labelled(Tone::Heading, "note", note))
 }
 
 pub fn report(report: &Report, as_json: bool) -> Result<()> {
@@ -45,10 +66,15 @@ pub fn report(report: &Report, as_json: bool) -> Result<()> {
                 all => all.concat(),
             };
             let (id, user) = (show_id(&job.id, job.array_id.as_deref()), job.user.as_deref());
-            let (user, state) = (user.unwrap_or("-").to_owned(), job.state.name().to_owned());
-            [job.scheduler.clone(), id, state, user, cgroups]
+            [
+                Cell::plain(&job.scheduler),
+                Cell::plain(&id),
+                Cell::new(job.state.name(), Tone::of_state(job.state)),
+                Cell::plain(user.unwrap_or("-")),
+                Cell::plain(&cgroups),
+            ]
         });
-        table(["SCHEDULER", "JOB", "STATE", "USER", "CGROUP"], rows)?;
+        table_of_cells(["SCHEDULER", "JOB", "STATE", "USER", "CGROUP"], rows)?;
         line("")?;
     }
     findings(&report.findings)?;
@@ -58,11 +84,14 @@ pub fn report(report: &Report, as_json: bool) -> Result<()> {
         .iter()
         .filter(|job| job.state.name() == "unknown" && !explained.contains(&job.reason));
     for reason in doubts.map(|job| &job.reason).collect::<BTreeSet<_>>() {
-        line(&format!("unknown: {reason}"))?;
+        labelled(Tone::Uncertain, "unknown", reason)?;
     }
     report.deletions.iter().try_for_each(|deletion| line(&format!("deleting {deletion}")))?;
-    report.unchecked.iter().try_for_each(|check| line(&format!("not checked: {check}")))?;
-    report.notes.iter().try_for_each(|note| line(&format!("note: {note}")))?;
+    report
+        .unchecked
+        .iter()
+        .try_for_each(|check| labelled(Tone::Uncertain, "not checked", check))?;
+    notes(&report.notes)?;
     line(&format!(
         "{}, {}, {}",
         count(report.cgroups.values().sum(), "cgroup", "cgroups"),
@@ -77,16 +106,19 @@ pub fn findings(findings: &[Finding]) -> Result<()> {
     }
     let rows = findings.iter().map(|finding| {
         let mark = if finding.provisional { " (provisional)" } else { "" };
-        [format!("{}{mark}", finding.kind.name()), finding.subject(), finding.evidence.clone()]
+        let kind = Cell::new(&format!("{}{mark}", finding.kind.name()), Tone::of_finding(finding));
+        [kind, Cell::plain(&finding.subject()), Cell::plain(&finding.evidence)]
     });
-    table(["FINDING", "OF", "EVIDENCE"], rows)?;
+    table_of_cells(["FINDING", "OF", "EVIDENCE"], rows)?;
     line("")?;
     let advice: BTreeSet<_> =
         findings.iter().map(|finding| (finding.kind, &finding.advice)).collect();
-    advice.iter().try_for_each(|(kind, advice)| line(&format!("{}: {advice}", kind.name())))?;
+    advice.iter().try_for_each(|(kind, advice)| labelled(Tone::Heading, kind.name(), advice))?;
     if findings.iter().any(|finding| finding.provisional) {
-        line(
-            "provisional: not yet watched for a grace period, so it may be a job that is starting",
+        labelled(
+            Tone::Uncertain,
+            "provisional",
+            "not yet watched for a grace period, so it may be a job that is starting",
         )?;
     }
     Ok(())

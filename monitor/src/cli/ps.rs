@@ -1,13 +1,15 @@
 //! `cgsteward ps`
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
+use super::colour::Tone;
+use super::table::Cell;
 use super::{BadInput, output};
 use crate::domain::descent::JobLabel;
 use crate::domain::ids::{Pid, ProcessId, Uid};
@@ -16,13 +18,16 @@ use crate::domain::report::{SCHEMA, State};
 use crate::domain::text::{bytes, count, printable};
 use crate::kernel::accounts::{self, Account};
 use crate::kernel::devices::Look;
-use crate::kernel::mounts;
 use crate::kernel::visibility::hidden_processes;
+use crate::kernel::{mounts, process};
 use crate::node::Node;
 use crate::node::config::Config;
 use crate::observe::process_table::read_devices;
 use crate::scheduler::supervisors::SupervisorCache;
 use crate::serve::control;
+
+const COLUMNS: [&str; 8] =
+    ["PID", "USER", "OWNER", "AGE", "CPU TIME", "RESIDENT", "DEVICES", "COMMAND"];
 
 #[derive(Args)]
 pub struct Flags {
@@ -57,6 +62,10 @@ struct Row<'a> {
     container: Option<&'a str>,
     /// Why it would never be signalled.
     exempt: Option<String>,
+    age_seconds: u64,
+    /// `None` if the process ended before this was read.
+    #[serde(rename = "cpu_seconds", serialize_with = "as_seconds")]
+    cpu_time: Option<Duration>,
     resident_bytes: u64,
     devices: &'a [String],
 }
@@ -111,7 +120,11 @@ pub fn run(config: Config, flags: &Flags, json: bool) -> Result<()> {
     }
     processes.sort_by_key(|row| row.pid);
     let listing = Listing { schema: SCHEMA, processes, notes };
-    if json { output::json(&listing) } else { Ok(print(&listing)?) }
+    if json {
+        return output::json(&listing);
+    }
+    output::table_of_cells(COLUMNS, listing.processes.iter().map(Row::cells))?;
+    output::notes(&listing.notes)
 }
 
 /// A job's cgroup comes first, then the descent that the daemon saw, and then a supervisor above it.
@@ -172,12 +185,14 @@ impl<'a> Row<'a> {
                 _ => None,
             },
             exempt: spared.map(Spared::to_string),
+            age_seconds: entry.process.age_seconds,
+            cpu_time: process::cpu_time(entry.process.id.pid).ok(),
             resident_bytes: entry.resident_bytes,
             devices: &entry.devices,
         }
     }
 
-    fn cells(&self) -> [String; 6] {
+    fn cells(&self) -> [Cell; 8] {
         let owner = match (self.scheduler.zip(self.job).zip(self.state), &self.exempt) {
             (Some(((scheduler, id), state)), _) => {
                 format!("{scheduler} job {id}, {}", state.name())
@@ -186,21 +201,63 @@ impl<'a> Row<'a> {
             (None, None) => "no job".to_owned(),
         };
         let devices = if self.devices.is_empty() { "-".to_owned() } else { self.devices.join(",") };
-        let (pid, memory) = (self.pid.to_string(), bytes(self.resident_bytes));
-        [pid, self.user.clone(), owner, memory, devices, self.comm.to_owned()]
+        let cpu_time = self.cpu_time.map_or_else(|| "-".to_owned(), |time| brief(time.as_secs()));
+        [
+            Cell::plain(&self.pid.to_string()),
+            Cell::plain(&self.user),
+            Cell::new(&owner, self.state.map_or(Tone::Plain, Tone::of_state)),
+            Cell::plain(&brief(self.age_seconds)),
+            Cell::plain(&cpu_time),
+            Cell::plain(&bytes(self.resident_bytes)),
+            Cell::plain(&devices),
+            Cell::plain(self.comm),
+        ]
     }
 }
 
-/// With thousands of rows, the usual table would take longer than reading them did.
-fn print(Listing { processes, notes, .. }: &Listing) -> io::Result<()> {
-    let header = ["PID", "USER", "OWNER", "RESIDENT", "DEVICES", "COMMAND"].map(str::to_owned);
-    let rows: Vec<_> = [header].into_iter().chain(processes.iter().map(Row::cells)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let (widths, mut out) = ([0, 1, 2, 3, 4].map(width), BufWriter::new(io::stdout().lock()));
-    for [cells @ .., command] in &rows {
-        cells.iter().zip(widths).try_for_each(|(cell, width)| write!(out, "{cell:width$}  "))?;
-        writeln!(out, "{command}")?;
+fn as_seconds<S: Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| time.as_secs_f64()).serialize(serializer)
+}
+
+/// A time in its two largest units, such as `3d 4h`, so that its column stays narrow.
+fn brief(seconds: u64) -> String {
+    let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86_400);
+    if days > 0 {
+        format!("{days}d {}h", hours % 24)
+    } else if hours > 0 {
+        format!("{hours}h {}m", minutes % 60)
+    } else if minutes > 0 {
+        format!("{minutes}m {}s", seconds % 60)
+    } else {
+        format!("{seconds}s")
     }
-    notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
-    out.flush()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_shown_in_its_two_largest_units() {
+        let shown = [0, 59, 60, 3599, 3661, 86_400, 400 * 86_400 + 7260].map(brief);
+        assert_eq!(shown, ["0s", "59s", "1m 0s", "59m 59s", "1h 1m", "1d 0h", "400d 2h"]);
+    }
+
+    #[test]
+    fn cpu_time_is_the_named_process_own_and_counts_threads_that_have_ended() {
+        let (own, spent) = (Pid(std::process::id()), Duration::from_millis(200));
+        let mut idle = std::process::Command::new("sleep").arg("1000").spawn().unwrap();
+        let spin = move || {
+            while Duration::from(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap()) < spent
+            {
+            }
+        };
+        std::thread::spawn(spin).join().unwrap();
+        let idle_time = process::cpu_time(Pid(idle.id()));
+        idle.kill().unwrap();
+        idle.wait().unwrap();
+        assert!(process::cpu_time(own).unwrap() >= spent);
+        assert!(idle_time.unwrap() < spent);
+        assert!(process::cpu_time(Pid(idle.id())).is_err());
+    }
 }

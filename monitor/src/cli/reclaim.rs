@@ -9,7 +9,7 @@ use clap::Args;
 use serde::Serialize;
 
 use super::dying::{advice_by_cause, pinning_files, print_pinning};
-use super::{output, signals, tell};
+use super::{output, progress, signals, tell};
 use crate::domain::action::{Action, Reclaim, Repair};
 use crate::domain::leftovers::LeftoverObject;
 use crate::domain::memory::Census;
@@ -121,7 +121,8 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
 fn take_census(node: &Node, model: &mut Model) -> Result<Census> {
     let mut tries = 1;
     loop {
-        let census = node.read_memory(model, true)?.census;
+        let reading = progress::during("counting dying cgroups", || node.read_memory(model, true));
+        let census = reading?.census;
         let census = census.map_err(|reason| anyhow!("cannot find the dying cgroups: {reason}"))?;
         if !census.partial {
             return Ok(census);
@@ -135,13 +136,19 @@ fn take_census(node: &Node, model: &mut Model) -> Result<Census> {
 
 fn reclaim(node: &Node, model: &Model, action: &Action, target: &Reclaim) -> Outcome {
     let told = Cell::new(now());
-    let attempt =
-        node.executor.reclaim(model.roots(), action, target, &|| node.programs(), &|charged| {
-            if now().since(told.get()) > PROGRESS_INTERVAL {
-                told.set(now());
-                tell(&format!("reclaiming in {}: {} charged", action.subject(), bytes(charged)));
+    let doing = format!("reclaiming in {}", action.subject());
+    let show_charge = |charged| {
+        if now().since(told.get()) > PROGRESS_INTERVAL {
+            told.set(now());
+            let message = format!("{doing}: {} charged", bytes(charged));
+            if !progress::update(&message) {
+                tell(&message);
             }
-        });
+        }
+    };
+    let attempt = progress::during(&doing, || {
+        node.executor.reclaim(model.roots(), action, target, &|| node.programs(), &show_charge)
+    });
     attempt.err().unwrap_or(Outcome::Done)
 }
 

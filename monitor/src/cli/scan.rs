@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::output;
+use super::{output, progress};
 use crate::domain::model::{Model, Task};
 use crate::domain::report::Report;
 use crate::kernel::now;
@@ -11,7 +11,8 @@ use crate::node::config::Config;
 use crate::serve::control;
 
 pub fn run(config: Config, json: bool) -> Result<()> {
-    output::report(&inspect(&Node::new(config))?.1, json)
+    let (_, report) = progress::during("scanning", || inspect(&Node::new(config)))?;
+    output::report(&report, json)
 }
 
 /// One scan of our own, together with what a daemon has learnt by watching.

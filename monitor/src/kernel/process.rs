@@ -89,6 +89,13 @@ pub fn age(process: ProcessId) -> Duration {
     clock(ClockId::Boottime).saturating_sub(Duration::from_nanos_u128(started))
 }
 
+/// The CPU time of all the threads that a process has or had, without that of its children.
+/// This opens no file, and anyone may ask it of any process.
+pub fn cpu_time(pid: Pid) -> io::Result<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.0.cast_signed()))?;
+    Ok(clock.now()?.into())
+}
+
 /// Every process, with an inode number that is not the same for a later process with that pid.
 pub fn list() -> io::Result<Vec<(Pid, u64)>> {
     numbered("/proc")

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 
 use super::view::{Cell, KEPT_EVENTS, Pane, Row, Update};
+use crate::cli::colour::Tone;
 use crate::cli::events::{JobIds, Line};
 use crate::cli::{devices, memory, scan};
 use crate::domain::devices::DeviceReport;
@@ -66,7 +67,6 @@ fn follow(node: &Node, updates: &SyncSender<Update>) -> Result<()> {
             ],
             name: line.time,
             detail,
-            alarming: false,
         }
     };
     let mut ids = JobIds::default();
@@ -130,6 +130,7 @@ fn job_row(
         finding.scheduler.as_ref() == Some(&job.scheduler) && finding.job.as_ref() == Some(&job.id)
     };
     let findings: Vec<_> = findings.iter().filter(its).collect();
+    let worst = findings.iter().rev().max_by_key(|finding| Tone::of_finding(finding));
     let share = used
         .memory_bytes
         .zip(used.limit_bytes)
@@ -173,8 +174,8 @@ fn job_row(
                 ..Cell::default()
             },
             Cell::text(job.user.as_deref().unwrap_or("-")),
-            Cell::text(job.state.name()),
-            Cell::text(findings.first().map_or_else(|| "-".to_owned(), |finding| kind(finding))),
+            Cell::toned(job.state.name(), Tone::of_state(job.state)),
+            worst.map_or_else(|| Cell::text("-"), |finding| kind(finding)),
             Cell::number(cpu_percent, |percent| percent.to_string()),
             Cell::number(used.cpus, |cpus| cpus.to_string()),
             Cell::number(used.memory_bytes, bytes),
@@ -183,12 +184,12 @@ fn job_row(
             Cell::number(Some(oom_kills), |kills| kills.to_string()),
         ],
         detail,
-        alarming: findings.iter().any(|finding| !finding.provisional),
     }
 }
 
-fn kind(finding: &Finding) -> String {
-    format!("{}{}", finding.kind.name(), if finding.provisional { "?" } else { "" })
+fn kind(finding: &Finding) -> Cell {
+    let mark = if finding.provisional { "?" } else { "" };
+    Cell::toned(format!("{}{mark}", finding.kind.name()), Tone::of_finding(finding))
 }
 
 fn finding_row(finding: &Finding) -> Row {
@@ -196,14 +197,13 @@ fn finding_row(finding: &Finding) -> Row {
     let mark =
         if finding.provisional { " (provisional: it may be a job that is starting)" } else { "" };
     Row {
-        cells: [kind(finding), finding.subject(), finding.evidence.clone()].map(Cell::text).into(),
+        cells: vec![kind(finding), Cell::text(finding.subject()), Cell::text(&finding.evidence)],
         detail: vec![
             format!("{name}{mark}"),
             finding.evidence.clone(),
             format!("To fix it: {}", finding.advice),
         ],
         name,
-        alarming: !finding.provisional,
     }
 }
 
@@ -213,12 +213,7 @@ fn device_row(device: &DeviceReport) -> Row {
         .iter()
         .zip(&cells)
         .map(|(title, cell)| format!("{}: {cell}", title.to_lowercase()));
-    Row {
-        name: device.path.clone(),
-        detail: detail.collect(),
-        cells: cells.map(Cell::text).into(),
-        alarming: false,
-    }
+    Row { name: device.path.clone(), detail: detail.collect(), cells: cells.map(Cell::text).into() }
 }
 
 fn memory_rows(account: &Account) -> Vec<Row> {
@@ -242,7 +237,6 @@ fn memory_rows(account: &Account) -> Vec<Row> {
             ),
             kinds.clone(),
         ],
-        alarming: false,
     };
     account.by_owner.iter().map(row).collect()
 }
@@ -264,7 +258,6 @@ fn dying_rows(memory: &MemcgReading) -> Result<Vec<Row>> {
                 .to_owned(),
         ],
         name: owner,
-        alarming: false,
     };
     let census = memory.census.as_ref().map_err(|error| anyhow!("{error}"))?;
     Ok(census.owners().into_iter().map(row).collect())

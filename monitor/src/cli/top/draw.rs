@@ -2,12 +2,13 @@
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use ratatui::style::{Style, Stylize};
+use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{self, Block, Borders, Paragraph, TableState, Tabs, Wrap};
 use strum::VariantArray;
 
 use super::view::{Cell, Pane, Row, View};
+use crate::cli::colour::Tone;
 
 pub fn draw(frame: &mut Frame, view: &View) {
     let events = if view.pane == Pane::Events || view.opened.is_some() {
@@ -68,6 +69,11 @@ pub fn draw(frame: &mut Frame, view: &View) {
         }
     };
     frame.render_widget(Line::from(help).dim(), keys);
+
+    // crossterm honours NO_COLOR with a reset, which would also take the mark off the selected row.
+    if !view.is_coloured {
+        frame.buffer_mut().content.iter_mut().for_each(|cell| cell.fg = Color::Reset);
+    }
 }
 
 fn table(frame: &mut Frame, area: Rect, view: &View, pane: Pane) {
@@ -90,9 +96,13 @@ fn table(frame: &mut Frame, area: Rect, view: &View, pane: Pane) {
         if table.sort == Some(column) { title.underlined().cyan() } else { title }
     };
     let header = widgets::Row::new(shown.iter().map(heading));
-    let widths = shown
-        .iter()
-        .map(|&column| columns[column].1.map_or(Constraint::Fill(1), Constraint::Length));
+    let spare = area.width.saturating_sub(pane.least_width(&shown));
+    let widths = shown.iter().map(|&column| match columns[column] {
+        // The longest kinds are shown whole where there is room.
+        ("FINDING", Some(width)) => Constraint::Length(width + spare.min(5)),
+        (_, Some(width)) => Constraint::Length(width),
+        (_, None) => Constraint::Fill(1),
+    });
     let mut state =
         TableState::new().with_selected((pane == view.pane).then(|| view.position(&rows)));
     let widget =
@@ -106,8 +116,15 @@ fn table(frame: &mut Frame, area: Rect, view: &View, pane: Pane) {
 
 fn row<'a>(row: &'a Row, shown: &[usize]) -> widgets::Row<'a> {
     let cells = shown.iter().map(|&column| &row.cells[column]);
-    let cells = widgets::Row::new(cells.map(|cell| aligned(&cell.text, cell)));
-    if row.alarming { cells.red() } else { cells }
+    widgets::Row::new(cells.map(|cell| aligned(&cell.text, cell).style(style(cell.tone))))
+}
+
+fn style(tone: Tone) -> Style {
+    let mut style = Style::new();
+    if let Some(anstyle::Color::Ansi(colour)) = tone.style().get_fg_color() {
+        style = style.fg(Color::Indexed(anstyle::Ansi256Color::from_ansi(colour).index()));
+    }
+    if tone.style().get_effects().contains(anstyle::Effects::BOLD) { style.bold() } else { style }
 }
 
 fn aligned<'a>(text: &'a str, cell: &Cell) -> Line<'a> {
@@ -130,7 +147,6 @@ mod tests {
                 name: name.to_owned(),
                 cells: vec![Cell::text(name), number(), number()],
                 detail: vec![format!("all about {name}")],
-                alarming: false,
             }
         };
         Update::Rows(Pane::Dying, Ok(sizes.iter().map(row).collect()))
@@ -184,7 +200,7 @@ mod tests {
         let texts =
             "slurm 1234567_8 postgres running partial_attach 12800 64 1023.9MiB 2.0GiB 51 3";
         let cells = texts.split(' ').map(Cell::text).collect();
-        let row = Row { name: String::new(), cells, detail: vec![], alarming: false };
+        let row = Row { name: String::new(), cells, detail: vec![] };
         let mut view = View::default();
         view.update(Update::Rows(Pane::Jobs, Ok(vec![row])));
         let screen = after(&mut view, "", (50, 24));
@@ -194,13 +210,31 @@ mod tests {
     }
 
     #[test]
+    fn a_wide_screen_shows_the_longest_kind_whole_and_in_colour_only_if_that_is_on() {
+        let mut cells = Vec::from_iter(Pane::Jobs.columns().iter().map(|_| Cell::text("-")));
+        cells[4] = Cell::toned("controller_missing?", Tone::Critical);
+        let row = Row { name: String::new(), cells, detail: vec![] };
+        let mut view = View::default();
+        view.update(Update::Rows(Pane::Jobs, Ok(vec![row])));
+        assert!(after(&mut view, "", (100, 24)).contains("controller_missing?"));
+        for (is_coloured, colour) in [(true, Color::Indexed(1)), (false, Color::Reset)] {
+            view.is_coloured = is_coloured;
+            let mut terminal = Terminal::new(TestBackend::new(100, 24)).unwrap();
+            let screen = terminal.draw(|frame| draw(frame, &view)).unwrap().buffer;
+            let mark = screen.content.iter().find(|cell| cell.symbol() == "?").unwrap();
+            assert_eq!(mark.fg, colour);
+            assert!(mark.modifier.contains(ratatui::style::Modifier::REVERSED));
+        }
+    }
+
+    #[test]
     fn every_column_fits_100_by_24_and_no_size_breaks_it() {
         let mut view = View::default();
         for &pane in Pane::VARIANTS {
             let cells = pane.columns().iter().map(|_| Cell::text("x".repeat(200))).collect();
             view.update(Update::Rows(
                 pane,
-                Ok(vec![Row { name: String::new(), cells, detail: vec![], alarming: true }]),
+                Ok(vec![Row { name: String::new(), cells, detail: vec![] }]),
             ));
             let screen = after(&mut view, &(pane as usize + 1).to_string(), (100, 24));
             assert!(

@@ -14,7 +14,7 @@ use clap::Args;
 use ratatui::crossterm::event;
 
 use self::view::View;
-use super::BadInput;
+use super::{BadInput, colour};
 use crate::domain::values::parse_duration;
 use crate::node::Node;
 use crate::node::config::Config;
@@ -39,6 +39,7 @@ pub fn run(config: Config, flags: &Flags, json: bool) -> Result<()> {
     }
     let updates = collect::start(Node::new(config), flags.interval.max(FRAME));
     let (mut terminal, mut view) = (ratatui::try_init()?, View::default());
+    view.is_coloured = colour::is_on_for_stdout();
     let mut show = || {
         let mut changed = true;
         while !stopped.load(Ordering::Relaxed) && !view.closed {

@@ -3,10 +3,13 @@
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use strum::VariantArray;
 
+use crate::cli::colour::Tone;
 use crate::domain::text::printable;
 
 pub const KEPT_EVENTS: usize = 500;
 const PAGE: isize = 10;
+/// The least width of a column that has none of its own.
+const LEAST_SHARE: u16 = 9;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, VariantArray)]
 pub enum Pane {
@@ -62,15 +65,19 @@ impl Pane {
     pub fn columns_within(self, width: u16) -> Vec<usize> {
         const LEAST_WANTED: [&str; 9] =
             ["CPUS", "SCHEDULER", "LIMIT", "OOM", "MEM%", "STATE", "USER", "DETAILS", "UTC"];
-        const LEAST_SHARE: u16 = 9;
         let (columns, mut shown) = (self.columns(), Vec::from_iter(0..self.columns().len()));
         for title in LEAST_WANTED {
-            let widths = shown.iter().map(|&place| columns[place].1.unwrap_or(LEAST_SHARE) + 1);
-            if widths.sum::<u16>() - 1 > width {
+            if self.least_width(&shown) > width {
                 shown.retain(|&place| columns[place].0 != title);
             }
         }
         shown
+    }
+
+    /// The width that these columns need, with a space between each two.
+    pub fn least_width(self, shown: &[usize]) -> u16 {
+        let widths = shown.iter().map(|&place| self.columns()[place].1.unwrap_or(LEAST_SHARE) + 1);
+        widths.sum::<u16>() - 1
     }
 }
 
@@ -81,6 +88,7 @@ pub struct Cell {
     pub number: Option<u64>,
     /// Whether the text's end matters most, so that a narrow column keeps the end.
     pub ends_right: bool,
+    pub tone: Tone,
 }
 
 impl Cell {
@@ -93,7 +101,16 @@ impl Cell {
     }
 
     pub fn number(number: Option<u64>, show: impl Fn(u64) -> String) -> Self {
-        Self { text: number.map_or_else(|| "-".to_owned(), show), number, ends_right: true }
+        Self {
+            text: number.map_or_else(|| "-".to_owned(), show),
+            number,
+            ends_right: true,
+            tone: Tone::Plain,
+        }
+    }
+
+    pub fn toned(text: impl Into<String>, tone: Tone) -> Self {
+        Self { tone, ..Self::text(text) }
     }
 }
 
@@ -102,7 +119,6 @@ pub struct Row {
     pub name: String,
     pub cells: Vec<Cell>,
     pub detail: Vec<String>,
-    pub alarming: bool,
 }
 
 pub enum Update {
@@ -132,6 +148,7 @@ pub struct View {
     /// The row that is open, and how far down it is scrolled.
     pub opened: Option<(String, u16)>,
     pub closed: bool,
+    pub is_coloured: bool,
 }
 
 impl View {
