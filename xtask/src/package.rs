@@ -15,16 +15,19 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SOURCES: &str = "monitor/packaging";
 
 /// Where each file or folder of the checkout is installed.
-const FILES: [(&str, &str); 11] = [
+const FILES: [(&str, &str); 14] = [
+    ("monitor/packaging/config.toml", "etc/cgsteward/config.toml"),
     ("monitor/packaging/cgsteward.service", "usr/lib/systemd/system/cgsteward.service"),
     ("monitor/packaging/cgsteward-pins.service", "usr/lib/systemd/system/cgsteward-pins.service"),
     ("monitor/packaging/logrotate", "etc/logrotate.d/cgsteward"),
     ("monitor/health-checks", "usr/share/cgsteward/health-checks"),
     ("monitor/hooks", "usr/share/cgsteward/hooks"),
     ("monitor/layouts", "usr/share/cgsteward/layouts"),
+    ("monitor/ansible", "usr/share/cgsteward/ansible"),
     ("dashboards", "usr/share/cgsteward/dashboards"),
     ("docs", "usr/share/doc/cgsteward"),
     ("CHANGELOG.md", "usr/share/doc/cgsteward/CHANGELOG.md"),
+    ("SECURITY.md", "usr/share/doc/cgsteward/SECURITY.md"),
     ("LICENSE-MIT", "usr/share/doc/cgsteward/LICENSE-MIT"),
     ("LICENSE-APACHE", "usr/share/doc/cgsteward/LICENSE-APACHE"),
 ];
@@ -96,8 +99,6 @@ fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> 
     for (from, to) in FILES {
         run(Command::new("cp").args(["-rT", from]).arg(put(stage, to)?))?;
     }
-    let config = commented_config(&fs::read_to_string("docs/configuration.md")?)?;
-    fs::write(put(stage, "etc/cgsteward/config.toml")?, config)?;
     fs::create_dir(stage.join("etc/cgsteward/config.d"))?;
     for (shell, to) in COMPLETIONS {
         let script = read(Command::new(native).args(["generate", "completions", shell]))?;
@@ -108,20 +109,6 @@ fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> 
     run(Command::new(native).args(["generate", "man"]).arg(&pages))?;
     run(Command::new("gzip").arg("-9nr").arg(&pages))?;
     run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(stage))
-}
-
-/// The manual's defaults, each commented out so that a later release can change it.
-fn commented_config(manual: &str) -> Result<String> {
-    let defaults = manual.split("```").nth(1).and_then(|block| block.strip_prefix("toml\n"));
-    let comment = |line: &str| match line.starts_with(char::is_alphabetic) {
-        true => format!("# {line}\n"),
-        false => format!("{line}\n"),
-    };
-    let lines: String =
-        defaults.context("the manual has no defaults")?.lines().map(comment).collect();
-    Ok(format!(
-        "# See /usr/share/doc/cgsteward/configuration.md. Apply a change with `systemctl reload cgsteward`.\n\n{lines}"
-    ))
 }
 
 fn expand(arch: Arch, template: &str, to: &Path) -> Result<()> {
@@ -187,6 +174,7 @@ fn inspect(arch: Arch, rpm: &Path, stage: &Path) -> Result<()> {
     );
     let listed = query(&["-qp", "--list"])?;
     let listed: BTreeSet<_> = listed.lines().collect();
+    ensure!(listed.contains("/etc/cgsteward/config.d"), "the .rpm makes no config.d");
     let staged = read(Command::new("find").arg(stage).args(["-type", "f", "-printf", "/%P\n"]))?;
     let missing: Vec<_> = staged.lines().filter(|file| !listed.contains(file)).collect();
     ensure!(missing.is_empty(), "the .rpm lacks {missing:?}");

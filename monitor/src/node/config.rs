@@ -1,5 +1,8 @@
 //! The config file, put together from the section that each module defines.
-//! `docs/configuration.md` describes each key.
+//! `docs/configuration.md` describes each key, and `packaging/config.toml` shows it.
+
+#[cfg(test)]
+mod documented;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -436,14 +439,5 @@ mod tests {
             [16_384, 98_304, 262_144, 1 << 20]
         );
         assert_eq!([2, 96, 256].map(default_max_files), [131_072, 196_608, 262_144]);
-    }
-
-    #[test]
-    fn the_manual_shows_the_real_defaults() {
-        let manual = include_str!("../../../docs/configuration.md");
-        let sample = manual.split("```").nth(1).unwrap().trim_start_matches("toml");
-        let shown =
-            Config { sources: Sources::default(), ..Config::parse(sample.as_bytes()).unwrap() };
-        assert_eq!(format!("{shown:#?}"), format!("{:#?}", Config::default()));
     }
 }
