@@ -417,6 +417,7 @@ mod tests {
         assert!(error("leftovers.exempt_paths = ['/dev/shm/hg*']").contains("no wildcards"));
         assert!(error("leftovers.exempt_paths = ['/dev/shm/../x']").contains("`..`"));
         assert!(error("leftovers.max_files = 5000000").contains("from 0 to 4194304"));
+        assert!(error("\ngrace\u{a0}= '5s'").ends_with("the line has a no-break space"));
         assert!(error("scan_interval = '0s'").contains("at least 100ms"));
         assert!(error("enforce = ['all']").starts_with("line 1: unknown variant `all`"));
         for no_account in ["''", "-1", "1.5", "true", "['alice']"] {

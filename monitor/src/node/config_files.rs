@@ -137,7 +137,10 @@ impl Merged {
         let text = text(bytes)?;
         let mistake = |offset: usize, message: &str| {
             let line = text.get(..offset).unwrap_or_default().matches('\n').count() + 1;
-            anyhow!("line {line}: {}", printable(message))
+            // A line that was pasted from a web page can have one, and it looks like a space.
+            let has_nbsp = text.lines().nth(line - 1).is_some_and(|text| text.contains('\u{a0}'));
+            let hint = if has_nbsp { "; the line has a no-break space" } else { "" };
+            anyhow!("line {line}: {}{hint}", printable(message))
         };
         let misread = |error: toml::de::Error| {
             mistake(error.span().unwrap_or_default().start, error.message())
