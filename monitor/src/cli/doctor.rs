@@ -1,14 +1,14 @@
 //! `cgsteward doctor`
 
+mod installation;
+
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
 use serde::Serialize;
-use strum::IntoEnumIterator;
 
-use super::{BadInput, output, scan, service};
-use crate::domain::blindness::Blindness;
+use super::{BadInput, output, scan};
 use crate::domain::checks::{Check, CheckResults, Status};
 use crate::domain::memory::ID_LIMIT;
 use crate::domain::model::Input;
@@ -24,7 +24,6 @@ use crate::observe::self_check;
 use crate::scheduler::checks::{CheckOptions, check_all};
 use crate::scheduler::site;
 use crate::scheduler::slurm::keys::Version;
-use crate::serve::control;
 
 /// Findings of one kind that are shown in full. `--json` has all of them.
 const MAX_SHOWN: usize = 20;
@@ -59,7 +58,8 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     config.ebpf.ring_buffer_bytes = 4096;
     let node = Node::new(config);
     let (mut model, mut report) = scan::inspect(&node)?;
-    let options = CheckOptions { always_ask_controller: true, ..node.check_options() };
+    let options =
+        CheckOptions { always_ask_controller: true, wants_hooks: true, ..node.check_options() };
     let (settings, read) = check_all(&node.registry, model.roots(), &model.check_input(), options);
     read.map_err(BadInput)?;
 
@@ -102,24 +102,21 @@ pub fn run(mut config: Config, flags: Flags, json: bool) -> Result<()> {
     results.checks.extend(settings.checks);
     report.findings.extend(results.findings().cloned());
     report.escalate(&node.config.check.critical);
-    match control::status(&node.config.socket) {
-        Ok(mut watched) => {
-            watched
-                .unchecked
-                .retain(|entry| Blindness::iter().any(|cause| cause.is_cause_of(entry)));
-            for entry in watched.unchecked {
-                results.note("daemon", Status::Failed, entry.clone());
-                report.unchecked.push(entry);
+    // A fault of our own installation drains no node, even where `config` findings are critical.
+    let own = installation::check(&node.config, settings.hooks);
+    report.findings.extend(own.findings().cloned());
+    for check in &own.checks {
+        match check.status {
+            // A blind daemon's entry starts with its cause.
+            Status::Failed if check.findings.is_empty() => {
+                report.unchecked.push(check.detail.clone())
             }
-        }
-        // A missing daemon drains no node, even where `config` findings are critical.
-        Err(error) => {
-            if let Some(finding) = service::missing_daemon(&node.config, &error) {
-                results.expect_none("daemon", "", [finding.clone()]);
-                report.findings.push(finding);
-            }
+            Status::Unchecked => report.unchecked.push(format!("{}: {}", check.name, check.detail)),
+            _ => {}
         }
     }
+    report.notes.extend(own.notes);
+    results.checks.extend(own.checks);
 
     let diagnosis = Diagnosis { report, checks: results.checks, features };
     if json { output::json(&diagnosis) } else { print(diagnosis) }

@@ -15,7 +15,7 @@ use crate::domain::action::Repair;
 use crate::domain::text::printable;
 use crate::kernel::{instance_lock, mounts};
 use crate::node::Node;
-use crate::node::acceptance::{Accepted, accept};
+use crate::node::acceptance::{Accepted, RELOAD_FAILED, WEB_REFRESH_FAILED, accept};
 use crate::node::config::Config;
 use crate::serve::http::WebSettings;
 
@@ -58,12 +58,8 @@ impl Reloader {
     /// The entries for a report's `unchecked` list.
     pub fn problems(&self) -> Vec<String> {
         let failures = self.failures.borrow();
-        let reload = failures.reload.iter().map(|reason| {
-            format!("config: the last reload failed, so the old config is in force: {reason}")
-        });
-        let web = failures.web.iter().map(|reason| {
-            format!("config: the old TLS settings and passwords are in force: {reason}")
-        });
+        let reload = failures.reload.iter().map(|reason| format!("{RELOAD_FAILED}: {reason}"));
+        let web = failures.web.iter().map(|reason| format!("{WEB_REFRESH_FAILED}: {reason}"));
         reload.chain(web).collect()
     }
 }

@@ -32,6 +32,31 @@ pub struct CheckResults {
     /// What is worth knowing and needs no action.
     pub notes: Vec<String>,
     pub memory_offers: Vec<MemoryOffer>,
+    /// Only `doctor` asks for these.
+    pub hooks: Vec<Hook>,
+}
+
+/// A place where a scheduler can be set to run us, such as its epilog or its health check.
+#[derive(Clone, Debug)]
+pub struct Hook {
+    pub name: &'static str,
+    pub scheduler: Scheduler,
+    pub needs_daemon: bool,
+    pub state: HookState,
+}
+
+#[derive(Clone, Debug)]
+pub enum HookState {
+    /// The site has not set it up, which is no fault. This says how to.
+    Absent(String),
+    /// Nothing was found that would keep it from running. This says what runs.
+    Working(String),
+    Broken {
+        evidence: String,
+        advice: String,
+    },
+    /// It could not be checked, for this reason.
+    Unknown(String),
 }
 
 #[derive(Clone, Debug, Serialize)]

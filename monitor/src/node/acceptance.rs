@@ -13,6 +13,10 @@ use crate::domain::roots::Roots;
 use crate::kernel::{self, mounts};
 use crate::serve::http::WebSettings;
 
+/// How a daemon's report starts to say that it has refused a config, or a changed web config.
+pub const RELOAD_FAILED: &str = "config: the last reload failed, so the old config is in force";
+pub const WEB_REFRESH_FAILED: &str = "config: the old TLS settings and passwords are in force";
+
 pub struct Accepted {
     /// The config, with its accounts looked up.
     pub config: Config,

@@ -1,6 +1,7 @@
 //! What the schedulers' checks of their settings share.
 
 mod hierarchy;
+pub mod scripts;
 mod systemd;
 
 use std::collections::BTreeSet;
@@ -23,6 +24,8 @@ pub struct CheckOptions {
     pub repeats_every: Option<Duration>,
     /// `--cgroup-root` may hide some mounts.
     pub confined: bool,
+    /// Whether to look at how the schedulers are set to run us.
+    pub wants_hooks: bool,
 }
 
 /// What one scheduler's checks have to hand.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::{HTCONDOR, Htcondor};
+use super::{HTCONDOR, Htcondor, hooks};
 use crate::domain::checks::JobSummary;
 use crate::domain::layout::is_systemd_unit;
 use crate::domain::report::{Finding, FindingKind};
@@ -61,6 +61,9 @@ fn try_check(config: &Htcondor, checker: &mut Checker) -> Result<()> {
         unlimited.extend(checker.unlimited_jobs(kind.jobs.iter().copied(), &kind.setting));
     }
     checker.result.expect_none("HTCondor limits", "each that is asked for is in force", unlimited);
+    if checker.options.wants_hooks {
+        hooks::check(config, checker);
+    }
     Ok(())
 }
 
@@ -85,10 +88,7 @@ fn slot_types<'a>(config: &Htcondor, checker: &Checker<'a>) -> Result<Vec<SlotTy
 /// hook no cgroup.
 fn hook_finding(config: &Htcondor) -> Result<Option<Finding>> {
     let read = |key: &str| query::setting(config, None, key);
-    let keyword = match read("STARTER_JOB_HOOK_KEYWORD")? {
-        forced if forced.is_empty() => read("STARTER_DEFAULT_JOB_HOOK_KEYWORD")?,
-        forced => forced,
-    };
+    let keyword = hooks::keyword(config)?;
     if keyword.is_empty() || !((23, 0)..(24, 8)).contains(&query::release(config)?) {
         return Ok(None);
     }

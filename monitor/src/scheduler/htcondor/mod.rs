@@ -1,6 +1,7 @@
 //! HTCondor: its cgroups, its condor_starter, and its settings.
 
 mod checks;
+mod hooks;
 mod layout;
 mod query;
 pub mod starter;

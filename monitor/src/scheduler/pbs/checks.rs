@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::conf::{self, Conf};
 use super::hook::{self, HookConfig};
-use super::{PBS, Pbs, layout, mom};
+use super::{PBS, Pbs, layout, mom, own_hooks};
 use crate::domain::checks::Status;
 use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::{list, printable};
@@ -32,6 +32,9 @@ pub fn check(config: &Pbs, checker: &mut Checker) {
 fn try_check(config: &Pbs, checker: &mut Checker) -> Result<()> {
     let conf = Conf::read(&config.conf)?;
     anyhow::ensure!(conf.starts_mom, "pbs.conf has PBS_START_MOM=0");
+    if checker.options.wants_hooks {
+        own_hooks::check(&conf, checker);
+    }
     mom::job_ids(&conf)?;
     let mom = mom::check(config, &conf);
     let mom = mom.map_err(|doubt| anyhow::anyhow!("{doubt}, so its jobs are unknown"))?;

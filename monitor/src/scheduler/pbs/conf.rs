@@ -13,7 +13,7 @@ const MAX_BYTES: usize = 1 << 20;
 /// PBS's files are part of each reading of the supervisors, on which every scheduler's jobs wait.
 pub static FILES: Bounded = Bounded::new(FILE_PATIENCE);
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Conf {
     pub mom_priv: PathBuf,
     pub exec: Option<PathBuf>,

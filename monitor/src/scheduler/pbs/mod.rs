@@ -6,6 +6,7 @@ mod epilogue;
 mod hook;
 mod layout;
 mod mom;
+mod own_hooks;
 pub mod server;
 
 use std::collections::BTreeSet;

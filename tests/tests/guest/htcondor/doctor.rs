@@ -104,6 +104,23 @@ fn the_memory_policy_is_judged_as_the_starter_reads_it() {
 }
 
 #[test]
+fn the_shipped_health_check_is_found_in_htcondors_config() {
+    Htcondor::idle("");
+    let steward = Steward::new(&format!("{PATIENT}\nebpf.enabled = false"));
+    let snippet = read(format!("{SNIPPETS}/htcondor.conf"));
+    write("/tmp/condor_config", format!("{}\n{snippet}\n", read("/guest/condor_config")));
+    let doctor = || {
+        let output = steward.command("doctor").env("CONDOR_CONFIG", "/tmp/condor_config").output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let said = doctor();
+    assert!(said.contains("htcondor-health-check does not exist"), "{said}");
+    let _installed = Installed::with(&steward);
+    let said = doctor();
+    assert!(said.contains("htcondor-health-check, every 5m\n"), "{said}");
+}
+
+#[test]
 fn renamed_slots_and_a_local_universe_job_leave_no_slot_unknown() {
     let condor = Htcondor::idle("SLOT_TYPE_1_NAME_PREFIX = big_gpu");
     condor.submit("exec sleep 4343", 1, "universe = local");

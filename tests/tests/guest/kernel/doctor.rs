@@ -26,6 +26,25 @@ fn our_own_needs_are_met_and_a_lack_of_btf_is_said_loudly() {
 }
 
 #[test]
+fn check_config_ignores_a_strangers_drop_ins_and_tries_the_audit_log() {
+    let steward = Steward::new("");
+    let directory = steward.file("");
+    let enforced_after = |script: &str| {
+        sh(&format!("cd {directory:?} && {script}"));
+        steward.json("check-config").list("enforce").len()
+    };
+    let drop_in = "mkdir config.d && echo 'enforce = [\"kill\"]' >config.d/a.toml";
+    assert_eq!(enforced_after(&format!("chmod 1777 . && {drop_in}")), 1);
+    assert_eq!(enforced_after("chown -R 1000 config.d"), 0);
+    assert_eq!(enforced_after("mv config.d roots && chown -R 0 roots && ln -s roots config.d"), 1);
+    assert_eq!(enforced_after("chown -h 1000 config.d"), 0);
+    assert_eq!(enforced_after("chmod 755 ."), 1);
+    let refusal = steward.run("check-config --audit-log /sys/kernel/audit.jsonl");
+    assert_eq!(refusal.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&refusal.stderr).contains("cannot write the audit log"));
+}
+
+#[test]
 fn each_feature_is_there_unless_the_kernel_lacks_its_file() {
     let _tree = SlurmTree::new();
     let report = Steward::new("[leftovers]").json("doctor");

@@ -1,5 +1,6 @@
 //! Reads `slurm.conf` and `cgroup.conf`, and checks them against this node.
 
+mod hooks;
 mod logind;
 mod memory;
 mod pam;
@@ -84,6 +85,9 @@ pub fn check(config: &Slurm, checker: &mut Checker) -> Result<()> {
     memory::find_offer(config, checker, &settings);
     pam::check_adoption(checker);
     logind::check(checker);
+    if checker.options.wants_hooks {
+        hooks::check(checker, &settings, &file);
+    }
     phantom::check_allocation(
         checker,
         &Cluster::of(config, &file),
