@@ -39,6 +39,8 @@ groups:
         expr: sum by (action) (cgsteward_enforcing)
       - record: fleet:cgsteward_findings:sum
         expr: sum by (kind) (cgsteward_findings)
+      - record: fleet:cgsteward_jobs_running:sum
+        expr: sum by (scheduler) (cgsteward_jobs{state="running"})
       - record: fleet:cgsteward_devices:sum
         expr: sum by (state) (cgsteward_devices)
       - record: fleet:cgsteward_leaked_cgroups:sum

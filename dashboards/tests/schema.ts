@@ -19,7 +19,8 @@ type Query = DataQuery & { expr: string; legendFormat?: string; instant?: boolea
 type Panel<Type, Options> = Omit<grafana.Panel, 'type' | 'options' | 'targets'>
   & { type: Type; options?: Partial<Options>; targets: Query[] };
 
-type Panels = Panel<'stat', stat.Options> | Panel<'table', table.Options> | Panel<'timeseries', graph.Options>;
+type Panels = Panel<'stat', stat.Options> | Panel<'table', table.Options> | Panel<'timeseries', graph.Options>
+  | grafana.RowPanel;
 type Checked = Json<Omit<grafana.Dashboard, 'panels'> & { panels: Panels[] }>;
 
 // The check itself fails if it would accept any of these.

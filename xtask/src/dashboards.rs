@@ -5,6 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::setup;
@@ -24,17 +25,18 @@ pub fn check() -> Result<()> {
     ] {
         run(Command::new(&promtool).args(arguments.split(' ')).current_dir("dashboards"))?;
     }
-    let alerts = check_alerts(
-        &text("dashboards/alert-rules.yml")?,
-        &text("dashboards/tests/alerts.yml")?,
-        &text("docs/runbooks.md")?,
-    )?;
+    let rules = text("dashboards/alert-rules.yml")?;
+    let alerts =
+        check_alerts(&rules, &text("dashboards/tests/alerts.yml")?, &text("docs/runbooks.md")?)?;
 
     let (mut panels, mut program) = (0, text("dashboards/tests/schema.ts")?);
     for name in DASHBOARDS {
         let file = format!("dashboards/{name}.json");
         let json = text(&file)?;
-        panels += check_panels(&json, name == "fleet").context(file)?;
+        panels += check_panels(&json, name == "fleet").with_context(|| file.clone())?;
+        if name != "job" {
+            check_advice(&rules, &json).context(file)?;
+        }
         program += &format!("const {name}: Checked = {json};\n");
     }
     check_schema(&program)?;
@@ -46,7 +48,7 @@ fn text(file: &str) -> Result<String> {
     fs::read_to_string(file).with_context(|| format!("cannot read {file}"))
 }
 
-/// Returns how many there are. promtool has parsed both files, so it is enough to cut them at keys.
+/// Returns the number of alerts. promtool has parsed both files, so it is enough to cut them at keys.
 fn check_alerts(rules: &str, cases: &str, runbooks: &str) -> Result<usize> {
     let headings = runbooks.lines().filter_map(|line| line.strip_prefix("## "));
     let anchors: BTreeSet<_> =
@@ -70,18 +72,58 @@ fn first_word(text: &str) -> &str {
     text.split([' ', ',', '\'', '\n']).next().unwrap_or_default()
 }
 
-/// Returns how many there are.
+/// Checks that a dashboard says what to do about each alert that names a node.
+fn check_advice(rules: &str, json: &str) -> Result<()> {
+    for rule in rules.split("- alert: ").filter(|rule| rule.contains("$labels.instance")) {
+        let name = first_word(rule);
+        let mapping = format!(r#""{name}": {{"text": "#);
+        ensure!(json.contains(&mapping), "the table of alerts has no advice for {name}");
+    }
+    Ok(())
+}
+
+/// A panel's place on Grafana's grid, which is 24 columns wide.
+#[derive(Clone, Copy, Deserialize)]
+struct GridPos {
+    x: u32,
+    y: u32,
+    w: u32,
+    h: u32,
+}
+
+/// Grafana pushes panels that overlap out of their places, and reads a row's panels in file order.
+fn check_layout(panels: &[Value]) -> Result<()> {
+    let (mut taken, mut row_top) = (BTreeSet::new(), 0);
+    for panel in panels {
+        let (title, place) = (&panel["title"], GridPos::deserialize(&panel["gridPos"])?);
+        ensure!(place.x + place.w <= 24, "{title} is wider than the grid");
+        ensure!(place.y >= row_top, "{title} is listed under a row that is below it");
+        if panel["type"] == "row" {
+            row_top = place.y;
+        }
+        for x in place.x..place.x + place.w {
+            for y in place.y..place.y + place.h {
+                ensure!(taken.insert((x, y)), "{title} overlaps another panel");
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Returns the number of panels, without the rows that group them.
 fn check_panels(json: &str, of_fleet: bool) -> Result<usize> {
     let dashboard: Value = serde_json::from_str(json)?;
-    let panels = dashboard["panels"].as_array().context("no panels")?;
-    let mut ids = BTreeSet::new();
-    for panel in panels {
+    let all = dashboard["panels"].as_array().context("no panels")?;
+    check_layout(all)?;
+    let ids = BTreeSet::from_iter(all.iter().map(|panel| panel["id"].as_u64()));
+    ensure!(ids.len() == all.len(), "two panels have the same id");
+    let panels = Vec::from_iter(all.iter().filter(|panel| panel["type"] != "row"));
+    for panel in &panels {
         let title = &panel["title"];
         for field in ["/title", "/description", "/fieldConfig/defaults/unit", "/targets/0/expr"] {
             let value = panel.pointer(field).and_then(Value::as_str);
             ensure!(value.is_some_and(|value| !value.is_empty()), "{title} has no {field}");
         }
-        ensure!(ids.insert(panel["id"].as_u64()), "{title} has another panel's id");
         ensure!(panel["datasource"]["uid"] == "$datasource", "{title} ignores $datasource");
         for target in panel["targets"].as_array().into_iter().flatten().filter(|_| of_fleet) {
             let cheap = is_cheap(target["expr"].as_str().unwrap_or(""), target["instant"] == true);
@@ -126,6 +168,8 @@ fn check_schema(program: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -141,6 +185,22 @@ mod tests {
         assert!(check(&[quiet], "## Daemon down").unwrap_err().contains("fires"));
         let anothers = quiet.replace("Down", "Downcast");
         assert!(check(&[fires, &anothers], "## Daemon down").unwrap_err().contains("quiet"));
+    }
+
+    #[test]
+    fn an_alert_that_names_a_node_needs_advice() {
+        let rules = "- alert: Down\n  summary: '{{ $labels.instance }}'\n- alert: NotScraped\n";
+        assert!(check_advice(rules, r#"{"Down": {"text": "Start it."}}"#).is_ok());
+        assert!(check_advice(rules, r#"{"Downcast": {"text": "Cheer up."}}"#).is_err());
+    }
+
+    #[test]
+    fn panels_may_touch_but_not_overlap_or_leave_their_row() {
+        let panel =
+            |kind, x, y| json!({"type": kind, "gridPos": {"x": x, "y": y, "w": 12, "h": 4}});
+        let beside = |kind, x, y| check_layout(&[panel(kind, 0, 4), panel("stat", x, y)]).is_ok();
+        assert!(beside("stat", 12, 0) && beside("row", 0, 8));
+        assert!(!beside("stat", 11, 7) && !beside("stat", 13, 4) && !beside("row", 12, 0));
     }
 
     #[test]
