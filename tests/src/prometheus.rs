@@ -92,9 +92,15 @@ impl Prometheus {
         wait_until(expression, || !self.query(expression).is_empty());
     }
 
+    /// The values of one label among the series that an expression gives now.
+    #[track_caller]
+    pub fn label_values(&self, expression: &str, label: &str) -> BTreeSet<String> {
+        let series = self.query(expression);
+        series.iter().map(|one| text(&one["metric"][label]).to_owned()).collect()
+    }
+
     pub fn firing(&self) -> BTreeSet<String> {
-        let alerts = self.query("ALERTS{alertstate='firing'}");
-        alerts.iter().map(|alert| text(&alert["metric"]["alertname"]).to_owned()).collect()
+        self.label_values("ALERTS{alertstate='firing'}", "alertname")
     }
 }
 

@@ -1,5 +1,7 @@
 //! A real Prometheus scrapes real daemons, and evaluates every rule and every panel's query.
 
+mod panels;
+
 use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -7,11 +9,10 @@ use std::process::Command;
 use cgsteward_tests::cgroup::{SlurmTree, attach, make, mount};
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::kernel::{HugePages, fill_a_pipe};
-use cgsteward_tests::prometheus::{FILES, Prometheus, named, shipped};
-use cgsteward_tests::steward::{Steward, text};
+use cgsteward_tests::prometheus::{FILES, Prometheus, named};
+use cgsteward_tests::steward::Steward;
 use cgsteward_tests::{read, sh, signal, tls, wait_until, write};
 use rustix::process::Signal;
-use serde_json::Value;
 
 /// Runs on cgroup v2, with every feature on.
 const NODE: &str = "127.0.0.1:9001";
@@ -146,9 +147,10 @@ fn with_tls_each_fault_raises_its_alert_and_then_every_panel_has_data() {
         task
     });
 
-    let panels = ["fleet.json", "node.json", "job.json"].into_iter().flat_map(queries);
-    let wanted: Vec<_> = panels.chain(named("record", "recording-rules.yml")).collect();
+    let queries = ["fleet.json", "node.json", "job.json"].into_iter().flat_map(panels::queries);
+    let wanted: Vec<_> = queries.chain(named("record", "recording-rules.yml")).collect();
     wanted.iter().for_each(|expression| prometheus.wait_for_data(expression));
+    panels::assert_each_finding_repair_and_scheduler_is_shown(&prometheus);
     // What users own is in scope only for a daemon that has the whole node.
     let whole =
         Steward::new("grace = '1s'\noverdue_after = '5s'\nleftovers.scratch_paths = ['/var/tmp']");
@@ -250,23 +252,4 @@ fn attach_in_part() -> [Running; 4] {
 fn leave_one_dying(tree: &SlurmTree) {
     let job = make(&tree.job(99)[0]);
     sh(&format!("ACT='write {} /dev/shm/pin 65536' actor && rmdir {0}", job.display()));
-}
-
-/// With a value for each variable, as Grafana would send them.
-fn queries(dashboard: &str) -> Vec<String> {
-    let variables = [
-        ("$instance", NODE),
-        ("$scheduler", "slurm"),
-        ("$job_id", "1"),
-        ("$__range", "1h"),
-        ("$__rate_interval", "15m"),
-    ];
-    let dashboard: Value = serde_json::from_str(&shipped(dashboard)).unwrap();
-    let panels = dashboard["panels"].as_array().unwrap().iter();
-    let targets = panels.filter_map(|panel| panel["targets"].as_array()).flatten();
-    let fill = |target: &Value| {
-        let expression = text(&target["expr"]).to_owned();
-        variables.iter().fold(expression, |text, (name, value)| text.replace(name, value))
-    };
-    targets.map(fill).collect()
 }
