@@ -39,6 +39,17 @@ impl Service {
         get("127.0.0.1:10906", "/metrics")
     }
 
+    /// The repairs that the running daemon enforces, in alphabetical order.
+    pub fn enforced(&self) -> Vec<String> {
+        let repair = |line: &str| {
+            let name = line.strip_prefix("cgsteward_enforcing{action=\"")?.strip_suffix("\"} 1")?;
+            Some(name.to_owned())
+        };
+        let mut repairs: Vec<_> = self.metrics().lines().filter_map(repair).collect();
+        repairs.sort();
+        repairs
+    }
+
     #[track_caller]
     pub fn wait_until_done(&self, action: &str) {
         wait_until(&format!("{action} to be done"), || {

@@ -153,3 +153,12 @@ fn the_rpm_drains_beside_a_job_that_goes_on_through_an_upgrade_and_a_removal() {
     assert!(Path::new("/var/log/cgsteward/audit.jsonl").exists());
     assert_eq!((read(format!("/proc/{sleep}/cgroup")), healthy.state()), (home, "RUNNING".into()));
 }
+
+mod v2 {
+    use crate::rollout::{Site, follow_the_page};
+
+    #[test]
+    fn the_rollout_page_takes_a_node_from_the_package_to_enforcing() {
+        follow_the_page(Site::SingleNodeWithoutHooks);
+    }
+}
