@@ -3,13 +3,24 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::setup;
-use crate::shell::{cache, cargo_build};
+use crate::shell::{cache, cargo_build, on_path, read};
 
 /// RHEL 8's. A static glibc would not do, since accounts come through its NSS modules.
-pub const GLIBC_MINOR: u32 = 28;
+const OLD_GLIBC_MINOR: u32 = 28;
+
+/// Returns the N of the newest glibc 2.N that a packaged binary may need. That is the old glibc,
+/// unless there is no micromamba to fetch it and the binary is linked against this machine's.
+pub fn glibc_minor() -> Result<u32> {
+    if on_path("micromamba") {
+        return Ok(OLD_GLIBC_MINOR);
+    }
+    let version = read(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
+    let minor = version.strip_prefix("glibc 2.").and_then(|minor| minor.parse().ok());
+    minor.with_context(|| format!("{version:?} is not a version of glibc"))
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Arch {
@@ -42,8 +53,21 @@ impl Arch {
         }
     }
 
+    /// The C compiler's flags for linking a packaged binary. Only a test build for this machine
+    /// may do without the old glibc.
+    pub fn link_flags(self, profile: Profile) -> Result<Vec<String>> {
+        if self == Self::Amd64 && matches!(profile, Profile::Dev) && !on_path("micromamba") {
+            eprintln!(
+                "xtask: micromamba is not on the PATH, so this test build uses this machine's \
+                 glibc, and nothing checks that it would run with glibc 2.{OLD_GLIBC_MINOR}"
+            );
+            return Ok(Vec::new());
+        }
+        self.old_glibc()
+    }
+
     /// The C compiler's flags for linking against the old glibc.
-    pub fn old_glibc(self) -> Result<Vec<String>> {
+    fn old_glibc(self) -> Result<Vec<String>> {
         let sysroot = self.sysroot()?;
         Ok(vec![
             format!("--sysroot={}", sysroot.display()),
@@ -58,7 +82,7 @@ impl Arch {
     fn sysroot(self) -> Result<PathBuf> {
         let platform = if self == Self::Amd64 { "64" } else { self.machine() };
         let prefix = setup::conda_forge(&[
-            format!("sysroot_linux-{platform}=2.{GLIBC_MINOR}"),
+            format!("sysroot_linux-{platform}=2.{OLD_GLIBC_MINOR}"),
             // glibc's headers include the kernel's, and Debian's cross compiler comes with none.
             format!("kernel-headers_linux-{platform}=4.18"),
         ])?;

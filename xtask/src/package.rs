@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::arch::{Arch, GLIBC_MINOR, Profile};
+use crate::arch::{Arch, Profile, glibc_minor};
 use crate::setup;
 use crate::shell::{cache, executables, read, run};
 
@@ -54,11 +54,11 @@ pub struct Contents<'a> {
     pub release: u32,
 }
 
-/// The binary, linked against an old glibc.
+/// The binary, linked against the glibc that [`glibc_minor`] names.
 pub fn binary(arch: Arch, profile: Profile) -> Result<PathBuf> {
     let mut build =
         arch.cargo_build("rustc --locked --package cgsteward --bin cgsteward", profile)?;
-    build.arg("--").args(arch.old_glibc()?.iter().map(|flag| format!("-Clink-arg={flag}")));
+    build.arg("--").args(arch.link_flags(profile)?.iter().map(|flag| format!("-Clink-arg={flag}")));
     Ok(executables(&mut build)?.pop().context("cargo built no binary")?.1)
 }
 
@@ -114,7 +114,7 @@ fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> 
 fn expand(arch: Arch, template: &str, to: &Path) -> Result<()> {
     let text = fs::read_to_string(Path::new(SOURCES).join(template))?;
     let text = text.replace("@VERSION@", VERSION).replace("@ARCH@", arch.debian_name());
-    Ok(fs::write(to, text.replace("@GLIBC@", &format!("2.{GLIBC_MINOR}")))?)
+    Ok(fs::write(to, text.replace("@GLIBC@", &format!("2.{}", glibc_minor()?)))?)
 }
 
 fn rpm(contents: &Contents, stage: &Path, work: &Path, to: &Path) -> Result<()> {
@@ -165,7 +165,7 @@ fn inspect(arch: Arch, rpm: &Path, stage: &Path) -> Result<()> {
     let minor =
         |line: &str| line.split_once("(GLIBC_2.")?.1.split([')', '.']).next()?.parse::<u32>().ok();
     let newest = needs.lines().filter_map(minor).max().context("the binary needs no glibc")?;
-    ensure!(newest <= GLIBC_MINOR, "the binary needs glibc 2.{newest}");
+    ensure!(newest <= glibc_minor()?, "the binary needs glibc 2.{newest}");
 
     let kept = query(&["-qp", "--qf", "[%{FILEFLAGS:fflags} %{FILENAMES}\n]"])?;
     ensure!(

@@ -109,12 +109,13 @@ pub fn everything(full: bool) -> Result<()> {
 }
 
 fn here() -> Result<Verdict> {
+    // The fuzzer's library is C++, and the PBS hooks are Python.
+    setup::install(&[("c++", "g++"), ("python3", "python3")])?;
     run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
     setup::deny()?;
     ebpf::clippy()?;
     ebpf::build(true)?;
     dashboards::check()?;
-    setup::install(&[("python3", "python3")])?;
     let mut tests = cargo("test --locked --workspace --exclude cgsteward-tests --no-fail-fast");
     let result = tests.stderr(Stdio::inherit()).output()?;
     let output = String::from_utf8(result.stdout)?;
