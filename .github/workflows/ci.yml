@@ -19,14 +19,14 @@ jobs:
     timeout-minutes: 120
     container:
       # This is Debian 12 with Rust and a C compiler. xtask installs the rest.
-      image: rust:1.95.0-slim-bookworm
+      image: rust:1-slim-bookworm
       # cgsteward judges no job where it cannot read every process, and some tests need it to judge.
       options: --privileged --pid=host --cgroupns=host
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: rustup component add clippy rustfmt
+      - run: rustup toolchain install
       - run: .ci/run
 
   version:
@@ -41,11 +41,12 @@ jobs:
 
   advisories:
     runs-on: ubuntu-24.04
-    container: rust:1.95.0-bookworm
+    container: rust:1-bookworm
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - run: rustup toolchain install
       # The format of the advisories changes now and then, so this takes the newest cargo-deny.
       - run: cargo install --locked --debug cargo-deny
       - run: cargo deny --locked check advisories

@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::shell::{cached, cargo, on_path, read, run};
 
-/// The committed eBPF object is reproducible only with one compiler.
-const RUST: &str = "1.95.0";
 /// This version borrows rustc's own LLVM. Later ones need a system LLVM.
 const BPF_LINKER: &str = "0.10.4";
 /// Both conda-forge and crates.io have this version.
@@ -127,10 +125,18 @@ pub fn ebpf_toolchain() -> Result<EbpfToolchain> {
     Ok(EbpfToolchain { sysroot, linker: cargo_install("bpf-linker", BPF_LINKER, &[])? })
 }
 
+/// The committed eBPF object is reproducible only with this version of the compiler.
+fn pinned_rust() -> Result<&'static str> {
+    let mut lines = include_str!("../../rust-toolchain.toml").lines();
+    let channel = lines.find_map(|line| line.strip_prefix("channel = "));
+    Ok(channel.context("rust-toolchain.toml names no channel")?.trim_matches('"'))
+}
+
 fn pinned_sysroot() -> Result<PathBuf> {
+    let rust = pinned_rust()?;
     let version = read(Command::new("rustc").arg("--version"))?;
-    let pinned = version.split(' ').nth(1) == Some(RUST);
-    ensure!(pinned, "the eBPF object and arm64 are built with Rust {RUST}, and this is {version}");
+    let pinned = version.split(' ').nth(1) == Some(rust);
+    ensure!(pinned, "the eBPF object and arm64 are built with Rust {rust}, and this is {version}");
     Ok(read(Command::new("rustc").args(["--print", "sysroot"]))?.into())
 }
 
@@ -142,7 +148,7 @@ pub fn rust_library() -> Result<PathBuf> {
     let source = if sysroot.join(LIBRARY).exists() {
         sysroot
     } else if on_path("micromamba") {
-        conda_forge(&[format!("rust-src={RUST}")])?
+        conda_forge(&[format!("rust-src={}", pinned_rust()?)])?
     } else {
         run(Command::new("rustup").args(["component", "add", "rust-src"]))?;
         sysroot
