@@ -1,4 +1,4 @@
-# Runs healthy and faulty jobs under real Slurm, and prints the screen of `cgsteward top`.
+# Runs healthy and faulty jobs under real Slurm, and prints two panes of `cgsteward top`.
 set -eu
 export LANG=C.UTF-8
 submit() {
@@ -8,7 +8,7 @@ submit() {
 }
 await() {
   echo "waiting until: $*"
-  for _ in $(seq 200); do
+  for _ in $(seq 100); do
     if "$@" >/dev/null 2>&1; then return; fi
     sleep 1
   done
@@ -17,8 +17,13 @@ await() {
   exit 1
 }
 is_idle() { sinfo -h -o %t | grep -qx idle; }
-has_finding() { cgsteward status | grep -q "^$1  "; }
-shows() { tmux capture-pane -p | grep -qE "$1"; }
+# Saves the screen in a file, and says whether it has each of these patterns.
+capture() {
+  file=$1
+  shift
+  tmux capture-pane -e -p -N >"$file"
+  for pattern; do sed 's/\x1b\[[0-9;]*m//g' "$file" | grep -qE "$pattern" || return; done
+}
 # A program that holds this many MiB, and then does that.
 program() { echo "python3 -c 'import time; data = b\"x\" * ($1 << 20); open(\"/tmp/ready.$1\", \"w\")
 while True: $2'"; }
@@ -36,22 +41,21 @@ submit bob --mem=400 --wrap "$(program 120 'time.sleep(60)')"
 lost=$(submit carol --mem=400 --wrap "$(program 250 'time.sleep(60)')")
 for size in 610 120 250; do await test -e /tmp/ready.$size; done
 
-tmux new-session -d -x 104 -y 20 'cgsteward top --interval 3s'
-await shows 'alice +running'
+tmux new-session -d -x 112 -y 16 'cgsteward top --interval 3s'
+await capture /tmp/jobs 'alice +running'
 
 # One job loses its slurmstepd, one leaves a file in RAM, and one makes a cgroup that Slurm leaks.
 pkill -KILL -f "^slurmstepd: \[$lost\."
 submit dave --mem=400 --wait --wrap 'head -c 300M /dev/zero >/dev/shm/train.cache'
 submit bob --mem=200 --wait --wrap 'mkdir "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/container"'
-for kind in stray leftover_memory leaked; do
-  await has_finding $kind
-  await shows " $kind "
-done
+await capture /tmp/jobs 'alice +running +- +[0-9]' ' stray ' ' leaked ' 'Findings \(3\)'
+tmux send-keys 2
+tmux resize-window -y 9
+await capture /tmp/findings '^stray ' '^leaked ' '^leftover_memory ' 'q quit'
 
 echo '--- screen ---'
 echo '$ cgsteward top'
-tmux capture-pane -e -p -N
+cat /tmp/jobs
+printf '\033[0m\n'
+head -n 6 /tmp/findings
 echo '--- screen ---'
-cgsteward status
-cgsteward ps
-cgsteward memory

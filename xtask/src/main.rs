@@ -97,7 +97,11 @@ enum Task {
     /// Watch real Slurm leak a job in a guest, and cgsteward remove it.
     Demo,
     /// Make the README's picture of `top`, from real Slurm jobs in a guest.
-    Picture,
+    Picture {
+        /// Show this cgsteward instead of the checkout's.
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -159,6 +163,6 @@ fn main() -> Result<()> {
             bench::run(&rows, rounds.into(), binary.map(|file| called_in.join(file)))
         }
         Task::Demo => suite::script(&[guest::DEMO], "xtask/guest/demo.sh".as_ref()),
-        Task::Picture => picture::make(),
+        Task::Picture { binary } => picture::make(binary.map(|file| called_in.join(file))),
     }
 }

@@ -1,6 +1,7 @@
 //! Makes the README's picture from what a terminal showed in a guest with real Slurm jobs.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anstyle::RgbColor;
@@ -15,12 +16,13 @@ const FILE: &str = "docs/top.svg";
 /// The script prints the terminal's screen between two of these lines.
 const MARK: &str = "--- screen ---\n";
 
-pub fn make() -> Result<()> {
+pub fn make(binary: Option<PathBuf>) -> Result<()> {
     let guest = &guest::DEMO;
+    let binary = binary.map_or_else(|| package::binary(guest.arch, Profile::Dev), Ok)?;
     let payload = Payload {
-        programs: &[("cgsteward".to_owned(), package::binary(guest.arch, Profile::Dev)?)],
+        programs: &[("cgsteward".to_owned(), binary)],
         files: &[],
-        script: include_str!("../guest/picture.sh").to_owned(),
+        script: fs::read_to_string("xtask/guest/picture.sh")?,
         memory_mib: 3072,
         timeout: Duration::from_mins(20),
         clock: Clock::Host,
