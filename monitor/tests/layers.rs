@@ -102,7 +102,7 @@ fn domain_names_no_scheduler_and_does_no_io() {
 }
 
 /// The parts of the model, each of which may use only those before it.
-const MODEL: [&str; 18] = [
+const MODEL: [&str; 19] = [
     "policy",
     "task",
     "agenda",
@@ -120,6 +120,7 @@ const MODEL: [&str; 18] = [
     "leftovers",
     "users",
     "epilogs",
+    "repairs",
     "coverage",
 ];
 

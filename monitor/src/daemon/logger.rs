@@ -12,6 +12,7 @@ use crate::domain::ids::Time;
 use crate::domain::layout::LockId;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{Busy, Outcome};
+use crate::domain::repairs::RecordResult;
 use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::{Printable, bytes};
 
@@ -33,6 +34,7 @@ pub struct Logger {
     /// The last poll found a blocked process.
     blocked: bool,
     history_failed: bool,
+    repair_record_failed: bool,
     /// The processes have been read since the last review.
     read_processes: bool,
 }
@@ -63,6 +65,14 @@ impl Logger {
             }
             Input::HistoryWritten(result) => {
                 std::mem::replace(&mut self.history_failed, result.is_err()) != result.is_err()
+            }
+            Input::RepairsRecorded(result) => {
+                let has_failed = match result {
+                    RecordResult::Loaded(result) => result.is_err(),
+                    RecordResult::Written(result) => result.is_err(),
+                    RecordResult::Seen(_) => self.repair_record_failed,
+                };
+                std::mem::replace(&mut self.repair_record_failed, has_failed) != has_failed
             }
             _ => true,
         };

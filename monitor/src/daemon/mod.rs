@@ -26,6 +26,7 @@ use self::systemd::Notifier;
 use crate::domain::error::TaskError;
 use crate::domain::ids::Time;
 use crate::domain::model::{DaemonPolicy, Input, Model, Policy, Task, TaskId};
+use crate::domain::repairs::RecordResult;
 use crate::execute::has_reclaim_records;
 use crate::kernel::ebpf::Batch;
 use crate::kernel::{self, now};
@@ -198,7 +199,14 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
     }
 
     let history = daemon.model.flush_history(stopped);
-    tokio::time::timeout(SAVE_TIMEOUT, daemon.perform(history)).await.ok();
+    let writes = [Some(history), daemon.model.flush_repairs()].into_iter().flatten();
+    let writes = Vec::from_iter(writes.map(|task| daemon.perform(task)));
+    let write = async {
+        for write in writes {
+            write.await.ok();
+        }
+    };
+    tokio::time::timeout(SAVE_TIMEOUT, write).await.ok();
     tokio::time::timeout(SAVE_TIMEOUT, daemon.save_descent()).await.ok();
     ending
 }
@@ -328,7 +336,13 @@ impl Daemon {
         self.metrics.count(&input, &self.model);
         self.logger.record(&self.model, &input, now);
         // These change no gauge and no finding. A reading of the supervisors only asks for other readings.
-        if !matches!(input, Input::Supervisors(_) | Input::Sampled(_) | Input::EpilogsAnswered) {
+        if !matches!(
+            input,
+            Input::Supervisors(_)
+                | Input::Sampled(_)
+                | Input::EpilogsAnswered
+                | Input::RepairsRecorded(RecordResult::Seen(_))
+        ) {
             self.publish_due.get_or_insert(now + PUBLISH_INTERVAL);
         }
         self.model.apply(input, now);

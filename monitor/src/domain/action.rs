@@ -212,6 +212,8 @@ pub struct Reattachment {
 pub struct Reclaim {
     pub cgroup: CgroupRef,
     pub id: CgroupId,
+    /// How many dying cgroups it could free.
+    pub dying: usize,
     /// The jobs below the ancestor that have ended, and need no protection.
     pub ended: BTreeSet<JobKey>,
     /// A purge includes draining what its files pinned. With no repair, this finishes the

@@ -29,6 +29,7 @@ pub mod placement;
 pub mod processes;
 pub mod proof;
 pub mod ram;
+pub mod repairs;
 pub mod report;
 pub mod roots;
 pub mod sample;

@@ -10,6 +10,7 @@ use super::job::JobKey;
 use super::layout::{LockId, REPORT_ONLY};
 use super::leftovers::Kept;
 use super::path::CgroupPath;
+use super::repairs::Targets;
 use super::roots::CgroupRef;
 use super::supervisors::Doubt;
 use super::text::{bytes, count, list};
@@ -295,4 +296,6 @@ pub struct Effect {
     pub made: Vec<(CgroupRef, CgroupId)>,
     /// How many of its subject's trees it removed itself. Another may have been renamed or replaced.
     pub removed_trees: usize,
+    /// What the last check found for a kill, a purge or a reattachment to do, also in a dry run.
+    pub targets: Option<Box<Targets>>,
 }

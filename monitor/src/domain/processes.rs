@@ -68,6 +68,8 @@ pub struct KernelLineages {
     /// The lineages that have no such file, but did something to a file that would stop a purge of
     /// their job's files.
     pub flagged: HashSet<Lineage>,
+    /// The lineages of which a file has gone that another job or a login had used.
+    pub shared: HashSet<Lineage>,
     /// The lineages of which something got no room in a map.
     pub untraced: Vec<(Lineage, NoRoom)>,
     /// Whether there is no room to add to those.

@@ -58,6 +58,11 @@ pub fn span(duration: Duration) -> String {
     humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string()
 }
 
+/// `2027-01-01 06:00:00`, from a date in RFC 3339.
+pub fn to_the_second(date: &str) -> String {
+    date.get(..19).unwrap_or(date).replace('T', " ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

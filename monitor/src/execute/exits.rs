@@ -6,6 +6,7 @@ use super::{Announced, Attempt, Executor, conclude};
 use crate::domain::action::{Action, ActionResult};
 use crate::domain::evidence::Process;
 use crate::domain::outcome::{Effect, Outcome};
+use crate::domain::repairs::Targets;
 use crate::kernel::{now, process};
 
 /// How long processes that are all asleep get to act on their SIGKILL.
@@ -19,6 +20,7 @@ pub struct SentKill<'a> {
     pub announced: Announced<'a>,
     pub attempt: Attempt,
     pub has_changed: bool,
+    pub targets: Option<Box<Targets>>,
 }
 
 impl Executor {
@@ -50,7 +52,11 @@ impl Executor {
                 results.push(conclude(
                     kill.action,
                     attempt,
-                    Effect { changed: kill.has_changed, ..Effect::default() },
+                    Effect {
+                        changed: kill.has_changed,
+                        targets: kill.targets,
+                        ..Effect::default()
+                    },
                 ));
             }
             if !waiting.is_empty() {

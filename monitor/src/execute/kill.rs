@@ -9,7 +9,7 @@ use libc::{SIGCONT, SIGKILL, SIGSTOP};
 use super::audit::AuditRecord;
 use super::exits::SentKill;
 use super::guard::{Guard, Preconditions};
-use super::{Attempt, Executor, KillConfig, OpenCgroup, failure};
+use super::{Attempt, Executor, KillConfig, OpenCgroup, conclude, failure, targets};
 use crate::domain::action::{Action, ActionResult, Subject};
 use crate::domain::evidence::{JobTarget, Process};
 use crate::domain::ids::{Pid, Time};
@@ -49,26 +49,34 @@ impl Executor {
                 let killer = Killer::prepare(guard, &self.kill, job, preconditions, Some(proof))?;
                 let mut intent = AuditRecord::intent(action, guard.roots);
                 intent.processes = killer.victims();
+                guard.effect.targets = Some(targets::of_members(&intent.processes));
                 Ok((self.announce(action, intent)?, killer))
             };
-            match prepare() {
+            let (prepared, effect) = (prepare(), std::mem::take(&mut guard.effect));
+            match prepared {
                 Ok((intent, killer)) => {
-                    announced.push((action, intent));
+                    announced.push((action, intent, effect.targets));
                     killers.push(killer);
                 }
-                Err(outcome) => results.push(ActionResult::unchanged(action.clone(), outcome)),
+                Err(outcome) => results.push(conclude(action, Err(outcome), effect)),
             }
         }
         let attempts = Killer::kill_all(guard, &mut killers);
         let mut sent = Vec::new();
-        for (((action, mut announced), killer), mut attempt) in
+        for (((action, mut announced, targets), killer), mut attempt) in
             announced.into_iter().zip(killers).zip(attempts)
         {
             announced.record.processes = killer.signalled();
             if attempt.is_ok() && !killer.has_killed() {
                 attempt = Err(Refusal::NoProcessLeft.into());
             }
-            sent.push(SentKill { action, announced, attempt, has_changed: killer.has_changed() });
+            sent.push(SentKill {
+                action,
+                announced,
+                attempt,
+                has_changed: killer.has_changed(),
+                targets,
+            });
         }
         results.extend(self.await_exits(sent));
         results

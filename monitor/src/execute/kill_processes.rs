@@ -10,7 +10,7 @@ use libc::SIGKILL;
 use super::audit::AuditRecord;
 use super::exits::SentKill;
 use super::guard::{Guard, Preconditions};
-use super::{Announced, Attempt, Executor, Readers};
+use super::{Announced, Attempt, Executor, Readers, conclude, targets};
 use crate::domain::action::{Action, ActionResult, OrphanKill, OutsideKill};
 use crate::domain::evidence::Process;
 use crate::domain::ids::ProcessId;
@@ -19,6 +19,7 @@ use crate::domain::processes::{ProcessEntry, ProcessTable};
 use crate::domain::proof::job_end::check_is_fresh;
 use crate::domain::proof::user_jobs::{ControllersWord, PresentJobs};
 use crate::domain::proof::victims;
+use crate::domain::repairs::Targets;
 use crate::kernel::task::{self, Handle};
 use crate::kernel::{OrGone, now, process};
 use crate::observe::process_table::ProcessReader;
@@ -59,6 +60,7 @@ struct Killing<'a> {
     victims: Victims<'a>,
     announced: Announced<'a>,
     killed: BTreeMap<ProcessId, Process>,
+    targets: Option<Box<Targets>>,
 }
 
 impl Executor {
@@ -75,11 +77,14 @@ impl Executor {
             ((readers.processes)(), Vec::new(), Vec::new());
         let reading = FreshReading::take(guard, &mut reader);
         for &(action, victims) in kills {
-            match self.announce_kill(guard, action, victims, &reading) {
+            let announced = self.announce_kill(guard, action, victims, &reading);
+            let effect = std::mem::take(&mut guard.effect);
+            match announced {
                 Ok(announced) => {
-                    unfinished.push(Killing { action, victims, announced, killed: BTreeMap::new() })
+                    let (killed, targets) = (BTreeMap::new(), effect.targets);
+                    unfinished.push(Killing { action, victims, announced, killed, targets })
                 }
-                Err(outcome) => results.push(ActionResult::unchanged(action.clone(), outcome)),
+                Err(outcome) => results.push(conclude(action, Err(outcome), effect)),
             }
         }
 
@@ -125,6 +130,7 @@ impl Executor {
         if found.is_empty() {
             return Err(Refusal::NoProcessLeft.into());
         }
+        guard.effect.targets = Some(targets::of_entries(&found));
         let mut intent = AuditRecord::intent(action, guard.roots);
         intent.processes = found.into_iter().map(|entry| entry.process.clone()).collect();
         self.announce(action, intent)
@@ -197,7 +203,13 @@ impl<'a> Killing<'a> {
     fn finish(mut self, attempt: Attempt) -> SentKill<'a> {
         let has_changed = !self.killed.is_empty();
         self.announced.record.processes = self.killed.into_values().collect();
-        SentKill { action: self.action, announced: self.announced, attempt, has_changed }
+        SentKill {
+            action: self.action,
+            announced: self.announced,
+            attempt,
+            has_changed,
+            targets: self.targets,
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod reattach;
 mod reclaim;
 pub mod remove;
 mod shutdown;
+mod targets;
 #[cfg(test)]
 mod toy;
 

@@ -6,7 +6,7 @@ use std::io;
 use super::audit::AuditRecord;
 use super::guard::{Guard, Preconditions};
 use super::migrate::migrate;
-use super::{Attempt, Executor, OpenCgroup, failure, writable};
+use super::{Attempt, Executor, OpenCgroup, failure, targets, writable};
 use crate::domain::action::{Action, Reattachment, Subject};
 use crate::domain::ids::{Pid, ProcessId};
 use crate::domain::job::JobKey;
@@ -32,6 +32,7 @@ impl Executor {
         let mut intent = AuditRecord::intent(action, guard.roots);
         intent.processes = moves.iter().map(|task| task.process.clone()).collect();
         intent.processes.dedup();
+        guard.effect.targets = Some(targets::of_moved(&intent.processes));
         let mut reattacher = Reattacher {
             guard,
             subject: job.into(),

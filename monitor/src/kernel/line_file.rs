@@ -1,11 +1,36 @@
-//! Appends lines to a file that several processes share.
+//! Appends lines to a file that several processes share, and reads them back.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use serde::Serialize;
+
+use super::OrGone;
+
+/// A longer line is not ours, and is skipped without being held in memory.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// Gives each line of which `parse` makes something.
+pub fn read<T>(
+    file: impl Read,
+    parse: impl Fn(&[u8]) -> Option<T>,
+) -> impl Iterator<Item = io::Result<T>> {
+    let (mut file, mut text) = (BufReader::new(file), Vec::new());
+    let mut next = move || loop {
+        text.clear();
+        let length = file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? as u64;
+        if length == 0 {
+            return Ok(None);
+        } else if length == MAX_LINE_BYTES && !text.ends_with(b"\n") {
+            file.skip_until(b'\n')?;
+        } else if let Some(line) = parse(&text) {
+            return Ok(Some(line));
+        }
+    };
+    std::iter::from_fn(move || next().transpose())
+}
 
 /// It is locked until this is dropped, so that another's half-written line does not look torn.
 pub struct LineFile(pub File);
@@ -15,6 +40,18 @@ impl LineFile {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let file = File::options().read(true).append(true).create(true).mode(0o640).open(path)?;
         file.lock().map(|()| Self(file))
+    }
+
+    /// The same for a file that another writer may rename or replace while we wait for the lock.
+    pub fn open_latest(path: &Path) -> io::Result<Self> {
+        loop {
+            let file = Self::open(path)?;
+            if fs::metadata(path).or_gone()?.map(|named| named.ino())
+                == Some(file.0.metadata()?.ino())
+            {
+                return Ok(file);
+            }
+        }
     }
 
     /// Writes each as a line of JSON.

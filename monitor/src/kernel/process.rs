@@ -147,6 +147,14 @@ pub fn thread_times(thread: Pid) -> io::Result<ThreadTimes> {
     Ok(ThreadTimes { run, wait })
 }
 
+/// A number that grows whenever the process runs: its CPU time in ticks, and how often its first
+/// thread has gone to sleep, which shows work that takes less than a tick.
+pub fn activity(pid: Pid) -> io::Result<u64> {
+    let stat =
+        procfs::process::Stat::from_read(&read(pid, "stat")?[..]).map_err(io::Error::other)?;
+    Ok(stat.utime + stat.stime + status::<u64>(pid, "voluntary_ctxt_switches:")?)
+}
+
 fn parse_stat(pid: Pid, text: &[u8]) -> io::Result<Stat> {
     let stat = procfs::process::Stat::from_read(text);
     let stat = stat.map_err(io::Error::other)?;

@@ -11,6 +11,7 @@ mod devices;
 pub mod handover;
 mod leftovers;
 mod perform;
+mod repairs;
 pub mod unkillable;
 mod user_leftovers;
 

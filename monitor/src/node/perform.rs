@@ -171,6 +171,7 @@ impl Node {
                 answers.into_iter().for_each(|(call, answer)| self.callers.answer(call, answer));
                 Input::EpilogsAnswered
             }
+            Task::RecordRepairs(task) => Input::RepairsRecorded(self.record_repairs(task)),
         }
     }
 

@@ -4,8 +4,7 @@
 //! clock deletes or hides any.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -16,14 +15,12 @@ use tracing::info;
 use crate::domain::history::{Dated, Entry, History, Present, Stamp, Watch, When, assemble};
 use crate::domain::ids::Pid;
 use crate::domain::text::{bytes, span};
-use crate::kernel::line_file::LineFile;
+use crate::kernel::line_file::{self, LineFile};
 use crate::kernel::{OrGone, now, process, system};
 
 const FORMAT: u32 = 1;
 /// How much of a file's start or end is searched for a stamp. Every line of ours is shorter.
 const STAMP_SEARCH_BYTES: u64 = 16 << 10;
-/// A longer line is not ours, and is skipped without being held in memory.
-const MAX_LINE_BYTES: u64 = 1 << 20;
 /// Enough of the boot id to tell two boots apart. Every line has it.
 const BOOT_ID_LENGTH: usize = 8;
 
@@ -61,19 +58,7 @@ pub fn date(ago: Duration) -> String {
 
 /// A line that is torn, or that a later release wrote in a way that we do not know, is left out.
 fn lines(file: impl Read) -> impl Iterator<Item = io::Result<Line>> {
-    let (mut file, mut text) = (BufReader::new(file), Vec::new());
-    let mut next = move || loop {
-        text.clear();
-        let length = file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? as u64;
-        if length == 0 {
-            return Ok(None);
-        } else if length == MAX_LINE_BYTES && !text.ends_with(b"\n") {
-            file.skip_until(b'\n')?;
-        } else if let Some(line) = parse(&text) {
-            return Ok(Some(line));
-        }
-    };
-    std::iter::from_fn(move || next().transpose())
+    line_file::read(file, parse)
 }
 
 fn parse(line: &[u8]) -> Option<Line> {
@@ -89,9 +74,12 @@ fn last_stamp(mut file: &File) -> io::Result<Option<Stamp>> {
     Ok(tail.rsplit(|&byte| byte == b'\n').find_map(|line| parse(line)?.written))
 }
 
+pub fn short_boot_id() -> io::Result<String> {
+    Ok(system::boot_id()?.chars().take(BOOT_ID_LENGTH).collect())
+}
+
 fn stamp_after(last: Option<&Stamp>) -> io::Result<Stamp> {
-    let boot = system::boot_id()?.chars().take(BOOT_ID_LENGTH).collect();
-    Ok(Stamp::after(last, boot, Pid(std::process::id()), system::uptime().as_secs()))
+    Ok(Stamp::after(last, short_boot_id()?, Pid(std::process::id()), system::uptime().as_secs()))
 }
 
 /// A later process with the writer's pid has started after the stamp was made.
@@ -114,7 +102,7 @@ impl HistoryFile {
     }
 
     fn try_append(&self, entries: &[(When, Entry)]) -> io::Result<()> {
-        let mut file = self.lock()?;
+        let mut file = LineFile::open_latest(&self.path)?;
         let older = File::open(self.older()).or_gone()?;
         let last_of_older = older.as_ref().map(last_stamp).transpose()?.flatten();
         let stamp = stamp_after(last_stamp(&file.0)?.as_ref().or(last_of_older.as_ref()))?;
@@ -157,17 +145,6 @@ impl HistoryFile {
     fn log_deletion(&self, size: u64, reason: &str) {
         let (size, path) = (bytes(size), self.older());
         info!("deleted the history's oldest entries, {size} in {path:?}, since {reason}");
-    }
-
-    fn lock(&self) -> io::Result<LineFile> {
-        let mut file = LineFile::open(&self.path)?;
-        // Another writer may have renamed it while we waited for the lock.
-        while fs::metadata(&self.path).or_gone()?.map(|named| named.ino())
-            != Some(file.0.metadata()?.ino())
-        {
-            file = LineFile::open(&self.path)?;
-        }
-        Ok(file)
     }
 
     pub fn read(&self) -> Result<History> {

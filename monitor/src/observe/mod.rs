@@ -14,6 +14,7 @@ mod placement;
 pub mod process_table;
 pub mod processes;
 pub mod ram;
+pub mod repairs;
 pub mod sample;
 mod scan;
 pub mod self_check;

@@ -1,5 +1,6 @@
 //! What the unit tests share.
 
+pub mod record;
 pub mod stall;
 
 use std::time::Duration;

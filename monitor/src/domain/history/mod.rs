@@ -226,9 +226,14 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// A time that is not before the watch, by the clock that dates processes.
+    pub fn ticks_at(&self, time: Time) -> u64 {
+        let uptime = (self.uptime + time.since(self.since)).as_nanos();
+        (uptime / u128::from(self.nanoseconds_per_tick)).try_into().unwrap_or(u64::MAX)
+    }
+
     /// Whether the process had started by that time, which must not be before the watch.
     pub fn had_started(&self, process: ProcessId, time: Time) -> bool {
-        let started = u128::from(process.start_ticks) * u128::from(self.nanoseconds_per_tick);
-        started <= (self.uptime + time.since(self.since)).as_nanos()
+        process.start_ticks <= self.ticks_at(time)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each subject has a folder with its state, its findings and its planners. A subject uses only those
 //! before it in this order: `jobs`, `history`, `processes`, `accounting`, `devices`, `memory`, `leftovers`,
-//! `users`, `epilogs`. This file passes each input to the subjects that it concerns.
+//! `users`, `epilogs`, `repairs`. This file passes each input to the subjects that it concerns.
 
 mod accounting;
 mod agenda;
@@ -20,6 +20,7 @@ mod memory;
 mod overdue;
 mod policy;
 mod processes;
+mod repairs;
 mod report;
 mod run_ids;
 #[cfg(test)]
@@ -44,6 +45,7 @@ pub use self::overdue::TaskId;
 use self::overdue::TasksUnderWay;
 pub use self::policy::{DaemonPolicy, LeftoverPolicy, MAX_JOBS, MemoryPolicy, Policy, UsagePolicy};
 use self::processes::Processes;
+use self::repairs::RepairRecorder;
 pub use self::task::{Input, Task};
 use self::users::UserLeftovers;
 use super::action::{ActionResult, Operation};
@@ -74,6 +76,8 @@ pub struct Model {
     leftovers: Leftovers,
     users: UserLeftovers,
     epilogs: Epilogs,
+    /// `None` unless this is the daemon that keeps the node's records.
+    repairs: Option<RepairRecorder>,
     coverage: Coverage,
     under_way: TasksUnderWay,
     impediments: Impediments,
@@ -92,6 +96,7 @@ impl Model {
             leftovers: Leftovers::new(now),
             users: UserLeftovers::default(),
             epilogs: Epilogs::default(),
+            repairs: None,
             coverage: Coverage::default(),
             under_way: TasksUnderWay::default(),
             impediments: Impediments::default(),
@@ -100,9 +105,10 @@ impl Model {
         }
     }
 
-    /// From now on, the model hands out tasks that write the history.
+    /// From now on, the model hands out tasks that write the history and the record of repairs.
     pub fn record_history(&mut self, watch: Watch) {
         self.history.runs.start_recording(watch);
+        self.repairs = Some(RepairRecorder::new(watch));
     }
 
     /// Keeps all evidence, and what has been spent of each budget.
@@ -114,6 +120,7 @@ impl Model {
         self.memory.reclaim.reconfigure();
         self.leftovers.reconfigure();
         self.users.reconfigure();
+        self.repairs.iter_mut().for_each(|repairs| repairs.reconfigure(now));
     }
 
     /// The tasks to start now. The caller must answer each with one input.
@@ -140,6 +147,7 @@ impl Model {
             leftovers.plan(node, &processes.state, &mut agenda);
             self.users.plan(node, &processes.state, &mut agenda);
             node.controllers.plan(&node.policy, &mut agenda);
+            self.repairs.iter_mut().for_each(|it| it.plan(node, &history.runs, &mut agenda));
             if agenda.wake_at != Some(now) {
                 break;
             }
@@ -222,15 +230,23 @@ impl Model {
                 history.details.on_details(&mut history.runs, found, now);
             }
             Input::HistoryWritten(result) => history.on_written(result, now),
-            Input::Found(all) => all.into_iter().for_each(|one| history.runs.on_finding(one, now)),
+            Input::Found(all) => {
+                for finding in all {
+                    self.repairs.iter_mut().for_each(|repairs| repairs.on_finding(&finding));
+                    history.runs.on_finding(finding, now);
+                }
+            }
 
             Input::Descent(event) => {
                 let run = match &event {
                     DescentEvent::Launch { job, supervisor, .. } => {
                         node.run_ids.on_title(*supervisor, job)
                     }
-                    DescentEvent::Exec { .. }
-                    | DescentEvent::Exit { .. }
+                    DescentEvent::Exec { user, .. } => {
+                        self.repairs.iter_mut().for_each(|repairs| repairs.on_job_of(*user));
+                        None
+                    }
+                    DescentEvent::Exit { .. }
                     | DescentEvent::Script { .. }
                     | DescentEvent::Move { .. }
                     | DescentEvent::Untraced { .. } => None,
@@ -279,7 +295,8 @@ impl Model {
             }
 
             Input::Leftovers(found) => {
-                leftovers.survey.on_survey(node, &mut leftovers.state, found, now)
+                leftovers.survey.on_survey(node, &mut leftovers.state, found, now);
+                self.repairs.iter_mut().for_each(|repairs| repairs.on_surveys(&leftovers.state));
             }
 
             Input::UsersSurveyed(survey) => self.users.on_survey(node, processes, survey, now),
@@ -297,6 +314,12 @@ impl Model {
                 epilogs.on_user_survey(&processes.state, &survey, now)
             }
             Input::EpilogsAnswered => {}
+
+            Input::RepairsRecorded(result) => {
+                if let Some(repairs) = &mut self.repairs {
+                    repairs.on_result(result, now);
+                }
+            }
         }
     }
 
@@ -390,6 +413,9 @@ impl Model {
             reading.as_ref(),
         );
         self.users.on_processes(node, processes, reading.as_ref(), now);
+        if let Some((repairs, reading)) = self.repairs.as_mut().zip(reading.as_ref()) {
+            repairs.on_processes(&processes.state, reading);
+        }
         leftovers.on_processes(node, processes, reading, now);
     }
 
@@ -414,6 +440,7 @@ impl Model {
             node.budgets.refund(action);
         }
         history.runs.on_result(result, now);
+        self.repairs.iter_mut().for_each(|repairs| repairs.on_action(&history.runs, result, now));
         if let Operation::Purge(purge) = &action.operation {
             processes.reading.request();
             if effect.changed {

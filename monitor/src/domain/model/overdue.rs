@@ -111,6 +111,7 @@ fn describe(task: &Task) -> String {
         Task::SurveyUsers(_) | Task::SurveyUsersForEpilogs(_) => "a survey of what users own",
         Task::EmptyBins { .. } => "the deletion of scratch files",
         Task::ReadForEpilogs(_) => "a reading for epilogs",
+        Task::RecordRepairs(_) => "the keeping of the record of repairs",
         Task::AnswerEpilogs(_) => "an answer to epilogs",
     }
     .to_owned()

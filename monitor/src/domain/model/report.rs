@@ -130,6 +130,11 @@ impl Model {
         self.history.write()
     }
 
+    /// The task that completes the record of repairs at a stop.
+    pub fn flush_repairs(&mut self) -> Option<Task> {
+        Some(self.repairs.as_mut()?.flush(&self.node.policy))
+    }
+
     /// The task that records what the last reading of the processes found, if there is any.
     pub fn record_descent(&mut self) -> Option<Task> {
         self.processes.reading.record.take().map(Task::RecordDescent)
@@ -224,6 +229,8 @@ impl Model {
         unchecked
             .extend(self.leftovers.state.failure.iter().map(|error| format!("leftovers: {error}")));
         unchecked.extend(self.users.unchecked(&self.node));
+        let failure = self.repairs.iter().flat_map(|repairs| &repairs.failure);
+        unchecked.extend(failure.map(|error| format!("report: {error}")));
         unchecked
     }
 

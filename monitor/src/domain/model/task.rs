@@ -23,6 +23,7 @@ use crate::domain::memory::{KernelCount, MemcgReading};
 use crate::domain::placement::{PlacementQuery, PlacementReport};
 use crate::domain::processes::ProcessTable;
 use crate::domain::ram::{Account, AccountQuery};
+use crate::domain::repairs::{RecordResult, RecordTask};
 use crate::domain::report::Finding;
 use crate::domain::roots::CgroupRef;
 use crate::domain::sample::{SampleQuery, Samples};
@@ -85,6 +86,8 @@ pub enum Task {
     SurveyForEpilogs(Vec<(JobInstance, FileCreator)>),
     SurveyUsersForEpilogs(UserQuery),
     AnswerEpilogs(Vec<(CallId, EpilogAnswer)>),
+
+    RecordRepairs(RecordTask),
 }
 
 #[derive(Debug)]
@@ -145,6 +148,8 @@ pub enum Input {
     SurveyedForEpilogs(Result<Vec<(JobInstance, LeftoverSummary)>, TaskError>),
     UsersSurveyedForEpilogs(Result<UserSurvey, TaskError>),
     EpilogsAnswered,
+
+    RepairsRecorded(RecordResult),
 }
 
 impl Input {

@@ -16,7 +16,7 @@ use self::storage::HostStorage;
 use super::audit::{AuditRecord, Deleted};
 use super::guard::{Guard, Preconditions};
 use super::kill_processes::FreshReading;
-use super::{Attempt, Executor, Readers};
+use super::{Attempt, Executor, Readers, targets};
 use crate::domain::action::{Action, EndedJob, Purge};
 
 use crate::domain::leftovers::{FileCreator, Kept, LeftoverObject, Survey};
@@ -64,7 +64,10 @@ impl Executor {
         let header = Header { scheduler, job: job.id.clone(), bin: bins::new_name() };
         evidence.check_jobs()?;
         let mut intent = AuditRecord::intent(action, evidence.guard.roots);
-        intent.files = largest(&protocol::purgeable(&mut evidence)?);
+        let survey = protocol::purgeable(&mut evidence)?;
+        intent.files = largest(&survey);
+        evidence.guard.effect.targets = Some(targets::of_survey(&survey));
+        drop(survey);
         self.audited(action, intent, |result| {
             (result.files, result.deleted) = (Vec::new(), Some(Deleted::default()));
             let mut storage = HostStorage::new(header, None)?;

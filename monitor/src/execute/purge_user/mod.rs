@@ -17,7 +17,7 @@ use self::emptying::Emptying;
 use super::audit::{AuditRecord, Deleted};
 use super::guard::Guard;
 use super::kill_processes::FreshReading;
-use super::{Attempt, Executor, Readers};
+use super::{Attempt, Executor, Readers, targets};
 use crate::domain::action::{Action, UserPurge};
 use crate::domain::ids::Time;
 use crate::domain::leftovers::by_user::Category;
@@ -90,7 +90,9 @@ impl Executor {
 
         let entries = chosen.iter().flat_map(|chosen| &chosen.entries).map(|it| it.object.clone());
         let mut intent = AuditRecord::intent(action, purging.guard.roots);
-        intent.files = largest(objects.iter().map(describe_ipc).chain(entries).collect());
+        let all = Vec::from_iter(objects.iter().map(describe_ipc).chain(entries));
+        purging.guard.effect.targets = Some(targets::of_user(purge.user, &all));
+        intent.files = largest(all);
         if intent.files.is_empty() {
             return Err(chooser.kept.map_or(Refusal::NoFileLeft, Refusal::UserKept).into());
         }

@@ -148,6 +148,7 @@ impl FileMap {
         let was_unused = std::mem::take(&mut written.unused);
         for &(lineage, bytes) in &tallies {
             let tally: Tally = transmute!(bytes);
+            lineages.shared.extend((tally.was_shared != 0).then_some(Lineage(lineage)));
             if tally.made > 0 || tally.used > 0 {
                 lineages.of_files.insert(Lineage(lineage));
             } else if written.first.get(&lineage, 0).is_ok() {

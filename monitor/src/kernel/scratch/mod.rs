@@ -63,6 +63,8 @@ pub struct Metadata {
     pub uid: Uid,
     pub bytes: u64,
     pub changed: SystemTime,
+    /// Under `relatime` this misses a read within a day of the last one, and under `noatime` all.
+    pub read: SystemTime,
     /// `None` if its filesystem does not record that.
     pub born: Option<SystemTime>,
     pub is_directory: bool,
@@ -96,6 +98,7 @@ impl From<Statx> for Metadata {
             uid: Uid(stat.stx_uid),
             bytes: stat.stx_blocks * BLOCK_BYTES,
             changed: time(stat.stx_ctime),
+            read: time(stat.stx_atime),
             born: has_birth.then(|| time(stat.stx_btime)),
             is_directory: FileType::from_raw_mode(stat.stx_mode.into()).is_dir(),
             is_immutable: stat

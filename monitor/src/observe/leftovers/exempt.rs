@@ -16,6 +16,10 @@ const UID: &str = "${UID}";
 pub struct ExemptPaths(Vec<String>);
 
 impl ExemptPaths {
+    pub fn patterns(&self) -> &[String] {
+        &self.0
+    }
+
     /// The paths that cover this owner's files. If they need a name that the owner lacks, as in an
     /// outage of the directory, all of that owner's files are covered.
     pub fn of(&self, uid: Uid, name: impl FnOnce() -> Option<String>) -> Vec<PathBuf> {

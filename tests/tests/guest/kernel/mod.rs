@@ -25,6 +25,7 @@ mod pbs;
 mod race;
 mod reattach;
 mod removal;
+mod report;
 mod stuck;
 mod takeover;
 mod usage;

@@ -10,19 +10,19 @@ use cgsteward_tests::{is_alive, sh, try_sh, wait_until};
 use super::leftovers::{PURGED, as_alice, reasons, steward};
 
 /// A BPF filesystem. Dropping this frees all that is pinned there.
-struct PinDirectory;
+pub struct PinDirectory;
 
 impl PinDirectory {
-    fn new() -> Self {
+    pub fn new() -> Self {
         sh("mkdir -p /tmp/pins && mount -t bpf bpf /tmp/pins");
         Self
     }
 
     /// Returns once the daemon has written a checkpoint.
-    fn daemon<'s>(&self, steward: &'s Steward, repairs: &str) -> Daemon<'s> {
+    pub fn daemon<'s>(&self, steward: &'s Steward, flags: &str) -> Daemon<'s> {
         let written = || try_sh(&format!("stat -c %y {:?}", steward.file("socket.checkpoint")));
         let before = written();
-        let daemon = steward.daemon(&format!("--pin-directory /tmp/pins --enforce {repairs}"));
+        let daemon = steward.daemon(&format!("--pin-directory /tmp/pins {flags}"));
         wait_until("a checkpoint", || written() != before);
         daemon
     }
@@ -37,7 +37,7 @@ impl Drop for PinDirectory {
 #[test]
 fn a_job_that_spans_a_stop_and_a_crash_loses_its_files_and_its_orphan_and_a_logins_use_is_seen() {
     let (tmpfs, pins, steward) = (Tmpfs::at("/mnt"), PinDirectory::new(), steward("", "", ""));
-    let daemon = pins.daemon(&steward, "remove");
+    let daemon = pins.daemon(&steward, "--enforce remove");
     let mut job = Supervisor::of(1);
     job.run("mkdir /mnt/data; echo >/mnt/data/early");
     Supervisor::of(2).run("echo >/mnt/read; echo >/mnt/marker");
@@ -48,7 +48,7 @@ fn a_job_that_spans_a_stop_and_a_crash_loses_its_files_and_its_orphan_and_a_logi
     let mut step = Supervisor::of(1);
     step.run("echo >/mnt/unwatched");
     let orphan = step.leave_daemon(6001);
-    let daemon = pins.daemon(&steward, "remove");
+    let daemon = pins.daemon(&steward, "--enforce remove");
     assert!(steward.log().lines().any(|line| line.ends_with("took over the last daemon's probes")));
     assert_eq!(bpf_programs("file_"), attached);
 
@@ -59,7 +59,7 @@ fn a_job_that_spans_a_stop_and_a_crash_loses_its_files_and_its_orphan_and_a_logi
     wait_until("the journal to grow", || journal() > before);
     drop(daemon);
 
-    let daemon = pins.daemon(&steward, "purge,kill_orphans");
+    let daemon = pins.daemon(&steward, "--enforce purge,kill_orphans");
     job.run("echo >/mnt/data/late");
     assert_eq!(steward.owners([orphan]), ["1 running"]);
     drop((job, step, last_step));
@@ -74,14 +74,14 @@ fn a_job_that_spans_a_stop_and_a_crash_loses_its_files_and_its_orphan_and_a_logi
 fn an_overflow_meanwhile_is_a_gap_and_other_maps_mean_new_probes() {
     let keys = "[ebpf]\nring_buffer_bytes = 65536";
     let (tmpfs, pins, steward) = (Tmpfs::at("/mnt"), PinDirectory::new(), steward("", "", keys));
-    let (daemon, mut job) = (pins.daemon(&steward, "purge"), Supervisor::of(1));
+    let (daemon, mut job) = (pins.daemon(&steward, "--enforce purge"), Supervisor::of(1));
     job.run("echo >/mnt/first");
     drop(daemon);
     let (task, session) = (fake::task(), make(mount("memory").join("session")));
     (0..1000).for_each(|_| attach(&session, task.pid()));
     destroy(&session);
 
-    let daemon = pins.daemon(&steward, "purge");
+    let daemon = pins.daemon(&steward, "--enforce purge");
     assert!(steward.log().contains("probes after a gap"), "{}", steward.log());
     drop(job);
     wait_until("its reason", || reasons(&steward).get("first").is_some_and(|it| it == "gap"));
@@ -90,7 +90,7 @@ fn an_overflow_meanwhile_is_a_gap_and_other_maps_mean_new_probes() {
     assert!(daemon.stop().success());
 
     sh(&format!("sed -i s/65536/131072/ {:?}", steward.file("config")));
-    let daemon = pins.daemon(&steward, "purge");
+    let daemon = pins.daemon(&steward, "--enforce purge");
     assert!(steward.log().contains("the sizes of their maps have changed"), "{}", steward.log());
     wait_until("the old probes to go", || bpf_programs("file_") == attached);
     job.run("echo >/mnt/third");

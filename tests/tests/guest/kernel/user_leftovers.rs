@@ -14,20 +14,20 @@ use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 
 use super::epilog::{EPILOG, call, caller};
 
-const SCRATCH: &str = "/var/tmp/scratch";
+pub const SCRATCH: &str = "/var/tmp/scratch";
 const OUTSIDE: &str = "/var/tmp/outside";
 
 /// A scratch directory on a disk, and a directory of alice's beside it.
-struct Disk;
+pub struct Disk;
 
 impl Disk {
-    fn new() -> Self {
+    pub fn new() -> Self {
         sh(&format!("mkdir -m 1777 {SCRATCH}; mkdir {OUTSIDE}; chown alice {OUTSIDE}"));
         as_alice(&format!("echo precious >{OUTSIDE}/thesis"));
         Self
     }
 
-    fn names(&self) -> String {
+    pub fn names(&self) -> String {
         sh(&format!("cd {SCRATCH}; ls -A | xargs"))
     }
 

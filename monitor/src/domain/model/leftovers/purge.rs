@@ -92,7 +92,9 @@ fn ripe_at_or_ask(
 ) -> Option<Time> {
     let (summary, policy) = (leftovers.current_summary(job)?, &node.policy);
     let is_finding = summary.bytes > policy.leftovers.report_above;
-    let may_be_purged = summary.deletable > 0 && policy.daemon_enforces(Repair::Purge);
+    // A daemon that only observes proposes each purge that it would make, however small.
+    let may_be_purged =
+        summary.deletable > 0 && node.budget_free_at(Repair::Purge, agenda.now).is_some();
     if !is_finding && !may_be_purged {
         return None;
     }

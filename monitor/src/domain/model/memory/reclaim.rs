@@ -38,7 +38,6 @@ struct Attempt {
 /// A living cgroup in which reclaim could free some dying ones.
 pub struct ReclaimTarget {
     pub reclaim: Reclaim,
-    dying: usize,
 }
 
 impl ReclaimTarget {
@@ -57,8 +56,8 @@ impl ReclaimTarget {
             let cgroup = root.cgroup(path);
             let allowed_by = if finishes_releases { None } else { Some(Repair::Reclaim) };
             let reclaim =
-                Reclaim { ended: ended_jobs_below(node, &cgroup), cgroup, id, allowed_by };
-            targets.push(Self { reclaim, dying });
+                Reclaim { ended: ended_jobs_below(node, &cgroup), cgroup, id, dying, allowed_by };
+            targets.push(Self { reclaim });
         }
         targets
     }
@@ -89,7 +88,7 @@ impl ReclaimTarget {
     pub fn action(&self, as_part_of: Option<Repair>) -> Action {
         let reclaim =
             Reclaim { allowed_by: as_part_of.or(self.reclaim.allowed_by), ..self.reclaim.clone() };
-        let dying = count(self.dying, "dying cgroup", "dying cgroups");
+        let dying = count(reclaim.dying, "dying cgroup", "dying cgroups");
         Action::new(Operation::Reclaim(reclaim), format!("{dying} below it could be freed"))
     }
 }
@@ -126,14 +125,15 @@ impl ReclaimPlanner {
         targets.rotate_left(last.map_or(0, |index| index + 1));
         for target in targets {
             let unfreeable = self.tried.get_mut(&target.id()).map_or(0, |attempt| {
-                attempt.fewest_dying = attempt.fewest_dying.min(target.dying);
+                attempt.fewest_dying = attempt.fewest_dying.min(target.reclaim.dying);
                 attempt.fewest_dying
             });
             // A drain comes first, since `reclaim` may not be enforced.
             let action = if memory.drains.take(target.id()) {
                 target.action(Some(Repair::Purge))
-            } else if target.dying > unfreeable + node.policy.memory.reclaim_above {
-                self.tried.insert(target.id(), Attempt { time: now, fewest_dying: target.dying });
+            } else if target.reclaim.dying > unfreeable + node.policy.memory.reclaim_above {
+                self.tried
+                    .insert(target.id(), Attempt { time: now, fewest_dying: target.reclaim.dying });
                 target.action(None)
             } else {
                 continue;

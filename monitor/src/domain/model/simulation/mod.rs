@@ -8,6 +8,7 @@ mod hangs;
 mod health;
 mod memory;
 mod processes;
+mod repairs;
 mod stories;
 
 use proptest::prelude::*;
@@ -36,6 +37,7 @@ use crate::domain::scheduler::{ProofOfEnd, Scheduler, Schedulers};
 use crate::domain::supervisors::{
     Doubt, DoubtScope, JobListing, Liveness, Supervisor, Supervisors,
 };
+use crate::testing::record::FakeRecord;
 use crate::testing::{daemon_policy, root, schedulers, seeded};
 
 static SCHEDULERS: LazyLock<Schedulers> = LazyLock::new(schedulers);
@@ -138,6 +140,9 @@ struct World {
     looks: u32,
     callers: Callers,
     hang: Hang,
+    record: FakeRecord,
+    /// Every action is a dry run.
+    is_observing: bool,
     queries: Queries,
     events: Vec<Event>,
     tasks: Vec<Task>,
@@ -188,6 +193,8 @@ impl World {
             looks: 0,
             callers: Callers::default(),
             hang: Hang::default(),
+            record: FakeRecord::default(),
+            is_observing: false,
             queries: Queries::default(),
             events,
             tasks,
@@ -562,6 +569,7 @@ impl World {
                 jobs.into_iter().map(|(job, _)| (job.key, JobDetails::default(), true)).collect(),
             ),
             Task::WriteHistory(_) => Input::HistoryWritten(Ok(())),
+            Task::RecordRepairs(task) => Input::RepairsRecorded(self.record.perform(task)),
         }
     }
 
@@ -595,6 +603,9 @@ impl World {
 
     /// Makes the executor's own checks.
     fn act(&mut self, action: Action) -> ActionResult {
+        if self.is_observing {
+            return ActionResult::unchanged(action, Outcome::DryRun);
+        }
         let (subject, supervisors) = (action.subject(), self.supervisors());
         let Some(key) = subject.job() else {
             return ActionResult::unchanged(action, Outcome::Done);
