@@ -24,7 +24,7 @@ const GUESTS_AT_ONCE: usize = 3;
 
 /// Tests of sockets, clocks, commands and controllers' answers, in which the cgroup version plays no
 /// part. The usual check runs them only on v2.
-const ON_ANY_VERSION: [&str; 39] = [
+const ON_ANY_VERSION: [&str; 40] = [
     "kernel::abuse::a_jump_of_the_clock",
     "kernel::abuse::a_root_process_whose_title",
     "kernel::abuse::a_thousand_idle_clients",
@@ -54,6 +54,7 @@ const ON_ANY_VERSION: [&str; 39] = [
     "kernel::leftovers::a_job_with_too_many",
     "kernel::leftovers::nothing_goes",
     "kernel::leftovers::what_was_made_before",
+    "kernel::report::",
     "kernel::user_leftovers::",
     "slurm::doctor::what_keeps_slurmd",
     "kernel::lock::an_old_fork",

@@ -12,7 +12,7 @@ use crate::domain::history::{Gap, GapReason, History, JobHistory};
 use crate::domain::job::show_id;
 use crate::domain::report::SCHEMA;
 use crate::domain::scheduler::Schedulers;
-use crate::domain::text::{bytes, count, printable};
+use crate::domain::text::{bytes, count, printable, to_the_second};
 use crate::domain::used::Fit;
 use crate::domain::values::parse_duration;
 use crate::kernel;
@@ -100,11 +100,6 @@ fn describe_downtime(gaps: &[Gap]) -> Vec<String> {
     lines
 }
 
-/// To the second.
-fn date(time: &str) -> String {
-    time.get(..19).unwrap_or(time).replace('T', " ")
-}
-
 fn ran_for(job: &JobHistory) -> Option<Duration> {
     let time = |date: &Option<String>| humantime::parse_rfc3339(date.as_ref()?).ok();
     time(&job.ended)?.duration_since(time(&job.started)?).ok().filter(|ran| !ran.is_zero())
@@ -127,8 +122,8 @@ fn row(job: &JobHistory) -> [String; 10] {
     let cells = [
         Some(show_id(&job.id, job.array_id.as_deref())),
         job.user.clone(),
-        job.started.as_deref().map(date),
-        job.ended.as_deref().map(date),
+        job.started.as_deref().map(to_the_second),
+        job.ended.as_deref().map(to_the_second),
         job.exit.map(Exit::brief),
         cpu_share(job).map(|share| format!("{:.0}%", 100.0 * share)),
         job.used.peak_resident_bytes.map(bytes),
@@ -153,7 +148,9 @@ fn story(job: &JobHistory, schedulers: &Schedulers) -> String {
     events.extend(job.ended.as_deref().map(|time| (time, "ended".to_owned())));
     events.sort_by_key(|(time, _)| *time);
     let mut lines = vec![Vec::from_iter(facts.into_iter().flatten()).join(", ")];
-    lines.extend(events.iter().map(|(time, words)| format!("  {} UTC  {words}", date(time))));
+    lines.extend(
+        events.iter().map(|(time, words)| format!("  {} UTC  {words}", to_the_second(time))),
+    );
     lines.extend(job.ended.is_none().then(|| "It has not been seen to end.".to_owned()));
     lines.extend(job.exit.map(|exit| format!("Its script {exit}.")));
     lines.extend(job.used.describe(job.cpus, job.limit_bytes, ran_for(job)));
@@ -166,7 +163,7 @@ fn story(job: &JobHistory, schedulers: &Schedulers) -> String {
 
 fn describe_gap(Gap { from, until, reason }: &Gap) -> String {
     let start = if *reason == GapReason::DaemonLost { "some time after " } else { "" };
-    let when = match (from.as_deref().map(date), until.as_deref().map(date)) {
+    let when = match (from.as_deref().map(to_the_second), until.as_deref().map(to_the_second)) {
         (Some(from), Some(until)) => format!("from {start}{from} until {until} UTC"),
         (Some(from), None) => format!("from {start}{from} UTC on"),
         (None, Some(until)) => format!("before {until} UTC"),

@@ -49,7 +49,8 @@ impl Executor {
                 let killer = Killer::prepare(guard, &self.kill, job, preconditions, Some(proof))?;
                 let mut intent = AuditRecord::intent(action, guard.roots);
                 intent.processes = killer.victims();
-                guard.effect.targets = Some(targets::of_members(&intent.processes));
+                guard.effect.targets =
+                    Some(targets::of_members(&intent.processes, killer.resident_bytes));
                 Ok((self.announce(action, intent)?, killer))
             };
             let (prepared, effect) = (prepare(), std::mem::take(&mut guard.effect));
@@ -93,6 +94,8 @@ pub struct Killer<'a> {
     proof: Option<EndProof>,
     /// Each process that has been found fit to kill.
     victims_by_pid: BTreeMap<Pid, Process>,
+    /// The memory of those processes.
+    resident_bytes: u64,
     /// Whether a process has appeared since the victims were first listed.
     is_forking: bool,
     stopped: BTreeSet<Pid>,
@@ -143,6 +146,7 @@ impl<'a> Killer<'a> {
             preconditions,
             proof,
             victims_by_pid: BTreeMap::new(),
+            resident_bytes: 0,
             is_forking: false,
             stopped: BTreeSet::new(),
             killed: BTreeSet::new(),
@@ -314,7 +318,11 @@ impl<'a> Killer<'a> {
             return Ok(());
         }
         let cannot = |error: io::Error| Outcome::failed("read process", pid, error);
-        let Some(found) = process::describe(pid).or_gone().map_err(cannot)? else { return Ok(()) };
+        let described = process::stat(pid)
+            .and_then(|stat| Ok((stat.resident_bytes, process::describe_from(stat)?)));
+        let Some((resident_bytes, found)) = described.or_gone().map_err(cannot)? else {
+            return Ok(());
+        };
         let membership = match lookups {
             Lookups::Allowed => self.exempt_users.membership(found.uid),
             Lookups::Forbidden => {
@@ -342,6 +350,7 @@ impl<'a> Killer<'a> {
             return Err(Refusal::Unknown(doubt).into());
         }
         self.victims_by_pid.insert(pid, found);
+        self.resident_bytes += resident_bytes;
         Ok(())
     }
 }

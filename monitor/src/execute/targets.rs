@@ -17,13 +17,10 @@ use crate::observe::user_leftovers::show_path;
 
 /// A user chooses a program's path, and must not fill the record with it.
 const MAX_PROGRAM_LENGTH: usize = 400;
-/// A kill waits for the memory of no more processes than this to be read.
-const MAX_MEASURED: usize = 1024;
 
 /// For the processes in a job's cgroups.
-pub fn of_members(members: &[Process]) -> Box<Targets> {
-    let stats = members.iter().take(MAX_MEASURED).filter_map(|it| process::stat(it.id.pid).ok());
-    of_processes(members.iter().collect(), stats.map(|stat| stat.resident_bytes).sum())
+pub fn of_members(members: &[Process], resident_bytes: u64) -> Box<Targets> {
+    of_processes(members.iter().collect(), resident_bytes)
 }
 
 pub fn of_entries(entries: &[&ProcessEntry]) -> Box<Targets> {

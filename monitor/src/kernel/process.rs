@@ -331,7 +331,12 @@ pub fn file_in_working_directory(pid: Pid, name: &str) -> io::Result<Vec<u8>> {
 }
 
 pub fn describe(pid: Pid) -> io::Result<Process> {
-    let stat = stat(pid)?;
+    describe_from(stat(pid)?)
+}
+
+/// Describes a process whose `stat` has just been read.
+pub fn describe_from(stat: Stat) -> io::Result<Process> {
+    let pid = stat.id.pid;
     let channel = read(pid, "wchan").ok().filter(|name| !matches!(name[..], [] | [b'0']));
     Ok(Process {
         id: stat.id,

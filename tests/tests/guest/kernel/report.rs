@@ -37,10 +37,10 @@ fn to_paste(steward: &Steward) -> String {
 
 fn run_healthy_job(tree: &SlurmTree, id: u32) {
     let (mut job, task) = (Supervisor::of(id), fake::task());
-    let cgroups = tree.plant_with(id, task.pid());
+    tree.plant_with(id, task.pid());
     job.run(&format!("echo >/mnt/own; echo >{SCRATCH}/own; rm /mnt/own {SCRATCH}/own"));
     drop(task);
-    cgroups.iter().for_each(|top| destroy(top));
+    tree.job(id).iter().for_each(|top| destroy(top));
 }
 
 #[test]
@@ -56,7 +56,10 @@ fn each_fault_counts_once_through_a_restart_and_enforcing_does_what_the_report_s
     let daemon = pins.daemon(&steward, "");
 
     run_healthy_job(&tree, 20);
-    let leaks = [1, 2, 3].map(|job| tree.plant(job));
+    let leaks = [1, 2, 3].map(|job| {
+        tree.plant(job);
+        tree.job(job)
+    });
     let stray = fake::impostor("task", "task", 1002);
     tree.plant_with(4, stray.pid());
     let forgotten = Supervisor::of_user(5, BOB).leave_daemon(6101);
