@@ -13,6 +13,7 @@ use crate::shell::{cache, executables, read, run};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SOURCES: &str = "monitor/packaging";
+const MANUAL: &str = "usr/share/doc/cgsteward";
 
 /// Where each file or folder of the checkout is installed.
 const FILES: [(&str, &str); 14] = [
@@ -25,7 +26,7 @@ const FILES: [(&str, &str); 14] = [
     ("monitor/layouts", "usr/share/cgsteward/layouts"),
     ("monitor/ansible", "usr/share/cgsteward/ansible"),
     ("dashboards", "usr/share/cgsteward/dashboards"),
-    ("docs", "usr/share/doc/cgsteward"),
+    ("docs", MANUAL),
     ("CHANGELOG.md", "usr/share/doc/cgsteward/CHANGELOG.md"),
     ("SECURITY.md", "usr/share/doc/cgsteward/SECURITY.md"),
     ("LICENSE-MIT", "usr/share/doc/cgsteward/LICENSE-MIT"),
@@ -100,6 +101,7 @@ fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> 
         run(Command::new("cp").args(["-rT", from]).arg(put(stage, to)?))?;
     }
     fs::create_dir(stage.join("etc/cgsteward/config.d"))?;
+    relink_manual(&stage.join(MANUAL))?;
     for (shell, to) in COMPLETIONS {
         let script = read(Command::new(native).args(["generate", "completions", shell]))?;
         fs::write(put(stage, to)?, script + "\n")?;
@@ -109,6 +111,17 @@ fn fill(stage: &Path, Contents { binary, native, .. }: &Contents) -> Result<()> 
     run(Command::new(native).args(["generate", "man"]).arg(&pages))?;
     run(Command::new("gzip").arg("-9nr").arg(&pages))?;
     run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(stage))
+}
+
+/// Makes the pages' links lead to where [`FILES`] installs their targets.
+fn relink_manual(manual: &Path) -> Result<()> {
+    for entry in fs::read_dir(manual)? {
+        let page = entry?.path();
+        let text = fs::read_to_string(&page)?.replace("](docs/", "](");
+        let text = text.replace("](../SECURITY.md", "](SECURITY.md");
+        fs::write(page, text.replace("](../monitor/", "](../../cgsteward/"))?;
+    }
+    Ok(())
 }
 
 fn expand(arch: Arch, template: &str, to: &Path) -> Result<()> {
