@@ -22,6 +22,7 @@ mod lock;
 mod memory;
 mod outside;
 mod pbs;
+mod ps;
 mod race;
 mod reattach;
 mod removal;
