@@ -124,7 +124,9 @@ fn a_kill_that_is_proposed_again_after_a_restart_counts_once_and_a_refused_one_n
     bench.record.sighting.activity.clear();
     bench.pass();
     bench.kill(Outcome::DryRun, &[13]);
-    assert_eq!(Vec::from_iter(bench.record.file.values().map(|it| it.is_pending)), [false, true]);
+    let state = |record: &RepairRecord| (record.targets.processes[0].id.pid.0, record.is_pending);
+    let states = BTreeMap::from_iter(bench.record.file.values().map(state));
+    assert_eq!(states, [(10, false), (13, true)].into());
 }
 
 #[test]
