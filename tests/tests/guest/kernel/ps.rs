@@ -23,7 +23,8 @@ fn times(pid: u32) -> [f64; 2] {
 #[test]
 fn age_and_cpu_time_lie_between_two_readings_of_proc() {
     let start = |script| Running::start(Command::new("sh").args(["-c", script]).uid(ALICE));
-    let (steward, processes) = (Steward::new(""), ["while :; do :; done", "exec sleep 999"].map(start));
+    let (steward, processes) =
+        (Steward::new(""), ["while :; do :; done", "exec sleep 999"].map(start));
     let pids = processes.each_ref().map(Running::pid);
     wait_until("two seconds of CPU time", || times(pids[0])[1] > 2.0);
 
