@@ -83,9 +83,12 @@ fn five_hundred_nodes_are_summed_within_a_second_and_one_use_holds_a_repair_back
 #[test]
 fn the_report_ends_with_a_config_that_keeps_the_sites_own_exemptions() {
     let text = String::from_utf8(report(&fleet(8), &[]).stdout).unwrap();
-    for said in
-        ["Not yet: purge, since 1 of 16", "would stop reclaim on n1.", r"/dev/shm/al\u{1b}[2J"]
-    {
+    for said in [
+        "Not yet: purge, since 1 of 16",
+        "Before you enforce kill, ",
+        "would stop reclaim on n1.",
+        r"/dev/shm/al\u{1b}[2J",
+    ] {
         assert!(text.contains(said), "{text}");
     }
     let config: toml::Table = text.rsplit_once("\n\n").unwrap().1.parse().unwrap();

@@ -31,12 +31,15 @@ pub struct Flags {
     /// Only the jobs of this user, given by name or by uid
     #[arg(long)]
     user: Option<String>,
+    /// Only the jobs that were allocated this device, such as /dev/nvidia0
+    #[arg(long, value_name = "PATH")]
+    device: Option<String>,
     /// Only the jobs that ran within this time, such as 2h or 7d
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     since: Option<Duration>,
 }
 
-pub fn run(config: Config, Flags { job, user, since }: Flags, json: bool) -> Result<()> {
+pub fn run(config: Config, Flags { job, user, device, since }: Flags, json: bool) -> Result<()> {
     let schedulers = config.registry();
     let History { mut jobs, mut unwatched } = match kernel::is_root() {
         true => Node::new(config).history(job.as_deref())?,
@@ -46,6 +49,9 @@ pub fn run(config: Config, Flags { job, user, since }: Flags, json: bool) -> Res
         jobs.retain(|job| {
             job.user.as_ref() == Some(&user) || job.uid.is_some_and(|uid| uid.0.to_string() == user)
         });
+    }
+    if let Some(device) = device {
+        jobs.retain(|job| job.devices.as_ref().is_some_and(|own| own.contains(&device)));
     }
     if let Some(first) = since.map(observe::history::date) {
         jobs.retain(|job| job.ran_since(&first));
@@ -111,11 +117,16 @@ fn cpu_share(job: &JobHistory) -> Option<f64> {
 }
 
 fn describe_fit(Fit { cpus, memory_bytes }: Fit) -> Option<String> {
-    let cpus = cpus.and_then(|cpus| Some(count(cpus.try_into().ok()?, "CPU", "CPUs")));
+    let wanted = cpus.and_then(|cpus| usize::try_from(cpus).ok());
+    let cpus = wanted.map(|cpus| count(cpus, "CPU", "CPUs"));
     let parts = Vec::from_iter(cpus.into_iter().chain(memory_bytes.map(bytes)));
-    (!parts.is_empty()).then(|| {
-        format!("Going by its samples, a request for {} would have fitted.", parts.join(" and "))
-    })
+    let here = kernel::system::cpu_count() as usize;
+    let caveat = match wanted.is_some_and(|cpus| cpus > here) {
+        true => format!(" This node has only {}.", count(here, "CPU", "CPUs")),
+        false => String::new(),
+    };
+    let request = Some(parts.join(" and ")).filter(|request| !request.is_empty())?;
+    Some(format!("Going by its samples, a request for {request} would have fitted.{caveat}"))
 }
 
 fn row(job: &JobHistory) -> [String; 10] {
@@ -230,5 +241,12 @@ mod tests {
             "It is not known whether it had an OOM kill.",
         ];
         assert_eq!(last_lines("slurm", "7", vec![gap])[..2], expected);
+    }
+
+    #[test]
+    fn a_request_that_this_node_could_not_grant_says_so() {
+        let advice = |cpus| describe_fit(Fit { cpus: Some(cpus), memory_bytes: None }).unwrap();
+        assert!(advice(1).ends_with(" a request for 1 CPU would have fitted."));
+        assert!(advice(1 << 20).contains(" would have fitted. This node has only "));
     }
 }

@@ -43,7 +43,8 @@ fn of_processes(mut all: Vec<&Process>, bytes: u64) -> Box<Targets> {
         TargetProcess { id: process.id, program }
     };
     Box::new(Targets {
-        uid: all.first().map(|process| process.uid),
+        // Slurm keeps a `sleep` of root's in each job's extern step.
+        uid: all.iter().map(|process| process.uid).min_by_key(|&uid| uid == Uid::ROOT),
         amount: Amount { processes: all.len() as u64, bytes, ..Amount::default() },
         processes: all.iter().take(MAX_PROCESSES).map(describe).collect(),
         ..Targets::default()

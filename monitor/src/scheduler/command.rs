@@ -77,8 +77,9 @@ pub fn output(command: std::process::Command, timeout: Duration) -> Result<Strin
         let (stdout, stderr) =
             tokio::try_join!(read(child.stdout.take()), read(child.stderr.take()))?;
         let status = child.wait().await?;
-        let complaint = stderr.lines().next().unwrap_or_default();
+        let complaint = stderr.trim_start().lines().next().unwrap_or_default();
         let complaint = &complaint.as_bytes()[..complaint.len().min(200)];
+        ensure!(status.success() || !complaint.is_empty(), "failed ({status})");
         ensure!(status.success(), "failed ({status}): {}", Printable(complaint));
         Ok(stdout)
     };
@@ -116,7 +117,11 @@ mod tests {
     fn only_a_complete_and_successful_answer_counts() {
         let long = Duration::from_secs(60);
         assert_eq!(sh("echo 1", long), "1\n");
-        assert_eq!(sh("echo 1; echo no >&2; exit 3", long), "sh failed (exit status: 3): no");
+        assert_eq!(
+            sh("echo 1; echo >&2; echo no >&2; exit 3", long),
+            "sh failed (exit status: 3): no"
+        );
+        assert_eq!(sh("exit 3", long), "sh failed (exit status: 3)");
         assert_eq!(sh("exec yes", long), "sh printed more than 4 MiB");
         assert_eq!(
             sh("echo 1; exec sleep 60", Duration::from_millis(50)),

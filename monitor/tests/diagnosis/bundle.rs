@@ -107,6 +107,14 @@ fn our_own_messages_stay_readable() {
     let kept = &bundle["parts"]["doctor"];
     assert!(notes.len() >= 4, "{doctor}");
     assert!(notes.iter().all(|note| kept["notes"].as_array().unwrap().contains(note)), "{kept}");
+
+    let kinds = |memory: &Value| {
+        Vec::from_iter(memory["by_kind"].as_array().unwrap().iter().map(|it| it["kind"].clone()))
+    };
+    assert_eq!(kinds(&bundle["parts"]["memory"]), kinds(&node.json("memory")));
+    let text = bundle.to_string();
+    let mut fields = text.split("\":").filter_map(|before| before.rsplit('"').next());
+    assert_eq!(fields.find(|field| field.starts_with("word")), None);
 }
 
 #[test]

@@ -16,6 +16,8 @@ use crate::domain::text::{bytes, count, list, printable, span, to_the_second};
 const MAX_SHOWN: usize = 5;
 /// A shorter watch has not seen a site's usual work.
 const SHORT_WATCH: Duration = Duration::from_hours(72);
+/// Fewer dry runs than this say little about a repair that ends processes or deletes files.
+const FEW_CASES: u64 = 20;
 
 pub fn print(report: &RepairReport, advice: &Advice, skipped: usize) -> Result<()> {
     print_paragraph(describe_watch(report, skipped))?;
@@ -178,7 +180,25 @@ fn describe_advice(report: &RepairReport, advice: &Advice) -> Vec<String> {
             "This rests on only {mean} of watching. Give it some days of usual work."
         ));
     }
+    for sum in report.repairs.iter().filter(|sum| !sum.enforced && destroys(sum.action)) {
+        if advice.standing[&sum.action] == Standing::LooksSafe {
+            lines.push(describe_caution(sum));
+        }
+    }
     lines
+}
+
+fn destroys(repair: Repair) -> bool {
+    !matches!(repair, Repair::Remove | Repair::Reattach | Repair::Reclaim)
+}
+
+fn describe_caution(RepairSum { action, count: cases, .. }: &RepairSum) -> String {
+    let few = match cases {
+        1 => " It came up only once.".to_owned(),
+        ..FEW_CASES => format!(" It came up only {cases} times."),
+        _ => String::new(),
+    };
+    format!("Before you enforce {action}, read above what it would take, and tell your users.{few}")
 }
 
 /// A config file, in which a comment says what each line is for.

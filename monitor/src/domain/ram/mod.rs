@@ -235,7 +235,9 @@ impl Account {
         );
         let fix = holders.first().map_or("", |largest| match largest.class {
             Class::Hugetlb => "free the huge pages through `vm.nr_hugepages`, or ",
-            Class::Leftover => "remove what `cgsteward leftovers` and `cgsteward status` list, or ",
+            Class::Leftover => {
+                "have the users free what `cgsteward leftovers` and `cgsteward status` list, or "
+            }
             Class::Dying => "see what `cgsteward dying` says pins the dying cgroups, or ",
             Class::Service => "restart or limit the largest service, or ",
             Class::Login => {

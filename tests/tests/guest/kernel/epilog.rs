@@ -128,6 +128,8 @@ fn it_purges_only_with_no_keep_for_and_kills_orphans_only_if_the_user_has_no_oth
     assert!(is_alive(orphan));
     assert_eq!(said("Alloc", "1001 RUNNING").lines().count(), 1);
     assert!(!is_alive(orphan) && tmpfs.names() == "left");
+    let named = format!("its processes ran on: {orphan} (");
+    wait_until(&named, || steward.text("history 1").contains(&named));
 
     daemon.reload(&format!("{config}keep_for = '0s'"));
     assert!(said("Alloc", "1000 SUSPENDED").contains("left its files to the daemon"));

@@ -60,7 +60,10 @@ fn each_fault_counts_once_through_a_restart_and_enforcing_does_what_the_report_s
         tree.plant(job);
         tree.job(job)
     });
-    let stray = fake::impostor("task", "task", 1002);
+    // Slurm's extern step has a process of root's, which is the job's oldest.
+    let (extern_step, stray) =
+        (fake::impostor("task", "task", 0), fake::impostor("task", "task", 1002));
+    tree.plant_with(4, extern_step.pid());
     tree.plant_with(4, stray.pid());
     let forgotten = Supervisor::of_user(5, BOB).leave_daemon(6101);
     Supervisor::of_user(6, BOB)
@@ -107,6 +110,7 @@ fn each_fault_counts_once_through_a_restart_and_enforcing_does_what_the_report_s
         (&report.0["findings"]["leaked"], &report.0["findings"]["orphan"]),
         (&3.into(), &2.into())
     );
+    assert_eq!(report.list("repairs")[1]["users"], serde_json::json!(["1002"]));
 
     let first_step = to_paste(&steward);
     let exemptions = format!(

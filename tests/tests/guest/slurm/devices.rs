@@ -70,6 +70,11 @@ fn a_job_with_no_fence_and_the_job_that_it_robs_are_named_and_a_prologs_daemon_i
         (&run["devices"], &run["verdicts"][0]["kind"]),
         (&json!(["/dev/nvidia1"]), &json!("idle_device"))
     );
+    let had = |device| {
+        let history = steward.json(&format!("history --device {device}"));
+        history.list("jobs").iter().any(|run| run["id"] == idle.to_string())
+    };
+    assert_eq!(["/dev/nvidia0", "/dev/nvidia1"].map(had), [false, true]);
 
     sh(&format!("scancel {robbed}"));
     let left = daemon.wait_for_finding("device_held", robbed, "/dev/nvidia0 held by 1 process");

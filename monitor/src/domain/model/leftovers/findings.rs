@@ -75,7 +75,7 @@ impl<'a> LeftoverView<'a> {
             (summary.deletable, summary.kept) = (0, summary.kept.or(Some(Kept::Array)));
         }
         let advice = if summary.deletable == 0 || !scheduler.may_be_repaired() {
-            "ask the user to delete them, since a purge would not; `cgsteward leftovers` lists them"
+            "where `cgsteward leftovers` says that a purge would keep them, ask the user to delete them, or add them to `exempt_paths` if jobs share them"
                 .to_owned()
         } else if policy.daemon_enforces(Repair::Purge) {
             format!(

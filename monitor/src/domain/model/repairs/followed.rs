@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::proposal::recorded_job;
 use crate::domain::action::Repair;
 use crate::domain::descent::JobInstance;
-use crate::domain::ids::{CgroupId, HierarchyId, ProcessId};
+use crate::domain::ids::{CgroupId, HierarchyId, ProcessId, Time};
 use crate::domain::job::JobKey;
 use crate::domain::leftovers::{Kept, ObjectName};
 use crate::domain::model::history::Runs;
@@ -19,6 +19,8 @@ const MAX_NAMED: usize = 3;
 
 pub struct Followed {
     pub record: RepairRecord,
+    /// Until then, a job that seems to run may only be ending.
+    pub winds_down_until: Time,
     has_changed: bool,
     processes: BTreeMap<ProcessId, Activity>,
     /// The objects that the last look found gone. `None` before this daemon's first look.
@@ -46,6 +48,7 @@ impl Followed {
     pub fn new(record: RepairRecord) -> Self {
         Self {
             record,
+            winds_down_until: Time::default(),
             has_changed: false,
             processes: BTreeMap::new(),
             gone: None,
@@ -88,13 +91,15 @@ impl Followed {
     }
 
     /// Looks whether the job's cgroups are still there, and whether the job had really ended.
-    pub fn judge_job(&mut self, node: &NodeState, runs: &Runs) {
+    pub fn judge_job(&mut self, node: &NodeState, runs: &Runs, now: Time) {
         if let Some(top) = self.record.cgroup
             && !node.inventory.contains(HierarchyId(top.hierarchy), CgroupId(top.id))
         {
             return self.end();
         }
-        if let Some(evidence) = self.sign_of_life(node, runs) {
+        if now >= self.winds_down_until
+            && let Some(evidence) = self.sign_of_life(node, runs)
+        {
             self.note_use(LaterUse { evidence: evidence.to_owned(), ..LaterUse::default() });
         }
     }

@@ -39,13 +39,16 @@ const MAX_INTERVAL: Duration = Duration::from_mins(1);
 /// Looks take a hundredth of the time, but no pause is longer than `MAX_PAUSE`.
 const COST_RATIO: u32 = 100;
 const MAX_PAUSE: Duration = Duration::from_mins(10);
+/// A job can seem to run for this long after a dry run that its epilog asked for. PBS lists it until
+/// its epilogue has ended, and the model may not yet have seen its supervisor exit.
+const WIND_DOWN: Duration = Duration::from_mins(1);
 
 pub struct RepairRecorder {
     clock: Watch,
     /// `None` until the file has been read.
     writer: Option<Writer>,
     /// The repairs that came before that.
-    early: Vec<RepairRecord>,
+    early: Vec<Followed>,
     followed: BTreeMap<Repair, BTreeMap<String, Followed>>,
     unwritten: Vec<Entry>,
     has_dropped: bool,
@@ -162,26 +165,30 @@ impl RepairRecorder {
         let Some(record) = proposal::record_of(result, runs, self.clock.ticks_at(now)) else {
             return;
         };
+        let mut new = Followed::new(record);
+        if result.action.epilog.is_some() {
+            new.winds_down_until = now + WIND_DOWN;
+        }
         match &self.writer {
-            Some(_) => self.add(record),
-            None if self.early.len() < MAX_UNWRITTEN => self.early.push(record),
+            Some(_) => self.add(new),
+            None if self.early.len() < MAX_UNWRITTEN => self.early.push(new),
             None => self.has_dropped = true,
         }
     }
 
-    fn add(&mut self, mut record: RepairRecord) {
+    fn add(&mut self, mut new: Followed) {
         let Some(Writer { boot, .. }) = &self.writer else { return };
-        record.id = format!("{boot} {}", record.id);
-        if record.enforced {
+        new.record.id = format!("{boot} {}", new.record.id);
+        if new.record.enforced {
             let all = self.followed.values_mut().flat_map(BTreeMap::values_mut);
-            all.for_each(|followed| followed.on_repair_made(&record));
-            return self.record(Entry::Repair(Box::new(record)));
+            all.for_each(|followed| followed.on_repair_made(&new.record));
+            return self.record(Entry::Repair(Box::new(new.record)));
         }
-        let followed = self.followed.entry(record.action).or_default();
-        let new = proposal::without_known_targets(record, followed);
-        if let Some(mut record) = new {
+        let followed = self.followed.entry(new.record.action).or_default();
+        if proposal::keep_new_targets(&mut new.record, followed) {
+            let mut record = new.record.clone();
             if record.is_pending && followed.len() < MAX_FOLLOWED {
-                followed.insert(record.id.clone(), Followed::new(record.clone()));
+                followed.insert(record.id.clone(), new);
             } else if record.is_pending {
                 (record.is_pending, record.has_gap) = (false, true);
             }
@@ -207,7 +214,7 @@ impl RepairRecorder {
         self.users_at_look.extend(runs.live().filter_map(|(_, run)| run.details.uid));
         let mut unread = Vec::new();
         for followed in self.followed.values_mut().flat_map(BTreeMap::values_mut) {
-            followed.judge_job(node, runs);
+            followed.judge_job(node, runs, now);
             if followed.needs_reading() {
                 unread.push(followed.record.clone());
             }
@@ -226,7 +233,7 @@ impl RepairRecorder {
                     let followed = self.followed.entry(record.action).or_default();
                     followed.insert(record.id.clone(), Followed::new(record));
                 }
-                std::mem::take(&mut self.early).into_iter().for_each(|record| self.add(record));
+                std::mem::take(&mut self.early).into_iter().for_each(|new| self.add(new));
             }
             RecordResult::Loaded(Err(error)) => self.on_failure(error, now),
             RecordResult::Written(Ok(())) => self.failure = None,

@@ -59,7 +59,7 @@ pub fn record_of(result: &ActionResult, runs: &Runs, ticks: u64) -> Option<Repai
     let targets = &mut record.targets;
     let mut add_job = |job: &JobTarget| {
         record.jobs = vec![recorded_job(&JobInstance { job: job.key.clone(), supervisor: None })];
-        targets.uid = targets.uid.or(runs.details(&job.key).uid);
+        targets.uid = runs.details(&job.key).uid.or(targets.uid);
         if repair != Repair::Reattach {
             let trees = job.trees.iter().filter_map(|tree| tree.contents);
             targets.amount.cgroups = trees.map(|tree| tree.directories as u64).sum();
@@ -112,15 +112,16 @@ fn name_of(JobInstance { job, supervisor }: &JobInstance) -> String {
     }
 }
 
-/// What is new in a dry run, if anything is. `followed` holds the pending records of the same repair.
+/// Leaves in a dry run's record only what is new, and returns whether anything is. `followed` holds
+/// the pending records of the same repair.
 ///
 /// A purge by user finds all that the earlier ones would have deleted, besides what has come since.
-pub fn without_known_targets(
-    mut record: RepairRecord,
+pub fn keep_new_targets(
+    record: &mut RepairRecord,
     followed: &mut BTreeMap<String, Followed>,
-) -> Option<RepairRecord> {
+) -> bool {
     if followed.contains_key(&record.id) {
-        return None;
+        return false;
     }
     let user = record.targets.uid;
     let mut earlier = followed.values_mut().filter(|old| old.record.targets.uid == user);
@@ -131,12 +132,12 @@ pub fn without_known_targets(
                 let is_known = |id| old.record.targets.processes.iter().any(|it| it.id == id);
                 new.processes.iter().any(|process| is_known(process.id))
             };
-            (!earlier.any(is_same)).then_some(record)
+            !earlier.any(is_same)
         }
         Repair::PurgeIpc | Repair::PurgeScratch => {
             earlier.for_each(|old| old.claim_objects(new));
-            (new.amount.objects > 0).then_some(record)
+            new.amount.objects > 0
         }
-        _ => Some(record),
+        _ => true,
     }
 }

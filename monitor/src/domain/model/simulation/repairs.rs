@@ -4,8 +4,7 @@ use super::Step::*;
 use super::*;
 use crate::domain::history::Watch;
 
-/// A daemon that would have removed this job's cgroups, a while ago.
-fn after_a_leak_of(job: usize) -> World {
+fn observing() -> World {
     let mut world = World::new();
     let (since, uptime) = (world.now, world.now.0);
     world.model.record_history(Watch {
@@ -15,6 +14,12 @@ fn after_a_leak_of(job: usize) -> World {
         sees_oom_kills: true,
     });
     world.is_observing = true;
+    world
+}
+
+/// A daemon that would have removed this job's cgroups, a while ago.
+fn after_a_leak_of(job: usize) -> World {
+    let mut world = observing();
     world.go_on([Launch(job), MakeCgroup(job, 0), RunNormally(5), LoseSupervisor(job)]);
     world.apply(RunNormally(200));
     world
@@ -57,4 +62,14 @@ fn a_job_with_no_supervisor_proves_alive_once_it_is_listed_again() {
     let mut world = after_a_leak_of(PBS_JOB);
     run_again(&mut world, PBS_JOB, 1);
     assert_eq!(world.record.evidence(), ["its scheduler counted the job as running again"]);
+}
+
+#[test]
+fn a_job_that_is_still_ending_after_its_epilog_proves_alive_only_if_it_runs_on() {
+    for (seconds, cases) in [(20, 0), (200, 1)] {
+        let mut world = observing();
+        world.go_on([Launch(0), MakeCgroup(0, 0), RunNormally(5), CallEpilog(0)]);
+        world.go_on([RunNormally(seconds), LoseSupervisor(0), RunNormally(200)]);
+        assert_eq!((world.record.file.len(), world.record.evidence().len()), (1, cases));
+    }
 }

@@ -27,7 +27,7 @@ use crate::domain::report::Finding;
 use crate::domain::sample::RunNumber;
 use crate::domain::scheduler::Naming;
 use crate::domain::supervisors::Liveness;
-use crate::domain::text::{Printable, shorten};
+use crate::domain::text::{Printable, list, shorten};
 
 /// While the file cannot be written, any more are dropped.
 const MAX_UNWRITTEN: usize = 4096;
@@ -425,10 +425,21 @@ impl Runs {
         if let Some((scheduler, id)) = action.subject().scheduler().zip(action.subject().id())
             && (effect.changed || *outcome == Outcome::Done)
         {
+            let mut message = result.describe();
+            // An epilog's evidence is written before its targets are known.
+            if let Some(targets) = effect.targets.as_ref().filter(|_| action.epilog.is_some())
+                && !targets.processes.is_empty()
+            {
+                let named = targets.processes.iter();
+                let named =
+                    named.map(|process| format!("{} ({})", process.id.pid, process.program));
+                let total = targets.amount.processes.try_into().unwrap_or(usize::MAX);
+                message = format!("{message}: {}", list(named, total));
+            }
             let fact = Fact::Action(ActionNote {
                 action: action.name().to_owned(),
                 result: outcome.name().to_owned(),
-                message: shorten(&result.describe(), MAX_TEXT),
+                message: shorten(&message, MAX_TEXT),
             });
             self.record_by_id(When::At(now), scheduler.name, id.to_owned(), fact);
         }
