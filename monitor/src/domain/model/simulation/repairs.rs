@@ -65,11 +65,14 @@ fn a_job_with_no_supervisor_proves_alive_once_it_is_listed_again() {
 }
 
 #[test]
-fn a_job_that_is_still_ending_after_its_epilog_proves_alive_only_if_it_runs_on() {
-    for (seconds, cases) in [(20, 0), (200, 1)] {
+fn a_job_that_seems_to_run_just_after_its_epilog_proves_alive_only_if_it_runs_on() {
+    for (seconds, cases) in [(40, 0), (200, 1)] {
         let mut world = observing();
-        world.go_on([Launch(0), MakeCgroup(0, 0), RunNormally(5), CallEpilog(0)]);
-        world.go_on([RunNormally(seconds), LoseSupervisor(0), RunNormally(200)]);
+        world.go_on([Launch(0), MakeCgroup(0, 0), RunNormally(5), LoseSupervisor(0)]);
+        world.go_on([CallEpilog(0), RunNormally(1)]);
+        assert_eq!(world.record.file.len(), 1);
+        world.jobs[0].supervisor = Some(ProcessId { pid: Pid(5), start_ticks: 1 });
+        world.go_on([Attach(0), RunNormally(seconds), LoseSupervisor(0), RunNormally(200)]);
         assert_eq!((world.record.file.len(), world.record.evidence().len()), (1, cases));
     }
 }
