@@ -94,7 +94,8 @@ fn our_own_job_reaches_only_its_gpu_also_with_no_daemon() {
     let daemon = steward.daemon("");
     assert!(reached("--device /dev/nvidia0").contains("another job has"));
     assert_eq!(reached("--gpus 1"), "1 0");
-    assert_eq!(steward.json("devices").device_jobs(), ["first", ""]);
+    // `run` exits before the daemon has removed its job.
+    wait_until("that job to go", || steward.json("devices").device_jobs() == ["first", ""]);
     kill(pause);
     assert_eq!(reached("--wait --gpus 2"), "01 0,1");
     wait_until("both to be free", || daemon.status().device_jobs() == ["", ""]);
