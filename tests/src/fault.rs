@@ -67,7 +67,11 @@ impl Trap {
             false
         };
         let armed: (IsDue, Strike) = (Box::new(watch), Box::new(|| false));
-        Self(Arc::new(Mutex::new(Some(armed))), Calls::Open).around(start)
+        let trap = Self(Arc::new(Mutex::new(Some(armed))), Calls::Open);
+        let result = trap.around(start);
+        // The server's thread can outlive this call, and must not keep the processes that `before` owns.
+        trap.disarm();
+        result
     }
 
     /// Traps the programs that `start` starts.

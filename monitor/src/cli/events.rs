@@ -135,8 +135,9 @@ impl JobIds {
             if !by_supervisor || !run.is_run_id() || self.0.contains_key(&run) {
                 continue;
             }
-            let title =
-                process::stat(actor.pid).and_then(|stat| title::arguments(stat.id, Wait::Never));
+            // A supervisor forks just after it joins, and holds its memory lock meanwhile.
+            let title = process::stat(actor.pid)
+                .and_then(|stat| title::arguments(stat.id, Wait::UntilStuck));
             let job = title
                 .ok()
                 .flatten()

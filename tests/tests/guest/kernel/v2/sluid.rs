@@ -5,6 +5,7 @@ use std::process::Command;
 
 use cgsteward_tests::cgroup::{SlurmTree, attach, make};
 use cgsteward_tests::fake::{self, Running, Supervisor};
+use cgsteward_tests::kernel::{Need, lacks};
 use cgsteward_tests::steward::{Steward, json_lines, text};
 use cgsteward_tests::{FrozenDisk, is_alive, kill, sh, wait_until, wait_until_blocked};
 
@@ -99,9 +100,11 @@ fn a_job_goes_by_its_id_from_its_first_event_to_the_drain_of_its_cache() {
         let of_job = own.inspect(|one| assert_eq!(one["job"], "1"));
         of_job.map(|one| one["file_bytes"].as_u64().unwrap()).sum::<u64>()
     };
-    assert!(cached() >= 4_000_000);
-    assert!(epilog(&steward, "10m").0);
-    assert!(cached() < 1_000_000);
+    if !lacks(&[Need::PagesThatPin]) {
+        assert!(cached() >= 4_000_000);
+        assert!(epilog(&steward, "10m").0);
+        assert!(cached() < 1_000_000);
+    }
     sh("rm /var/tmp/cached");
 }
 
