@@ -70,7 +70,9 @@ pub fn has_bpf_lsm() -> bool {
 /// How many BPF programs are loaded whose names start like this.
 pub fn bpf_programs(start: &str) -> usize {
     let symbols = read("/proc/kallsyms");
-    let names = symbols.lines().filter_map(|line| line.split_once("bpf_prog_")?.1.split_once('_'));
+    // The kernel has functions of its own with such names, as `bpf_prog_get_file_line`.
+    let programs = symbols.lines().filter(|line| line.ends_with("[bpf]"));
+    let names = programs.filter_map(|line| line.split_once("bpf_prog_")?.1.split_once('_'));
     names.filter(|(_, name)| name.starts_with(start)).count()
 }
 

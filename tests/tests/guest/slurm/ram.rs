@@ -33,7 +33,12 @@ fn planted_memory_is_found_within_a_twentieth_and_both_tables_add_up() {
     println!("{unaccounted:.1} of {} MiB are unaccounted for", total >> 20);
     assert!(unaccounted < (total >> 20) as f64 / 20.0);
 
-    let ended = slurm.submit("", "head -c 100M /dev/zero >/mnt/left");
+    let ended = slurm.submit("", "head -c 100M /dev/zero >/mnt/left; sleep 1000$SLURM_JOB_ID");
+    let pause = ended.wait_for_sleep();
+    // No daemon sees this job run, so it is known only by its directory's name, which may be a SLUID.
+    let directory = ended.cgroups().remove(0);
+    let name = directory.file_name().unwrap().to_str().unwrap().trim_start_matches("job_");
+    cgsteward_tests::kill(pause);
     let job = slurm.submit("", "ACT='eat 150' exec /guest/bin/actor");
     let (_pages, _units) = (HugePages::reserve(120), Units);
     sh("systemd-run -q -u hoarder -E 'ACT=eat 130' /guest/bin/actor
@@ -49,7 +54,7 @@ fn planted_memory_is_found_within_a_twentieth_and_both_tables_add_up() {
             .unwrap();
     let planted = [
         ("by_owner", "owner", format!("slurm job {job}"), 150.0),
-        ("by_owner", "owner", format!("leftovers of slurm job {ended}"), 100.0),
+        ("by_owner", "owner", format!("leftovers of slurm job {name}"), 100.0),
         ("by_owner", "owner", "hoarder.service".to_owned(), 130.0),
         ("by_owner", "owner", "logins of alice".to_owned(), 110.0),
         ("by_owner", "owner", "huge pages".to_owned(), 120.0),

@@ -3,7 +3,7 @@
 use cgsteward_tests::cgroup::{attach, is_v1, mount};
 use cgsteward_tests::slurm::{AS_ALICE, Job, Slurm};
 use cgsteward_tests::steward::{Daemon, Steward, text};
-use cgsteward_tests::{kill, pids_of, read, sh, try_sh, wait_for, write};
+use cgsteward_tests::{kill, pids_of, read, sh, try_sh, wait_for, wait_until, write};
 use serde_json::{Value, json};
 
 const CONFIG: &str = "grace = '1s'
@@ -142,12 +142,19 @@ fn healthy_jobs_get_no_verdict_and_their_cpu_time_is_the_kernels() {
     let pause = busy.wait_for_sleep();
     let file = if is_v1() { "cpuacct.usage" } else { "cpu.stat" };
     let counter = busy.cgroups().into_iter().map(|top| top.join(file)).find(|file| file.exists());
-    write("/tmp/counter", counter.unwrap().display());
+    let counter = counter.unwrap();
+    write("/tmp/counter", counter.display());
     node.wait_for_verdict(busy, None);
+    let mut latest = read(&counter);
     kill(pause);
+    // The count still grows while the job's processes exit.
+    wait_until("its cgroup to go", || {
+        std::fs::read_to_string(&counter).map(|text| latest = text).is_err()
+    });
     let run = node.assert_history(busy, None, &json!({"code": 0}));
-    let counted: f64 =
-        read("/home/alice/counted").split_whitespace().find_map(|word| word.parse().ok()).unwrap();
+    let count =
+        |text: &str| text.split_whitespace().find_map(|word| word.parse::<f64>().ok()).unwrap();
+    let counted = count(&read("/home/alice/counted")).max(count(&latest));
     let ratio = run["cpu_seconds"].as_f64().unwrap() / (counted / if is_v1() { 1e9 } else { 1e6 });
     println!("its CPU time is {ratio:.4} of the kernel's");
     assert!((0.98..1.02).contains(&ratio));
