@@ -84,6 +84,7 @@ fn five_hundred_nodes_are_summed_within_a_second_and_one_use_holds_a_repair_back
 fn the_report_ends_with_a_config_that_keeps_the_sites_own_exemptions() {
     let text = String::from_utf8(report(&fleet(8), &[]).stdout).unwrap();
     for said in [
+        "Each was watched for 7days.",
         "Not yet: purge, since 1 of 16",
         "Before you enforce kill, ",
         "would stop reclaim on n1.",

@@ -67,10 +67,10 @@ fn describe_watch(report: &RepairReport, skipped: usize) -> Vec<String> {
         [watched(report).min(), watched(report).max()].map(|time| span(time.unwrap_or_default()));
     let mut lines = vec![match Vec::from_iter(report.nodes.keys())[..] {
         [node] => format!("{node}, from {from} to {until} UTC. A daemon watched it for {most}."),
-        ref all => format!(
-            "{} nodes, from {from} to {until} UTC. Each was watched for between {least} and {most}.",
-            all.len()
-        ),
+        ref all => {
+            let time = if least == most { most } else { format!("between {least} and {most}") };
+            format!("{} nodes, from {from} to {until} UTC. Each was watched for {time}.", all.len())
+        }
     }];
     let stopped = nodes_where(report, |node| !node.is_watching);
     lines.extend(stopped.map(|nodes| format!("No daemon is watching {nodes}.")));
