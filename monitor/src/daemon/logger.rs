@@ -12,18 +12,20 @@ use crate::domain::ids::Time;
 use crate::domain::layout::LockId;
 use crate::domain::model::{Input, Model};
 use crate::domain::outcome::{Busy, Outcome};
-use crate::domain::repairs::RecordResult;
 use crate::domain::report::{Finding, FindingKind};
 use crate::domain::text::{Printable, bytes};
 
 const LOSS_WARNING_INTERVAL: Duration = Duration::from_mins(1);
 const LOCK_WARNING_INTERVAL: Duration = Duration::from_mins(10);
 
+/// Findings that have been logged, in order, each with a hash of its subject. Thousands of small
+/// strings would each keep a page of the heap in use.
+type Logged = Box<[(FindingKind, u64)]>;
+
 #[derive(Default)]
 pub struct Logger {
-    /// Those that have been logged, in order, each with a hash of its subject. Thousands of small
-    /// strings would each keep a page of the heap in use.
-    findings: Box<[(FindingKind, u64)]>,
+    job_findings: Logged,
+    node_findings: Logged,
     hasher: RandomState,
     notes: Vec<String>,
     /// An input has come that can change the findings about jobs, which are costly to make.
@@ -33,10 +35,6 @@ pub struct Logger {
     locks: BTreeMap<LockId, (String, Time)>,
     /// The last poll found a blocked process.
     blocked: bool,
-    history_failed: bool,
-    repair_record_failed: bool,
-    /// The processes have been read since the last review.
-    read_processes: bool,
 }
 
 impl Logger {
@@ -49,34 +47,27 @@ impl Logger {
             | Input::DescentRecorded
             | Input::Processes(_)
             | Input::Measured(_)
+            | Input::Sampled(_)
             | Input::FinalUsage(_)
             | Input::Details(_)
+            | Input::HistoryWritten(_)
             | Input::Found(_)
+            | Input::Fences(_)
             | Input::Memory(_)
             | Input::MemoryCounted(_)
+            | Input::Account(_)
             | Input::EpilogCalled(_)
             | Input::ReadForEpilogs(_)
             | Input::SurveyedForEpilogs(_)
             | Input::UsersSurveyedForEpilogs(_)
             | Input::EpilogsAnswered
+            | Input::RepairsRecorded(_)
             | Input::MkdirFailed(_) => false,
             Input::Blocked(found) => {
                 std::mem::replace(&mut self.blocked, !found.is_empty()) || self.blocked
             }
-            Input::HistoryWritten(result) => {
-                std::mem::replace(&mut self.history_failed, result.is_err()) != result.is_err()
-            }
-            Input::RepairsRecorded(result) => {
-                let has_failed = match result {
-                    RecordResult::Loaded(result) => result.is_err(),
-                    RecordResult::Written(result) => result.is_err(),
-                    RecordResult::Seen(_) => self.repair_record_failed,
-                };
-                std::mem::replace(&mut self.repair_record_failed, has_failed) != has_failed
-            }
             _ => true,
         };
-        self.read_processes |= matches!(input, Input::Processes(_));
         match input {
             Input::EventsLost
                 if self.warned_of_loss.is_none_or(|then| now > then + LOSS_WARNING_INTERVAL) =>
@@ -124,32 +115,41 @@ impl Logger {
 
     /// Returns the findings that are new.
     pub fn review(&mut self, model: &Model, now: Time) -> Vec<Finding> {
-        let had_pressure = self.findings.iter().any(|(kind, _)| *kind == FindingKind::KmemPressure);
-        let has_pressure = model.memory_pressure().is_some();
-        let of_processes = std::mem::take(&mut self.read_processes)
-            && (model.has_unowned_processes()
-                || self.findings.iter().any(|(kind, _)| kind.is_outside_cgroups()));
-        if !std::mem::take(&mut self.unreviewed) && had_pressure == has_pressure && !of_processes {
-            return Vec::new();
-        }
         let mut notes = model.notes();
         notes.extend(model.unchecked().iter().map(|check| format!("not checked: {check}")));
         for note in notes.iter().filter(|note| !self.notes.contains(note)) {
             warn!("{note}");
         }
         self.notes = notes;
-        let (mut logged, mut new) = (Vec::new(), Vec::new());
-        for finding in model.findings(now).filter(|finding| !finding.provisional) {
+        let mut new = Vec::new();
+        let of_jobs = std::mem::take(&mut self.unreviewed)
+            .then(|| self.log_findings(model.job_findings(now), &mut new));
+        // A finding can pass from one list to the other, so both are replaced only now.
+        self.node_findings = self.log_findings(model.node_findings(), &mut new);
+        if let Some(logged) = of_jobs {
+            self.job_findings = logged;
+        }
+        new
+    }
+
+    /// Logs the confirmed findings that are new, and adds them to `new`. Returns all the confirmed ones.
+    fn log_findings(
+        &self,
+        findings: impl Iterator<Item = Finding>,
+        new: &mut Vec<Finding>,
+    ) -> Logged {
+        let mut logged = Vec::new();
+        for finding in findings.filter(|finding| !finding.provisional) {
             let subject = finding.subject();
             let key = (finding.kind, self.hasher.hash_one(&subject));
-            if self.findings.binary_search(&key).is_err() {
+            let lacks = |earlier: &Logged| earlier.binary_search(&key).is_err();
+            if lacks(&self.job_findings) && lacks(&self.node_findings) {
                 warn!("{}: {subject}: {}", finding.kind.name(), finding.evidence);
                 new.push(finding);
             }
             logged.push(key);
         }
         logged.sort_unstable();
-        self.findings = logged.into();
-        new
+        logged.into()
     }
 }

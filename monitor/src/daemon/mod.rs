@@ -174,6 +174,7 @@ async fn serve(config: Config, web: WebSettings, load: Loader) -> Result<()> {
             Ok(()) = nodes.changed() => {
                 daemon.node = nodes.borrow().clone();
                 daemon.model.reconfigure(policy(&daemon.node, has_events), now());
+                daemon.logger.request_review();
             }
             () = tokio::time::sleep(pause) => {}
             _ = terminate.recv() => break Ok(()),
@@ -260,7 +261,6 @@ impl Daemon {
         let warnings = self.model.warnings();
         if warnings != self.warnings {
             self.warnings = warnings;
-            self.logger.request_review();
             self.publish_due = Some(now);
         }
         if self.publish_due.take_if(|due| *due <= now).is_some() {

@@ -140,15 +140,6 @@ impl Model {
         self.processes.reading.record.take().map(Task::RecordDescent)
     }
 
-    /// Whether the last reading found a process or a file with no running job, or could not see them all.
-    pub fn has_unowned_processes(&self) -> bool {
-        let owners = &self.processes.state.owners;
-        owners.groups().chain(self.leftovers.state.jobs.values()).next().is_some()
-            || !owners.gaps.is_empty()
-            || !owners.scripts.is_empty()
-            || self.users.has_owners()
-    }
-
     /// How many processes the kernel follows.
     pub fn followed_processes(&self) -> Option<usize> {
         self.processes.state.owners.followed
@@ -280,7 +271,7 @@ impl Model {
             unseen: self.unseen_kinds().into_iter().map(|kind| kind.name().to_owned()).collect(),
             roots: self.root_paths(),
             jobs: node.seen_jobs().map(describe).chain(without_cgroups).collect(),
-            findings: self.findings(now).collect(),
+            findings: self.job_findings(now).chain(self.node_findings()).collect(),
             deletions: self.users.deletions().to_vec(),
             devices: self.devices(now),
             device_notes: self.devices.describe_unknown(false).into_iter().collect(),
@@ -289,15 +280,15 @@ impl Model {
         report
     }
 
-    /// Makes the findings one at a time, since there can be a great many. `[check]` is not applied.
-    pub fn findings(&self, now: Time) -> impl Iterator<Item = Finding> {
-        let of_jobs = self.node.seen_jobs().flat_map(move |(key, job)| {
+    /// Makes the findings about jobs' cgroups one at a time, since there can be a great many. `[check]`
+    /// is not applied.
+    pub fn job_findings(&self, now: Time) -> impl Iterator<Item = Finding> {
+        self.node.seen_jobs().flat_map(move |(key, job)| {
             self.jobs
                 .state_finding(&self.node, key, job, now)
                 .into_iter()
                 .chain(Jobs::placement_findings(&self.node, key, job))
-        });
-        of_jobs.chain(self.node_findings())
+        })
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -353,7 +344,7 @@ impl Model {
     }
 
     /// The findings that are not about one job's cgroups.
-    fn node_findings(&self) -> impl Iterator<Item = Finding> {
+    pub fn node_findings(&self) -> impl Iterator<Item = Finding> {
         (self.jobs.other_findings(&self.node))
             .chain(
                 self.processes.state.findings(&self.node, |it| self.devices.robbed(&self.node, it)),

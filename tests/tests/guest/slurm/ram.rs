@@ -104,6 +104,7 @@ fn huge_pages_make_a_node_short_where_cache_does_not_and_its_victims_history_nam
     let (daemon, _pages) = (steward.daemon(""), HugePages::reserve(2300));
     let finding = daemon.wait_for_finding("memory_short", "", "not reclaimable: huge pages 2.");
     assert!(text(&finding["advice"]).contains("set `RealMemory="), "{finding}");
+    wait_until("its line in the log", || steward.log().contains("memory_short: "));
     let line = steward.check();
     assert!(line.starts_with("WARNING: ") && line.contains("memory_short"), "{line}");
     assert!(steward.json("doctor").finding("memory_short", "").is_some());

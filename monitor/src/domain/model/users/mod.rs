@@ -170,10 +170,6 @@ impl UserLeftovers {
         self.last_survey.as_ref()?.as_ref().ok()
     }
 
-    pub fn has_owners(&self) -> bool {
-        !self.owners.is_empty()
-    }
-
     /// Whether a finding may be missing, for lack of a reading or of the grace period.
     pub fn may_miss_findings(&self, node: &NodeState) -> bool {
         let is_new = |owner: &Owner| !owner.jobless.has_lasted(node.policy.grace);

@@ -58,7 +58,7 @@ impl World {
     }
 
     fn evidence_of(&self, kind: FindingKind) -> String {
-        self.model.findings(self.now).find(|finding| finding.kind == kind).unwrap().evidence
+        self.model.node_findings().find(|finding| finding.kind == kind).unwrap().evidence
     }
 }
 
