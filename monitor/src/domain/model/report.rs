@@ -293,7 +293,8 @@ impl Model {
 
     pub fn notes(&self) -> Vec<String> {
         let (node, mut notes) = (&self.node, self.node.notes.clone());
-        if node.bases.is_empty()
+        if node.is_scanned()
+            && node.bases.is_empty()
             && node.seen_jobs().next().is_none()
             && self.jobs_without_cgroups().is_empty()
         {

@@ -229,3 +229,11 @@ fn files_that_hang_are_a_warning_until_they_answer() {
     world.run_normally(GRACE * 10);
     assert!(!world.verdict().summary.contains("overdue"));
 }
+
+#[test]
+fn only_a_scan_can_show_that_there_is_no_scheduler_tree() {
+    let mut world = World::new();
+    assert_eq!(world.model.notes(), [""; 0]);
+    world.run_normally(Duration::from_secs(5));
+    assert!(world.model.notes()[0].starts_with("no scheduler tree found"));
+}
