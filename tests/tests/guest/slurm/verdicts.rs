@@ -105,7 +105,9 @@ fn each_verdict_goes_to_the_job_that_earns_it() {
     sh(&format!("chmod 755 {:?}", steward.file("")));
     let own =
         sh(&format!("{AS_ALICE} /guest/bin/cgsteward --socket {socket:?} --json history {robbed}"));
-    assert!(own.contains("seen there: a service") && !own.contains("hog"), "{own}");
+    // A kernel thread may have been seen on that CPU too.
+    let seen = own.split_once("seen there: ").and_then(|(_, rest)| rest.split('"').next());
+    assert!(seen.is_some_and(|kinds| kinds.contains("a service")) && !own.contains("hog"), "{own}");
 
     let limited = slurm.submit("--oversubscribe", &format!("{PAUSE}; {SPIN}"));
     let pause = limited.wait_for_sleep();

@@ -26,7 +26,7 @@ fn job_with_a_stray(slurm: &Slurm, seconds: u32) -> (Job, u32) {
 
 /// The next job has no numbered step.
 fn look_for_stray((_, stray): (Job, u32)) -> String {
-    format!("grep -s sleep /proc/{stray}/cmdline; find /sys/fs/cgroup -name step_0")
+    format!("grep -sao sleep /proc/{stray}/cmdline; find /sys/fs/cgroup -name step_0")
 }
 
 /// Starts a job that needs the whole node, ends the one that has it, and returns what the new one
@@ -176,6 +176,7 @@ fn stray_goes(slurm: &Slurm) {
 mod v2 {
     use cgsteward_tests::kernel::{Need, lacks};
     use cgsteward_tests::slurm::{AS_ALICE, EditedConfig};
+    use cgsteward_tests::write;
 
     use super::*;
 
@@ -183,7 +184,10 @@ mod v2 {
         let (slurm, service) = (Slurm::idle(), Service::install());
         let config = CONFIG.replace("'reclaim'", "'reclaim', 'purge'");
         service.reload_with(&format!("{config}\nleftovers.keep_for = '0s'"));
-        let edited = slurm.edited(&format!("s/^PrologFlags.*/&,RunInJob/; {EPILOG}"));
+        let script = "#!/bin/sh\nid -u >/var/tmp/epilog-uid.$SLURM_JOB_ID\nexec /usr/share/cgsteward/hooks/slurm-epilog\n";
+        write("/var/tmp/epilog", script);
+        sh("chmod 755 /var/tmp/epilog");
+        let edited = slurm.edited("s/^PrologFlags.*/&,RunInJob/; $aEpilog=/var/tmp/epilog");
         (slurm, service, edited)
     }
 
@@ -192,10 +196,19 @@ mod v2 {
         if lacks(&[Need::RunInJob]) {
             return;
         }
-        let (slurm, _service, _config) = with_run_in_job();
-        let left = job_with_a_stray(&slurm, 5602);
-        assert_eq!(found_by_the_next(&slurm, left, "scancel", &look_for_stray(left)), "done");
-        wait_until("Slurm to remove the rest", || left.0.cgroups().is_empty());
+        let (_slurm, _service, _config) = with_run_in_job();
+        // Slurm 24.11 can start this Epilog while another thread of the stepd has the user's uid. It
+        // then runs as the user, whose call must change nothing.
+        let (job, found) = wait_for("an Epilog that runs as root", || {
+            let slurm = Slurm::idle();
+            let left @ (job, stray) = job_with_a_stray(&slurm, 5602);
+            let found = found_by_the_next(&slurm, left, "scancel", &look_for_stray(left));
+            let is_root = read(format!("/var/tmp/epilog-uid.{job}")) == "0";
+            assert_eq!(is_alive(stray), !is_root, "{found}");
+            is_root.then_some((job, found))
+        });
+        assert_eq!(found, "done");
+        wait_until("Slurm to remove the rest", || job.cgroups().is_empty());
     }
 
     /// The extern step runs the Epilog when it ends, though its allocation lives on. Before 25.05 it
