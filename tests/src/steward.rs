@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::fs::DirEntryExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Output};
 
@@ -140,12 +141,23 @@ impl Steward {
 
     /// Starts a command that goes on, with its output in the files `out` and `log`.
     pub fn start(&self, arguments: &str) -> Running {
+        if arguments.starts_with("daemon") {
+            wait_until("the last daemon to let go of its locks", || !dying_daemon_holds_a_lock());
+        }
         let file = |name| File::create(self.file(name)).expect("a log file");
         Running::start(self.command(arguments).stdout(file("out")).stderr(file("log")))
     }
 
     pub fn log(&self) -> String {
         read(self.file("log"))
+    }
+
+    /// Waits for an answer from a daemon that [`Self::start`] has started.
+    pub fn wait_for_daemon(&self) {
+        wait_until("the daemon", || {
+            assert!(!self.log().contains("another cgsteward daemon"), "{}", self.log());
+            self.run("status").status.success()
+        });
     }
 
     /// Returns once it is ready.
@@ -169,6 +181,18 @@ impl Drop for Steward {
             allocated_jobs().iter().for_each(|job| destroy(job));
         }
     }
+}
+
+/// A killed daemon loses its executable first and its locks last, and a child that it has just
+/// forked keeps them for longer still.
+fn dying_daemon_holds_a_lock() -> bool {
+    let files = fs::read_dir("/run/cgsteward/locks").into_iter().flatten().flatten();
+    let inodes = Vec::from_iter(files.map(|file| format!(":{}", file.ino())));
+    read("/proc/locks").lines().any(|line| {
+        matches!(line.split_whitespace().collect::<Vec<_>>()[..], [_, "FLOCK", _, _, pid, file, ..]
+            if inodes.iter().any(|inode| file.ends_with(inode))
+                && fs::read_link(format!("/proc/{pid}/exe")).is_err())
+    })
 }
 
 /// The whole response, with its status line and headers.

@@ -105,7 +105,7 @@ fn descent_ends_in_another_job_and_is_not_passed_on_with_a_pid() {
 fn an_orphan_lives_if_it_or_its_job_changes_after_the_decision() {
     let stall = |steward: &Steward, sleeps: [u32; 3]| {
         Stall::after(steward, "daemon --enforce kill_orphans", || {
-            wait_until("the daemon", || steward.run("status").status.success());
+            steward.wait_for_daemon();
             let mut supervisor = Supervisor::of(1);
             sleeps.map(|seconds| supervisor.leave_daemon(seconds))
         })

@@ -175,7 +175,7 @@ fn a_kill_that_finds_no_process_left_allows_no_removal() {
 /// A daemon that has decided on a kill for job 1, and the `slurmd` whose epilog has asked for it.
 fn stalled_kill(steward: &Steward) -> (Stall, Running) {
     Stall::after(steward, "daemon --no-ebpf --enforce kill", || {
-        wait_until("the daemon", || steward.run("status").status.success());
+        steward.wait_for_daemon();
         Running::start(caller(steward, "slurmd", EPILOG, "--timeout 10m").stderr(Stdio::null()))
     })
 }

@@ -162,7 +162,7 @@ fn nothing_goes_if_a_file_is_opened_or_its_user_gets_a_job_after_the_decision() 
     let tmpfs = Tmpfs::at("/mnt");
     let decided = |steward: &Steward, job| {
         let end_job = || {
-            wait_until("the daemon", || steward.run("status").status.success());
+            steward.wait_for_daemon();
             Supervisor::of(job).run(STAGE);
         };
         Stall::after(steward, "daemon --web.listen-address 127.0.0.1:0 --enforce purge", end_job).0

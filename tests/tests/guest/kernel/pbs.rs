@@ -202,7 +202,7 @@ fn an_epilogues_proof_ends_with_the_pbs_mom_that_waits_for_it() {
     let config = steward.file("config");
     let call = format!("cgsteward --config {} epilog --timeout 10m --job 1.head", config.display());
     let (stall, ()) = Stall::after(&steward, "daemon --enforce kill", || {
-        wait_until("the daemon", || steward.run("status").status.success());
+        steward.wait_for_daemon();
         mom.start_script(&[], &hook_script("execjob_epilogue", "1.head", &call));
     });
     drop(mom);

@@ -8,10 +8,14 @@ use cgsteward_tests::{kill, wait_for, wait_until};
 #[test]
 fn an_array_task_has_its_id_its_user_its_steps_series_and_its_oom_kill() {
     let names = "names = ['cgsteward', 'jobstats']";
-    let config =
-        format!("job_metrics = {{ enabled = true, steps = true, interval = '1s', {names} }}");
+    let config = format!(
+        "grace = '1s'
+        slurm = {{ ask_interval = '200ms', timeout = '5m' }}
+        job_metrics = {{ enabled = true, steps = true, interval = '1s', {names} }}"
+    );
     let (slurm, steward) = (Slurm::idle(), Steward::new(&config));
-    let daemon = steward.daemon("");
+    // Slurm leaks a job's cgroup now and then, and its final peak is known only once that is removed.
+    let daemon = steward.daemon("--enforce remove");
     let array = slurm.submit("--array=5 --mem=30M", "sleep 5701; ACT='eat 100' /guest/bin/actor");
     let (sleep, task) = (sleeper(5701), format!("{array}_5"));
     let shown = wait_for("its id", || {

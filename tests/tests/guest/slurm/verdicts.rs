@@ -6,6 +6,8 @@ use cgsteward_tests::steward::{Daemon, Steward, text};
 use cgsteward_tests::{kill, pids_of, read, sh, try_sh, wait_for, wait_until, write};
 use serde_json::{Value, json};
 
+/// Slurm leaks a job's cgroup now and then, and its final peak is known only once that is removed.
+/// So each daemon here enforces `remove`.
 const CONFIG: &str = "grace = '1s'
 history.sample_interval = '2s'
 slurm = { ask_interval = '200ms', timeout = '5m' }";
@@ -73,7 +75,7 @@ impl Drop for Planted {
 #[test]
 fn each_verdict_goes_to_the_job_that_earns_it() {
     let (slurm, steward, _planted) = (Slurm::idle(), Steward::new(CONFIG), Planted);
-    let node = Node { daemon: steward.daemon(""), steward: &steward };
+    let node = Node { daemon: steward.daemon("--enforce remove"), steward: &steward };
     let (idle, _) = slurm.sleeper("--oversubscribe -c 2");
 
     let crowded =
@@ -121,7 +123,8 @@ fn each_verdict_goes_to_the_job_that_earns_it() {
     let touch = "data = bytearray(80 << 20)\nwhile True:\n  for at in range(0, len(data), 4096): data[at * 7919 % len(data)] = 1";
     let swapping =
         slurm.submit("--oversubscribe --mem=40M", &format!("exec python3 -Sc '{touch}'"));
-    let run = node.assert_earns(swapping, "thrashing");
+    node.assert_earns(swapping, "thrashing");
+    let run = steward.wait_for_history(swapping, |run| run["peak_bytes"].is_u64());
     assert!(run["peak_swap_bytes"].as_u64() > Some(30 << 20), "{run}");
     assert!(run["would_fit"]["memory_bytes"].as_u64() > Some(80 << 20), "{run}");
 
@@ -134,7 +137,7 @@ fn each_verdict_goes_to_the_job_that_earns_it() {
 #[test]
 fn healthy_jobs_get_no_verdict_and_their_cpu_time_is_the_kernels() {
     let (slurm, steward) = (Slurm::idle(), Steward::new(CONFIG));
-    let node = Node { daemon: steward.daemon("--enforce kill"), steward: &steward };
+    let node = Node { daemon: steward.daemon("--enforce remove,kill"), steward: &steward };
     let short = slurm.submit_as("bob", "-c 2", "exit 3");
     node.assert_history(short, None, &json!({"code": 3}));
 
