@@ -187,6 +187,8 @@ fn a_cancelled_job_that_cannot_die_is_stuck_before_slurm_drains_and_is_recorded_
     };
     assert!(after("slurm-health-check-resuming").starts_with("Kill task failed"));
     sh("fsfreeze --unfreeze /mnt/scratch");
+    // Each step has a timeout of its own, at which its stepd drains the node again.
+    wait_until("its stepds to end", || job.stepds().is_empty());
     daemon.wait_for_metric("findings{kind='stuck'}", 0);
     steward.text("clean --grace 0s");
     wait_until("it to be OK", || steward.check().starts_with("OK"));
