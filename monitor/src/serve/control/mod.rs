@@ -1,6 +1,7 @@
 //! The control socket's protocol, and its client. Each frame is a 32-bit length and that much JSON.
 
 mod access;
+mod failed_epilogs;
 mod server;
 mod shares;
 #[cfg(test)]

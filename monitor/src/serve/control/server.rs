@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::StreamExt;
@@ -12,7 +12,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
+use tracing::warn;
 
+use super::failed_epilogs::FailedEpilogs;
 use super::shares::{Connections, Turns};
 use super::{Caller, Groups, Peer, Request, Response};
 use crate::domain::ids::Uid;
@@ -52,6 +54,7 @@ pub(super) struct Server {
     members: Connections,
     others: Connections,
     turns: Turns,
+    failed_epilogs: FailedEpilogs,
 }
 
 /// Dropping this removes the socket.
@@ -109,6 +112,7 @@ impl Server {
             members: Connections::new(SHARED_BY_MEMBERS),
             others: Connections::new(SHARED_BY_OTHERS),
             turns: Turns::default(),
+            failed_epilogs: FailedEpilogs::default(),
         }
     }
 
@@ -125,6 +129,7 @@ impl Server {
         let mut peer = Peer::new(stream, MAX_REQUEST_BYTES);
         // The place and the turn are held until the response has been sent.
         let (mut allocated, mut _place, mut _turn) = (None, None, None);
+        let mut epilog_of = None;
         let serve = async {
             let mut knows_groups = true;
             if !caller.is_privileged {
@@ -136,6 +141,9 @@ impl Server {
             }
             let request =
                 timeout(IO_TIMEOUT, peer.receive()).await?.context("malformed request")?;
+            if let Request::Epilog { job, .. } = &request {
+                epilog_of = Some(job.clone());
+            }
             let may_go_on = async {
                 if !knows_groups && caller.check(&request).is_err() {
                     self.wait_for_groups(&mut caller).await?;
@@ -158,6 +166,11 @@ impl Server {
         };
         let response =
             serve.await.unwrap_or_else(|error| Response::Error(printable(&format!("{error:#}"))));
+        if let (Some(job), Response::Error(cause)) = (epilog_of, &response)
+            && let Some(line) = self.failed_epilogs.warning(&caller, &job, cause, Instant::now())
+        {
+            warn!("{line}");
+        }
         let delivered = matches!(timeout(IO_TIMEOUT, peer.send(&response)).await, Ok(Ok(())));
         // No one would ever release a job whose caller never learnt of it.
         if let (false, Response::Granted(_), Some(job)) = (delivered, response, allocated) {

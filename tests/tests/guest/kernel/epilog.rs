@@ -67,6 +67,10 @@ fn it_kills_and_removes_for_its_own_job_at_once_and_no_other_caller_does() {
     }
     cgsteward_tests::sh(&format!("chmod 755 {:?}", steward.file("")));
     assert!(call(epilog(patient).uid(ALICE)).1.contains("permission denied"));
+    let log = steward.log();
+    for failure in ["by uid 0 failed: ".to_owned(), format!("by uid {ALICE} failed: permission")] {
+        assert!(log.contains(&format!("an epilog call for job 1 {failure}")), "{log}");
+    }
     assert!(steward.audit().is_empty() && is_alive(stray.pid()) && is_alive(orphan));
 
     let (succeeded, said) = call(&mut epilog(patient));
