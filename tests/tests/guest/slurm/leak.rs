@@ -49,6 +49,9 @@ fn a_leak_goes_while_a_running_and_a_suspended_job_keep_everything() {
 /// How the log's lines about a leak start. On a slow guest a removal can take two attempts.
 const OF_A_LEAK: [&str; 3] = ["leaked: slurm job", "did not remove slurm job", "removed slurm job"];
 
+/// The removal of a leak has to wait if another job's stepd holds Slurm's lock just then.
+const WAIT_FOR_LOCK: &str = "repairs wait, since";
+
 /// Makes a stepd log each rmdir that fails. A cgroup that still has a process shows only at debug3.
 const LOG_FAILED_REMOVALS: &str = "$aSlurmdDebug=debug3\\nDebugFlags=Cgroup";
 
@@ -133,7 +136,10 @@ fn healthy_stream(jobs: usize) {
     daemon.wait_for_metric("jobs", 0);
     assert_leaks_are_slurms_own(&steward, requeued);
     // Healthy jobs leave dying cgroups too, and draining those touches no job.
-    daemon.assert_uneventful(&[&OF_A_LEAK[..], &["reclaim"]].concat());
+    let mut expected = [&OF_A_LEAK[..], &["reclaim"]].concat();
+    let has_leaked = OF_A_LEAK.iter().any(|start| steward.log().contains(start));
+    expected.extend(has_leaked.then_some(WAIT_FOR_LOCK));
+    daemon.assert_uneventful(&expected);
     assert_eq!(daemon.metric("events_lost_total"), 0.0);
 }
 
