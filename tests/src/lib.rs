@@ -77,11 +77,15 @@ pub fn write(path: impl AsRef<Path>, text: impl ToString) {
     fs::write(path, text.to_string()).unwrap_or_else(|error| panic!("{path:?}: {error}"));
 }
 
-/// A zombie is not alive.
+/// A zombie is not alive. A main thread can be one before the others have exited, and its process
+/// lives until they have.
 pub fn is_alive(pid: u32) -> bool {
+    const NUM_THREADS: usize = 17;
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let stat = String::from_utf8_lossy(&stat);
-    stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['Z', 'X']))
+    String::from_utf8_lossy(&stat).rsplit_once(") ").is_some_and(|(_, rest)| {
+        let threads = rest.split(' ').nth(NUM_THREADS).and_then(|count| count.parse::<u32>().ok());
+        !rest.starts_with(['Z', 'X']) || threads > Some(1)
+    })
 }
 
 /// The fields of `/proc/PID/stat` that follow the name: the state comes first.

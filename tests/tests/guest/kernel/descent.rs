@@ -38,7 +38,8 @@ fn an_ended_jobs_daemons_die_however_they_detached_and_no_other_process_does() {
 
     let mut forger = Command::new(fake::program("slurmstepd"));
     forger.arg0("slurmstepd: [1.0]").envs([("ACT", "outlive sleep 5006"), ("SLURM_JOB_ID", "1")]);
-    let (_forger, forged) = (Running::start(forger.uid(ALICE)), sleeper(5006));
+    let (forger, forged) = (Running::start(forger.uid(ALICE)), sleeper(5006));
+    assert!(stat(forger.pid())[0] == "Z" && is_alive(forger.pid()));
     let watched = [plain, threaded, nested, sibling, forged];
     let running = ["1 running", "1 running", "1 running", "2 running", ""];
     wait_until("their owners", || steward.owners(watched) == running);
