@@ -152,17 +152,21 @@ fn healthy_jobs_get_no_verdict_and_their_cpu_time_is_the_kernels() {
     node.wait_for_verdict(busy, None);
     let mut latest = read(&counter);
     kill(pause);
-    // The count still grows while the job's processes exit.
+    // The count still grows while the job's processes and its stepds exit.
     wait_until("its cgroup to go", || {
         std::fs::read_to_string(&counter).map(|text| latest = text).is_err()
     });
     let run = node.assert_history(busy, None, &json!({"code": 0}));
     let count =
         |text: &str| text.split_whitespace().find_map(|word| word.parse::<f64>().ok()).unwrap();
-    let counted = count(&read("/home/alice/counted")).max(count(&latest));
-    let ratio = run["cpu_seconds"].as_f64().unwrap() / (counted / if is_v1() { 1e9 } else { 1e6 });
+    let ours = run["cpu_seconds"].as_f64().unwrap() * if is_v1() { 1e9 } else { 1e6 };
+    let at_last_deed = count(&read("/home/alice/counted"));
+    let at_removal = at_last_deed.max(count(&latest));
+    // On v2 the stepds tear the job down from inside its cgroup. Of that work, the daemon counts
+    // only what a sample happens to see.
+    let ratio = ours / ours.clamp(at_last_deed, at_removal);
     println!("its CPU time is {ratio:.4} of the kernel's");
-    assert!((0.98..1.02).contains(&ratio));
+    assert!((0.98..1.02).contains(&ratio), "{ours} against {at_last_deed} to {at_removal}");
 
     // Its threads all exit at once, and each has written a mebibyte.
     let work = "def work(n):\n  with open(f\"part{n}\", \"wb\") as f: f.write(bytes(1 << 20))\n  done.wait(); threading.Event().wait()";
