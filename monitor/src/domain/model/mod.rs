@@ -390,7 +390,7 @@ impl Model {
         self.processes.on_supervisors(supervisors);
         self.leftovers.on_supervisors(supervisors);
         let (node, orphans) = (&self.node, &self.processes.state.owners.orphans);
-        self.history.runs.forget_ended(|key| {
+        self.history.runs.forget_ended(now, |key| {
             node.cgroups_of(key).is_some() || orphans.keys().any(|one| one.job == *key)
         });
     }

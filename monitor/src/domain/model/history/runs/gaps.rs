@@ -31,8 +31,9 @@ impl Runs {
     }
 
     fn ended_lately(&self, now: Time) -> impl Iterator<Item = JobKey> {
-        let recent = self.recently_ended.iter().filter(move |(_, end)| now.since(*end) < MAX_LAG);
-        recent.map(|(key, _)| key.clone())
+        let recent =
+            self.recently_ended.iter().filter(move |ended| now.since(ended.time) < MAX_LAG);
+        recent.map(|ended| ended.job.clone())
     }
 
     /// A user can cause losses at will, so a run gets an entry for its first and for its last.
@@ -40,9 +41,9 @@ impl Runs {
         let Some(coverage) = &mut self.coverage else { return };
         let previous = coverage.last_loss.replace(now);
         let mut affected = Vec::new();
-        for (key, end) in &self.recently_ended {
-            if now.since(*end) < MAX_LAG && previous.is_none_or(|previous| previous < *end) {
-                affected.push(key.clone());
+        for ended in &self.recently_ended {
+            if now.since(ended.time) < MAX_LAG && previous < Some(ended.time) {
+                affected.push(ended.job.clone());
             }
         }
         for (key, run) in &mut self.runs {

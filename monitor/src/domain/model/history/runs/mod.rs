@@ -44,8 +44,8 @@ pub struct Runs {
     /// Without this, only the jobs' details are kept.
     pub recording: bool,
     coverage: Option<Coverage>,
-    /// The latest runs to end, and their times. News of a gap can come after a run is forgotten.
-    recently_ended: VecDeque<(JobKey, Time)>,
+    /// The latest runs to end. An event or a slow reading can come after its run is forgotten.
+    recently_ended: VecDeque<EndedRun>,
     /// A job can meet its limit before a reading has shown that it runs.
     early_kills: VecDeque<EarlyKill>,
     /// An entry has been dropped since the last write that succeeded.
@@ -65,6 +65,14 @@ pub struct RunRef {
     /// The daemon has watched it from its start, and has lost no event.
     pub is_seen_whole: bool,
     pub ended: Option<Time>,
+}
+
+struct EndedRun {
+    job: JobKey,
+    slot_supervisor: Option<ProcessId>,
+    time: Time,
+    forgotten: Option<Time>,
+    has_late_kill: bool,
 }
 
 struct EarlyKill {
@@ -147,7 +155,7 @@ impl Runs {
     pub fn record_about(&mut self, instance: &JobInstance, time: Time, fact: Fact) {
         let is_its_run = match self.runs.get(&instance.job) {
             Some(run) => run.slot_supervisor == instance.supervisor,
-            None => self.recently_ended.iter().any(|(ended, _)| *ended == instance.job),
+            None => self.recent_end(&instance.job).is_some(),
         };
         // A user can have the node run out of memory again and again, so a run gets one account of that.
         let run = self.runs.get_mut(&instance.job).filter(|_| matches!(fact, Fact::NodeMemory(_)));
@@ -171,6 +179,10 @@ impl Runs {
 
     pub fn get_mut(&mut self, key: &JobKey) -> Option<&mut Run> {
         self.runs.get_mut(key)
+    }
+
+    fn recent_end(&self, key: &JobKey) -> Option<&EndedRun> {
+        self.recently_ended.iter().find(|ended| ended.job == *key)
     }
 
     fn record(&mut self, when: When, key: &JobKey, fact: Fact) {
@@ -236,6 +248,12 @@ impl Runs {
         let in_slot = if key.scheduler.naming == Naming::Slot { supervisor } else { None };
         let started = |process: Option<ProcessId>| process.map(|process| process.start_ticks);
         let is_full = self.runs.len() >= MAX_JOBS;
+        let is_overtaken = |ended: &EndedRun| {
+            time <= ended.time && started(in_slot) <= started(ended.slot_supervisor)
+        };
+        if !self.runs.contains_key(key) && self.recent_end(key).is_some_and(is_overtaken) {
+            return;
+        }
         match self.runs.get_mut(key) {
             Some(run) if started(in_slot) > started(run.slot_supervisor) => self.on_end(key, time),
             Some(run) if in_slot != run.slot_supervisor || run.ended >= Some(time) => return,
@@ -266,7 +284,7 @@ impl Runs {
             events,
         };
         self.runs.insert(key.clone(), run);
-        self.recently_ended.retain(|(ended, _)| ended != key);
+        self.recently_ended.retain(|ended| ended.job != *key);
         let top = |tree: &Tree| TopCgroup { hierarchy: tree.cgroup.hierarchy.0, id: tree.id.0 };
         let identity = Some(RunIdentity { supervisor, cgroups: trees.iter().map(top).collect() });
         let when = supervisor.map_or(When::At(time), When::StartOf);
@@ -298,6 +316,7 @@ impl Runs {
         let when = When::At(run.removed.map_or(time, |removed| removed.max(run.last_life)));
         // Its first entries may have left the file by now.
         let (details, ended) = (run.details.clone(), run.reference(key));
+        let (job, slot_supervisor) = (key.clone(), run.slot_supervisor);
         self.live_count -= 1;
         if self.recording && self.just_ended.len() < MAX_UNWRITTEN {
             self.just_ended.push(ended);
@@ -305,11 +324,15 @@ impl Runs {
         self.record_last_loss(key);
         self.record(when, key, Fact::Described(details));
         self.record(when, key, Fact::Ended);
-        push_recent(&mut self.recently_ended, (key.clone(), time));
+        let ended = EndedRun { job, slot_supervisor, time, forgotten: None, has_late_kill: false };
+        push_recent(&mut self.recently_ended, ended);
     }
 
-    pub fn forget_ended(&mut self, is_wanted: impl Fn(&JobKey) -> bool) {
+    pub fn forget_ended(&mut self, now: Time, is_wanted: impl Fn(&JobKey) -> bool) {
         self.runs.retain(|key, run| run.ended.is_none() || is_wanted(key));
+        for ended in self.recently_ended.iter_mut().filter(|ended| ended.forgotten.is_none()) {
+            ended.forgotten = (!self.runs.contains_key(&ended.job)).then_some(now);
+        }
     }
 
     pub fn describe(&mut self, key: &JobKey, mut details: JobDetails, now: Time) {
@@ -339,7 +362,12 @@ impl Runs {
 
     pub fn on_final_usage(&mut self, dir: &JobDir, usage: &FinalUsage) {
         let &FinalUsage { time, peak_bytes, limit_bytes, .. } = usage;
-        if usage.path == dir.top && self.runs.contains_key(&dir.key) {
+        // A cgroup that went after the run was forgotten was a later run's, which no reading has seen.
+        let was_known = |ended: &EndedRun| Some(time) <= ended.forgotten;
+        if usage.path == dir.top
+            && (self.runs.contains_key(&dir.key)
+                || self.recent_end(&dir.key).is_some_and(was_known))
+        {
             self.record(When::At(time), &dir.key, Fact::Measured { peak_bytes, limit_bytes });
         }
     }
@@ -380,12 +408,13 @@ impl Runs {
     fn on_oom_kill(&mut self, key: &JobKey, time: Time, kill: OomKill) {
         if self.runs.contains_key(key) {
             self.record_event(key, time, Fact::OomKill(kill));
-        } else if let Some(index) =
-            self.recently_ended.iter().position(|(ended, end)| ended == key && time <= *end)
+        } else if let Some(ended) =
+            self.recently_ended.iter_mut().find(|ended| ended.job == *key && time <= ended.time)
         {
             // The run has been forgotten, and its count of events with it, so it gets only this one.
-            self.recently_ended.remove(index);
-            self.record(When::At(time), key, Fact::OomKill(kill));
+            if !std::mem::replace(&mut ended.has_late_kill, true) {
+                self.record(When::At(time), key, Fact::OomKill(kill));
+            }
         } else {
             push_recent(&mut self.early_kills, EarlyKill { job: key.clone(), time, kill });
         }

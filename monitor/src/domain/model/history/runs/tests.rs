@@ -200,3 +200,33 @@ fn a_run_whose_end_was_dropped_is_not_said_to_have_been_watched() {
     runs.unwritten.splice(..0, written);
     assert_eq!(gaps(&read([runs])[0]), [(None, Some("400"), GapReason::NotRecorded)]);
 }
+
+/// Its one run has lasted from 20 to 30, and was forgotten at 40.
+fn with_a_forgotten_run() -> Runs {
+    let mut runs = daemon(10, true);
+    find(&mut runs, 20, 1000, 21);
+    runs.on_end(&dir().key, at(30));
+    runs.forget_ended(at(40), |_| false);
+    runs
+}
+
+#[test]
+fn a_reading_that_began_before_the_end_of_a_forgotten_run_starts_no_other() {
+    for (started, began, count) in [(20, 29, 1), (45, 46, 2)] {
+        let mut runs = with_a_forgotten_run();
+        runs.on_running(&dir().key, started_at(started), at(began));
+        assert_eq!(read([runs]).len(), count);
+    }
+}
+
+#[test]
+fn late_events_give_a_forgotten_run_one_oom_kill_and_the_peak_of_its_own_cgroup() {
+    let mut runs = with_a_forgotten_run();
+    (28..30).for_each(|time| oom_kill(&mut runs, time));
+    for (removed, peak_bytes) in [(35, 100), (45, 200)] {
+        let (path, time) = (dir().top, at(removed));
+        runs.on_final_usage(&dir(), &FinalUsage { path, time, peak_bytes, limit_bytes: None });
+    }
+    let [job] = &read([runs])[..] else { panic!("not one run") };
+    assert_eq!((job.oom_kills.len(), job.peak_bytes), (1, Some(100)));
+}
