@@ -45,11 +45,17 @@ pub fn picture(tops: &[PathBuf]) -> BTreeMap<PathBuf, (u64, BTreeSet<u32>)> {
     tops.iter().flat_map(|top| directories(top)).filter_map(describe).collect()
 }
 
+/// Starts over if a daemon removes a new level, which is empty, before the next one is made.
 #[track_caller]
 pub fn make(dir: impl AsRef<Path>) -> PathBuf {
     require_guest();
-    fs::create_dir_all(&dir).unwrap_or_else(|error| panic!("{:?}: {error}", dir.as_ref()));
-    dir.as_ref().to_owned()
+    let dir = dir.as_ref();
+    wait_until(&format!("{dir:?} to be made"), || match fs::create_dir_all(dir) {
+        Ok(()) => true,
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => false,
+        Err(error) => panic!("{dir:?}: {error}"),
+    });
+    dir.to_owned()
 }
 
 #[track_caller]

@@ -96,6 +96,14 @@ impl Slurm {
         log.lines().filter_map(outcome).collect()
     }
 
+    /// Waits for the job to end. Slurm leaks a job's cgroups now and then, so any that are left are removed.
+    pub fn wait_until_gone(&self, job: Job) {
+        wait_until("the job to end", || {
+            self.outcomes().iter().any(|(ended, _)| *ended == job.0) && job.stepds().is_empty()
+        });
+        job.cgroups().iter().for_each(|top| destroy(top));
+    }
+
     pub fn wait_for_empty_queue(&self) {
         let mut left = usize::MAX;
         while left > 0 {

@@ -45,7 +45,7 @@ fn a_slot_that_is_reused_is_left_alone_even_with_no_grace() {
     let condor = Htcondor::idle("");
     let steward = Steward::new("grace = '0s'\nscan_interval = '1s'\nhtcondor.timeout = '5m'");
     let daemon = steward.daemon("--enforce remove,kill");
-    let script = "sleep 2; grep -q _slot /proc/$$/cgroup";
+    let script = "until grep -q _slot /proc/$$/cgroup; do sleep 1; done; sleep 2; grep -q _slot /proc/$$/cgroup";
     let cluster = condor.submit(script, 6, "request_cpus = 20");
     let log = || read(format!("/home/alice/{cluster}.log"));
     for ended in 1..=6 {

@@ -11,7 +11,9 @@ mod v1 {
         let jobs = Htcondor::idle("").sleepers(2);
         let slot =
             jobs[0].cgroups().into_iter().find(|dir| dir.starts_with(mount("memory"))).unwrap();
-        let limit = read(slot.join("memory.limit_in_bytes"));
+        // The starter writes the limit after it has attached the job.
+        let limit = (128 << 20).to_string();
+        wait_until("its limit", || read(slot.join("memory.limit_in_bytes")) == limit);
         attach(&mount("memory"), jobs[0].sleep);
         destroy(&slot);
 

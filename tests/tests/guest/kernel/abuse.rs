@@ -223,8 +223,10 @@ fn a_hierarchy_is_followed_as_it_is_mounted_hidden_and_unmounted() {
     daemon.wait_for_metric("jobs", 0);
     assert!(lookalike.exists());
 
-    sh(&format!("rm -r /tmp/extra && {MOUNT}"));
-    assert!(live.exists());
+    daemon.paused(|| {
+        sh(&format!("rm -r /tmp/extra && {MOUNT}"));
+        assert!(live.exists());
+    });
     wait_until("the job that ended meanwhile to go", || !live.exists());
     destroy("/tmp/extra/slurm".as_ref());
     sh("umount -l /tmp/extra");

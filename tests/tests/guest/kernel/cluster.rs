@@ -5,7 +5,7 @@ use std::process::Command;
 use cgsteward_tests::cgroup::SlurmTree;
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{is_alive, read, sh};
+use cgsteward_tests::{is_alive, pids_of, read, sh, wait_until};
 
 use super::with_squeue;
 
@@ -28,12 +28,21 @@ fn only_this_nodes_cluster_is_believed_and_it_is_asked_as_root() {
     spares("", "$SLURM_CONF may be another cluster's");
 
     let slurmd = || Command::new(fake::program("slurmd"));
+    // A spawn returns before exec has laid out the arguments, and the environment after them.
+    let start = |command: &mut Command| {
+        let running = Running::start(command);
+        wait_until("its environment", || {
+            pids_of("/tmp/slurmd").contains(&running.pid())
+                && !read(format!("/proc/{}/environ", running.pid())).is_empty()
+        });
+        running
+    };
     for command in [slurmd().args(["-D", "-f", "/ours"]), slurmd().env("SLURM_CONF", "/ours")] {
-        let _slurmd = Running::start(command);
+        let _slurmd = start(command);
         spares("", "lists it as RUNNING");
         spares("conf = '/theirs',", "lists it as RUNNING");
     }
-    let _two = ["a", "b"].map(|server| Running::start(slurmd().args(["--conf-server", server])));
+    let _two = ["a", "b"].map(|server| start(slurmd().args(["--conf-server", server])));
     spares("", "from different servers");
 }
 

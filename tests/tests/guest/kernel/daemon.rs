@@ -63,7 +63,7 @@ fn it_loads_every_probe_keeps_to_its_roots_and_stops_cleanly() {
     );
 
     let spared = make(other.join("slurm/uid_1/job_1"));
-    make(root.join("slurm/uid_1/job_2"));
+    daemon.paused(|| make(root.join("slurm/uid_1/job_2")));
     daemon.wait_for_metric("repairs_total{action='remove',result='done'}", 1);
     daemon.wait_for_metric("cgroups", 2);
     assert_eq!(daemon.metric("events_total{event='mkdir'}"), 3.0);

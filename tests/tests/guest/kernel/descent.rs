@@ -180,7 +180,7 @@ fn a_full_map_gives_no_owner_and_says_so_and_empties_again() {
     let mut late = Supervisor::of(2);
     late.run("sleep 5120 & sleep 5121 & true");
     wait_until("the gap", || text(&daemon.status().0["unchecked"][0]).contains("max_processes"));
-    cgsteward_tests::pids_of("sleep 51").into_iter().for_each(kill);
+    (511..=519).chain(5110..=5112).chain([5120, 5121]).map(sleeper).for_each(kill);
     drop((supervisor, late));
     daemon.wait_for_metric("descent_processes", 0);
 }

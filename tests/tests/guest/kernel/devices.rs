@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use cgsteward_tests::cgroup::{SlurmTree, attach, destroy, make, mount};
+use cgsteward_tests::cgroup::{SlurmTree, allocated_jobs, attach, destroy, make, mount};
 use cgsteward_tests::fake::{self, Gpus, Running};
 use cgsteward_tests::steward::{Steward, text};
 use cgsteward_tests::{is_alive, kill, sh, wait_until};
@@ -98,6 +98,9 @@ fn our_own_job_reaches_only_its_gpu_also_with_no_daemon() {
     wait_until("that job to go", || steward.json("devices").device_jobs() == ["first", ""]);
     kill(pause);
     assert_eq!(reached("--wait --gpus 2"), "01 0,1");
+    wait_until("both jobs to go", || {
+        allocated_jobs().is_empty() && daemon.status().list("jobs").is_empty()
+    });
     wait_until("both to be free", || daemon.status().device_jobs() == ["", ""]);
     assert_eq!(daemon.status().findings(), [""; 0]);
 }

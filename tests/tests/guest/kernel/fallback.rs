@@ -47,7 +47,8 @@ fn with_older_field_names_and_no_fentry_every_probe_reports() {
         events.iter().any(|event| event[field] == value && event["task"] == eater.pid())
     };
     assert!(has("from", &levels(12)) && has("event", "oom_kill"), "{events:#?}");
-    assert_eq!(stat(eater.pid())[0], "Z");
+    // The probe reports the victim before the kernel signals it.
+    wait_until("it to die", || stat(eater.pid())[0] == "Z");
 
     for level in [step.parent().unwrap(), &step].into_iter().filter(|_| !is_v1()) {
         write(level.join("cgroup.subtree_control"), "+memory");

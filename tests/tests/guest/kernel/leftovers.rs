@@ -117,13 +117,15 @@ fn only_what_an_ended_job_alone_made_and_used_is_purged_and_all_of_it() {
     // Neither root's look, nor what the job does with its own files, nor its reading of others, nor
     // its writing to a file that another user made for all keeps any.
     let before = tmpfs.names();
-    Supervisor::of(1).run(
+    let mut job = Supervisor::of(1);
+    job.run(
         "cd /mnt; mkdir -p a/b; head -c 2097152 /dev/zero >\"a/b/$(printf 'x\\033\\ny')\"; \
          echo >own; sed -i s/a/b/ own; echo >a/first; ln a/first a/twin; ln -s old5 link; cat link; \
          chmod 0 a/b; echo >lock; echo >exempt/alice/kept; echo >/var/tmp/disk; \
          ACT='segment 1 1' /tmp/task",
     );
     sh("cat /mnt/a/b/* >/dev/null");
+    drop(job);
     let finding = daemon.wait_for_finding("leftover_memory", 1, r"/mnt/a/b/x\x1b\ny (2.0 MiB)");
     assert_eq!(finding["user"], "alice");
     let line = steward.check();
@@ -219,7 +221,8 @@ fn nothing_goes_if_its_user_gets_a_job_while_the_files_are_out_of_sight() {
     daemon.wait_for_metric("repairs_total{action='purge',result='refused'}", 1);
     assert_eq!(tmpfs.names(), STAGED);
     drop(next);
-    wait_until("the next attempt", || tmpfs.names().is_empty());
+    // A listing of all the names would hold the job's directory open, and so keep it.
+    wait_until("the next attempt", || std::fs::read_dir("/mnt").unwrap().next().is_none());
 }
 
 #[test]
@@ -414,12 +417,11 @@ fn with_no_record_a_file_is_named_by_the_cgroup_that_it_pins_and_stays() {
     tree.job(7).iter().for_each(|job| destroy(job));
 
     let (steward, both) = (steward("", "", ""), ["/mnt/old", "segment 1"]);
-    let dying = steward.json("dying");
-    let pins = dying.list("cgroups").iter().filter(|cgroup| cgroup["job"] == "7");
-    assert_eq!(
-        Vec::from_iter(pins.flat_map(|cgroup| cgroup["files"].as_array().unwrap()).map(name)),
-        both
-    );
+    wait_until("its dying cgroups to name both", || {
+        let dying = steward.json("dying");
+        let pins = dying.list("cgroups").iter().filter(|cgroup| cgroup["job"] == "7");
+        pins.flat_map(|cgroup| cgroup["files"].as_array().unwrap()).map(name).eq(both)
+    });
     let row = "slurm job 7 alice 2.0 MiB /mnt/old";
     let plan = steward.text("reclaim --dry-run");
     assert!(Vec::from_iter(plan.split_whitespace()).join(" ").contains(row), "{plan}");

@@ -159,7 +159,8 @@ mod v1 {
         wait_until("an attempt", || {
             daemon.metric("repairs_total{action='remove',result='busy'}") > 0.0
         });
-        each("umount");
+        // The daemon's next attempt may have the file open.
+        each("umount -l");
         assert!(steward.log().contains("rmdir could wait for it"), "{}", steward.log());
     }
 }

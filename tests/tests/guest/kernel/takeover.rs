@@ -64,6 +64,7 @@ fn a_job_that_spans_a_stop_and_a_crash_loses_its_files_and_its_orphan_and_a_logi
     assert_eq!(steward.owners([orphan]), ["1 running"]);
     drop((job, step, last_step));
     daemon.wait_for_metric(PURGED, 1);
+    wait_until("the kill's result", || !steward.signalled("kill_orphans").is_empty());
     assert_eq!((steward.signalled("kill_orphans"), is_alive(orphan)), (vec![orphan], false));
     assert_eq!((tmpfs.names().as_str(), &*reasons(&steward)["marker"]), ("marker read", "shared"));
     drop((daemon, pins));

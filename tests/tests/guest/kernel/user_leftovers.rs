@@ -208,7 +208,8 @@ fn an_entry_of_any_shape_goes_whole_and_one_that_anything_else_needs_stays_whole
     assert!(epilog(&steward).starts_with("purged the scratch files of user alice"));
     wait_until("the bin to go", || !disk.names().contains(".cgsteward"));
     let expected = stays.replace("bound", "bobs bound").replace("shared", "roots shared");
-    assert_eq!((disk.names(), daemon.status().0["deletions"].is_null()), (expected, true));
+    wait_until("the deletion to be over", || daemon.status().0["deletions"].is_null());
+    assert_eq!(disk.names(), expected);
     let found = picture();
     // An epilog hides a private directory before it has read all of it, and so may have to put it back.
     // The thesis has lost its second name.
@@ -283,9 +284,9 @@ fn a_disk_with_no_room_for_a_bin_is_emptied_and_status_shows_the_progress() {
     wait_until("the files to go", || steward.log().contains("3001 files checked, 3001 deleted"));
     assert_eq!(tmpfs.names(), "");
 
-    sh(
-        "mount -o remount,nr_inodes=5000 /mnt; mkdir -p -m 1700 /mnt/.cgsteward-scratch-1000-0; cd /mnt/.c*; mkdir -p a/roots; chown alice a; touch a/roots/b",
-    );
+    // The bin gets its name last, since the daemon would remove it while it is empty.
+    sh("mount -o remount,nr_inodes=5000 /mnt; cd /mnt; mkdir -m 1700 new; mkdir -p new/a/roots
+        chown alice new/a; touch new/a/roots/b; mv new .cgsteward-scratch-1000-0");
     daemon.reload(&config("1h", "leftovers.scratch_paths = ['/mnt']"));
     wait_until("the warning", || {
         steward.check().starts_with("WARNING: no findings, 0 running; not checked: enforce")

@@ -112,6 +112,10 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
     wait_until("NHC to pass", || nhc().is_none());
     wait_until("the node to be resumed", || !sh("sinfo -h -p p -o %T").contains("drain"));
 
+    // From here on the test runs the script itself, and slurmd's own runs would undo its drains.
+    sh("cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd");
+    wait_until("slurmd's last check to end", || pids_of(&format!("/bin/sh {program}")).is_empty());
+    Slurm::idle();
     fake::script("/tmp/critical/cgsteward", "echo 'CRITICAL: 1 stuck'");
     wait_until("a second drain", || {
         sh(&format!("PATH=/tmp/critical {program}"));
@@ -122,7 +126,6 @@ fn a_stray_drains_the_node_with_its_reason_and_only_that_drain_is_undone() {
         sh(&format!("scontrol update nodename=n1 state=drain reason='{mine}'; {program}"));
         assert_eq!(reason(), mine);
     }
-    sh("cp /guest/slurm.conf /etc/slurm/; systemctl restart slurmctld slurmd");
 }
 
 #[test]

@@ -13,18 +13,20 @@ fn jobs_that_wrote_files_show_up_under_their_ids() {
     let _daemon = steward.daemon("");
     let jobs =
         [(); 2].map(|()| slurm.submit("", "head -c 1000000 /dev/zero >written.$SLURM_JOB_ID"));
-    slurm.wait_for_empty_queue();
     for job in jobs {
+        slurm.wait_until_gone(job);
         steward.wait_for_history(job, |run| run["ended"].is_string());
     }
     assert_eq!(steward.json("history").list("jobs").len(), 2);
-    let dying = steward.json("dying");
     for job in jobs {
-        let own = dying
-            .list("cgroups")
-            .iter()
-            .filter(|entry| entry["job"] == job.to_string() && entry["scheduler"] == "slurm");
-        assert!(own.map(|entry| entry["file_bytes"].as_u64().unwrap()).sum::<u64>() >= 1_000_000);
+        wait_until("its cgroups to be dying", || {
+            let dying = steward.json("dying");
+            let own = dying
+                .list("cgroups")
+                .iter()
+                .filter(|entry| entry["job"] == job.to_string() && entry["scheduler"] == "slurm");
+            own.map(|entry| entry["file_bytes"].as_u64().unwrap()).sum::<u64>() >= 1_000_000
+        });
     }
 }
 

@@ -44,9 +44,7 @@ fn planted_memory_is_found_within_a_twentieth_and_both_tables_add_up() {
     sh("systemd-run -q -u hoarder -E 'ACT=eat 130' /guest/bin/actor
         systemd-run -q -u session --slice user-1000 --uid 1000 -E 'ACT=eat 110' /guest/bin/actor
         mkdir /mnt/many; ACT='files /mnt/many 20000' actor");
-    wait_until("the first job to end", || {
-        slurm.outcomes().iter().any(|(job, _)| *job == ended.0) && ended.cgroups().is_empty()
-    });
+    slurm.wait_until_gone(ended);
     let daemon = steward.daemon("");
     let inode: f64 =
         sh("awk '$1 == \"shmem_inode_cache\" { print $6 * 4096 / $5 }' /proc/slabinfo")
@@ -83,9 +81,8 @@ fn planted_memory_is_found_within_a_twentieth_and_both_tables_add_up() {
         assert_eq!(sizes.sum::<u64>(), total);
     }
     wait_until("the series", || {
-        daemon.metrics().contains_key("memory_owner_bytes{owner=\"login\"}")
+        daemon.metrics().get("memory_owner_bytes{owner=\"login\"}").is_some_and(|&it| it > 1e8)
     });
-    assert!(daemon.metric("memory_owner_bytes{owner='login'}") > 1e8);
     daemon.assert_in_the_manual();
     let refused = try_sh(&format!("{AS_ALICE} /guest/bin/cgsteward memory"));
     assert!(!refused.status.success() && refused.stdout.is_empty());

@@ -23,7 +23,12 @@ mod v1 {
         let steward = Steward::new("grace = '2s'");
         let daemon = steward.daemon("--enforce reattach");
 
-        sh("systemd-run --quiet --unit=quota -p CPUQuota=10% sleep 1000");
+        let has_left = || in_job(&read(format!("/proc/{sleep}/cgroup"))) != in_job(&home);
+        // systemd moves the tasks one by one, and a second reattachment would come after a back-off.
+        daemon.paused(|| {
+            sh("systemd-run --quiet --unit=quota -p CPUQuota=10% sleep 1000");
+            wait_until("systemd to move it", has_left);
+        });
         daemon.wait_for_metric("repairs_total{action='reattach',result='done'}", 1);
         assert!(text(&steward.audit()[0]["evidence"]).contains("pid 1 (systemd, uid 0) moved"));
         assert_eq!(in_job(&read(format!("/proc/{sleep}/cgroup"))), in_job(&home));
@@ -31,9 +36,7 @@ mod v1 {
 
         // systemd 239 lets go of the hierarchy only at a reload.
         sh("systemctl stop quota && systemctl daemon-reload");
-        wait_until("systemd to move it again", || {
-            in_job(&read(format!("/proc/{sleep}/cgroup"))) != in_job(&home)
-        });
+        wait_until("systemd to move it again", has_left);
         assert_eq!(steward.json("scan").findings(), [format!("escaped {job}")]);
         sh(&format!("rm -r {drop_in} && systemctl daemon-reload && systemctl restart slurmd"));
     }

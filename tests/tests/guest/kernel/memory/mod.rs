@@ -155,6 +155,11 @@ fn an_epilog_drains_a_clean_jobs_cache_and_prints_nothing() {
     let steward = Steward::new("memory.reclaim_above = 60000");
     let _daemon = steward.daemon("--enforce reclaim");
     node.end_jobs(1..2, "/var/tmp", 4 << 20);
+    // The kernel takes a cgroup offline some time after its rmdir.
+    wait_until("its cgroup to be dying", || {
+        let has_cache = |entry: &&Value| entry["file_bytes"].as_u64() >= Some(1 << 20);
+        of_jobs(&steward.json("dying"), 1..2).iter().any(has_cache)
+    });
     let said = call(&mut caller(&steward, "slurmd", EPILOG, "--timeout 10m --strict"));
     assert_eq!(said, (true, String::new()));
     assert!(steward.audited("action", "reclaim") > 0, "{:?}", steward.audit());

@@ -33,7 +33,7 @@ fn a_job_that_pbs_mom_lists_keeps_its_cache_though_it_has_no_process() {
             .filter(|entry| entry["scheduler"] == "pbs" && entry["cause"] == "cache")
             .count()
     };
-    assert!(dying() >= 20);
+    wait_until("them to be dying", || dying() >= 20);
     steward.text("reclaim");
     wait_until("the kernel to release them", || dying() <= 5);
     assert!(cache(&running) >= 19 << 20, "{:?}", steward.audit());
@@ -57,7 +57,7 @@ fn beside_a_job_that_cannot_be_protected_the_daemon_drains_file_by_file() {
     }
     let (_node, _processes, step) = unprotectable_node(2000..2100);
     let (steward, before) = (Steward::new(QUICK), cache(&step));
-    assert_eq!(dying_jobs(&steward, 2000..2100), 100);
+    wait_until("them to be dying", || dying_jobs(&steward, 2000..2100) == 100);
     let _daemon = steward.daemon("--enforce reclaim");
     wait_until("a reclaim", || steward.audited("result", "done") > 0);
     assert_eq!(steward.audit()[0]["method"], "fadvise");

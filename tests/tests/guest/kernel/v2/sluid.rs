@@ -101,7 +101,7 @@ fn a_job_goes_by_its_id_from_its_first_event_to_the_drain_of_its_cache() {
         of_job.map(|one| one["file_bytes"].as_u64().unwrap()).sum::<u64>()
     };
     if !lacks(&[Need::PagesThatPin]) {
-        assert!(cached() >= 4_000_000);
+        wait_until("its cgroups to be dying", || cached() >= 4_000_000);
         assert!(epilog(&steward, "10m").0);
         assert!(cached() < 1_000_000);
     }

@@ -119,18 +119,16 @@ fn the_rpm_drains_beside_a_job_that_goes_on_through_an_upgrade_and_a_removal() {
     let slurm = Slurm::idle();
     let (healthy, sleep) = slurm.sleeper("");
     let home = read(format!("/proc/{sleep}/cgroup"));
-    // The unit has a /var/tmp of its own, and Slurm removes this job's cgroups itself.
+    // The unit has a /var/tmp of its own, and this job's cgroups go before it starts.
     let writer =
         slurm.submit("", "dd if=/dev/zero of=/var/tmp/$SLURM_JOB_ID bs=1M count=4 conv=fsync");
-    wait_until("the writer to end", || {
-        slurm.outcomes().iter().any(|(job, _)| *job == writer.0) && writer.cgroups().is_empty()
-    });
+    slurm.wait_until_gone(writer);
     let cached = || {
         let dying = Steward::new("").json("dying");
         let own = dying.list("cgroups").iter().filter(|entry| entry["job"] == writer.to_string());
         own.map(|entry| entry["file_bytes"].as_u64().unwrap()).sum::<u64>()
     };
-    assert!(cached() >= 4 << 20);
+    wait_until("its cgroups to be dying", || cached() >= 4 << 20);
 
     let service = Service::install_rpm();
     assert_eq!(sh("rpm --verify --nodeps cgsteward"), "");
