@@ -1,7 +1,7 @@
 //! Follows the dying cgroups of jobs whose files have been purged, and says where to drain them.
 //!
 //! One drain is often not enough. It gives way to a job that starts and to another reclaim, and it
-//! cannot free a page that is dirty or that the next job is using.
+//! cannot free a page that is dirty, that a filesystem's journal holds, or that the next job is using.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

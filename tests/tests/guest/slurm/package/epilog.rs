@@ -105,6 +105,15 @@ fn what_the_user_owns_goes(slurm: &Slurm, service: &Service) {
     sh("rm /scratch /var/tmp/image; rmdir /var/tmp/scratch /var/tmp/dead");
 }
 
+/// The root filesystem can keep a dying cgroup in two ways that no reclaim undoes.
+fn release_what_the_disk_holds() {
+    // ext4's journal holds each block of metadata that has changed, and that block is charged to
+    // whoever read it first. A freeze empties the journal, and writes every inode back.
+    sh("fsfreeze --freeze / && fsfreeze --unfreeze /");
+    // Writeback lets go of a stepd's cgroup only when another memory cgroup is removed.
+    destroy(&make(mount("memory").join("unrelated")));
+}
+
 fn memory_goes(slurm: &Slurm, service: &Service) {
     let report = |command| {
         Report(serde_json::from_str(&sh(&format!("cgsteward {command} --json"))).unwrap())
@@ -120,10 +129,17 @@ fn memory_goes(slurm: &Slurm, service: &Service) {
     // A job that dirties an inode, if only by its atime, is kept by the writeback of that disk.
     sh("mount -o remount,noatime /");
     let wait_for_drain = |job: Job| {
+        let mut last = Vec::new();
         wait_until("its dying cgroups to go", || {
-            // A stepd does dirty some, and writeback lets go only when another memory cgroup does.
-            destroy(&make(mount("memory").join("unrelated")));
-            of(job, "dying", "cgroups").is_empty()
+            let dying = of(job, "dying", "cgroups");
+            if dying != last {
+                dying.iter().for_each(|cgroup| println!("still dying: {cgroup}"));
+                last = dying;
+            }
+            if !last.is_empty() {
+                release_what_the_disk_holds();
+            }
+            last.is_empty()
         });
         assert!(shared_mebibytes() < unused + 50);
     };
