@@ -230,3 +230,16 @@ fn late_events_give_a_forgotten_run_one_oom_kill_and_the_peak_of_its_own_cgroup(
     let [job] = &read([runs])[..] else { panic!("not one run") };
     assert_eq!((job.oom_kills.len(), job.peak_bytes), (1, Some(100)));
 }
+
+#[test]
+fn a_slow_reading_of_a_slot_starts_a_run_only_for_a_later_starter() {
+    let slot = schedulers().job_of(&CgroupPath::new("/htcondor/_x_slot1@h")).unwrap().key;
+    for (started, count) in [(15, 1), (20, 1), (28, 2)] {
+        let mut runs = daemon(10, true);
+        runs.on_running(&slot, started_at(20), at(21));
+        runs.on_end(&slot, at(30));
+        runs.forget_ended(at(40), |_| false);
+        runs.on_running(&slot, started_at(started), at(29));
+        assert_eq!(read([runs]).len(), count, "with a starter of second {started}");
+    }
+}
