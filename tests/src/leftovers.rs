@@ -36,6 +36,11 @@ impl Tmpfs {
     pub fn names(&self) -> String {
         sh(&format!("cd {} && find . -mindepth 1 | cut -c3- | sort | xargs", self.0))
     }
+
+    /// This can be polled during a purge. `names` would hold a job's directory open, and so keep it.
+    pub fn is_empty(&self) -> bool {
+        std::fs::read_dir(self.0).expect("it is mounted").next().is_none()
+    }
 }
 
 impl Drop for Tmpfs {

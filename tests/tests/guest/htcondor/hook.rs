@@ -54,5 +54,5 @@ fn a_stray_is_gone_before_the_next_job_and_a_file_once_its_user_has_no_job() {
 
     wait_until("it to end", || pids_of("condor_starter").is_empty());
     daemon.reload(&format!("grace = '1s'\n{ENFORCE}"));
-    wait_until("both jobs' files to go", || tmpfs.names().is_empty());
+    wait_until("both jobs' files to go", || tmpfs.is_empty());
 }

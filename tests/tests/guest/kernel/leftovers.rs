@@ -221,8 +221,7 @@ fn nothing_goes_if_its_user_gets_a_job_while_the_files_are_out_of_sight() {
     daemon.wait_for_metric("repairs_total{action='purge',result='refused'}", 1);
     assert_eq!(tmpfs.names(), STAGED);
     drop(next);
-    // A listing of all the names would hold the job's directory open, and so keep it.
-    wait_until("the next attempt", || std::fs::read_dir("/mnt").unwrap().next().is_none());
+    wait_until("the next attempt", || tmpfs.is_empty());
 }
 
 #[test]
@@ -313,7 +312,7 @@ fn crowd(count: usize, left: usize, keys: &str) {
     let listing = steward.json("leftovers");
     assert!(listing.list("items").len() <= 10_000);
     if left == 0 {
-        wait_until("the crowd to go", || std::fs::read_dir("/mnt").unwrap().next().is_none());
+        wait_until("the crowd to go", || tmpfs.is_empty());
     } else {
         let mut traced = listing.list("items").iter().filter(|item| item["job"] == "1");
         assert!(traced.all(|item| item["kept"] == "incomplete"));

@@ -128,7 +128,7 @@ fn a_stray_dies_on_the_servers_word_and_an_ended_jobs_orphan_and_file_go_too() {
     );
 
     pbs.set_server_down(false);
-    wait_until("all of it to go", || !is_alive(orphan) && !pbs.has(id) && tmpfs.names().is_empty());
+    wait_until("all of it to go", || !is_alive(orphan) && !pbs.has(id) && tmpfs.is_empty());
     let signalled = || ["kill", "kill_orphans"].map(|action| steward.signalled(action));
     wait_until("both results", || !signalled().iter().any(Vec::is_empty));
     assert_eq!(signalled(), [[stray], [orphan]]);
