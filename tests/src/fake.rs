@@ -20,6 +20,17 @@ impl Running {
         Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
     }
 
+    /// Waits until its title starts like this, and its environment can be read. A spawn returns
+    /// before exec has laid out the arguments, and the environment after them.
+    pub fn with_title(command: &mut Command, title: &str) -> Self {
+        let running = Self::start(command);
+        wait_until("its title and environment", || {
+            title_of(running.pid()).starts_with(title)
+                && !crate::read(format!("/proc/{}/environ", running.pid())).is_empty()
+        });
+        running
+    }
+
     pub fn pid(&self) -> u32 {
         self.0.id()
     }
@@ -73,9 +84,7 @@ pub fn program(name: &str) -> PathBuf {
 
 /// An idle process with this executable, title and user.
 pub fn impostor(executable: &str, title: &str, uid: u32) -> Running {
-    let running = Running::start(Command::new(program(executable)).arg0(title).uid(uid));
-    wait_until("its title", || pids_of(title).contains(&running.pid()));
-    running
+    Running::with_title(Command::new(program(executable)).arg0(title).uid(uid), title)
 }
 
 pub fn stepd(job: u32) -> Running {
@@ -202,14 +211,11 @@ impl Drop for Gpus {
     }
 }
 
-/// A spawn returns before the new program's arguments can be read, so this waits for them.
+/// An idle `condor_starter` with these arguments.
 pub fn starter(arguments: &str) -> Running {
     let program = program("condor_starter");
-    let running =
-        Running::start(Command::new(&program).args(arguments.split(' ')).env("ACT", "idle"));
     let title = format!("{} {arguments}", program.display());
-    wait_until("its title", || pids_of(&title).contains(&running.pid()));
-    running
+    Running::with_title(Command::new(program).args(arguments.split(' ')).env("ACT", "idle"), &title)
 }
 
 /// An idle process of an ordinary user.

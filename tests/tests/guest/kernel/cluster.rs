@@ -5,7 +5,7 @@ use std::process::Command;
 use cgsteward_tests::cgroup::SlurmTree;
 use cgsteward_tests::fake::{self, Running};
 use cgsteward_tests::steward::Steward;
-use cgsteward_tests::{is_alive, pids_of, read, sh, wait_until};
+use cgsteward_tests::{is_alive, read, sh};
 
 use super::with_squeue;
 
@@ -28,15 +28,7 @@ fn only_this_nodes_cluster_is_believed_and_it_is_asked_as_root() {
     spares("", "$SLURM_CONF may be another cluster's");
 
     let slurmd = || Command::new(fake::program("slurmd"));
-    // A spawn returns before exec has laid out the arguments, and the environment after them.
-    let start = |command: &mut Command| {
-        let running = Running::start(command);
-        wait_until("its environment", || {
-            pids_of("/tmp/slurmd").contains(&running.pid())
-                && !read(format!("/proc/{}/environ", running.pid())).is_empty()
-        });
-        running
-    };
+    let start = |command: &mut Command| Running::with_title(command, "/tmp/slurmd");
     for command in [slurmd().args(["-D", "-f", "/ours"]), slurmd().env("SLURM_CONF", "/ours")] {
         let _slurmd = start(command);
         spares("", "lists it as RUNNING");
